@@ -1,0 +1,70 @@
+"""Fast, exact PPO. Names load on first use, so the losses need only NumPy and Numba."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from trustclip.backends import DeviceBackend, RowOp, get_backend
+    from trustclip.losses import (
+        CrossEntropyLoss,
+        DQNLoss,
+        MSELoss,
+        PolicyGradientLoss,
+        PPOClippedLoss,
+        log_probs,
+    )
+    from trustclip.training.agent import PPO
+    from trustclip.training.buffer import RolloutBuffer
+    from trustclip.training.config import PPOConfig
+    from trustclip.training.gae import compute_gae
+    from trustclip.training.metrics import Metrics
+
+__all__ = [
+    "PPO",
+    "CrossEntropyLoss",
+    "DQNLoss",
+    "DeviceBackend",
+    "MSELoss",
+    "Metrics",
+    "PPOClippedLoss",
+    "PPOConfig",
+    "PolicyGradientLoss",
+    "RolloutBuffer",
+    "RowOp",
+    "compute_gae",
+    "get_backend",
+    "log_probs",
+]
+
+_HOMES = {
+    "DeviceBackend": "backends",
+    "RowOp": "backends",
+    "get_backend": "backends",
+    "PPO": "training.agent",
+    "RolloutBuffer": "training.buffer",
+    "PPOConfig": "training.config",
+    "compute_gae": "training.gae",
+    "Metrics": "training.metrics",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("envs", "nn", "torch"):
+            return importlib.import_module(f"trustclip.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'trustclip' has no attribute {name!r}")
+        home = importlib.import_module(f"trustclip.{_HOMES.get(name, 'losses')}")
+        globals()[name] = getattr(home, name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if sys.modules.get("gymnasium"):
+    importlib.import_module("trustclip.envs")  # registers the trustclip/ ids

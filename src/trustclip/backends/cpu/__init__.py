@@ -1,0 +1,1 @@
+"""Numba kernels, written over the explicit vectors of `simd`."""

@@ -1,0 +1,159 @@
+"""The passes over the logits of one block of at most LANES rows.
+
+A wide row is vectorised along itself. Narrow rows would leave most lanes idle, so their block is
+transposed into `columns`, where each lane is one row.
+
+With z = (logit - peak) * scale and e = exp(z), a summary is (peak, sum(e) - 1, sum(e * z), the
+taken action's logit), and a gradient is e * (base + tilt * z), but `at_action` in that column.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.memory import load, prefetch, store, transpose_tile, zeros
+from trustclip.backends.cpu.simd import (
+    LANES,
+    doubles,
+    first_lanes,
+    lane,
+    largest,
+    like,
+    total,
+    where,
+    with_lane,
+)
+from trustclip.backends.cpu.vector_math import exp, exp_floor
+
+NARROW_WIDTH = 64
+COLUMNS_SIZE = NARROW_WIDTH * LANES
+# Long float32 sums drift, so they are moved to float64 after this many values.
+_SPAN = 32 * LANES
+
+
+@inlined
+def transpose(
+    source: Any, source_stride: int, target: Any, target_stride: int, rows: int, columns: int
+) -> None:
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            transpose_tile(
+                source + (row * source_stride + column),
+                source_stride,
+                target + (column * target_stride + row),
+                target_stride,
+                rows - row,
+                columns - column,
+            )
+
+
+@inlined
+def _accumulate(logits: Any, peak: Any, scale: Any, ties: Any, rest: Any, moment: Any) -> Any:
+    """Peaks are counted apart: adding their 1 would round away the small probabilities."""
+    z = exp_floor((logits - peak) * scale)
+    e = exp(z)
+    at_peak = z == 0.0
+    return where(at_peak, ties + 1.0, ties), where(at_peak, rest, rest + e), moment + e * z
+
+
+@inlined
+def _gradient(logits: Any, peak: Any, scale: Any, base: Any, tilt: Any) -> Any:
+    z = exp_floor((logits - peak) * scale)
+    return exp(z) * (base + tilt * z)
+
+
+@inlined
+def narrow_summary(columns: Any, width: int, actions: Any, scale: Any) -> Any:
+    peak = taken = load(columns, LANES)
+    chosen = like(peak, actions)
+    for column in range(1, width):
+        logits = load(columns + column * LANES, LANES)
+        peak = where(logits > peak, logits, peak)
+        taken = where(chosen == column, logits, taken)
+    ties = rest = moment = like(peak, 0.0)
+    for column in range(width):
+        logits = load(columns + column * LANES, LANES)
+        ties, rest, moment = _accumulate(logits, peak, scale, ties, rest, moment)
+    return doubles(peak), doubles(ties - 1.0) + doubles(rest), doubles(moment), doubles(taken)
+
+
+@inlined
+def narrow_gradient(
+    columns: Any, width: int, actions: Any, scale: Any, shape: Any, silent: Any
+) -> None:
+    """Replace `columns` by their gradient. Rows marked `silent` get zeros, whatever they hold."""
+    peak, base, tilt = like(scale, shape[0]), like(scale, shape[1]), like(scale, shape[2])
+    at_action, chosen = like(scale, shape[3]), like(scale, actions)
+    for column in range(width):
+        gradient = _gradient(load(columns + column * LANES, LANES), peak, scale, base, tilt)
+        gradient = where(chosen == column, at_action, gradient)
+        store(columns + column * LANES, where(silent, 0.0, gradient), LANES)
+
+
+@inlined
+def wide_taken(source: Any, stride: int, rows: int, actions: Any) -> Any:
+    taken = doubles(0.0)
+    for row in range(rows):
+        logit = load(source + (row * stride + np.int64(lane(actions, row))), 1)
+        taken = with_lane(taken, row, lane(logit, 0))
+    return taken
+
+
+@inlined
+def wide_summary(source: Any, stride: int, rows: int, width: int, actions: Any, scale: Any) -> Any:
+    peaks = excesses = moments = doubles(0.0)
+    nothing, whole = zeros(source, LANES), width - width % LANES
+    for row in range(rows):
+        start = source + row * stride
+        tail = where(first_lanes(width - whole), load(start + whole, width - whole), -np.inf)
+        peak = tail
+        for column in range(0, whole, LANES):
+            logits = load(start + column, LANES)
+            peak = where(logits > peak, logits, peak)
+        peak = like(peak, largest(peak))
+
+        ties, rest, moment = _accumulate(tail, peak, scale, nothing, nothing, nothing)
+        all_rest, all_moment = doubles(rest), doubles(moment)
+        for span in range(0, whole, _SPAN):
+            rest = moment = nothing
+            for column in range(span, min(span + _SPAN, whole), LANES):
+                # This pass only computes, which leaves the memory bus free for the next row.
+                prefetch(start + (stride + column))
+                logits = load(start + column, LANES)
+                ties, rest, moment = _accumulate(logits, peak, scale, ties, rest, moment)
+            all_rest += doubles(rest)
+            all_moment += doubles(moment)
+        peaks = with_lane(peaks, row, lane(peak, 0))
+        excesses = with_lane(excesses, row, (total(doubles(ties)) - 1.0) + total(all_rest))
+        moments = with_lane(moments, row, total(all_moment))
+    return peaks, excesses, moments, wide_taken(source, stride, rows, actions)
+
+
+@inlined
+def wide_gradient(
+    source: Any,
+    stride: int,
+    target: Any,
+    rows: int,
+    width: int,
+    actions: Any,
+    scale: Any,
+    shape: Any,
+    silent: Any,
+) -> None:
+    whole = width - width % LANES
+    for row in range(rows):
+        start, out = source + row * stride, target + row * width
+        if lane(silent, row):
+            for column in range(0, width, LANES):
+                store(out + column, like(scale, 0.0), width - column)
+            continue
+        peak = like(scale, lane(shape[0], row))
+        base, tilt = like(scale, lane(shape[1], row)), like(scale, lane(shape[2], row))
+        for column in range(0, whole, LANES):
+            logits = load(start + column, LANES)
+            store(out + column, _gradient(logits, peak, scale, base, tilt), LANES)
+        tail = load(start + whole, width - whole)
+        store(out + whole, _gradient(tail, peak, scale, base, tilt), width - whole)
+        store(out + np.int64(lane(actions, row)), like(scale, lane(shape[3], row)), 1)

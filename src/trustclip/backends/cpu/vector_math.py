@@ -1,0 +1,119 @@
+"""Elementary functions on vectors, good to about one unit in the last place. NaN stays NaN."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from trustclip.backends.cpu.simd import I32, I64, call_llvm, constant, emits, suffix
+
+_LN2 = math.log(2)
+# ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
+_LN2_HEAD, _LN2_TAIL = 0.693145751953125, 1.4286068203094173e-06
+
+
+class _Emitter:
+    """Emits arithmetic on one float vector type; Python numbers become constants."""
+
+    def __init__(self, builder: Any, floats: Any) -> None:
+        self.builder, self.floats = builder, floats
+        double = isinstance(floats.element, ir.DoubleType)
+        self.bits = ir.VectorType(I64 if double else I32, floats.count)
+        self.mantissa, self.bias, self.degree = (52, 1023, 12) if double else (23, 127, 6)
+
+    def vector(self, value: Any) -> Any:
+        return value if isinstance(value, ir.Value) else constant(self.floats, float(value))
+
+    def call(self, name: str, *values: Any) -> Any:
+        arguments = [self.vector(value) for value in values]
+        return call_llvm(self.builder, f"llvm.{name}.{suffix(self.floats)}", self.floats, arguments)
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return self.call("fmuladd", a, b, c)
+
+    def add(self, a: Any, b: Any) -> Any:
+        return self.builder.fadd(a, self.vector(b))
+
+    def bound(self, value: Any, symbol: str, limit: float) -> Any:
+        past = self.builder.fcmp_ordered(symbol, value, self.vector(limit))
+        return self.builder.select(past, self.vector(limit), value)
+
+    def polynomial(self, x: Any, coefficients: Sequence[float]) -> Any:
+        result = self.vector(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            result = self.fma(result, x, coefficient)
+        return result
+
+    def exp_parts(self, x: Any) -> tuple[Any, Any, Any]:
+        """(scale, r, q) with exp(x) = scale * (1 + r * q) and scale a power of two."""
+        # Adding 1.5 * 2**mantissa rounds x / ln 2 and leaves the biased exponent in the low bits.
+        magic = 1.5 * 2**self.mantissa + self.bias
+        shifted = self.fma(x, 1 / _LN2, magic)
+        exponent = self.add(shifted, -magic)
+        r = self.fma(exponent, -_LN2_TAIL, self.fma(exponent, -_LN2_HEAD, x))
+        bits = self.builder.bitcast(shifted, self.bits)
+        bits = self.builder.shl(bits, constant(self.bits, self.mantissa))
+        series = [1 / math.factorial(n + 1) for n in range(self.degree)]
+        return self.builder.bitcast(bits, self.floats), r, self.polynomial(r, series)
+
+
+def _vector_function(body: Callable[[_Emitter, Any], Any]) -> Any:
+    def function(_: Any, vector: Any) -> Any:
+        return emits(vector, vector)(
+            lambda context, builder, value: body(_Emitter(builder, value.type), value)
+        )
+
+    function.__name__, function.__doc__ = body.__name__, body.__doc__
+    return intrinsic(function)
+
+
+@_vector_function
+def exp_floor(emit: _Emitter, x: Any) -> Any:
+    """Raise `x` to the finite value at which `exp` is exactly 0."""
+    return emit.bound(x, "<", -emit.bias * _LN2)
+
+
+@_vector_function
+def exp_ceiling(emit: _Emitter, x: Any) -> Any:
+    """Lower `x` to the value at which `exp` is infinite."""
+    return emit.bound(x, ">", (emit.bias + 1) * _LN2)
+
+
+@_vector_function
+def exp(emit: _Emitter, x: Any) -> Any:
+    """exp(x), for x between `exp_floor` and `exp_ceiling`."""
+    scale, r, q = emit.exp_parts(x)
+    return emit.builder.fmul(scale, emit.fma(r, q, 1))
+
+
+@_vector_function
+def tanh(emit: _Emitter, x: Any) -> Any:
+    """m / (m + 2) with m = exp(2x) - 1, which keeps its digits near 0."""
+    scale, r, q = emit.exp_parts(emit.bound(emit.bound(emit.add(x, x), "<", -40), ">", 40))
+    m = emit.fma(scale, emit.builder.fmul(r, q), emit.add(scale, -1))
+    return emit.builder.fdiv(m, emit.add(m, 2))
+
+
+@_vector_function
+def log1p(emit: _Emitter, x: Any) -> Any:
+    """log(1 + x) for finite float64 x >= 0: k ln 2 + 2 atanh(s), with 2**k nearest 1 + x."""
+    builder, shift = emit.builder, constant(emit.bits, emit.mantissa)
+    biased = builder.lshr(builder.bitcast(emit.fma(x, 2**0.5, 2**0.5), emit.bits), shift)
+    power = builder.bitcast(builder.shl(biased, shift), emit.floats)
+    s = builder.fdiv(builder.fsub(x, emit.add(power, -1)), emit.add(x, emit.add(power, 1)))
+    narrowed = builder.trunc(biased, ir.VectorType(I32, emit.floats.count))
+    k = emit.add(builder.sitofp(narrowed, emit.floats), -emit.bias)
+    series = emit.polynomial(builder.fmul(s, s), [2 / (2 * n + 1) for n in range(10)])
+    return emit.fma(k, _LN2, builder.fmul(s, series))
+
+
+@_vector_function
+def sqrt(emit: _Emitter, x: Any) -> Any:
+    return emit.call("sqrt", x)
+
+
+@_vector_function
+def magnitude(emit: _Emitter, x: Any) -> Any:
+    return emit.call("fabs", x)

@@ -1,0 +1,70 @@
+"""PPO's clipped surrogate loss (Schulman et al. 2017, arXiv:1707.06347)."""
+
+import math
+from typing import NamedTuple
+
+from trustclip.backends import RowOp, RowOptions
+from trustclip.backends.tensors import Tensor
+from trustclip.losses.base import Loss
+
+_FROM_LOGITS, _FROM_LOG_PROBS = RowOp.PpoGrad, RowOp.PpoClipGrad
+
+
+class LossStats(NamedTuple):
+    """Means over the rows of one `forward`."""
+
+    approx_kl: float
+    """Of (ratio - 1) - log(ratio)."""
+    clip_fraction: float
+    """The share of ratios outside the clip range, on either side."""
+    entropy: float
+    """Of the softmax. It is 0 after `forward_log_probs`, which sees no distribution."""
+
+
+class PPOClippedLoss(Loss):
+    """mean(-min(ratio * A, clip(ratio, 1 - eps, 1 + eps) * A)), and its gradient, in one pass."""
+
+    _means: list[float]
+
+    def forward(
+        self,
+        new_logits: Tensor,
+        actions: Tensor,
+        old_log_probs: Tensor,
+        advantages: Tensor,
+        clip_epsilon: float,
+        *,
+        entropy_coef: float = 0.0,
+    ) -> float:
+        """The loss for raw (N, K) logits, less `entropy_coef` times their mean entropy."""
+        options = self._options(clip_epsilon, entropy_coef)
+        self._means = self._forward(
+            _FROM_LOGITS, new_logits, actions, old_log_probs, advantages, options=options
+        )
+        return self._means[0]
+
+    def forward_log_probs(
+        self, log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip_epsilon: float
+    ) -> float:
+        """The same loss for any distribution, given its (N,) log-probabilities."""
+        options = self._options(clip_epsilon, 0.0)
+        self._means = self._forward(
+            _FROM_LOG_PROBS, log_probs, old_log_probs, advantages, options=options
+        )
+        return self._means[0]
+
+    @property
+    def stats(self) -> LossStats:
+        if self._gradient is None:
+            raise RuntimeError("stats needs a successful forward() before it")
+        _, entropy, approx_kl, clip_fraction = self._means
+        return LossStats(approx_kl, clip_fraction, entropy)
+
+    def _options(self, clip_epsilon: float, entropy_coef: float) -> RowOptions:
+        self._gradient = None
+        clip_epsilon, entropy_coef = float(clip_epsilon), float(entropy_coef)
+        if not 0.0 < clip_epsilon < 1.0:
+            raise ValueError(f"clip_epsilon must be between 0 and 1, not {clip_epsilon}")
+        if not math.isfinite(entropy_coef):
+            raise ValueError(f"entropy_coef must be finite, not {entropy_coef}")
+        return RowOptions(1.0 - clip_epsilon, 1.0 + clip_epsilon, math.inf, entropy_coef)

@@ -1,0 +1,19 @@
+"""Squared-error losses."""
+
+from trustclip.backends import RowOp
+from trustclip.backends.tensors import Tensor
+from trustclip.losses.base import Loss
+
+
+class DQNLoss(Loss):
+    """mean((q[action] - target) ** 2). Other actions get a gradient of exactly 0."""
+
+    def forward(self, q_values: Tensor, actions: Tensor, targets: Tensor) -> float:
+        return self._forward(RowOp.DqnGrad, q_values, actions, targets)[0]
+
+
+class MSELoss(Loss):
+    """mean((prediction - target) ** 2) over all elements."""
+
+    def forward(self, predictions: Tensor, targets: Tensor) -> float:
+        return self._forward(RowOp.MseGrad, predictions, targets)[0]
