@@ -24,11 +24,13 @@ class DeviceBackend(ABC):
         *operands: Tensor,
         options: RowOptions = _DEFAULT_OPTIONS,
         table: Tensor = None,
+        spare: Tensor = None,
     ) -> RowResult:
         """Run `op` with one lane per row.
 
         Logits are (N, K), or (B, T, K) for N = B * T rows that are not evenly spaced. Per-row
         operands are (N,) or (N, 1). Results are of the first operand's kind and on its device.
+        `spare` is an earlier gradient that the backend may overwrite instead of allocating.
         """
         names = OPERANDS[op]
         if len(operands) != len(names):
@@ -43,11 +45,11 @@ class DeviceBackend(ABC):
             n_rows = _check_rows(names, operands, has_columns=op is not _CLIP)
             if op is _FROM_TABLE and getattr(table, "shape", None) != (TABLE_FIELDS, n_rows):
                 raise ValueError("LogProbsGrad needs the table that LogProbs gave for these rows")
-        return self._run(op, operands, options, table)
+        return self._run(op, operands, options, table, spare)
 
     @abstractmethod
     def _run(
-        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions, table: Tensor
+        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions, table: Tensor, spare: Tensor
     ) -> RowResult:
         """Run `op` on operands whose shapes agree. Their values are still unchecked."""
 

@@ -17,7 +17,7 @@ _DEFAULT_OPTIONS = RowOptions()
 
 
 def run_checked(
-    backend: DeviceBackend | None, op: RowOp, operands: tuple[Tensor, ...], options: RowOptions
+    backend: DeviceBackend | None, op: RowOp, operands: tuple[Tensor, ...], options: RowOptions, spare: Tensor = None
 ) -> tuple[RowResult, list[float]]:
     """Run a row operation on (N, K) input and read its means. Bad input raises ValueError."""
     first = operands[0]
@@ -29,7 +29,7 @@ def run_checked(
         with sys.modules["torch"].inference_mode(False):
             result = backend.rl_rows(op, *operands, options=options)
     else:
-        result = backend.rl_rows(op, *operands, options=options)
+        result = backend.rl_rows(op, *operands, options=options, spare=spare)
     means = result.means.tolist()
     if not math.isfinite(means[0]):
         raise_for_bad_rows(op, operands)
@@ -49,21 +49,32 @@ class Loss:
             raise TypeError(f"backend must be None or come from get_backend(), not {backend!r}")
         self.backend = backend
         self._gradient: Tensor = None
+        self._ready = False
         self._version = 0
+        self._unshared = object()
 
     def _forward(
         self, op: RowOp, *operands: Tensor, options: RowOptions = _DEFAULT_OPTIONS
     ) -> list[float]:
-        self._gradient = None
-        result, means = run_checked(self.backend, op, operands, options)
-        self._gradient = result.gradient
+        self._ready = False
+        result, means = run_checked(self.backend, op, operands, options, self._take_spare())
+        self._gradient, self._ready = result.gradient, True
         self._version = getattr(result.gradient, "_version", 0)
         return means
+
+    def _take_spare(self) -> Tensor:
+        """Let go of the last gradient. Return it only if no array or view of the caller's sees it."""
+        unshared = sys.getrefcount(self._gradient) == sys.getrefcount(self._unshared)
+        spare, self._gradient = self._gradient, None
+        if not (unshared and type(spare) is np.ndarray and spare.base is None):
+            return None
+        spare.flags.writeable = True
+        return spare
 
     def backward(self) -> Tensor:
         """The gradient of the last `forward`: same shape, kind, device and type as its input."""
         gradient = self._gradient
-        if gradient is None:
+        if not self._ready:
             raise RuntimeError("backward() needs a successful forward() before it")
         if type(gradient) is np.ndarray:
             if gradient.nbytes <= COPY_LIMIT_BYTES:

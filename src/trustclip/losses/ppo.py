@@ -55,13 +55,13 @@ class PPOClippedLoss(Loss):
 
     @property
     def stats(self) -> LossStats:
-        if self._gradient is None:
+        if not self._ready:
             raise RuntimeError("stats needs a successful forward() before it")
         _, entropy, approx_kl, clip_fraction = self._means
         return LossStats(approx_kl, clip_fraction, entropy)
 
     def _options(self, clip_epsilon: float, entropy_coef: float) -> RowOptions:
-        self._gradient = None
+        self._ready = False
         clip_epsilon, entropy_coef = float(clip_epsilon), float(entropy_coef)
         if not 0.0 < clip_epsilon < 1.0:
             raise ValueError(f"clip_epsilon must be between 0 and 1, not {clip_epsilon}")

@@ -45,11 +45,11 @@ class CpuBackend(DeviceBackend):
     name = "cpu"
 
     def _run(
-        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions, table: Tensor
+        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions, table: Tensor, spare: Tensor
     ) -> RowResult:
         given = operands[0]
         values = _stored_floats(OPERANDS[op][0], given)
-        gradient = None if op in TABLE_OPS else np.empty(values.shape, values.dtype)
+        gradient = None if op in TABLE_OPS else _gradient_for(values, spare)
         if op is _MSE or op is _CLIP:
             means = _elementwise(op, values, operands, gradient, options)
         elif op is _DQN:
@@ -64,6 +64,12 @@ class CpuBackend(DeviceBackend):
         elif gradient is not None and values.dtype is _FLOAT16:
             gradient = gradient.view(np.float16)
         return RowResult(gradient, table, means)
+
+
+def _gradient_for(values: Array, spare: Tensor) -> Array:
+    """Reuse `spare` where it fits: fresh pages cost as much as the wide kernel itself."""
+    fits = type(spare) is np.ndarray and spare.shape == values.shape and spare.dtype is values.dtype
+    return spare if fits and spare.flags.carray else np.empty(values.shape, values.dtype)
 
 
 def _softmax(

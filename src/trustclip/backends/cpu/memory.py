@@ -26,6 +26,7 @@ from trustclip.backends.cpu.simd import (
 )
 
 _BFLOAT16, _FLOAT16 = types.uint16, types.int16
+TILE = 4
 
 
 class Pointer(types.Type):
@@ -168,41 +169,53 @@ def store(_: Any, pointer: Any, vector: Any, count: Any) -> Any:
     )
 
 
+def _concatenate(builder: Any, pieces: list[Any]) -> Any:
+    while len(pieces) > 1:
+        order = lane_numbers(list(range(2 * pieces[0].type.count)))
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [builder.shuffle_vector(left, right, order) for left, right in pairs]
+    return pieces[0]
+
+
+def _row_starts(builder: Any, first: Any, stride: Any, n_rows: Any) -> list[Any]:
+    """LANES row addresses. Those past `n_rows` repeat the first, so that all are valid."""
+    starts = []
+    for row in range(LANES):
+        exists = builder.icmp_signed("<", I64(row), n_rows)
+        offset = builder.select(exists, builder.mul(stride, I64(row)), I64(0))
+        starts.append(builder.gep(first, [offset]))
+    return starts
+
+
 @intrinsic
-def transpose_tile(
-    _: Any, source: Any, source_stride: Any, target: Any, target_stride: Any, rows: Any, columns: Any
-) -> Any:
-    """Write the transpose of a tile of up to LANES x LANES values, shuffled in registers."""
+def load_columns(_: Any, pointer: Any, stride: Any, rows: Any, count: Any) -> Any:
+    """The first `count` of TILE columns of up to LANES rows: one vector a column, one lane a row."""
+    result = types.UniTuple(Vector(pointer.computes_in), TILE)
 
-    @emits(types.none, source, types.intp, target, types.intp, types.intp, types.intp)
-    def emit(context: Any, builder: Any, *values: Any) -> Any:
-        read, read_stride, write, write_stride, n_rows, n_columns = values
+    @emits(result, pointer, types.intp, types.intp, types.intp)
+    def emit(context: Any, builder: Any, first: Any, step: Any, n_rows: Any, n: Any) -> Any:
+        starts = _row_starts(builder, first, step, n_rows)
+        tile = _concatenate(builder, [_load(builder, at, pointer.dtype, n, TILE) for at in starts])
+        orders = [lane_numbers(list(range(column, LANES * TILE, TILE))) for column in range(TILE)]
+        columns = [builder.shuffle_vector(tile, tile, order) for order in orders]
+        return context.make_tuple(builder, result, columns)
 
-        def line(start: Any, stride: Any, index: int) -> Any:
-            return builder.gep(start, [builder.mul(stride, I64(index))])
+    return emit
 
-        # Lines past the last repeat the first, so that every address is valid.
-        lines = []
-        for index in range(LANES):
-            exists = builder.icmp_signed("<", I64(index), n_rows)
-            start = builder.select(exists, line(read, read_stride, index), read)
-            lines.append(_load(builder, start, source.dtype, n_columns, LANES))
-        # Interleaving line i with line i + LANES / 2, log2(LANES) times, is a transposition.
-        half = LANES // 2
-        zips = [[at + n // 2 + n % 2 * LANES for n in range(LANES)] for at in (0, half)]
-        for _ in range(half.bit_length()):
-            lines = [
-                builder.shuffle_vector(lines[index], lines[index + half], lane_numbers(order))
-                for index in range(half)
-                for order in zips
-            ]
-        done = builder.append_basic_block()
-        for index, value in enumerate(lines):
-            more = builder.append_basic_block()
-            builder.cbranch(builder.icmp_signed("<", I64(index), n_columns), more, done)
-            builder.position_at_end(more)
-            _store(builder, line(write, write_stride, index), target.dtype, value, n_rows)
-        builder.branch(done)
-        builder.position_at_end(done)
+
+@intrinsic
+def store_columns(_: Any, pointer: Any, stride: Any, rows: Any, count: Any, columns: Any) -> Any:
+    """The reverse of `load_columns`."""
+
+    @emits(types.none, pointer, types.intp, types.intp, types.intp, columns)
+    def emit(context: Any, builder: Any, first: Any, step: Any, n_rows: Any, n: Any, v: Any) -> Any:
+        tile = _concatenate(builder, cgutils.unpack_tuple(builder, v))
+        order = [at // TILE + at % TILE * LANES for at in range(LANES * TILE)]
+        tile = builder.shuffle_vector(tile, tile, lane_numbers(order))
+        # Last row first: the real first row then overwrites the lanes that stood in for it.
+        for row, start in reversed(list(enumerate(_row_starts(builder, first, step, n_rows)))):
+            order = list(range(row * TILE, (row + 1) * TILE))
+            piece = builder.shuffle_vector(tile, tile, lane_numbers(order))
+            _store(builder, start, pointer.dtype, piece, n)
 
     return emit

@@ -111,7 +111,7 @@ def softmax_rows(
             action = where(valid, action, 0.0)
 
             if narrow:
-                softmax.transpose(source, stride, columns, LANES, rows, width)
+                softmax.to_columns(source, stride, rows, width, columns, LANES)
                 peak, excess, moment, taken = softmax.narrow_summary(columns, width, action, scale)
             elif op == _LOG_PROBS_GRAD:
                 peak, excess = load(saved + PEAK * n_rows, rows), load(saved + EXCESS * n_rows, rows)
@@ -161,15 +161,14 @@ def softmax_rows(
             # dlog_prob/dz[k] = 1{k == action} - p[k] and dentropy/dz[k] = -p[k] * (z[k] - mean).
             silent = (slope == 0.0) & (by_entropy == 0.0)
             slope, by_entropy = slope * weight * inverse_sum, by_entropy * weight * inverse_sum
-            floored = exp_floor(z)
-            e = exp(floored)
-            at_action = slope * (excess + (1.0 - e)) - by_entropy * e * (floored - mean)
+            floored = exp_floor(like(scale, z))
+            e = doubles(exp(floored))
+            at_action = slope * (excess + (1.0 - e)) - by_entropy * e * (doubles(floored) - mean)
             at_action = where(taken == -np.inf, 0.0, at_action)
             shape = (peak, by_entropy * mean - slope, 0.0 - by_entropy, at_action)
             target = address(gradient) + row * width
             if narrow:
-                softmax.narrow_gradient(columns, width, action, scale, shape, silent)
-                softmax.transpose(columns, LANES, target, width, width, rows)
+                softmax.narrow_gradient(columns, target, rows, width, action, scale, shape, silent)
             else:
                 softmax.wide_gradient(
                     source, stride, target, rows, width, action, scale, shape, silent

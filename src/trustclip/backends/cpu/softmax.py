@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.memory import load, prefetch, store, transpose_tile, zeros
+from trustclip.backends.cpu.memory import TILE, load, load_columns, prefetch, store, store_columns, zeros
 from trustclip.backends.cpu.simd import (
     LANES,
     doubles,
@@ -33,19 +33,17 @@ _SPAN = 32 * LANES
 
 
 @inlined
-def transpose(
-    source: Any, source_stride: int, target: Any, target_stride: int, rows: int, columns: int
-) -> None:
-    for row in range(0, rows, LANES):
-        for column in range(0, columns, LANES):
-            transpose_tile(
-                source + (row * source_stride + column),
-                source_stride,
-                target + (column * target_stride + row),
-                target_stride,
-                rows - row,
-                columns - column,
-            )
+def to_columns(source: Any, stride: int, rows: int, width: int, columns: Any, step: int) -> None:
+    """Transpose up to LANES rows into vectors `step` apart. At least TILE vectors are written."""
+    for start in range(0, width, TILE):
+        # The last tile overlaps the one before it, since masked moves are slow.
+        first = max(0, min(start, width - TILE))
+        if width >= TILE:
+            tile = load_columns(source + first, stride, rows, TILE)
+        else:
+            tile = load_columns(source, stride, rows, width)
+        for column in range(TILE):
+            store(columns + (first + column) * step, tile[column], LANES)
 
 
 @inlined
@@ -80,15 +78,28 @@ def narrow_summary(columns: Any, width: int, actions: Any, scale: Any) -> Any:
 
 @inlined
 def narrow_gradient(
-    columns: Any, width: int, actions: Any, scale: Any, shape: Any, silent: Any
+    columns: Any, target: Any, rows: int, width: int, actions: Any, scale: Any, shape: Any, silent: Any
 ) -> None:
-    """Replace `columns` by their gradient. Rows marked `silent` get zeros, whatever they hold."""
+    """Write the gradient of `columns`. Rows marked `silent` get zeros, whatever they hold."""
     peak, base, tilt = like(scale, shape[0]), like(scale, shape[1]), like(scale, shape[2])
     at_action, chosen = like(scale, shape[3]), like(scale, actions)
     for column in range(width):
         gradient = _gradient(load(columns + column * LANES, LANES), peak, scale, base, tilt)
         gradient = where(chosen == column, at_action, gradient)
         store(columns + column * LANES, where(silent, 0.0, gradient), LANES)
+    for start in range(0, width, TILE):
+        first = max(0, min(start, width - TILE))
+        at = columns + first * LANES
+        tile = (
+            load(at, LANES),
+            load(at + LANES, LANES),
+            load(at + 2 * LANES, LANES),
+            load(at + 3 * LANES, LANES),
+        )
+        if width >= TILE:
+            store_columns(target + first, width, rows, TILE, tile)
+        else:
+            store_columns(target, width, rows, width, tile)
 
 
 @inlined

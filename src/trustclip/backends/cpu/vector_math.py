@@ -41,6 +41,11 @@ class _Emitter:
         return self.builder.select(past, self.vector(limit), value)
 
     def polynomial(self, x: Any, coefficients: Sequence[float]) -> Any:
+        if len(coefficients) > 6:
+            # Even and odd terms apart: two short chains of dependent steps, not one long one.
+            square = self.builder.fmul(x, x)
+            even, odd = (self.polynomial(square, coefficients[start::2]) for start in (0, 1))
+            return self.fma(odd, x, even)
         result = self.vector(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             result = self.fma(result, x, coefficient)

@@ -1,0 +1,126 @@
+"""The CUDA backend: settles types, allocates results and launches kernels. It never synchronises."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from trustclip.backends.base import DeviceBackend
+from trustclip.backends.cuda import kernels
+from trustclip.backends.ops import (
+    BOUND_SLACK_FLOAT32,
+    BOUND_SLACK_FLOAT64,
+    OPERANDS,
+    TABLE_FIELDS,
+    TABLE_OPS,
+    WHOLE_NUMBER_TOLERANCE,
+    RowOp,
+    RowOptions,
+    RowResult,
+)
+from trustclip.backends.tensors import Tensor, device_of, is_torch
+
+# A program works on a tile of at most this many logits: part of one wide row, or many narrow ones.
+_TILE_SIZE, _MOST_ROWS = 8192, 128
+
+
+class CudaBackend(DeviceBackend):
+    name = "cuda"
+
+    def _run(
+        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions, table: Tensor, spare: Tensor
+    ) -> RowResult:
+        for name, operand in zip(OPERANDS[op], operands, strict=True):
+            if not (is_torch(operand) and (operand.is_cuda or triton.knobs.runtime.interpret)):
+                raise ValueError(
+                    f"mixed devices: {name} is on {device_of(operand)}, the backend on cuda"
+                )
+            if operand.is_complex():
+                raise ValueError(f"{name} must hold real numbers, not {operand.dtype}")
+        values = operands[0].detach()
+        values = values if values.is_floating_point() else values.double()
+        rest = [operand.detach().reshape(-1).contiguous() for operand in operands[1:]]
+        n_rows = len(rest[0])
+        gradient = None if op in TABLE_OPS else values.new_empty(values.shape)
+        if op in TABLE_OPS:
+            table = values.new_empty((TABLE_FIELDS, n_rows), dtype=torch.float64)
+        elif table is not None:
+            table = table.to(values.device, torch.float64).contiguous()
+        # Kernels write per-row values and torch takes the means: no atomics, so runs repeat exactly.
+        n_stats = 1 if op in (RowOp.DqnGrad, RowOp.MseGrad) else 4
+        stats = values.new_zeros((n_stats, n_rows), dtype=torch.float64)
+        with torch.cuda.device_of(values):
+            _launch(op, values, rest, gradient, table, stats, options)
+        return RowResult(gradient, table, stats.mean(dim=1))
+
+
+def _launch(
+    op: RowOp,
+    values: Tensor,
+    rest: list[Tensor],
+    gradient: Tensor,
+    table: Tensor,
+    stats: Tensor,
+    options: RowOptions,
+) -> None:
+    n_rows, double = stats.shape[1], values.dtype == torch.float64
+    compute = tl.float64 if double else tl.float32
+    largest_term = torch.finfo(torch.float64 if double else torch.float32).max
+    limits = _bits(largest_term, torch.finfo(values.dtype).max)
+    slack = BOUND_SLACK_FLOAT64 if double else BOUND_SLACK_FLOAT32
+    clip = _bits(options.clip_low, options.clip_high, options.dual_clip, slack)
+
+    if op is RowOp.PpoClipGrad:
+        kernels.ppo_clip_rows[(triton.cdiv(n_rows, _MOST_ROWS),)](
+            values.contiguous(), *_doubles(rest), gradient, stats, n_rows, *clip, *limits,
+            ROWS=_MOST_ROWS, COMPUTE=compute,
+        )  # fmt: skip
+        return
+
+    values = values.reshape(-1, 1) if op is RowOp.MseGrad else values
+    values = values if values.ndim == 3 else values[None]
+    layout = (n_rows, *values.shape[1:], *values.stride())
+    tile = tile_for(values.shape[-1])
+    grid = (triton.cdiv(n_rows, tile["ROWS"]),)
+    if op in (RowOp.DqnGrad, RowOp.MseGrad):
+        actions = _indices(rest[0]) if op is RowOp.DqnGrad else None
+        kernels.squared_error_rows[grid](
+            values, actions, rest[-1].double(), gradient, stats, *layout, *limits,
+            COMPUTE=compute, HAS_ACTIONS=actions is not None, **tile,
+        )  # fmt: skip
+        return
+
+    # A pointer that an operation does not use still needs the type that the others give it.
+    floats = _doubles(rest[1:]) or [stats]
+    kernels.softmax_rows[grid](
+        values, _indices(rest[0]), floats[0], floats[-1],
+        values.new_empty(1) if gradient is None else gradient,
+        stats if table is None else table, stats,
+        int(op), *layout, *_bits(options.entropy_coef, options.temperature), *clip, *limits,
+        COMPUTE=compute, **tile,
+    )  # fmt: skip
+
+
+def tile_for(width: int) -> dict[str, Any]:
+    columns = min(triton.next_power_of_2(width), _TILE_SIZE)
+    rows = max(1, min(_MOST_ROWS, _TILE_SIZE // 2 // columns))
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": 8 if rows * columns >= 4096 else 4}
+
+
+def _bits(*numbers: float) -> tuple[int, ...]:
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
+def _doubles(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.double() for tensor in tensors]
+
+
+def _indices(actions: Tensor) -> Tensor:
+    """Actions as int64. One that is not a whole number becomes -1, which the kernels report."""
+    if actions.is_floating_point():
+        whole = actions.double().round().clamp(-1, 2.0**53)
+        actions = torch.where((actions - whole).abs() <= WHOLE_NUMBER_TOLERANCE, whole, -1)
+    return actions.long()

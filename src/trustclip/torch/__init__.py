@@ -1,0 +1,9 @@
+"""The fused loss for PyTorch training loops, on CPU and CUDA."""
+
+from trustclip.errors import require_extra
+
+require_extra("torch", "trustclip.torch", "torch")
+
+from trustclip.torch.functional import log_probs_and_entropy, ppo_clipped_loss  # noqa: E402
+
+__all__ = ["log_probs_and_entropy", "ppo_clipped_loss"]

@@ -1,0 +1,49 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+import trustclip as tc
+
+# Without a GPU the Triton kernels run in Triton's interpreter. This must precede its import.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+class Target:
+    """A backend, and the kind of tensor to hand it."""
+
+    def __init__(self, name):
+        self.name = name
+        if name == "cuda":
+            pytest.importorskip("triton")
+        self.backend = tc.get_backend("cuda" if name == "cuda" else "cpu")
+        self.device = "cuda" if name == "cuda" and torch.cuda.is_available() else "cpu"
+
+    def put(self, *arrays):
+        arrays = [np.array(array) for array in arrays]
+        if self.name == "numpy":
+            return arrays
+        return [torch.from_numpy(array).to(self.device) for array in arrays]
+
+    def run(self, loss_class, *arguments, **options):
+        """(value, gradient as NumPy). Every argument but a plain float is made a tensor."""
+        loss = loss_class(self.backend)
+        moved = [each if type(each) is float else self.put(each)[0] for each in arguments]
+        value = loss.forward(*moved, **options)
+        gradient = loss.backward()
+        assert type(value) is float
+        assert type(gradient) is type(moved[0])
+        assert (gradient.shape, gradient.dtype) == (moved[0].shape, moved[0].dtype)
+        return value, np.asarray(gradient if self.name == "numpy" else gradient.cpu())
+
+
+@pytest.fixture(scope="module", params=["numpy", "torch", "cuda"])
+def target(request):
+    return Target(request.param)
