@@ -12,7 +12,7 @@ from trustclip.backends.cpu.jit import inlined, kernel
 from trustclip.backends.cpu.memory import address, load, scratch, store, take_ticket, zeros
 from trustclip.backends.cpu.simd import LANES, doubles, first_lanes, lane, like, total, where
 from trustclip.backends.cpu.softmax import COLUMNS_SIZE, NARROW_WIDTH
-from trustclip.backends.cpu.vector_math import exp, exp_ceiling, exp_floor, log1p, magnitude
+from trustclip.backends.cpu.vector_math import LN_2, LOG2_E, exp2, exp2_ceiling, exp2_floor, log1p, magnitude
 from trustclip.backends.ops import (
     BOUND_SLACK_FLOAT32,
     BOUND_SLACK_FLOAT64,
@@ -44,7 +44,7 @@ def clip_rule(log_prob: Any, old: Any, advantage: Any, options: Any, model: Any)
     low, high, dual = options[0], options[1], options[2]
     # `old` may be this very log-probability, rounded. Then the ratio is exactly 1.
     log_ratio = where(doubles(like(model, log_prob)) == old, 0.0, log_prob - old)
-    ratio = exp(exp_ceiling(exp_floor(log_ratio)))
+    ratio = exp2(exp2_ceiling(exp2_floor(log_ratio * LOG2_E)))
     is_float32 = lane(like(model, 1.0 + BOUND_SLACK_FLOAT64), 0) == 1.0
     slack = BOUND_SLACK_FLOAT32 if is_float32 else BOUND_SLACK_FLOAT64
     above, below = ratio > high * (1.0 + slack), ratio < low * (1.0 - slack)
@@ -91,7 +91,7 @@ def softmax_rows(
     chunk_blocks = -(-n_blocks // len(means))
     narrow, share = width <= NARROW_WIDTH, 1.0 / n_rows
     entropy_coef, inverse_temperature = options[3], 1.0 / options[4]
-    scale = like(zeros(address(logits), LANES), inverse_temperature)
+    scale = like(zeros(address(logits), LANES), inverse_temperature * LOG2_E)
     columns = scratch(address(logits), COLUMNS_SIZE)
 
     while True:
@@ -112,10 +112,10 @@ def softmax_rows(
 
             if narrow:
                 softmax.to_columns(source, stride, rows, width, columns, LANES)
-                peak, excess, moment, taken = softmax.narrow_summary(columns, width, action, scale)
+                peak, excess, moment, taken = softmax.narrow_summary(columns, width, action, scale, source + 2 * LANES * stride)
             elif op == _LOG_PROBS_GRAD:
                 peak, excess = load(saved + PEAK * n_rows, rows), load(saved + EXCESS * n_rows, rows)
-                moment = load(saved + MEAN * n_rows, rows) * (1.0 + excess)
+                moment = load(saved + MEAN * n_rows, rows) * (1.0 + excess) * LOG2_E
                 taken = softmax.wide_taken(source, stride, rows, action)
             else:
                 peak, excess, moment, taken = softmax.wide_summary(
@@ -123,7 +123,7 @@ def softmax_rows(
                 )
             excess = where(valid, excess, np.nan)
             log_sum, inverse_sum = log1p(excess), 1.0 / (1.0 + excess)
-            z, mean = (taken - peak) * inverse_temperature, moment * inverse_sum
+            z, mean = (taken - peak) * inverse_temperature, moment * inverse_sum * LN_2
             log_prob, entropy = z - log_sum, log_sum - mean
 
             # `slope` and `by_entropy` are the term's derivatives by log_prob and by entropy.
@@ -161,11 +161,11 @@ def softmax_rows(
             # dlog_prob/dz[k] = 1{k == action} - p[k] and dentropy/dz[k] = -p[k] * (z[k] - mean).
             silent = (slope == 0.0) & (by_entropy == 0.0)
             slope, by_entropy = slope * weight * inverse_sum, by_entropy * weight * inverse_sum
-            floored = exp_floor(like(scale, z))
-            e = doubles(exp(floored))
-            at_action = slope * (excess + (1.0 - e)) - by_entropy * e * (doubles(floored) - mean)
+            floored = exp2_floor(like(scale, z * LOG2_E))
+            e = doubles(exp2(floored))
+            at_action = slope * (excess + (1.0 - e)) - by_entropy * e * (doubles(floored) * LN_2 - mean)
             at_action = where(taken == -np.inf, 0.0, at_action)
-            shape = (peak, by_entropy * mean - slope, 0.0 - by_entropy, at_action)
+            shape = (peak, by_entropy * mean - slope, by_entropy * -LN_2, at_action)
             target = address(gradient) + row * width
             if narrow:
                 softmax.narrow_gradient(columns, target, rows, width, action, scale, shape, silent)

@@ -3,7 +3,7 @@
 A wide row is vectorised along itself. Narrow rows would leave most lanes idle, so their block is
 transposed into `columns`, where each lane is one row.
 
-With z = (logit - peak) * scale and e = exp(z), a summary is (peak, sum(e) - 1, sum(e * z), the
+With z = (logit - peak) * scale and e = 2**z, a summary is (peak, sum(e) - 1, sum(e * z), the
 taken action's logit), and a gradient is e * (base + tilt * z), but `at_action` in that column.
 """
 
@@ -24,12 +24,13 @@ from trustclip.backends.cpu.simd import (
     where,
     with_lane,
 )
-from trustclip.backends.cpu.vector_math import exp, exp_floor
+from trustclip.backends.cpu.vector_math import exp2, exp2_floor
 
 NARROW_WIDTH = 64
 COLUMNS_SIZE = NARROW_WIDTH * LANES
 # Long float32 sums drift, so they are moved to float64 after this many values.
 _SPAN = 32 * LANES
+_AHEAD = 1024
 
 
 @inlined
@@ -49,20 +50,20 @@ def to_columns(source: Any, stride: int, rows: int, width: int, columns: Any, st
 @inlined
 def _accumulate(logits: Any, peak: Any, scale: Any, ties: Any, rest: Any, moment: Any) -> Any:
     """Peaks are counted apart: adding their 1 would round away the small probabilities."""
-    z = exp_floor((logits - peak) * scale)
-    e = exp(z)
+    z = exp2_floor((logits - peak) * scale)
+    e = exp2(z)
     at_peak = z == 0.0
     return where(at_peak, ties + 1.0, ties), where(at_peak, rest, rest + e), moment + e * z
 
 
 @inlined
 def _gradient(logits: Any, peak: Any, scale: Any, base: Any, tilt: Any) -> Any:
-    z = exp_floor((logits - peak) * scale)
-    return exp(z) * (base + tilt * z)
+    z = exp2_floor((logits - peak) * scale)
+    return exp2(z) * (base + tilt * z)
 
 
 @inlined
-def narrow_summary(columns: Any, width: int, actions: Any, scale: Any) -> Any:
+def narrow_summary(columns: Any, width: int, actions: Any, scale: Any, upcoming: Any) -> Any:
     peak = taken = load(columns, LANES)
     chosen = like(peak, actions)
     for column in range(1, width):
@@ -71,6 +72,7 @@ def narrow_summary(columns: Any, width: int, actions: Any, scale: Any) -> Any:
         taken = where(chosen == column, logits, taken)
     ties = rest = moment = like(peak, 0.0)
     for column in range(width):
+        prefetch(upcoming + column * LANES)
         logits = load(columns + column * LANES, LANES)
         ties, rest, moment = _accumulate(logits, peak, scale, ties, rest, moment)
     return doubles(peak), doubles(ties - 1.0) + doubles(rest), doubles(moment), doubles(taken)
@@ -84,6 +86,7 @@ def narrow_gradient(
     peak, base, tilt = like(scale, shape[0]), like(scale, shape[1]), like(scale, shape[2])
     at_action, chosen = like(scale, shape[3]), like(scale, actions)
     for column in range(width):
+        prefetch(target + (2 * LANES * width + column * LANES))
         gradient = _gradient(load(columns + column * LANES, LANES), peak, scale, base, tilt)
         gradient = where(chosen == column, at_action, gradient)
         store(columns + column * LANES, where(silent, 0.0, gradient), LANES)
@@ -163,6 +166,8 @@ def wide_gradient(
         peak = like(scale, lane(shape[0], row))
         base, tilt = like(scale, lane(shape[1], row)), like(scale, lane(shape[2], row))
         for column in range(0, whole, LANES):
+            prefetch(start + (column + _AHEAD))
+            prefetch(out + (column + _AHEAD))
             logits = load(start + column, LANES)
             store(out + column, _gradient(logits, peak, scale, base, tilt), LANES)
         tail = load(start + whole, width - whole)

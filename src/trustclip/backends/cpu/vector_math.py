@@ -1,4 +1,4 @@
-"""Elementary functions on vectors, good to about one unit in the last place. NaN stays NaN."""
+"""Elementary functions on vectors, good to a few units in the last place. NaN stays NaN."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,9 +9,11 @@ from numba.extending import intrinsic
 
 from trustclip.backends.cpu.simd import I32, I64, call_llvm, constant, emits, suffix
 
-_LN2 = math.log(2)
-# ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
-_LN2_HEAD, _LN2_TAIL = 0.693145751953125, 1.4286068203094173e-06
+LN_2, LOG2_E = math.log(2), 1 / math.log(2)
+
+# (2**r - 1) / r on [-1/2, 1/2]: a minimax fit for float32, and Taylor's series for float64.
+_EXP2_FLOAT32 = [0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272]
+_EXP2_FLOAT64 = [LN_2**n / math.factorial(n) for n in range(1, 13)]
 
 
 class _Emitter:
@@ -21,7 +23,8 @@ class _Emitter:
         self.builder, self.floats = builder, floats
         double = isinstance(floats.element, ir.DoubleType)
         self.bits = ir.VectorType(I64 if double else I32, floats.count)
-        self.mantissa, self.bias, self.degree = (52, 1023, 12) if double else (23, 127, 6)
+        self.mantissa, self.bias = (52, 1023) if double else (23, 127)
+        self.exp2_series = _EXP2_FLOAT64 if double else _EXP2_FLOAT32
 
     def vector(self, value: Any) -> Any:
         return value if isinstance(value, ir.Value) else constant(self.floats, float(value))
@@ -51,17 +54,15 @@ class _Emitter:
             result = self.fma(result, x, coefficient)
         return result
 
-    def exp_parts(self, x: Any) -> tuple[Any, Any, Any]:
-        """(scale, r, q) with exp(x) = scale * (1 + r * q) and scale a power of two."""
-        # Adding 1.5 * 2**mantissa rounds x / ln 2 and leaves the biased exponent in the low bits.
+    def exp2_parts(self, x: Any) -> tuple[Any, Any, Any]:
+        """(scale, r, q) with 2**x = scale * (1 + r * q) and scale a power of two."""
+        # Adding 1.5 * 2**mantissa rounds x and leaves the biased exponent in the low bits.
         magic = 1.5 * 2**self.mantissa + self.bias
-        shifted = self.fma(x, 1 / _LN2, magic)
-        exponent = self.add(shifted, -magic)
-        r = self.fma(exponent, -_LN2_TAIL, self.fma(exponent, -_LN2_HEAD, x))
+        shifted = self.add(x, magic)
+        r = self.builder.fsub(x, self.add(shifted, -magic))
         bits = self.builder.bitcast(shifted, self.bits)
         bits = self.builder.shl(bits, constant(self.bits, self.mantissa))
-        series = [1 / math.factorial(n + 1) for n in range(self.degree)]
-        return self.builder.bitcast(bits, self.floats), r, self.polynomial(r, series)
+        return self.builder.bitcast(bits, self.floats), r, self.polynomial(r, self.exp2_series)
 
 
 def _vector_function(body: Callable[[_Emitter, Any], Any]) -> Any:
@@ -75,28 +76,29 @@ def _vector_function(body: Callable[[_Emitter, Any], Any]) -> Any:
 
 
 @_vector_function
-def exp_floor(emit: _Emitter, x: Any) -> Any:
-    """Raise `x` to the finite value at which `exp` is exactly 0."""
-    return emit.bound(x, "<", -emit.bias * _LN2)
+def exp2_floor(emit: _Emitter, x: Any) -> Any:
+    """Raise `x` to the finite value at which `exp2` is exactly 0."""
+    return emit.bound(x, "<", -emit.bias)
 
 
 @_vector_function
-def exp_ceiling(emit: _Emitter, x: Any) -> Any:
-    """Lower `x` to the value at which `exp` is infinite."""
-    return emit.bound(x, ">", (emit.bias + 1) * _LN2)
+def exp2_ceiling(emit: _Emitter, x: Any) -> Any:
+    """Lower `x` to the value at which `exp2` is infinite."""
+    return emit.bound(x, ">", emit.bias + 1)
 
 
 @_vector_function
-def exp(emit: _Emitter, x: Any) -> Any:
-    """exp(x), for x between `exp_floor` and `exp_ceiling`."""
-    scale, r, q = emit.exp_parts(x)
+def exp2(emit: _Emitter, x: Any) -> Any:
+    """2**x, for x between `exp2_floor` and `exp2_ceiling`."""
+    scale, r, q = emit.exp2_parts(x)
     return emit.builder.fmul(scale, emit.fma(r, q, 1))
 
 
 @_vector_function
 def tanh(emit: _Emitter, x: Any) -> Any:
     """m / (m + 2) with m = exp(2x) - 1, which keeps its digits near 0."""
-    scale, r, q = emit.exp_parts(emit.bound(emit.bound(emit.add(x, x), "<", -40), ">", 40))
+    x = emit.builder.fmul(x, emit.vector(2 * LOG2_E))
+    scale, r, q = emit.exp2_parts(emit.bound(emit.bound(x, "<", -60), ">", 60))
     m = emit.fma(scale, emit.builder.fmul(r, q), emit.add(scale, -1))
     return emit.builder.fdiv(m, emit.add(m, 2))
 
@@ -111,7 +113,7 @@ def log1p(emit: _Emitter, x: Any) -> Any:
     narrowed = builder.trunc(biased, ir.VectorType(I32, emit.floats.count))
     k = emit.add(builder.sitofp(narrowed, emit.floats), -emit.bias)
     series = emit.polynomial(builder.fmul(s, s), [2 / (2 * n + 1) for n in range(10)])
-    return emit.fma(k, _LN2, builder.fmul(s, series))
+    return emit.fma(k, LN_2, builder.fmul(s, series))
 
 
 @_vector_function

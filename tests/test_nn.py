@@ -1,0 +1,103 @@
+"""Modules and Adam against float64 torch."""
+
+import sys
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from oracle import TOLERANCE, relative_error
+from processes import TESTS, output_of
+from twins import randomised, torch_twin
+
+from trustclip import nn
+
+
+def as_layers(sizes, activation, dtype):
+    layers = []
+    for n_in, n_out in pairwise(sizes):
+        layers += [nn.Linear(n_in, n_out, dtype=dtype), nn.Tanh() if activation == "tanh" else nn.ReLU()]
+    return nn.Sequential(nn.Sequential(*layers[:1]), *layers[1:-1])
+
+
+def flat_gradients(twin):
+    return torch.cat([p.grad.t().flatten() for p in twin.parameters()])
+
+
+@given(
+    sizes=st.lists(st.integers(1, 150), min_size=2, max_size=5),
+    n_rows=st.integers(1, 250),
+    activation=st.sampled_from(["tanh", "relu"]),
+    dtype=st.sampled_from([np.float32, np.float64]),
+)
+@example(sizes=[4, 64, 64, 2], n_rows=256, activation="tanh", dtype=np.float32)
+def test_networks_match_autograd(sizes, n_rows, activation, dtype):
+    rng = np.random.default_rng(0)
+    fused, layered = randomised(nn.MLP(sizes, activation, dtype=dtype)), as_layers(sizes, activation, dtype)
+    layered.parameters[:] = fused.parameters
+    x, grad = (rng.standard_normal((n_rows, n)).astype(dtype) for n in (sizes[0], sizes[-1]))
+    twin, leaf = torch_twin(fused), torch.tensor(x).double().requires_grad_()
+    expected = twin(leaf)
+    expected.backward(torch.tensor(grad).double())
+    for module in fused, layered:
+        module.gradients[:] = np.nan  # backward must overwrite, not add
+        assert relative_error(module.forward(x), expected) <= TOLERANCE[dtype]
+        assert relative_error(module.backward(grad), leaf.grad) <= TOLERANCE[dtype]
+        assert relative_error(module.gradients, flat_gradients(twin)) <= TOLERANCE[dtype]
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    network = nn.MLP([5, 64, 70, 3], rng=0)
+    x = np.random.default_rng(0).standard_normal((200, 5))
+    np.testing.assert_array_equal(network.forward(x), [network.forward([row])[0] for row in x])
+
+
+def test_tanh_is_accurate_from_tiny_to_saturated():
+    network = nn.MLP([1, 1, 1])
+    network.parameters[:] = [1, 0, 1, 0]
+    x = np.geomspace(1e-20, 1e20, 999, dtype=np.float32) * np.resize([1, -1], 999)
+    np.testing.assert_allclose(network.forward(x[:, None])[:, 0], np.tanh(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(4, 64), (64, 64), (64, 2)])
+def test_weights_start_orthogonal(shape):
+    layer = nn.Linear(*shape, gain=2.0, rng=0)
+    np.testing.assert_allclose(np.linalg.svd(layer.weight, compute_uv=False), 2.0, rtol=1e-5)
+    assert not layer.bias.any()
+
+
+def test_adam_with_clipping_matches_torch():
+    rng = np.random.default_rng(0)
+    layer = nn.Linear(7, 5, rng=rng, dtype=np.float64)
+    twin = torch.tensor(layer.parameters, requires_grad=True)
+    ours, theirs = nn.Adam(layer, 0.01, epsilon=1e-5), torch.optim.Adam([twin], 0.01, eps=1e-5)
+    for scale in [0.01, 1.0] * 10:
+        layer.gradients[:] = rng.standard_normal(40) * scale
+        twin.grad = torch.tensor(layer.gradients)
+        assert ours.step(0.5) == pytest.approx(torch.nn.utils.clip_grad_norm_(twin, 0.5).item())
+        theirs.step()
+    assert relative_error(layer.parameters, twin) <= 1e-12
+    layer.gradients[3] = np.nan
+    with pytest.raises(FloatingPointError):
+        ours.step()
+    assert relative_error(layer.parameters, twin) <= 1e-12
+
+
+@pytest.mark.parametrize("module", [nn.Linear(3, 3), nn.Tanh(), nn.ReLU()])
+def test_misuse_is_refused(module):
+    with pytest.raises(RuntimeError, match="forward"):
+        module.backward(np.ones((2, 3)))
+    module.forward(np.ones((2, 3)))
+    with pytest.raises(ValueError, match="shape"):
+        module.backward(np.ones((1, 3)))
+
+
+def test_the_kernels_are_right_without_avx_512():
+    if "avx2" not in torch.backends.cpu.get_cpu_capability().lower().replace("512", "2"):
+        pytest.skip("needs an x86 processor")
+    tests = [TESTS / "test_nn.py", TESTS / "test_losses.py"]
+    chosen = "networks_match or (numpy and (every_loss or bad_input))"
+    features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    assert "passed" in output_of(sys.executable, "-m", "pytest", *tests, "-k", chosen, **features)

@@ -1,0 +1,22 @@
+"""Torch copies of our networks."""
+
+import numpy as np
+import torch
+
+
+def randomised(network, seed=0):
+    """Give every weight and bias of an MLP a random value."""
+    rng = np.random.default_rng(seed)
+    for weight, bias in network.layers():
+        weight[...] = rng.standard_normal(weight.shape) / np.sqrt(len(weight))
+        bias[...] = rng.standard_normal(bias.shape) * 0.3
+    return network
+
+
+def torch_twin(network):
+    layers = []
+    for weight, bias in network.layers():
+        linear = torch.nn.Linear(*weight.shape, dtype=torch.float64)
+        linear.load_state_dict({"weight": torch.tensor(weight.T), "bias": torch.tensor(bias)})
+        layers += [linear, torch.nn.Tanh() if network.activation == "tanh" else torch.nn.ReLU()]
+    return torch.nn.Sequential(*layers[:-1])
