@@ -49,7 +49,12 @@ class DeviceBackend(ABC):
 
     @abstractmethod
     def _run(
-        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions, table: Tensor, spare: Tensor
+        self,
+        op: RowOp,
+        operands: Sequence[Tensor],
+        options: RowOptions,
+        table: Tensor,
+        spare: Tensor,
     ) -> RowResult:
         """Run `op` on operands whose shapes agree. Their values are still unchecked."""
 

@@ -32,7 +32,9 @@ def raise_for_bad_rows(op: RowOp, operands: Sequence[Tensor], kept: Tensor = Non
                 width, whole = arrays[0].shape[1], np.rint(values.astype(np.float64))
                 fractional = ~(np.abs(values - whole) <= WHOLE_NUMBER_TOLERANCE)
                 refuse(fractional, values, name, "{} is not a whole number")
-                refuse((whole < 0) | (whole >= width), values, name, f"{{}} is outside [0, {width})")
+                refuse(
+                    (whole < 0) | (whole >= width), values, name, f"{{}} is outside [0, {width})"
+                )
             else:
                 refuse(~np.isfinite(values), values, name, "found {}")
 

@@ -17,7 +17,11 @@ _DEFAULT_OPTIONS = RowOptions()
 
 
 def run_checked(
-    backend: DeviceBackend | None, op: RowOp, operands: tuple[Tensor, ...], options: RowOptions, spare: Tensor = None
+    backend: DeviceBackend | None,
+    op: RowOp,
+    operands: tuple[Tensor, ...],
+    options: RowOptions,
+    spare: Tensor = None,
 ) -> tuple[RowResult, list[float]]:
     """Run a row operation on (N, K) input and read its means. Bad input raises ValueError."""
     first = operands[0]

@@ -146,7 +146,9 @@ class _Activation(Module):
         if self._slope is None:
             raise RuntimeError(_NO_FORWARD)
         if np.shape(grad) != self._slope.shape:
-            raise ValueError(f"expected the output's shape {self._slope.shape}, not {np.shape(grad)}")
+            raise ValueError(
+                f"expected the output's shape {self._slope.shape}, not {np.shape(grad)}"
+            )
         grad_input: Array = grad * self._slope
         return grad_input
 

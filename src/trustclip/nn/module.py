@@ -21,15 +21,28 @@ class Parameterised:
         self.parameters, self.gradients = parameters, gradients
 
 
-def share_buffers(parts: Sequence[Parameterised], alignment: int = 1) -> tuple[Array, Array]:
-    """Move the parts into one parameter and one gradient buffer, each at a multiple of `alignment`."""
-    sizes = [-(-part.parameters.size // alignment) * alignment for part in parts]
-    dtype = np.result_type(np.float32, *(part.parameters for part in parts))
-    parameters, gradients = aligned_zeros(sum(sizes), dtype), aligned_zeros(sum(sizes), dtype)
-    for part, start in zip(parts, np.cumsum([0, *sizes]), strict=False):
+def move_parts(
+    parts: Sequence[Parameterised], parameters: Array, gradients: Array, alignment: int = 1
+) -> None:
+    """Lay the parts end to end in these buffers, each starting at a multiple of `alignment`."""
+    start = 0
+    for part in parts:
         span = slice(start, start + part.parameters.size)
         part.move_to(parameters[span], gradients[span])
+        start += _padded_size(part, alignment)
+
+
+def share_buffers(parts: Sequence[Parameterised], alignment: int = 1) -> tuple[Array, Array]:
+    """Move the parts into a new parameter buffer and a new gradient buffer."""
+    size = sum(_padded_size(part, alignment) for part in parts)
+    dtype = np.result_type(np.float32, *(part.parameters for part in parts))
+    parameters, gradients = aligned_zeros(size, dtype), aligned_zeros(size, dtype)
+    move_parts(parts, parameters, gradients, alignment)
     return parameters, gradients
+
+
+def _padded_size(part: Parameterised, alignment: int) -> int:
+    return -(-part.parameters.size // alignment) * alignment
 
 
 class Module(Parameterised, ABC):
@@ -58,10 +71,7 @@ class Sequential(Module):
         self.parameters, self.gradients = share_buffers(layers)
 
     def move_to(self, parameters: Array, gradients: Array) -> None:
-        start = 0
-        for layer in self.layers:
-            span = slice(start, start := start + layer.parameters.size)
-            layer.move_to(parameters[span], gradients[span])
+        move_parts(self.layers, parameters, gradients)
         self.parameters, self.gradients = parameters, gradients
 
     def forward(self, x: Array) -> Array:

@@ -43,7 +43,9 @@ class Gamma(Rule):
     def _share(self, x: Array, weight: Array, bias: Array, relevance: Array) -> Array:
         output, boost = x @ weight + bias, 1.0 + self.gamma
         positive = _proportional(x, weight, bias, relevance * (output > 0), boost, 1.0)
-        shared: Array = positive + _proportional(x, weight, bias, relevance * (output < 0), 1.0, boost)
+        shared: Array = positive + _proportional(
+            x, weight, bias, relevance * (output < 0), 1.0, boost
+        )
         return shared
 
 

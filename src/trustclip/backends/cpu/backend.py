@@ -45,7 +45,12 @@ class CpuBackend(DeviceBackend):
     name = "cpu"
 
     def _run(
-        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions, table: Tensor, spare: Tensor
+        self,
+        op: RowOp,
+        operands: Sequence[Tensor],
+        options: RowOptions,
+        table: Tensor,
+        spare: Tensor,
     ) -> RowResult:
         given = operands[0]
         values = _stored_floats(OPERANDS[op][0], given)

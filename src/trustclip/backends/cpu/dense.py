@@ -83,13 +83,21 @@ def mlp_forward(
     n_rows, last = len(inputs), len(sizes) - 2
     for row in range(0, n_rows, BLOCK_ROWS):
         rows = min(BLOCK_ROWS, n_rows - row)
-        source, weight, stored = address(inputs) + row * sizes[0], address(parameters), address(hidden)
+        source, weight, stored = (
+            address(inputs) + row * sizes[0],
+            address(parameters),
+            address(hidden),
+        )
         for layer in range(last + 1):
             n_in, n_out = sizes[layer], sizes[layer + 1]
             target = (address(outputs) if layer == last else stored) + row * n_out
             bias, size = weight + n_in * n_out, rows * n_out
             _product(
-                (source, n_in, 1), (weight, n_out), (target, n_out), (bias, 0, True), (rows, n_in, n_out)
+                (source, n_in, 1),
+                (weight, n_out),
+                (target, n_out),
+                (bias, 0, True),
+                (rows, n_in, n_out),
             )
             if layer < last:
                 for at in range(0, size, _PAIR):
@@ -137,7 +145,11 @@ def mlp_backward(
             below = below + -n_rows * n_in if layer else address(inputs)
             x = below + row * n_in
             _product(
-                (x, 1, n_in), (delta, n_out), (grad, n_out), (grad, n_out, row > 0), (n_in, rows, n_out)
+                (x, 1, n_in),
+                (delta, n_out),
+                (grad, n_out),
+                (grad, n_out, row > 0),
+                (n_in, rows, n_out),
             )
             for at in range(0, n_out, _PANEL):
                 sums = load_like(zeros(grad, _PANEL), grad_bias + at, n_out - at if row else 0)
@@ -152,7 +164,11 @@ def mlp_backward(
             target = transposed + layer % 2 * BLOCK_ROWS * widest
             target = target if layer else address(grad_inputs) + row * n_in
             _product(
-                (delta, n_out, 1), (flipped, padded), (target, n_in), (x, 0, False), (rows, n_out, n_in)
+                (delta, n_out, 1),
+                (flipped, padded),
+                (target, n_in),
+                (x, 0, False),
+                (rows, n_out, n_in),
             )
             for at in range(0, size if layer else 0, LANES):
                 y, dy = load(x + at, size - at), load(target + at, size - at)

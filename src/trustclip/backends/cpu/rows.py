@@ -12,7 +12,15 @@ from trustclip.backends.cpu.jit import inlined, kernel
 from trustclip.backends.cpu.memory import address, load, scratch, store, take_ticket, zeros
 from trustclip.backends.cpu.simd import LANES, doubles, first_lanes, lane, like, total, where
 from trustclip.backends.cpu.softmax import COLUMNS_SIZE, NARROW_WIDTH
-from trustclip.backends.cpu.vector_math import LN_2, LOG2_E, exp2, exp2_ceiling, exp2_floor, log1p, magnitude
+from trustclip.backends.cpu.vector_math import (
+    LN_2,
+    LOG2_E,
+    exp2,
+    exp2_ceiling,
+    exp2_floor,
+    log1p,
+    magnitude,
+)
 from trustclip.backends.ops import (
     BOUND_SLACK_FLOAT32,
     BOUND_SLACK_FLOAT64,
@@ -85,7 +93,10 @@ def softmax_rows(
     does not depend on which thread took it.
     """
     n_groups, group_rows, width = logits.shape
-    group_stride, stride = logits.strides[0] // logits.itemsize, logits.strides[1] // logits.itemsize
+    group_stride, stride = (
+        logits.strides[0] // logits.itemsize,
+        logits.strides[1] // logits.itemsize,
+    )
     n_rows, group_blocks = n_groups * group_rows, -(-group_rows // block_rows)
     n_blocks = n_groups * group_blocks
     chunk_blocks = -(-n_blocks // len(means))
@@ -112,9 +123,14 @@ def softmax_rows(
 
             if narrow:
                 softmax.to_columns(source, stride, rows, width, columns, LANES)
-                peak, excess, moment, taken = softmax.narrow_summary(columns, width, action, scale, source + 2 * LANES * stride)
+                peak, excess, moment, taken = softmax.narrow_summary(
+                    columns, width, action, scale, source + 2 * LANES * stride
+                )
             elif op == _LOG_PROBS_GRAD:
-                peak, excess = load(saved + PEAK * n_rows, rows), load(saved + EXCESS * n_rows, rows)
+                peak, excess = (
+                    load(saved + PEAK * n_rows, rows),
+                    load(saved + EXCESS * n_rows, rows),
+                )
                 moment = load(saved + MEAN * n_rows, rows) * (1.0 + excess) * LOG2_E
                 taken = softmax.wide_taken(source, stride, rows, action)
             else:
@@ -163,7 +179,9 @@ def softmax_rows(
             slope, by_entropy = slope * weight * inverse_sum, by_entropy * weight * inverse_sum
             floored = exp2_floor(like(scale, z * LOG2_E))
             e = doubles(exp2(floored))
-            at_action = slope * (excess + (1.0 - e)) - by_entropy * e * (doubles(floored) * LN_2 - mean)
+            at_action = slope * (excess + (1.0 - e)) - by_entropy * e * (
+                doubles(floored) * LN_2 - mean
+            )
             at_action = where(taken == -np.inf, 0.0, at_action)
             shape = (peak, by_entropy * mean - slope, by_entropy * -LN_2, at_action)
             target = address(gradient) + row * width
@@ -201,7 +219,11 @@ def ppo_clip_rows(
         divergences += divergence
         clipped += outside
         store(address(gradient) + row, slope / n_rows, rows)
-    means[0], means[2], means[3] = total(terms), total(divergences) / n_rows, total(clipped) / n_rows
+    means[0], means[2], means[3] = (
+        total(terms),
+        total(divergences) / n_rows,
+        total(clipped) / n_rows,
+    )
 
 
 @kernel

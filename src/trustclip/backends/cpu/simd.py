@@ -40,7 +40,9 @@ def emits(result: Any, *arguments: Any) -> Callable[..., Any]:
     """Turn `emit(context, builder, *values)` into what an `@intrinsic` returns."""
 
     def wrap(emit: Callable[..., Any]) -> Any:
-        return result(*arguments), lambda context, builder, _, values: emit(context, builder, *values)
+        return result(*arguments), lambda context, builder, _, values: emit(
+            context, builder, *values
+        )
 
     return wrap
 

@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.memory import TILE, load, load_columns, prefetch, store, store_columns, zeros
+from trustclip.backends.cpu.memory import (
+    TILE,
+    load,
+    load_columns,
+    prefetch,
+    store,
+    store_columns,
+    zeros,
+)
 from trustclip.backends.cpu.simd import (
     LANES,
     doubles,
@@ -80,7 +88,14 @@ def narrow_summary(columns: Any, width: int, actions: Any, scale: Any, upcoming:
 
 @inlined
 def narrow_gradient(
-    columns: Any, target: Any, rows: int, width: int, actions: Any, scale: Any, shape: Any, silent: Any
+    columns: Any,
+    target: Any,
+    rows: int,
+    width: int,
+    actions: Any,
+    scale: Any,
+    shape: Any,
+    silent: Any,
 ) -> None:
     """Write the gradient of `columns`. Rows marked `silent` get zeros, whatever they hold."""
     peak, base, tilt = like(scale, shape[0]), like(scale, shape[1]), like(scale, shape[2])

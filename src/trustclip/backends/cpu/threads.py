@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 from numba.core import config
 
@@ -26,12 +27,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run_together(tasks: Sequence[Callable[[], object]]) -> None:
-    """Run every task: the first on this thread, and any that no other thread has started."""
+def run_together(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Every task's result. This thread runs the first, and any that no other has started."""
     futures = [_pool().submit(task) for task in tasks[1:]]
-    tasks[0]()
+    results = [tasks[0]()]
     for future, task in zip(futures, tasks[1:], strict=True):
-        if future.cancel():
-            task()
-        else:
-            future.result()
+        results.append(task() if future.cancel() else future.result())
+    return results

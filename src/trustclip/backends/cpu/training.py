@@ -181,3 +181,24 @@ def standardise(
             spread = math.sqrt(moments[2, column] / moments[0, column] + epsilon)
             z = min(max((values[row, column] - moments[1, column]) / spread, -limit), limit)
             result[row, column] = z if chosen[column] else values[row, column]
+
+
+@kernel
+def scale_rewards(
+    rewards: Array,
+    flags: Array,
+    returns: Array,
+    moments: Array,
+    gamma: float,
+    epsilon: float,
+    limit: float,
+    scaled: Array,
+) -> None:
+    for env in range(len(rewards)):
+        returns[env, 0] = returns[env, 0] * gamma + rewards[env]
+    update_moments(returns, flags[2], moments)
+    spread = math.sqrt(moments[2, 0] / moments[0, 0] + epsilon)
+    for env in range(len(rewards)):
+        scaled[env] = min(max(rewards[env] / spread, -limit), limit)
+        if flags[0, env] or flags[1, env] or not flags[2, env]:
+            returns[env, 0] = 0.0

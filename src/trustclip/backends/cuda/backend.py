@@ -31,7 +31,12 @@ class CudaBackend(DeviceBackend):
     name = "cuda"
 
     def _run(
-        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions, table: Tensor, spare: Tensor
+        self,
+        op: RowOp,
+        operands: Sequence[Tensor],
+        options: RowOptions,
+        table: Tensor,
+        spare: Tensor,
     ) -> RowResult:
         for name, operand in zip(OPERANDS[op], operands, strict=True):
             if not (is_torch(operand) and (operand.is_cuda or triton.knobs.runtime.interpret)):

@@ -71,9 +71,15 @@ def _online_softmax(
 ):  # fmt: skip
     """One pass over the rows. When a tile raises a row's peak, its sums so far are rescaled."""
     peak = tl.full([ROWS], float("-inf"), COMPUTE)
-    ties, rest, moment = tl.zeros([ROWS], COMPUTE), tl.zeros([ROWS], COMPUTE), tl.zeros([ROWS], COMPUTE)
+    ties, rest, moment = (
+        tl.zeros([ROWS], COMPUTE),
+        tl.zeros([ROWS], COMPUTE),
+        tl.zeros([ROWS], COMPUTE),
+    )
     for start in range(0, width, COLUMNS):
-        tile, _ = _load_tile(starts, start + tl.arange(0, COLUMNS), live, width, column_stride, COMPUTE)
+        tile, _ = _load_tile(
+            starts, start + tl.arange(0, COLUMNS), live, width, column_stride, COMPUTE
+        )
         raised = tl.maximum(peak, tl.max(tile, axis=1))
         origin = tl.where(raised == float("-inf"), 0.0, raised)
         shift = _floored((peak - origin) * scale)
@@ -95,7 +101,15 @@ def _online_softmax(
 
 # `op` is a run-time value: one binary serves every operation, so all agree on log-probabilities.
 @triton.jit(
-    do_not_specialize=["op", "n_rows", "group_rows", "entropy_coef", "temperature", *_CLIP, *_LIMITS]
+    do_not_specialize=[
+        "op",
+        "n_rows",
+        "group_rows",
+        "entropy_coef",
+        "temperature",
+        *_CLIP,
+        *_LIMITS,
+    ]
 )
 def softmax_rows(
     logits, actions, first, second, gradient, table, stats,
@@ -193,10 +207,14 @@ def ppo_clip_rows(
     new = tl.load(log_probs + row, mask=live, other=0.0).to(COMPUTE).to(tl.float64)
     old = tl.load(old_log_probs + row, mask=live, other=0.0).to(tl.float64)
     advantage = tl.load(advantages + row, mask=live, other=0.0).to(tl.float64)
-    term, slope, divergence, outside = _clip_rule(new, old, advantage, low, high, dual, slack, COMPUTE)
+    term, slope, divergence, outside = _clip_rule(
+        new, old, advantage, low, high, dual, slack, COMPUTE
+    )
     slope = slope / n_rows.to(tl.float64)
     term = tl.where(tl.abs(new) < float("inf"), term, float("nan"))
-    tl.store(stats + row, _unless_overflowing(term, slope, largest_term, largest_gradient), mask=live)
+    tl.store(
+        stats + row, _unless_overflowing(term, slope, largest_term, largest_gradient), mask=live
+    )
     tl.store(stats + 2 * n_rows + row, divergence, mask=live)
     tl.store(stats + 3 * n_rows + row, outside, mask=live)
     tl.store(gradient + row, slope.to(COMPUTE).to(gradient.dtype.element_ty), mask=live)
@@ -218,7 +236,9 @@ def squared_error_rows(
         action = tl.load(actions + row, mask=live, other=0)
     valid = (action >= 0) & (action < width)
     taken = tl.load(starts + action * column_stride, mask=live & valid, other=0.0)
-    error = taken.to(COMPUTE).to(tl.float64) - tl.load(targets + row, mask=live, other=0.0).to(tl.float64)
+    error = taken.to(COMPUTE).to(tl.float64) - tl.load(targets + row, mask=live, other=0.0).to(
+        tl.float64
+    )
     slope = 2.0 * error / n_rows.to(tl.float64)
     for start in range(0, width, COLUMNS):
         column = start + tl.arange(0, COLUMNS)

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+
+.PHONY: run test bench-env
+
+# Trains CartPole in an environment of its own, which has no torch.
+run: .venv-run/installed
+	.venv-run/bin/trustclip train CartPole-v1 --eval-episodes 100
+
+test: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
+	.venv/bin/pytest -n 2 --dist worksteal
+
+bench-env: .venv/installed
+	.venv/bin/pip install --quiet -e ".[bench]"
+
+.venv-run/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-run
+	.venv-run/bin/pip install --quiet -e .
+	touch $@
+
+# The tests use only Zennit's rules, so its dependency on torchvision is left out.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --no-compile -e ".[dev]"
+	.venv/bin/pip install --quiet --no-deps zennit==0.5.1
+	touch $@

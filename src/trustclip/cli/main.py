@@ -1,0 +1,86 @@
+"""Parses the command line, and turns a user's mistake into one line."""
+
+import argparse
+import difflib
+import gc
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trustclip import __version__
+from trustclip.errors import UsageError
+
+# Command -> (its module in this package, what it does). Only the chosen one is imported.
+_COMMANDS = {
+    "train": ("train", "train an agent, or many seeds of one, in a run folder"),
+    "resume": ("train", "carry on with a run from its last checkpoint"),
+    "eval": ("inspect", "play episodes and print the mean return"),
+    "explain": ("inspect", "rank the features that drive an agent's decisions"),
+    "report": ("inspect", "write one self-contained HTML page about runs"),
+    "export": ("inspect", "write an agent as an ONNX model"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def parse_all(self, arguments: Sequence[str]) -> argparse.Namespace:
+        options, unknown = self.parse_known_args(arguments)
+        for word in unknown[:1]:
+            nearest = difflib.get_close_matches(word, self._option_string_actions, n=1, cutoff=0)
+            self.error(
+                f"unknown argument {word}" + f"; the nearest is {nearest[0]}" * word.startswith("-")
+            )
+        return options
+
+    def add_run(self, about: str = "a run folder or a checkpoint", **options: Any) -> None:
+        self.add_argument("run", metavar="RUN", type=Path, help=about, **options)
+        self.add_allow_import()
+
+    def add_allow_import(self) -> None:
+        self.add_argument(
+            "--allow-import", action="store_true", help="import the Python modules that files name"
+        )
+
+
+def run(arguments: Sequence[str]) -> int:
+    listing = "\n".join(f"  {name:<9}{about}" for name, (_, about) in _COMMANDS.items())
+    parser = Parser(
+        prog="trustclip",
+        description=f"Fast, exact PPO.\n\ncommands:\n{listing}",
+        epilog="Start with: trustclip train CartPole-v1\nEach command has its own --help.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"trustclip {__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of the above")
+    name = parser.parse_args(arguments[:1] or ["--help"]).command
+    module, about = _COMMANDS[name]
+    command = getattr(importlib.import_module(f"trustclip.cli.{module}"), f"{name}_command")
+    status: int = command(
+        Parser(prog=f"trustclip {name}", description=about, allow_abbrev=False), arguments[1:]
+    )
+    return status
+
+
+def _say(label: str, message: object) -> None:
+    print(f"{label}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def main() -> NoReturn:
+    # Start-up makes many objects that live for good, and collecting among them is a third of it.
+    gc.set_threshold(200_000)
+    sys.path.append("")  # so that `module:Id` finds a file in the current folder
+    warnings.showwarning = lambda message, *_, **__: _say("note", message)
+    try:
+        status = run(sys.argv[1:])
+    except (UsageError, OSError, FloatingPointError, MemoryError) as error:
+        _say("error", error)
+        status = 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        status = 130
+    gc.freeze()
+    sys.exit(status)

@@ -1,0 +1,105 @@
+"""Walks nested Gymnasium spaces, and turns them into plain data for checkpoints."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from trustclip.errors import UsageError
+
+Space: TypeAlias = spaces.Space[Any]
+_LEAF_KINDS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Leaf(NamedTuple):
+    """A space that holds no others, and the keys and indices that lead to it."""
+
+    path: tuple[Any, ...]
+    space: Any
+
+    def pick(self, value: Any) -> Any:
+        for key in self.path:
+            value = value[key]
+        return value
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.space.shape)
+
+    @property
+    def choices(self) -> list[tuple[int, int]]:
+        """(first value, number of values) of each entry of a Discrete or MultiDiscrete; else []."""
+        if not isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete):
+            return []
+        counts = self.space.n if isinstance(self.space, spaces.Discrete) else self.space.nvec
+        return list(
+            zip(np.ravel(self.space.start).tolist(), np.ravel(counts).tolist(), strict=True)
+        )
+
+
+def _children(space: Space) -> list[tuple[Any, Space]] | None:
+    if isinstance(space, spaces.Dict):
+        return list(space.spaces.items())
+    return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def leaves(space: Space, role: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
+    if children := _children(space):
+        return [leaf for key, child in children for leaf in leaves(child, role, (*path, key))]
+    if not isinstance(space, _LEAF_KINDS) or 0 in (space.shape or ()):
+        raise UsageError(
+            f"the {role} space holds {type(space).__name__}, which is not supported: wrap the env "
+            "so that it uses non-empty Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict"
+        )
+    return [Leaf(path, space)]
+
+
+def assemble(space: Space, values: Any) -> Any:
+    """Nest an iterator of one value per leaf as `space` is nested."""
+    children = _children(space)
+    if children is None:
+        return next(values)
+    nested = {key: assemble(child, values) for key, child in children}
+    return nested if isinstance(space, spaces.Dict) else tuple(nested.values())
+
+
+def same_layout(first: Space, second: Space) -> bool:
+    """Whether the two encode alike. Box bounds and the order of Dict keys may differ."""
+
+    def layout(space: Space) -> dict[Any, Any]:
+        return {leaf.path: (leaf.space.shape, leaf.choices) for leaf in leaves(space, "env's")}
+
+    return layout(first) == layout(second)
+
+
+def describe(space: Any) -> dict[str, Any]:
+    if (children := _children(space)) is not None:
+        kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
+        return {"kind": kind, "children": [[key, describe(child)] for key, child in children]}
+    if isinstance(space, spaces.Box):
+        return {"kind": "Box", "low": space.low, "high": space.high}
+    if isinstance(space, spaces.Discrete):
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"kind": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
+    return {"kind": "MultiBinary", "shape": list(space.shape)}
+
+
+def rebuild(data: dict[str, Any]) -> Space:
+    match data["kind"]:
+        case "Dict":  # a list of pairs keeps its order, where a dict would be sorted
+            return spaces.Dict([(key, rebuild(child)) for key, child in data["children"]])
+        case "Tuple":
+            return spaces.Tuple([rebuild(child) for _, child in data["children"]])
+        case "Box":
+            return spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
+    return spaces.MultiBinary(data["shape"])

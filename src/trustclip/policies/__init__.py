@@ -1,0 +1,1 @@
+"""From observations to distribution parameters and values, and their gradients back."""

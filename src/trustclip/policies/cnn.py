@@ -1,0 +1,38 @@
+"""The ready network for image observations."""
+
+import torch
+from torch import nn
+
+from trustclip.policies.torch_policy import orthogonal
+
+# (channels, kernel, stride, padding). The first is that of Mnih et al. 2015, and needs 36 pixels.
+_LARGE = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
+_SMALL = [(16, 3, 1, 1), (32, 3, 2, 1)]
+
+
+class ImageFeatures(nn.Module):
+    """Convolutions and one dense layer, shared by actor and critic.
+
+    An image is (H, W), or has channels first or last: the shorter of those two axes.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.channels_last = len(shape) == 3 and shape[2] < shape[0]
+        example = self._channels_first(torch.zeros(1, *shape))
+        large = min(example.shape[2:]) >= 36
+        self.layers, channels = nn.Sequential(), example.shape[1]
+        for width, *window in _LARGE if large else _SMALL:
+            self.layers.extend([orthogonal(nn.Conv2d(channels, width, *window)), nn.ReLU()])
+            channels = width
+        dense = nn.Linear(self.layers(example).numel(), 512 if large else 128)
+        self.layers.extend([nn.Flatten(), orthogonal(dense), nn.ReLU()])
+
+    def _channels_first(self, images: torch.Tensor) -> torch.Tensor:
+        if images.ndim == 3:
+            return images[:, None]
+        return images.permute(0, 3, 1, 2) if self.channels_last else images
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        features: torch.Tensor = self.layers(self._channels_first(images))
+        return features

@@ -1,0 +1,1 @@
+"""The PPO loop, and what configures, feeds, records and saves it."""

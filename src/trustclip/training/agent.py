@@ -1,0 +1,273 @@
+"""`PPO`, the public face of training."""
+
+import importlib
+import operator
+import secrets
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+
+from trustclip.envs import spaces
+from trustclip.envs.source import EnvLike, EnvSource, imports_named
+from trustclip.errors import UsageError
+from trustclip.nn.relevance import Rule
+from trustclip.training.checkpoint import read_checkpoint, write_checkpoint
+from trustclip.training.config import PPOConfig
+from trustclip.training.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
+from trustclip.training.metrics import Metrics
+from trustclip.training.model import Model, refuse_if_too_large
+from trustclip.training.ranks import Ranks
+from trustclip.training.trainer import Trainer, derived_seed
+
+if TYPE_CHECKING:
+    from trustclip.explain.decision import Explanation
+
+_ALONE = Ranks()
+
+
+def modules_named(env_id: str | None, config: PPOConfig) -> list[str]:
+    """The modules that these settings would have imported, beyond those trustclip knows."""
+    policy = [config.policy.partition(":")[0]] if ":" in config.policy else []
+    return [*imports_named(env_id, config.env_wrapper), *policy]
+
+
+def refuse_imports(modules: Sequence[str], origin: object) -> None:
+    if modules:
+        raise UsageError(
+            f"{origin} asks to import {', '.join(modules)}; if you trust it, pass --allow-import "
+            "(in Python, allow_import=True)"
+        )
+
+
+class PPO:
+    """An agent, and the state of its training.
+
+    Args:
+        env: an id, "module:Id", a function that makes an env, or a ready `VectorEnv`.
+        seed: of the weights, the sampling and the envs. None draws one.
+        policy: a `torch.nn.Module`, or None for the policy that `config` names.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        config: PPOConfig | None = None,
+        seed: int | None = 0,
+        policy: Any = None,
+        *,
+        _ranks: Ranks = _ALONE,
+    ) -> None:
+        config = PPOConfig() if config is None else config
+        if not isinstance(config, PPOConfig):
+            raise TypeError(f"config must be a PPOConfig, not {type(config).__name__}")
+        if policy is not None and config.policy != "auto":
+            raise UsageError(
+                f"give a policy module or the setting policy={config.policy!r}, not both"
+            )
+        self._env_id = env if isinstance(env, str) else None
+        self._source: EnvSource | None = _source_for(env, config)
+        self._untrusted: list[str] = []
+        observation_space, action_space, n_envs = self._env_source().probe()
+        if n_envs not in (None, config.n_envs):
+            if "n_envs" in config.model_fields_set:
+                raise UsageError(
+                    f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
+                )
+            config = config.model_copy(update={"n_envs": n_envs})
+        seed = secrets.randbits(32) if seed is None else _at_least(0, "seed", seed)
+        self._build(
+            Model(observation_space, action_space, config, policy, seed, _ranks.rank), seed, _ranks
+        )
+        refuse_if_too_large(
+            self._model.rollout_bytes(config.n_envs), "the rollout buffers", "n_envs or n_steps"
+        )
+        if _ranks.size > 1:
+            self._model.policy.load_state(_ranks.gather(self._model.policy.save_state())[0])
+
+    def _build(self, model: Model, seed: int, ranks: Ranks) -> None:
+        self._model, self._trainer = model, Trainer(model, seed, ranks)
+        self._predict_rng = np.random.default_rng([seed, 0, 2])
+
+    def _env_source(self) -> EnvSource:
+        if self._source is None:
+            raise UsageError("this agent's env had no id to save: pass env= to PPO.load")
+        refuse_imports(self._untrusted, "the checkpoint")
+        return self._source
+
+    @property
+    def config(self) -> PPOConfig:
+        return self._model.config
+
+    @property
+    def steps(self) -> int:
+        """Env steps trained so far."""
+        return self._trainer.steps
+
+    def learn(
+        self, steps: int | None = None, callback: Callable[[Metrics], Any] | None = None
+    ) -> Self:
+        """Train for `steps` more env steps, rounded up to whole rollouts.
+
+        Schedules span the longest run asked for so far. With no `steps`, this finishes that run.
+        `callback` is called after each iteration, and stops training by returning False.
+        """
+        trainer, source = self._trainer, self._env_source()
+        if steps is None and not trainer.planned_steps:
+            raise UsageError("there is no run to finish: pass the number of steps")
+        goal = trainer.planned_steps if steps is None else self.steps + _at_least(0, "steps", steps)
+        trainer.planned_steps = max(trainer.planned_steps, goal)
+        while self.steps < goal:
+            envs = trainer.open(source)
+            try:
+                metrics = trainer.iterate(envs)
+            except BaseException:
+                trainer.abandon(source)  # they stopped mid-step, so their state cannot be trusted
+                raise
+            if callback and (verdict := callback(metrics)) is not None and not verdict:
+                break
+        return self
+
+    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """The action for one observation, as `env.step` takes it."""
+        model, rng = self._model, None if deterministic else self._predict_rng
+        return model.codec.each(
+            model.choose(model.inputs(observation), model.masks(action_mask), rng)
+        )[0]
+
+    def evaluate(
+        self,
+        episodes: int = 100,
+        *,
+        deterministic: bool = True,
+        seed: int | None = None,
+        max_episode_steps: int = DEFAULT_STEP_LIMIT,
+        env: EnvLike | None = None,
+    ) -> Evaluation:
+        """Play whole episodes on separate envs, with the normaliser frozen.
+
+        An agent made from a ready env has no others. Unless `env` gives one, it uses its own, and
+        training goes on from the env's saved state or, failing that, from new episodes.
+        """
+        episodes = _at_least(1, "episodes", episodes)
+        step_limit = _at_least(1, "max_episode_steps", max_episode_steps)
+        seed = derived_seed(self._trainer.seed) if seed is None else _at_least(0, "seed", seed)
+        source = self._env_source() if env is None else _source_for(env, self.config, loading=True)
+        if source.is_ready and source is self._source:
+            self._trainer.pause(source)
+        n_envs = min(episodes, 128 if source.is_compiled else self.config.n_envs)
+        driver = source.open(n_envs, self._model.encoder, self._model.codec)
+        try:
+            return evaluate(self._model, driver, episodes, deterministic, seed, step_limit)
+        finally:
+            source.close(driver)
+
+    def explain(
+        self,
+        observation: Any,
+        target: Literal["action", "value"] = "action",
+        *,
+        action_mask: Any = None,
+        part: int = 0,
+        rule: Rule | None = None,
+        feature_names: Sequence[str] | None = None,
+    ) -> "Explanation":
+        """Each input feature's share of the chosen action, or of the value. See `docs/explaining.md`."""
+        # `explain` builds on `training`. This method is only a shortcut to it, resolved when called.
+        decision = importlib.import_module("trustclip.explain.decision")
+        inputs, masks = self._model.inputs(observation), self._model.masks(action_mask)
+        explainer = decision.Explainer(self._model, target, part, rule, feature_names)
+        explanation: Explanation = explainer(inputs, masks)
+        return explanation
+
+    def _state(self) -> dict[str, Any]:
+        model = self._model
+        return {
+            "env": self._env_id,
+            "seed": self._trainer.seed,
+            "config": self.config.model_dump(),
+            "policy_kind": model.kind,
+            "observation_space": spaces.describe(model.encoder.space),
+            "action_space": spaces.describe(model.codec.space),
+            "predict_random": self._predict_rng.bit_generator.state,
+            **self._trainer.save_state(),
+        }
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one checkpoint file, atomically."""
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        write_checkpoint(Path(path), self._state())
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        env: EnvLike | None = None,
+        *,
+        policy: Any = None,
+        device: str | None = None,
+        allow_import: bool = False,
+        _ranks: Ranks = _ALONE,
+    ) -> Self:
+        """Open a checkpoint or a run folder. No env is made until one is needed.
+
+        Args:
+            env: replaces the saved env id. Needed to train or evaluate if there was none.
+            policy: a module like the one that was trained, if that was passed as `policy`.
+            device: replaces the saved device of a torch policy.
+            allow_import: whether modules that the file names may be imported.
+        """
+        state, agent = read_checkpoint(Path(path)), cls.__new__(cls)
+        try:
+            config = PPOConfig.checked(state["config"] | ({"device": device} if device else {}))
+            chosen = state["env"] if env is None else env
+            agent._env_id = chosen if isinstance(chosen, str) else state["env"]
+            agent._source = None if chosen is None else _source_for(chosen, config, loading=True)
+            agent._untrusted = []
+            if not allow_import and agent._source:
+                agent._untrusted = imports_named(
+                    state["env"] if env is None else None, agent._source.wrappers
+                )
+            if policy is None and state["policy_kind"] == "module":
+                raise UsageError(
+                    f"{path} holds the weights of a torch module: pass one like it as policy="
+                )
+            if policy is None and ":" in config.policy and not allow_import:
+                refuse_imports([config.policy.partition(":")[0]], path)
+            if policy is not None and state["policy_kind"] == "mlp":
+                raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
+            both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
+            agent._build(
+                Model(both[0], both[1], config, policy, state["seed"], _ranks.rank),
+                state["seed"],
+                _ranks,
+            )
+            agent._trainer.load_state(state)
+            agent._predict_rng.bit_generator.state = state["predict_random"]
+        except UsageError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise UsageError(f"{path} is damaged: {error!r}") from error
+        return agent
+
+    def close(self) -> None:
+        """Close the envs that the agent made. It can still predict, be saved, or train again."""
+        if self._source is not None:
+            self._trainer.pause(self._source)
+
+
+def _source_for(env: EnvLike, config: PPOConfig, loading: bool = False) -> EnvSource:
+    """A ready env that stands in for a saved one is taken to have its options already."""
+    plain = EnvSource(env)
+    if loading and plain.is_ready:
+        return plain
+    return EnvSource(env, config.env_kwargs, config.env_wrapper, config.async_envs)
+
+
+def _at_least(lowest: int, name: str, value: Any) -> int:
+    whole = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    if whole < lowest:
+        raise UsageError(f"{name} must be at least {lowest}, not {value}")
+    return whole

@@ -1,0 +1,194 @@
+"""Settings of the algorithm and of a run. Names, defaults and meanings are Stable-Baselines3's."""
+
+import contextlib
+import difflib
+import fnmatch
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from trustclip.errors import UsageError
+from trustclip.training.yaml_files import read_mapping
+
+_PRESETS = Path(__file__).with_name("presets.yml")
+_LINEAR = "lin_"
+_POLICY_ALIASES = {"MlpPolicy": "mlp", "CnnPolicy": "cnn", "MultiInputPolicy": "mlp"}
+
+
+def _number(value: Any) -> Any:
+    """YAML 1.1 reads 1e-3 as text, and `no` as a truth value."""
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) and not value.isdigit() else value
+    return value
+
+
+def _schedule(value: Any) -> float | str:
+    linear = isinstance(value, str) and value.startswith(_LINEAR)
+    with contextlib.suppress(TypeError, ValueError):
+        start = float(value.removeprefix(_LINEAR) if linear else _number(value))
+        if 0 <= start < math.inf:
+            return value if linear else start
+    raise ValueError("expected a number of 0 or more, or a schedule such as lin_0.001")
+
+
+def scheduled(setting: float | str, remaining: float) -> float:
+    """A setting's value when the share `remaining` of the run is still to come."""
+    return float(setting.removeprefix(_LINEAR)) * remaining if isinstance(setting, str) else setting
+
+
+def _clip_range(setting: float | str) -> float | str:
+    if not 0 < scheduled(setting, 1.0) < 1:
+        raise ValueError("expected a value between 0 and 1")
+    return setting
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | dict) else value
+
+
+_NUMBER = BeforeValidator(_number)
+Count = Annotated[int, Field(ge=1), _NUMBER]
+Whole = Annotated[int, Field(ge=0), _NUMBER]
+Real = Annotated[float, Field(allow_inf_nan=False), _NUMBER]
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
+Schedule = Annotated[float | str, BeforeValidator(_schedule)]
+Wrapper = str | Annotated[dict[str, dict[str, JsonValue]], Field(min_length=1, max_length=1)]
+
+
+def _about(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class PPOConfig(BaseModel):
+    """Frozen and validated. `docs/training.md` lists the fields."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    n_envs: Count = _about(1, "envs stepped together")
+    n_steps: Count = _about(2048, "steps of each env in a rollout")
+    batch_size: Count = _about(64, "rows in a minibatch")
+    n_epochs: Count = _about(10, "passes over each rollout")
+    gamma: Share = _about(0.99, "discount")
+    gae_lambda: Share = _about(0.95, "decay of the advantage trace")
+    learning_rate: Schedule = _about(3e-4, "Adam's step size; lin_X falls linearly from X")
+    clip_range: Annotated[Schedule, AfterValidator(_clip_range)] = _about(
+        0.2, "PPO's epsilon, or lin_X"
+    )
+    clip_range_vf: Positive | None = _about(None, "bound on the change of a value")
+    ent_coef: Schedule = _about(0.0, "weight of the entropy bonus, or lin_X")
+    vf_coef: Annotated[Real, Field(ge=0)] = _about(0.5, "weight of the value loss")
+    max_grad_norm: Positive = _about(0.5, "bound on the norm of the whole gradient")
+    target_kl: Positive | None = _about(None, "ends an update at 1.5 times this KL")
+    normalize_advantage: bool = _about(True, "standardise advantages in each minibatch")
+    normalize: bool = _about(False, "normalise observations and rewards")
+    norm_obs: bool | None = _about(None, "overrides normalize for observations")
+    norm_reward: bool | None = _about(None, "overrides normalize for rewards")
+    policy: str = _about("auto", "mlp, cnn, auto (cnn for images) or module:function")
+    net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = _about(
+        (64, 64), "hidden widths of the MLPs, or {pi: [...], vf: [...]}"
+    )
+    activation: Literal["tanh", "relu"] = _about("tanh", "of the MLPs: tanh or relu")
+    log_std_init: Real = _about(0.0, "first log-deviation of continuous actions")
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _about(
+        "auto", "of a torch policy: auto, cpu, cuda or cuda:N"
+    )
+    env_kwargs: dict[str, JsonValue] = _about({}, "keyword arguments of the env")
+    env_wrapper: Annotated[tuple[Wrapper, ...], BeforeValidator(_as_list)] = _about(
+        (), "wrappers, innermost first: Name or {Name: {argument: value}}"
+    )
+    async_envs: bool = _about(False, "run each env in a worker process")
+    feature_names: tuple[str, ...] | None = _about(None, "names of the observation's entries")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, values: Any) -> Any:
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)[0]
+                raise ValueError(
+                    f"unknown or unsupported setting {key!r}; the nearest is {nearest!r}"
+                )
+        return values
+
+    @field_validator("policy")
+    @classmethod
+    def _known_policy(cls, policy: str) -> str:
+        policy = _POLICY_ALIASES.get(policy, policy)
+        if policy not in ("auto", "mlp", "cnn") and ":" not in policy:
+            raise ValueError("expected auto, mlp, cnn or module:function")
+        return policy
+
+    @field_validator("net_arch")
+    @classmethod
+    def _both_networks(cls, widths: Any) -> Any:
+        if isinstance(widths, dict) and len(widths) < 2:
+            raise ValueError("expected both pi and vf")
+        return widths
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> Self:
+        """A config from `values`, or a one-line error about the first bad one."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = first["msg"].removeprefix("Value error, ")
+            if first["loc"]:
+                problem = f"{first['loc'][0]}: {problem}, not {first['input']!r:.80}"
+            raise UsageError(problem) from error
+
+    @classmethod
+    def preset(cls, env_id: str, **changes: Any) -> Self:
+        """Tuned settings for an env, with `changes` on top."""
+        if (values := preset_values(env_id)) is None:
+            raise UsageError(
+                f"no preset for {env_id}; there are {', '.join(read_mapping(_PRESETS))}"
+            )
+        return cls.checked(
+            {key: values[key] for key in values if key in cls.model_fields} | changes
+        )
+
+
+class RunConfig(PPOConfig):
+    """What a run folder's `config.yml` holds."""
+
+    env: str = Field(description="the env's id")
+    seed: Whole = _about(0, "seed of the weights, the sampling and the envs")
+    n_timesteps: Count = _about(100_000, "env steps to train for, rounded up to whole rollouts")
+    checkpoint_every: Count = _about(100_000, "steps between checkpoints; at most 5 minutes pass")
+    eval_every: Count | None = _about(None, "steps between evaluations; one always ends the run")
+    eval_episodes: Whole = _about(20, "episodes in an evaluation; 0 for none")
+    target_return: Real | None = _about(None, "stop once an evaluation reaches this")
+    tensorboard: bool = _about(False, "also write TensorBoard logs")
+
+    @model_validator(mode="after")
+    def _evaluates_if_asked(self) -> Self:
+        if not self.eval_episodes and (self.eval_every or self.target_return is not None):
+            raise ValueError("eval_every and target_return need eval_episodes above 0")
+        return self
+
+    def algorithm(self) -> PPOConfig:
+        return PPOConfig(**self.model_dump(include=set(PPOConfig.model_fields)))
+
+
+def preset_values(env_id: str) -> dict[str, Any] | None:
+    """The preset's settings. A compiled env has the preset of the env that it mirrors."""
+    name = env_id.rpartition(":")[2].removeprefix("trustclip/")
+    presets = read_mapping(_PRESETS)
+    return next((presets[key] for key in presets if fnmatch.fnmatchcase(name, key)), None)

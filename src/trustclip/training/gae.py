@@ -1,0 +1,46 @@
+"""Generalised advantage estimation (Schulman et al. 2016, arXiv:1506.02438)."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from trustclip.backends.cpu.training import accumulate_advantages
+from trustclip.backends.tensors import Array
+
+
+def compute_gae(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: float = 0.99,
+    gae_lambda: float = 0.95,
+) -> tuple[Array, Array]:
+    """(advantages, returns) for inputs that are all (T,) or all (T, n_envs).
+
+    `next_values[t]` is the value of the observation that step t led to: at a truncation, that of
+    the episode's final observation. It is ignored where the episode terminated.
+
+        delta[t] = rewards[t] + gamma * next_values[t] * (not terminated[t]) - values[t]
+        advantages[t] = delta[t] + gamma * gae_lambda * advantages[t + 1] * (episode goes on)
+    """
+    names = "rewards", "values", "next_values", "terminated", "truncated"
+    arrays = [np.asarray(each) for each in (rewards, values, next_values, terminated, truncated)]
+    shape = arrays[0].shape
+    for name, array in zip(names, arrays, strict=True):
+        if array.shape != shape or array.ndim not in (1, 2) or not array.size:
+            raise ValueError(
+                f"{name} has shape {array.shape}; all five must be (T,) or (T, n_envs)"
+            )
+    if not (0 <= gamma <= 1 and 0 <= gae_lambda <= 1):
+        raise ValueError(f"gamma and gae_lambda must be in [0, 1], not {gamma} and {gae_lambda}")
+
+    dtype = np.float32 if arrays[1].dtype == np.float32 else np.float64
+    bootstrap = np.where(arrays[3], 0.0, arrays[2]).astype(np.float64)
+    deltas = np.ascontiguousarray(arrays[0] + gamma * bootstrap - arrays[1])
+    if not np.isfinite(deltas).all():
+        step = np.argwhere(~np.isfinite(deltas))[0].tolist()
+        raise ValueError(f"rewards, values or next_values is not finite at index {step}")
+    ended = np.ascontiguousarray(np.logical_or(arrays[3], arrays[4])).reshape(len(deltas), -1)
+    accumulate_advantages(deltas.reshape(ended.shape), ended, float(gamma * gae_lambda))
+    return deltas.astype(dtype), (deltas + arrays[1]).astype(dtype)

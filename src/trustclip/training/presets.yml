@@ -1,0 +1,83 @@
+# Keys are env ids or patterns. Most values are RL Baselines3 Zoo's; Hopper's are CleanRL's.
+CartPole-v1:
+  n_timesteps: 100_000
+  n_envs: 8
+  n_steps: 32
+  batch_size: 256
+  n_epochs: 20
+  gamma: 0.98
+  gae_lambda: 0.8
+  learning_rate: lin_0.001
+  clip_range: lin_0.2
+  feature_names: [cart position, cart velocity, pole angle, pole angular velocity]
+
+Acrobot-v1:
+  n_timesteps: 200_000
+  n_envs: 16
+  n_steps: 256
+  n_epochs: 4
+  gae_lambda: 0.94
+  normalize: true
+  feature_names: [cos shoulder, sin shoulder, cos elbow, sin elbow, shoulder speed, elbow speed]
+
+MountainCar-v0:
+  n_timesteps: 1_000_000
+  n_envs: 16
+  n_steps: 16
+  n_epochs: 4
+  gae_lambda: 0.98
+  normalize: true
+  feature_names: [position, velocity]
+
+Pendulum-v1:
+  n_timesteps: 200_000
+  n_envs: 4
+  n_steps: 1024
+  gamma: 0.9
+  learning_rate: 0.001
+  feature_names: [cos angle, sin angle, angular velocity]
+
+LunarLander-v3:
+  n_timesteps: 1_000_000
+  n_envs: 16
+  n_steps: 1024
+  n_epochs: 4
+  gamma: 0.999
+  gae_lambda: 0.98
+  ent_coef: 0.01
+  feature_names: [x, y, x velocity, y velocity, angle, angular velocity, left leg, right leg]
+
+Taxi-v4:
+  n_timesteps: 1_000_000
+  n_envs: 16
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 4
+  learning_rate: 0.001
+  ent_coef: 0.01
+
+MiniGrid-DoorKey-5x5-v0:
+  n_timesteps: 100_000
+  n_envs: 8
+  n_steps: 128
+  learning_rate: 0.00025
+  normalize: true
+  env_wrapper: minigrid.wrappers.FlatObsWrapper
+
+Hopper-v[45]:
+  n_timesteps: 1_000_000
+  learning_rate: lin_0.0003
+  normalize: true
+
+ALE/*-v5:
+  n_timesteps: 10_000_000
+  n_envs: 8
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 4
+  learning_rate: lin_0.00025
+  clip_range: lin_0.1
+  ent_coef: 0.01
+  norm_reward: true
+  env_kwargs: {frameskip: 1}
+  env_wrapper: [AtariPreprocessing, FrameStackObservation: {stack_size: 4}]

@@ -1,0 +1,80 @@
+"""The processes that train one agent together. The loop talks to them only through `Ranks`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trustclip.backends.tensors import Array, Tensor
+
+
+class Ranks:
+    """One process on its own, which agrees with itself."""
+
+    rank, size = 0, 1
+
+    def add_up(self, array: Array) -> None:
+        """Replace `array` by its sum over the ranks."""
+
+    def average(self, tensor: Tensor) -> None:
+        """Replace an array or a torch tensor by its mean over the ranks."""
+
+    def mean(self, value: float) -> float:
+        return value
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        return [value]
+
+
+class TorchRanks(Ranks):
+    def __init__(self) -> None:
+        import torch
+
+        self._torch, self._group = torch, torch.distributed
+        self.rank, self.size = self._group.get_rank(), self._group.get_world_size()
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise ConnectionError(f"rank {self.rank} lost another rank: {error}") from error
+
+    def add_up(self, array: Tensor) -> None:
+        with self._talking():
+            self._group.all_reduce(self._torch.as_tensor(array))
+
+    def average(self, tensor: Tensor) -> None:
+        self.add_up(tensor)
+        tensor /= self.size
+
+    def mean(self, value: float) -> float:
+        values = np.array([value])
+        self.average(values)
+        return float(values[0])
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        with self._talking():
+            self._group.all_gather_object(values, value)
+        return values
+
+
+@contextlib.contextmanager
+def launched_ranks() -> Iterator[Ranks]:
+    """The ranks that torchrun started, or this process alone."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield Ranks()
+        return
+    import torch
+
+    if cuda := torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
+    try:
+        yield TorchRanks()
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,61 @@
+"""Reads YAML that people wrote, with a one-line error for anything doubtful."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trustclip.errors import UsageError
+
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**18, 16, 100_000
+
+
+def parse(text: str | bytes, origin: str) -> Any:
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise yaml.YAMLError(f"nested more than {MAX_DEPTH} levels deep")
+        _check_nodes(yaml.compose(text, yaml.SafeLoader))
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise UsageError(f"{origin}{place}: {getattr(error, 'problem', None) or error}") from error
+
+
+def _check_nodes(root: yaml.Node | None) -> None:
+    """Refuse a repeated key, which would silently win, and aliases that expand without bound."""
+    pending, n_values = [root], 0
+    while pending:
+        node = pending.pop()
+        if isinstance(node, yaml.SequenceNode):
+            pending += node.value
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode) or key.value in seen:
+                    problem = (
+                        f"{key.value!r} is given twice"
+                        if key.id == "scalar"
+                        else "a key must be a name"
+                    )
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                pending.append(value)
+        n_values += 1
+        if n_values + len(pending) > MAX_VALUES:
+            raise yaml.YAMLError(f"expands to more than {MAX_VALUES:,} values")
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        text = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config")
+    values = parse(text, str(path))
+    if not isinstance(values, dict | None):
+        raise UsageError(f"{path} must hold lines of the form 'name: value'")
+    return values or {}
