@@ -38,7 +38,9 @@ def train(task, n_seeds):
         command = ["train", task, "--seeds", f"0-{n_seeds - 1}", "--eval-episodes", "100"]
         start = time.perf_counter()
         subprocess.run(
-            [sys.executable, "-m", "trustclip", *command, "--out", folder], check=True, stdout=sys.stderr
+            [sys.executable, "-m", "trustclip", *command, "--out", folder],
+            check=True,
+            stdout=sys.stderr,
         )
         seconds = time.perf_counter() - start
         return [read_metrics(Path(folder, f"seed-{seed}")) for seed in range(n_seeds)], seconds

@@ -37,7 +37,9 @@ def liger(logits, actions, old, advantages):
     from liger_kernel.transformers import LigerCrossEntropyLoss
 
     # Liger writes the gradient over its input, so a fair run has to give it a copy.
-    return clipped(-LigerCrossEntropyLoss(reduction="none")(logits.clone(), actions), old, advantages)
+    return clipped(
+        -LigerCrossEntropyLoss(reduction="none")(logits.clone(), actions), old, advantages
+    )
 
 
 def jax_side(arrays):
@@ -152,7 +154,10 @@ def main():
         shape = f"{n_rows:,} x {width:,}" + (" bfloat16" if dtype == torch.bfloat16 else "")
         times.append([shape, *(f"{t * 1e6:,.0f}" for t in seconds.values())])
         leads = [fastest_peer / seconds[name] for name in OURS[:2]]
-        leads += [seconds["torch.compile"] / seconds["autograd"], seconds["class"] / seconds["copy"]]
+        leads += [
+            seconds["torch.compile"] / seconds["autograd"],
+            seconds["class"] / seconds["copy"],
+        ]
         ratios.append([shape, *(f"{lead:.1f}x" for lead in leads)])
 
     size = n_rows * width * dtype.itemsize

@@ -1,9 +1,17 @@
 """Runs code and commands in new processes."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import numpy as np
+import psutil
+
+from trustclip.training.checkpoint import read_checkpoint
+from trustclip.training.logs import read_metrics
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -33,3 +41,44 @@ def output_of(*command, **options):
 
 def python(code, **options):
     return output_of(sys.executable, "-c", code, **options)
+
+
+TRUSTCLIP = [sys.executable, "-m", "trustclip"]
+
+
+@contextlib.contextmanager
+def started(*command, **changes):
+    """A process in a group of its own. It and what it started are killed on the way out."""
+    process = subprocess.Popen(
+        [str(part) for part in command],
+        env=environment(**changes),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+        process.communicate()
+
+
+def wait_for_rows(folder, n_rows, process):
+    path, deadline = folder / "metrics.csv", time.monotonic() + 120
+    while not (path.exists() and path.read_text().count("\n") > n_rows):
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def assert_same_run(folder, expected):
+    """Both ended with the same weights and logged the same figures, times apart."""
+    found, wanted = (
+        read_metrics(each) | {"seconds": 0, "steps_per_second": 0} | read_checkpoint(each)["policy"]
+        for each in (folder, expected)
+    )
+    np.testing.assert_equal(found, wanted)

@@ -96,7 +96,9 @@ def test_the_clip_is_one_sided_and_exact(target, width):
 @pytest.mark.parametrize(("ratio", "advantage"), [(1.25, 1.0), (0.75, -1.0)])
 def test_a_ratio_on_the_bound_is_kept(target, dtype, ratio, advantage):
     old = np.array([math.log(0.5 / ratio)], dtype)
-    _, gradient = target.run(tc.PPOClippedLoss, np.zeros((1, 2), dtype), [0], old, [advantage], 0.25)
+    _, gradient = target.run(
+        tc.PPOClippedLoss, np.zeros((1, 2), dtype), [0], old, [advantage], 0.25
+    )
     assert gradient[0, 1] == pytest.approx(advantage * ratio / 2)
 
 

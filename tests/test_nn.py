@@ -18,7 +18,10 @@ from trustclip import nn
 def as_layers(sizes, activation, dtype):
     layers = []
     for n_in, n_out in pairwise(sizes):
-        layers += [nn.Linear(n_in, n_out, dtype=dtype), nn.Tanh() if activation == "tanh" else nn.ReLU()]
+        layers += [
+            nn.Linear(n_in, n_out, dtype=dtype),
+            nn.Tanh() if activation == "tanh" else nn.ReLU(),
+        ]
     return nn.Sequential(nn.Sequential(*layers[:1]), *layers[1:-1])
 
 
@@ -35,7 +38,10 @@ def flat_gradients(twin):
 @example(sizes=[4, 64, 64, 2], n_rows=256, activation="tanh", dtype=np.float32)
 def test_networks_match_autograd(sizes, n_rows, activation, dtype):
     rng = np.random.default_rng(0)
-    fused, layered = randomised(nn.MLP(sizes, activation, dtype=dtype)), as_layers(sizes, activation, dtype)
+    fused, layered = (
+        randomised(nn.MLP(sizes, activation, dtype=dtype)),
+        as_layers(sizes, activation, dtype),
+    )
     layered.parameters[:] = fused.parameters
     x, grad = (rng.standard_normal((n_rows, n)).astype(dtype) for n in (sizes[0], sizes[-1]))
     twin, leaf = torch_twin(fused), torch.tensor(x).double().requires_grad_()

@@ -66,7 +66,10 @@ def test_every_option_matches_autograd(target, width, dtype, reduction):
     expected = {"none": terms.view(2, 3, 8), "sum": terms.sum(), "mean": terms.sum() / mask.sum()}
     assert found.dtype == logits.dtype
     assert relative_error(found, expected[reduction]) <= oracle.TOLERANCE[dtype]
-    gradients = gradient(found.sin().sum(), logits), gradient(expected[reduction].sin().sum(), exact)
+    gradients = (
+        gradient(found.sin().sum(), logits),
+        gradient(expected[reduction].sin().sum(), exact),
+    )
     assert relative_error(*gradients) <= oracle.TOLERANCE[dtype]
 
 
@@ -96,7 +99,9 @@ def test_compiles_as_one_graph_and_not_again_for_each_scheduled_value():
     logits, actions, old, advantages = tensors(16, 9, np.float32)
 
     def objective(x, epsilon, coef):
-        loss = ppo_clipped_loss(x, actions, old, advantages, epsilon, entropy_coef=coef, mask=old < -2)
+        loss = ppo_clipped_loss(
+            x, actions, old, advantages, epsilon, entropy_coef=coef, mask=old < -2
+        )
         return loss + log_probs_and_entropy(x, actions, temperature=0.5)[1].mean()
 
     compiled = torch.compile(objective, fullgraph=True)

@@ -20,3 +20,17 @@ def torch_twin(network):
         linear.load_state_dict({"weight": torch.tensor(weight.T), "bias": torch.tensor(bias)})
         layers += [linear, torch.nn.Tanh() if network.activation == "tanh" else torch.nn.ReLU()]
     return torch.nn.Sequential(*layers[:-1])
+
+
+class TwoNetworks(torch.nn.Module):
+    """A float32 copy of the built-in policy."""
+
+    def __init__(self, policy):
+        super().__init__()
+        self.actor, self.critic = (
+            torch_twin(policy.actor).float(),
+            torch_twin(policy.critic).float(),
+        )
+
+    def forward(self, observations):
+        return self.actor(observations), self.critic(observations)

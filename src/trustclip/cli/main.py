@@ -4,6 +4,7 @@ import argparse
 import difflib
 import gc
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -67,14 +68,20 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _say(label: str, message: object) -> None:
-    print(f"{label}: {' '.join(str(message).split())}", file=sys.stderr)
+    uncoloured = re.sub(r"\x1b\[[\d;]*m", "", str(message))
+    print(f"{label}:", *uncoloured.split(), file=sys.stderr)
+
+
+def _show_warning(message: object, category: type[Warning], *_: Any, **__: Any) -> None:
+    if not issubclass(category, DeprecationWarning | FutureWarning):  # those are for programmers
+        _say("note", message)
 
 
 def main() -> NoReturn:
     # Start-up makes many objects that live for good, and collecting among them is a third of it.
     gc.set_threshold(200_000)
     sys.path.append("")  # so that `module:Id` finds a file in the current folder
-    warnings.showwarning = lambda message, *_, **__: _say("note", message)
+    warnings.showwarning = _show_warning
     try:
         status = run(sys.argv[1:])
     except (UsageError, OSError, FloatingPointError, MemoryError) as error:

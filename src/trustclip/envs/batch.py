@@ -64,7 +64,7 @@ class EnvBatch:
         self.driver.flags[:] = [[False], [False], [True]]
         self._running[:] = self._discounted[:] = self.driver.final_observations[:] = 0
         self._check_finite(0.0)
-        self._observe(update=not self._frozen)
+        self.observe(update=not self._frozen)
 
     def step(self, actions: Array) -> Transition:
         driver, transition = self.driver, self._plain
@@ -75,7 +75,7 @@ class EnvBatch:
         )
         if n_cut < 0:
             self._check_finite(driver.rewards)
-        self._observe(update=not self._frozen)
+        self.observe(update=not self._frozen)
         if self._scale:
             rewards = self._scale(driver.rewards, driver.flags, self._discounted)
             transition = Transition(rewards, *transition[1:])
@@ -86,7 +86,8 @@ class EnvBatch:
             )
         return transition
 
-    def _observe(self, update: bool) -> None:
+    def observe(self, update: bool) -> None:
+        """Set `observations` and `masks` from the driver's, under the current statistics."""
         driver = self.driver
         if self._normalize and update:
             # An observation that only an idle step follows is not one that the policy acts on.
@@ -134,5 +135,5 @@ class EnvBatch:
         self.driver.observations[...] = state["observations"]
         if self.driver.masks is not None:
             self.driver.masks[...] = state["masks"]
-        self._observe(update=False)
+        self.observe(update=False)
         return True

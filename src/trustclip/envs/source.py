@@ -78,6 +78,12 @@ class EnvSource:
         self.probe()
         return isinstance(self._probe, CompiledVectorEnv)
 
+    def render_modes(self) -> list[str]:
+        """The modes in which a single env of this kind can draw itself."""
+        if self.is_compiled:
+            return ["rgb_array"] if self._probe.definition.render else []
+        return list(self._probe.metadata.get("render_modes", []))
+
     def probe(self) -> tuple[Space, Space, int | None]:
         """The observation and action spaces, and the number of envs where that is fixed."""
         if self._probe is None:

@@ -38,7 +38,7 @@ class ActorCritic(nn.Module):
         self.body, self.heads = body, nn.ModuleList()
         self.input_type = next(body.parameters(), torch.zeros(0)).dtype
         with torch.no_grad():
-            found = body.eval()(self._as_input(example))
+            found = body.eval()(self.as_input(example))
         if isinstance(found, torch.Tensor):
             for size, gain in (n_outputs, 0.01), (1, 1.0):
                 self.heads.append(orthogonal(nn.Linear(found[0].numel(), size), gain).to(found))
@@ -51,12 +51,12 @@ class ActorCritic(nn.Module):
                 f"for N = {len(example)} it gave {[tuple(each.shape) for each in found]}"
             )
 
-    def _as_input(self, observations: torch.Tensor) -> torch.Tensor:
+    def as_input(self, observations: torch.Tensor) -> torch.Tensor:
         floats = observations.to(self.input_type)
         return floats / 255 if observations.dtype == torch.uint8 else floats
 
     def forward(self, observations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        found = self.body(self._as_input(observations))
+        found = self.body(self.as_input(observations))
         outputs, values = [head(found.flatten(1)) for head in self.heads] or found
         return outputs.float(), values.float().reshape(-1)
 

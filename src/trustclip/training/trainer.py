@@ -35,7 +35,8 @@ class Trainer:
         self._paused: list[dict[str, Any]] = []
         """Each rank's saved envs and generator, while no envs are open."""
         self._last_update: dict[str, Any] | None = None
-        self._buffer_is_current = False
+        self._rates: loop.Rates | None = None
+        """Those of the update on the buffer's rollout, once that is complete."""
 
     def open(self, source: EnvSource) -> EnvBatch:
         """Start the envs, or carry on with saved ones."""
@@ -64,7 +65,7 @@ class Trainer:
             warnings.warn(
                 "the envs' state could not be restored, so their episodes restart", stacklevel=3
             )
-        head = model.policy.head
+        head, self._rates = model.policy.head, None
         self.buffer = RolloutBuffer(
             config.n_steps,
             n_envs,
@@ -90,15 +91,16 @@ class Trainer:
     def iterate(self, envs: EnvBatch) -> Metrics:
         started, policy = time.perf_counter(), self.model.policy
         rates = loop.Rates.at(self.config, 1 - self.steps / self.planned_steps)
-        steps, episodes, self._buffer_is_current = envs.steps, envs.episodes, False
+        steps, episodes, self._rates = envs.steps, envs.episodes, None
 
         loop.collect(policy, envs, self.buffer, self.config, self.rng)
         if self.ranks.size > 1:
             for normalizer in self.model.normalizers.values():
                 normalizer.agree(self.ranks.add_up)
+            envs.observe(update=False)
         history = loop.update(policy, self.buffer, self.config, rates, self.rng, self.ranks)
 
-        self._buffer_is_current = True
+        self._rates = rates
         rows, recent = self.buffer.rows, envs.recent
         errors, returns = rows.advantages.astype(float), rows.returns.astype(float)
         counts = [envs.steps - steps, envs.episodes - episodes, len(recent), len(history)]
@@ -129,7 +131,7 @@ class Trainer:
 
     def _sample_last_update(self) -> dict[str, Any] | None:
         """Ratios after the last update, against its advantages, for the report."""
-        if self._buffer_is_current and len(self.buffer.rows.actions):
+        if self._rates and len(self.buffer.rows.actions):
             rows = self.buffer.rows
             at = slice(None, None, math.ceil(len(rows.actions) / _MOST_PLOTTED_ROWS))
             masks = None if rows.masks is None else rows.masks[at]
@@ -142,6 +144,7 @@ class Trainer:
             self._last_update = {
                 "log_ratios": new - rows.log_probs[at],
                 "advantages": advantages[at],
+                "clip_range": self._rates.clip_range,
             }
         return self._last_update
 

@@ -133,7 +133,7 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         self.action_space = batch_space(env.action_space, num_envs)
         self.mask_size = ActionCodec(env.action_space).mask_size if env.mask else 0
         self.states = np.zeros((num_envs, env.state_size))
-        self._env, self._addresses = env, env._addresses  # `env` keeps the machine code alive
+        self.definition, self._addresses = env, env._addresses  # `env` keeps the machine code alive
         self._time_limit = max_episode_steps or env.max_episode_steps or -1
         self._streams = np.random.SeedSequence().generate_state(num_envs, np.uint64)[:, None].copy()
         self._elapsed, self._orders = np.zeros(num_envs, np.int64), np.full(num_envs, _RESET)
@@ -185,7 +185,7 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         return observations, results[1], terminated, truncated, info
 
     def _new_results(self) -> Results:
-        n, size = self.num_envs, self._env.observation_space.low.size
+        n, size = self.num_envs, self.definition.observation_space.low.size
         observations, masks = (
             np.zeros((2, n, size), np.float32),
             np.zeros((n, self.mask_size), bool),
@@ -193,7 +193,7 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         return observations, np.zeros(n), np.zeros((2, n), bool), masks
 
     def _observations(self, results: Results) -> Array:
-        return results[0].reshape(2, self.num_envs, *self._env.observation_space.shape)
+        return results[0].reshape(2, self.num_envs, *self.definition.observation_space.shape)
 
     def _info(self, results: Results) -> dict[str, Any]:
         if not self.mask_size:

@@ -1,0 +1,1 @@
+"""Writes an agent as an ONNX model."""

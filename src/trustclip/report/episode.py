@@ -1,0 +1,84 @@
+"""Plays one episode for the report: its animation, and feature relevance over time."""
+
+import contextlib
+import dataclasses
+import itertools
+from typing import Any
+
+import imageio.v3 as imageio
+import numpy as np
+from PIL import Image
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.drivers import SerialDriver
+from trustclip.envs.source import EnvSource
+from trustclip.errors import UsageError
+from trustclip.explain.decision import Explainer
+from trustclip.explain.episodes import play
+from trustclip.report import charts
+from trustclip.training.agent import PPO
+
+_MOST_STEPS, _MOST_FRAMES, _MOST_FEATURES, _FRAME_SIZE = 1000, 100, 10, 360
+
+
+def _rendering_source(source: EnvSource) -> tuple[EnvSource, bool]:
+    """The agent's envs in this process, drawing if they can."""
+    source = dataclasses.replace(source, in_workers=False)
+    if "rgb_array" not in source.render_modes():
+        return source, False
+    return EnvSource(
+        source.env, {**source.kwargs, "render_mode": "rgb_array"}, source.wrappers
+    ), True
+
+
+def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
+    """What the page shows of the episode. The animation takes at most `n_bytes`."""
+    model, (source, draws) = agent._model, _rendering_source(agent._env_source())
+    with contextlib.ExitStack() as stack:
+        driver = source.open(1, model.encoder, model.codec)
+        stack.callback(source.close, driver)
+        seen, frames, stride = [], [], 1
+        for step, envs in enumerate(itertools.islice(play(model, driver, 0), _MOST_STEPS)):
+            seen.append((envs.observations[:1], None if envs.masks is None else envs.masks[:1]))
+            if draws and isinstance(driver, SerialDriver) and step % stride == 0:
+                frames.append(_small(driver.envs[0].render()))
+            if len(frames) > _MOST_FRAMES:
+                frames, stride = frames[::2], 2 * stride
+
+    shown: dict[str, Any] = {"length": len(seen), "cut": len(seen) == _MOST_STEPS}
+    shown["animation"] = _animation(frames, stride, n_bytes) if frames else None
+    try:
+        explainer = Explainer(model)
+    except UsageError as error:
+        return shown | {"no_relevance": str(error)}
+    # Integrated gradients costs dozens of backward passes a step.
+    steps = range(0, len(seen), -(-len(seen) // (_MOST_STEPS if model.kind == "mlp" else 20)))
+    relevance = np.array([explainer(*seen[step]).relevance for step in steps]).T
+    top = np.argsort(-np.abs(relevance).sum(axis=1))[:_MOST_FEATURES]
+    names = [explainer.feature_names[index] for index in top]
+    shares = np.abs(relevance[top]).sum(axis=1) / (np.abs(relevance).sum() or 1.0)
+    return shown | {
+        "target": explainer.target,
+        "method": explainer.method,
+        "ranking": list(zip(names, shares, strict=True)),
+        "relevance": charts.relevance_over_time(steps, relevance[top], names),
+    }
+
+
+def _small(frame: Any) -> Array:
+    image = Image.fromarray(np.asarray(frame, np.uint8)).convert("RGB")
+    image.thumbnail((_FRAME_SIZE, _FRAME_SIZE))
+    return np.asarray(image)
+
+
+def _animation(frames: list[Array], stride: int, n_bytes: int) -> str | None:
+    while True:
+        duration = min(30 * stride, 200)
+        content = imageio.imwrite(
+            "<bytes>", frames, extension=".webp", duration=duration, loop=0, quality=60, method=0
+        )
+        if len(content) <= n_bytes:
+            return charts.data_uri(content, "webp")
+        if len(frames) == 1:
+            return None
+        frames, stride = frames[::2], 2 * stride

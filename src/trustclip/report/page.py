@@ -1,0 +1,115 @@
+"""Gathers what the page shows, and fills in the template."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import jinja2
+import numpy as np
+
+from trustclip.envs.actions import ActionCodec
+from trustclip.envs.spaces import rebuild
+from trustclip.errors import UsageError
+from trustclip.report import charts
+from trustclip.report.episode import describe_episode
+from trustclip.report.health import findings
+from trustclip.report.runs import Group, load_groups
+from trustclip.training.agent import PPO
+from trustclip.training.checkpoint import read_checkpoint
+from trustclip.training.config import PPOConfig
+
+_DIAGNOSTICS = {
+    "approx_kl": "approximate KL",
+    "clip_fraction": "clip fraction",
+    "entropy": "entropy",
+    "explained_variance": "explained variance",
+}
+_ANIMATION_BYTES = 2_000_000
+
+
+def render_report(paths: Sequence[Path], allow_import: bool = False) -> str:
+    groups = load_groups(paths)
+    sections = [_section(group, allow_import, _ANIMATION_BYTES // len(groups)) for group in groups]
+    diagnostics = [
+        {
+            "label": label,
+            "chart": charts.curves(groups, metric, label),
+            "findings": [
+                (name, found[metric])
+                for each in sections
+                for name, found in each["findings"]
+                if metric in found
+            ],
+        }
+        for metric, label in _DIAGNOSTICS.items()
+    ]
+    defaults = PPOConfig().model_dump()
+    settings = {
+        name: [group.settings[name] for group in groups]
+        for name in sorted(groups[0].settings.keys() - {"feature_names"})
+        if any(name not in defaults or group.settings[name] != defaults[name] for group in groups)
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("trustclip.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return templates.get_template("template.html").render(
+        sections=sections,
+        colour=charts.colour,
+        learning=charts.curves(groups, "mean_return", "return in training", wide=True),
+        diagnostics=diagnostics,
+        settings=settings,
+    )
+
+
+def _section(group: Group, allow_import: bool, animation_bytes: int) -> dict[str, Any]:
+    """One config. Its furthest run stands for it where a single agent is needed."""
+    shown = max(group.runs, key=lambda run: run.metrics["steps"][-1])
+    state = read_checkpoint(shown.folder)
+    parts = ActionCodec(rebuild(state["action_space"])).parts
+    try:
+        episode = describe_episode(
+            PPO.load(shown.folder, device="auto", allow_import=allow_import), animation_bytes
+        )
+    except (UsageError, gym.error.DependencyNotInstalled) as error:
+        episode = {"missing": str(error)}
+    return {
+        "name": group.name,
+        "env": group.settings["env"],
+        "n_runs": len(group.runs),
+        "steps": int(shown.metrics["steps"][-1]),
+        "planned": group.settings["n_timesteps"],
+        "training": _latest(group, "mean_return"),
+        "evaluation": _latest(group, "eval_return"),
+        "findings": [(run.name, findings(run, parts)) for run in group.runs],
+        "shown": shown.name,
+        "checkpoint_steps": state["progress"]["steps"],
+        "clip": _clip(state),
+        "episode": episode,
+    }
+
+
+def _latest(group: Group, metric: str) -> str:
+    columns = [run.metrics[metric][np.isfinite(run.metrics[metric])] for run in group.runs]
+    scores = [column[-1] for column in columns if len(column)]
+    if len(scores) < 2:
+        return f"{scores[0]:.4g}" if scores else "-"
+    return f"{np.median(scores):.4g} ({min(scores):.4g} to {max(scores):.4g})"
+
+
+def _clip(state: dict[str, Any]) -> dict[str, Any] | None:
+    if (update := state["last_update"]) is None:
+        return None
+    ratios, advantages, bound = (
+        np.exp(update["log_ratios"].clip(max=20)),
+        update["advantages"],
+        update["clip_range"],
+    )
+    held = np.where(advantages >= 0, ratios > 1 + bound, ratios < 1 - bound)
+    return {
+        "chart": charts.clip_at_work(ratios, advantages, bound, held),
+        "held": held.mean(),
+        "range": bound,
+    }

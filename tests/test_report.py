@@ -1,0 +1,108 @@
+"""The report, in a real browser."""
+
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from processes import output_of
+
+from trustclip.cli import main
+from trustclip.envs.actions import ActionPart
+from trustclip.report.charts import spread_over_seeds
+from trustclip.report.health import findings
+from trustclip.report.runs import Group, LoggedRun, load_groups
+
+HOSTILE = ["<script>document.title='run'</script>", r"$\frac{$", "a & b", '"><img src=x>']
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    settings = {
+        "<b>one": ["--seed", "0"],
+        "two": ["--seed", "1"],
+        "hasty": ["--learning-rate", "0.1"],
+    }
+    for name, flags in settings.items():
+        brief = ["--steps", "3000", "--eval-episodes", "2", "--feature-names", *HOSTILE]
+        main.run(["train", "CartPole-v1", *brief, *flags, "--out", str(root / name)])
+    return [root / name for name in settings]
+
+
+def test_the_page_in_chromium(runs, tmp_path):
+    if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
+        pytest.skip("needs chromium on the PATH")
+    page, picture = tmp_path / "report.html", tmp_path / "page.png"
+    main.run(["report", *map(str, runs), "--out", str(page)])
+    sources = re.findall(r'(?:src|href)="([^"]{0,15})', page.read_text())
+    assert sources.count("data:image/webp") == 2
+    assert set(sources) == {"data:image/webp", "data:image/png;"}
+
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    flags = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags += ["--window-size=1100,1300", f"--screenshot={picture}", "--dump-dom"]
+    document = output_of(chromium, *flags, page.as_uri())
+    assert "<script" not in document
+    assert '<img src="x' not in document
+    assert "&lt;script&gt;document.title" in document
+    assert "&lt;b&gt;one" in document
+    pixels = np.asarray(Image.open(picture).convert("RGB"))[220:560]  # the learning chart
+    for line_colour in (0x1F, 0x6F, 0xB2), (0xD9, 0x5F, 0x02):
+        assert (np.abs(pixels - np.array(line_colour)).sum(axis=2) < 60).sum() > 200
+
+
+def test_runs_that_differ_only_in_seed_are_one_group(runs):
+    assert [len(group.runs) for group in load_groups(runs)] == [2, 1]
+
+
+def test_a_run_in_progress_and_an_env_that_cannot_render(tmp_path):
+    main.run(
+        ["train", "toy_envs:Counter-v0", "--n-steps", "2", "--steps", "2", "--out", str(tmp_path)]
+    )
+    with (tmp_path / "metrics.csv").open("a") as file:
+        file.write("2,4,1,0.")
+    for flags, note in ([], "asks to import toy_envs"), (["--allow-import"], "gives no frames"):
+        main.run(["report", str(tmp_path), *flags])
+        assert note in (tmp_path / "report.html").read_text()
+
+
+def logged(**columns):
+    return LoggedRun(
+        None, "run", None, {name: np.array(values, float) for name, values in columns.items()}
+    )
+
+
+def test_the_median_and_spread_follow_runs_of_unequal_length():
+    runs = [
+        logged(steps=range(1, len(y) + 1), y=y)
+        for y in ([np.nan, 1, 5], [np.nan, 2], [np.nan, 9, 7])
+    ]
+    steps, spread = spread_over_seeds(Group("group", runs, {}), "y")
+    assert (steps.tolist(), spread.T.tolist()) == ([2, 3], [[1, 2, 9], [5, 6, 7]])
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "kind", "words"),
+    [
+        ("approx_kl", [0.01, 0.3], "choice", "moves far"),
+        ("clip_fraction", [0.1, 0.7], "choice", "Most rows are clipped"),
+        ("entropy", [0.69, 0.001], "choice", "Entropy has collapsed"),
+        ("entropy", [2.8, -6], "reals", "Entropy has collapsed"),
+        ("entropy", [2.8, -1], "reals", None),
+        ("explained_variance", [0, -0.2], "choice", "explains almost nothing"),
+    ],
+)
+def test_only_an_unhealthy_figure_gets_a_sentence(metric, values, kind, words):
+    healthy = {
+        "approx_kl": [0.01],
+        "clip_fraction": [0.1],
+        "entropy": [0.6],
+        "explained_variance": [0.9],
+    }
+    found = findings(logged(**healthy | {metric: values}), [ActionPart(kind, 2)])
+    assert list(found) == ([metric] if words else [])
+    assert not words or words in found[metric]

@@ -1,0 +1,204 @@
+"""Advantages, and the transitions that come out of every kind of env."""
+
+import multiprocessing
+import warnings
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_envs import Counter, Faulty
+
+import trustclip as tc
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "expected"), [(False, True, 10), (True, False, 1), (True, True, 1)]
+)
+def test_only_truncation_bootstraps_and_no_trace_crosses_the_end(terminated, truncated, expected):
+    advantages, returns = tc.compute_gae(
+        [1, 99], [0, 0], [10, 0], [terminated, 1], [truncated, 0], 0.9
+    )
+    assert advantages.tolist() == returns.tolist() == [expected, 99]
+
+
+@pytest.mark.parametrize(
+    ("end", "expected"),
+    [
+        (0, [0, 2.5625, 2.25]),
+        (1, [2.25, 1, 2.25]),
+        (2, [2.625, 2.5, 2]),
+        (None, [2.640625, 2.5625, 2.25]),
+    ],
+)
+def test_gae_by_hand(end, expected):
+    """Deltas are 2, 2 and 2.25 where the episode goes on, and 0, 1 and 2 where it ends."""
+    terminated = np.arange(3) == end
+    advantages, returns = tc.compute_gae(
+        [1, 2, 3], [1, 1, 1], [4, 2, 0.5], terminated, [0] * 3, 0.5, 0.5
+    )
+    assert advantages.tolist() == expected
+    assert (returns - 1).tolist() == expected
+
+
+@given(st.integers(1, 12), st.integers(1, 4), st.integers(0, 999))
+def test_gae_equals_its_definition_as_a_sum(n_steps, n_envs, seed):
+    rng = np.random.default_rng(seed)
+    rewards, values, next_values = rng.standard_normal((3, n_steps, n_envs))
+    terminated, truncated = rng.random((2, n_steps, n_envs)) < 0.2
+    deltas = rewards + 0.9 * next_values * ~terminated - values
+    expected = np.zeros_like(deltas)
+    for start, env in np.ndindex(deltas.shape):
+        for step in range(start, n_steps):
+            expected[start, env] += (0.9 * 0.8) ** (step - start) * deltas[step, env]
+            if terminated[step, env] or truncated[step, env]:
+                break
+    inputs = map(np.asfortranarray, (rewards, values, next_values, terminated, truncated))
+    np.testing.assert_allclose(tc.compute_gae(*inputs, 0.9, 0.8)[0], expected, atol=1e-12)
+
+
+def test_gae_refuses_bad_input():
+    with pytest.raises(ValueError, match="values has shape"):
+        tc.compute_gae([1, 2], [[1], [2]], [1, 2], [0, 0], [0, 0])
+    with pytest.raises(ValueError, match=r"not finite at index \[1\]"):
+        tc.compute_gae([1, np.nan], [1, 2], [1, 2], [0, 0], [0, 0])
+
+
+def test_the_buffer_copies_gives_raw_advantages_and_visits_each_row_once():
+    buffer, observations = tc.RolloutBuffer(5, 1, (1,)), np.zeros((1, 1))
+    for step in range(5):
+        observations[:] = step
+        buffer.add(observations, [step], [10.0 * step], [True], [False])
+    with pytest.raises(RuntimeError, match="full"):
+        buffer.add(observations, [0], [0.0], [True], [False])
+    buffer.finish(*np.zeros((3, 5, 1)))
+    batches = list(buffer.minibatches(2, np.random.default_rng(0)))
+    assert [len(batch.actions) for batch in batches] == [2, 2, 1]
+    rows = [
+        row
+        for b in batches
+        for row in zip(b.observations[:, 0], b.actions, b.advantages, strict=True)
+    ]
+    assert sorted(rows) == [(step, step, 10 * step) for step in range(5)]
+    buffer.clear()
+    with pytest.raises(ValueError, match="action_dtype"):
+        buffer.add(observations, [0.5], [0.0], [True], [False])
+
+
+def trained(env, steps, **settings):
+    agent, history = tc.PPO(env, tc.PPOConfig(**settings)), []
+    agent.learn(steps, history.append).close()
+    return agent, history
+
+
+@pytest.mark.parametrize("ends", [(True, False), (False, True)])
+@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_every_autoreset_mode_gives_the_same_transitions(mode, vector, ends):
+    # Gymnasium keeps `final_obs` by reference, so here the env hands out copies.
+    make = lambda: gym.wrappers.TransformObservation(Counter(ends=ends), np.copy, None)  # noqa: E731
+    expected, _ = trained(partial(Counter, ends=ends), 24, n_envs=2, n_steps=6)
+    env = vector([make] * 2, autoreset_mode=mode)
+    agent, history = trained(env, 24, n_steps=6)
+    env.close()
+    assert agent._trainer.buffer.observations[:, 0].tolist() == [
+        [n % 3, 3 + n // 3] for n in range(6)
+    ]
+    assert [(m.steps, m.episodes, m.mean_return) for m in history] == [(12, 4, 3.0), (24, 8, 3.0)]
+    np.testing.assert_array_equal(agent._model.policy.parameters, expected._model.policy.parameters)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gym.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv([Counter] * 2)),
+        lambda: AsyncVectorEnv([Counter] * 2, shared_memory=False),
+    ],
+)
+def test_the_idle_step_of_next_step_mode_reaches_nothing(make):
+    env = make()
+    agent, history = trained(env, 12, n_steps=7, normalize=True, norm_obs=False)
+    env.close()
+    assert agent._trainer.buffer.rows.observations[::2].tolist() == [
+        [n % 3, 1 + n // 3] for n in range(6)
+    ]
+    assert [(m.steps, m.episodes, m.mean_return, m.mean_length) for m in history] == [(12, 4, 3, 3)]
+    assert agent._model.reward_normalizer.moments[0] == pytest.approx(12, abs=1e-3)
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_truncation_bootstraps_from_the_final_observation_of_a_mutated_array(vector):
+    make = partial(Counter, ends=(False, True))
+    env = SyncVectorEnv([make]) if vector else make
+    agent, _ = trained(env, 4, n_steps=4, gae_lambda=0, gamma=0.9, learning_rate=0)
+    next_observations = np.array([[1, 1], [2, 1], [3, 1], [1, 2]], np.float32)
+    expected = 1 + 0.9 * agent._model.policy.forward(next_observations)[1]
+    np.testing.assert_allclose(agent._trainer.buffer.rows.returns, expected, atol=1e-6)
+
+
+def test_gymnasiums_numpy_cartpole_learns():
+    agent = tc.PPO(gym.make_vec("CartPole-v1", 8), tc.PPOConfig.preset("CartPole-v1")).learn(30_000)
+    assert agent.evaluate(8).mean_return > 150
+    assert agent._trainer.buffer.rows.observations[:, 2].max() < 0.21  # no row is a fallen pole
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_minibatch_of_one_row_or_of_equal_advantages_stays_finite(length):
+    constant = lambda: gym.wrappers.TransformObservation(Counter(length), np.zeros_like, None)  # noqa: E731
+    agent, history = trained(constant, 65, n_steps=65)
+    assert history[0].minibatches == 20
+    assert np.isfinite(agent._model.policy.parameters).all()
+
+
+@pytest.mark.parametrize("fault", ["nan", "inf", "-inf", "observation"])
+@pytest.mark.parametrize("when", [5, 6])
+def test_a_value_that_is_not_finite_names_its_env_and_step(fault, when):
+    envs = iter([Counter(), Faulty(fault, when)])
+    what = "observation" if fault == "observation" else "reward"
+    with pytest.raises(ValueError, match=f"env 1 gave a NaN or infinite {what} at its step {when}"):
+        trained(lambda: next(envs), 100, n_envs=2, n_steps=4)
+
+
+@pytest.mark.parametrize(
+    ("fault", "in_workers", "error", "message"),
+    [
+        ("raise", False, KeyError, "the env broke"),
+        ("raise", True, KeyError, "the env broke"),
+        ("die", True, ChildProcessError, "env 0 died with exit code -9"),
+    ],
+)
+def test_a_failing_env_gives_its_error_and_leaves_no_process(fault, in_workers, error, message):
+    before = set(multiprocessing.active_children())
+    with warnings.catch_warnings(action="ignore"), pytest.raises(error, match=message):
+        trained(partial(Faulty, fault), 100, n_envs=2, n_steps=4, async_envs=in_workers)
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_evaluation_cuts_an_endless_episode_and_says_so():
+    agent = tc.PPO("CliffWalking-v1")
+    agent._model.policy.actor.layers()[-1][1][0] = 100.0  # always up
+    with pytest.warns(UserWarning, match="cut 2 of 2 episodes"):
+        result = agent.evaluate(2)
+    assert (result.cut_episodes, result.mean_return) == (2, -10_000)
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    lengths = iter([1, 9])
+    result = tc.PPO(lambda: Counter(next(lengths)), tc.PPOConfig(n_envs=2)).evaluate(5)
+    assert (result.mean_return, result.episodes) == (pytest.approx(21 / 5), 5)
+
+
+def test_normalisation_equals_stable_baselines3s():
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    makers = [partial(Counter, 3), partial(Counter, 5)]
+    theirs, ours = VecNormalize(DummyVecEnv(makers), gamma=0.9), iter(makers)
+    agent = tc.PPO(lambda: next(ours)(), tc.PPOConfig(n_envs=2, gamma=0.9, normalize=True))
+    envs, observations = agent._trainer.open(agent._source), theirs.reset()
+    for _ in range(20):
+        np.testing.assert_allclose(envs.observations, observations, atol=1e-5)
+        observations, rewards, *_ = theirs.step(np.zeros(2, int))
+        np.testing.assert_allclose(envs.step(np.zeros((2, 1), int)).rewards, rewards, rtol=1e-6)
