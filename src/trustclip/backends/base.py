@@ -60,8 +60,11 @@ class DeviceBackend(ABC):
 
 
 def _on_one_device(names: Sequence[str], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    device = device_of(operands[0])
-    tensors = []
+    if is_torch(first := operands[0]) and all(
+        type(each) is type(first) and each.device == first.device for each in operands
+    ):
+        return tuple(operands)
+    device, tensors = device_of(first), []
     for name, operand in zip(names, operands, strict=True):
         if device_of(operand) != device:
             raise ValueError(

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from trustclip.backends import DeviceBackend, RowOp, RowOptions, RowResult, backend_for
+from trustclip.backends import DeviceBackend, RowOp, RowOptions, RowResult, backend_for, get_backend
 from trustclip.backends.diagnosis import raise_for_bad_rows
 from trustclip.backends.ops import ELEMENTWISE_OPS, OPERANDS
 from trustclip.backends.tensors import Tensor, is_torch
@@ -25,15 +25,15 @@ def run_checked(
 ) -> tuple[RowResult, list[float]]:
     """Run a row operation on (N, K) input and read its means. Bad input raises ValueError."""
     first = operands[0]
-    if op not in ELEMENTWISE_OPS and _rank(first) == 3:
+    is_array = type(first) is np.ndarray
+    if op not in ELEMENTWISE_OPS and (first.ndim if is_array else _rank(first)) == 3:
         raise ValueError(f"{OPERANDS[op][0]} must have shape (N, K), not {tuple(np.shape(first))}")
-    backend = backend or backend_for(first)
-    if is_torch(first):
+    if is_array or not is_torch(first):
+        result = (backend or get_backend("cpu")).rl_rows(op, *operands, options=options, spare=spare)
+    else:
         # Tensors made in inference mode keep no version counter, and `backward` reads it.
         with sys.modules["torch"].inference_mode(False):
-            result = backend.rl_rows(op, *operands, options=options)
-    else:
-        result = backend.rl_rows(op, *operands, options=options, spare=spare)
+            result = (backend or backend_for(first)).rl_rows(op, *operands, options=options)
     means = result.means.tolist()
     if not math.isfinite(means[0]):
         raise_for_bad_rows(op, operands)
@@ -54,26 +54,19 @@ class Loss:
         self.backend = backend
         self._gradient: Tensor = None
         self._ready = False
-        self._version = 0
         self._unshared = object()
 
     def _forward(
         self, op: RowOp, *operands: Tensor, options: RowOptions = _DEFAULT_OPTIONS
     ) -> list[float]:
         self._ready = False
-        result, means = run_checked(self.backend, op, operands, options, self._take_spare())
-        self._gradient, self._ready = result.gradient, True
-        self._version = getattr(result.gradient, "_version", 0)
-        return means
-
-    def _take_spare(self) -> Tensor:
-        """Let go of the last gradient. Return it only if no array or view of the caller's sees it."""
+        # The last gradient's memory is used again, unless an array or view of the caller's sees it.
         unshared = sys.getrefcount(self._gradient) == sys.getrefcount(self._unshared)
-        spare, self._gradient = self._gradient, None
-        if not (unshared and type(spare) is np.ndarray and spare.base is None):
-            return None
-        spare.flags.writeable = True
-        return spare
+        spare, self._gradient = self._gradient if unshared else None, None
+        spare = spare if type(spare) is np.ndarray and spare.base is None else None
+        result, means = run_checked(self.backend, op, operands, options, spare)
+        self._gradient, self._ready = result.gradient, True
+        return means
 
     def backward(self) -> Tensor:
         """The gradient of the last `forward`: same shape, kind, device and type as its input."""
@@ -83,9 +76,9 @@ class Loss:
         if type(gradient) is np.ndarray:
             if gradient.nbytes <= COPY_LIMIT_BYTES:
                 return gradient.copy()
-            gradient.flags.writeable = False
+            gradient.setflags(write=False)
         elif gradient.nbytes <= COPY_LIMIT_BYTES:
             return gradient.clone()
-        elif gradient._version != self._version:
+        elif gradient._version > 0:
             raise RuntimeError("the gradient was changed in place: call forward() again")
         return gradient

@@ -1,6 +1,7 @@
 """PPO's clipped surrogate loss (Schulman et al. 2017, arXiv:1707.06347)."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from trustclip.backends import RowOp, RowOptions
@@ -37,7 +38,8 @@ class PPOClippedLoss(Loss):
         entropy_coef: float = 0.0,
     ) -> float:
         """The loss for raw (N, K) logits, less `entropy_coef` times their mean entropy."""
-        options = self._options(clip_epsilon, entropy_coef)
+        self._ready = False
+        options = _options(float(clip_epsilon), float(entropy_coef))
         self._means = self._forward(
             _FROM_LOGITS, new_logits, actions, old_log_probs, advantages, options=options
         )
@@ -47,7 +49,8 @@ class PPOClippedLoss(Loss):
         self, log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip_epsilon: float
     ) -> float:
         """The same loss for any distribution, given its (N,) log-probabilities."""
-        options = self._options(clip_epsilon, 0.0)
+        self._ready = False
+        options = _options(float(clip_epsilon), 0.0)
         self._means = self._forward(
             _FROM_LOG_PROBS, log_probs, old_log_probs, advantages, options=options
         )
@@ -60,11 +63,11 @@ class PPOClippedLoss(Loss):
         _, entropy, approx_kl, clip_fraction = self._means
         return LossStats(approx_kl, clip_fraction, entropy)
 
-    def _options(self, clip_epsilon: float, entropy_coef: float) -> RowOptions:
-        self._ready = False
-        clip_epsilon, entropy_coef = float(clip_epsilon), float(entropy_coef)
-        if not 0.0 < clip_epsilon < 1.0:
-            raise ValueError(f"clip_epsilon must be between 0 and 1, not {clip_epsilon}")
-        if not math.isfinite(entropy_coef):
-            raise ValueError(f"entropy_coef must be finite, not {entropy_coef}")
-        return RowOptions(1.0 - clip_epsilon, 1.0 + clip_epsilon, math.inf, entropy_coef)
+
+@lru_cache(maxsize=4)
+def _options(clip_epsilon: float, entropy_coef: float) -> RowOptions:
+    if not 0.0 < clip_epsilon < 1.0:
+        raise ValueError(f"clip_epsilon must be between 0 and 1, not {clip_epsilon}")
+    if not math.isfinite(entropy_coef):
+        raise ValueError(f"entropy_coef must be finite, not {entropy_coef}")
+    return RowOptions(1.0 - clip_epsilon, 1.0 + clip_epsilon, math.inf, entropy_coef)

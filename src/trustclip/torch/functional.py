@@ -104,4 +104,5 @@ def _flat(name: str, rows: Tensor, logits: Tensor) -> Tensor:
         )
     if rows.device != logits.device:
         raise ValueError(f"mixed devices: {name} is on {rows.device}, logits on {logits.device}")
-    return rows.detach().reshape(-1)
+    rows = rows.detach() if rows.requires_grad else rows
+    return rows if rows.ndim == 1 else rows.reshape(-1)

@@ -100,11 +100,17 @@ def _(logits: Tensor, actions: Tensor, options: Tensor) -> tuple[Tensor, Tensor,
 
 def _save(ctx: Any, inputs: tuple[Tensor | None, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(output[-1])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[-1], *inputs)
+
+
+def _or_zeros(gradient: Tensor | None, actions: Tensor) -> Tensor:
+    return _empty_rows(actions).zero_() if gradient is None else gradient
 
 
 def _log_probs_backward(ctx: Any, by_log_probs: Tensor, by_entropy: Tensor, _: Tensor) -> Any:
     table, logits, actions, options = ctx.saved_tensors
+    by_log_probs, by_entropy = (_or_zeros(each, actions) for each in (by_log_probs, by_entropy))
     return logits_gradient(logits, actions, by_log_probs, by_entropy, table, options), None, None
 
 
@@ -148,6 +154,7 @@ def _(logits: Tensor, actions: Tensor, *_: Tensor | None) -> tuple[Tensor, Tenso
 
 def _ppo_backward(ctx: Any, by_terms: Tensor, _: Tensor) -> Any:
     table, logits, actions, _old, _advantages, mask, weights, options = ctx.saved_tensors
+    by_terms = _or_zeros(by_terms, actions)
     by_log_probs = _weigh(by_terms * table[SLOPE], mask, weights)
     by_entropy = _weigh(by_terms * -options[3], mask, weights)
     return logits_gradient(logits, actions, by_log_probs, by_entropy, table, options), *[None] * 6

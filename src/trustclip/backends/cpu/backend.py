@@ -11,7 +11,6 @@ from numba.core import types
 
 from trustclip.backends.base import DeviceBackend
 from trustclip.backends.cpu import rows
-from trustclip.backends.cpu.simd import LANES
 from trustclip.backends.cpu.threads import run_together, thread_count
 from trustclip.backends.ops import (
     OPERANDS,
@@ -33,12 +32,12 @@ _LARGEST = {
     _BFLOAT16: 3.38e38,
     _FLOAT16: 65504.0,
 }
-_NO_TABLE = np.empty((0, 0))
+_NO_TABLE, _NO_TICKETS = np.empty((0, 0)), np.empty(0, _INT64)
 _DQN, _MSE, _CLIP = RowOp.DqnGrad, RowOp.MseGrad, RowOp.PpoClipGrad
 
-# Sizes in logits. A block's rows stay in the cache between passes; a chunk is worth one ticket;
-# a thread is worth waking for several chunks. A row costs about `_ROW_COST` logits of its own.
-_BLOCK_SIZE, _CHUNK_SIZE, _ROW_COST, _CHUNKS_PER_THREAD = 65_536, 65_536, 24, 4
+# A chunk of this many logits is worth one ticket, and a thread is worth waking for several chunks.
+# A row's own arithmetic costs as much as `_ROW_COST` logits.
+_CHUNK_SIZE, _ROW_COST, _CHUNKS_PER_THREAD = 65_536, 24, 4
 
 
 class CpuBackend(DeviceBackend):
@@ -74,7 +73,10 @@ class CpuBackend(DeviceBackend):
 def _gradient_for(values: Array, spare: Tensor) -> Array:
     """Reuse `spare` where it fits: fresh pages cost as much as the wide kernel itself."""
     fits = type(spare) is np.ndarray and spare.shape == values.shape and spare.dtype is values.dtype
-    return spare if fits and spare.flags.carray else np.empty(values.shape, values.dtype)
+    if fits and spare.flags.c_contiguous:
+        spare.setflags(True)
+        return spare
+    return np.empty(values.shape, values.dtype)
 
 
 def _softmax(
@@ -87,7 +89,7 @@ def _softmax(
 ) -> tuple[Tensor, Array]:
     actions = _indices(OPERANDS[op][1], operands[1])
     first, second = _row_floats(op, operands, 2, len(actions))
-    if not logits.flags.c_contiguous and logits.strides[-1] != logits.itemsize:
+    if logits.strides[-1] != logits.itemsize:
         # The kernel reads rows as vectors, but can work in place: this costs no extra memory.
         packed = np.empty(logits.shape, logits.dtype) if gradient is None else gradient
         packed[...] = logits
@@ -98,7 +100,7 @@ def _softmax(
         table = np.ascontiguousarray(to_numpy(table), _FLOAT64)
 
     width = logits.shape[-1]
-    n_chunks = min(len(actions), len(actions) * (width + _ROW_COST) // _CHUNK_SIZE + 1)
+    n_chunks = len(actions) * (width + _ROW_COST) // _CHUNK_SIZE + 1
     means = np.empty((n_chunks, 4))
     run = _softmax_kernel(logits.dtype, first.dtype)
     arguments = (
@@ -110,9 +112,8 @@ def _softmax(
         np.empty(0, logits.dtype) if gradient is None else gradient.ravel(),
         _NO_TABLE if table is None else table,
         means,
-        np.zeros(1, _INT64),
+        _NO_TICKETS if n_chunks == 1 else np.zeros(1, _INT64),
         options,
-        min(LANES, _BLOCK_SIZE // width + 1),
         _LARGEST[logits.dtype],
     )
     if n_chunks == 1:
@@ -142,7 +143,6 @@ def _softmax_kernel(logit_type: Any, row_type: Any) -> Callable[..., None]:
             array(_FLOAT64, 2),
             array(_INT64, 1),
             types.UniTuple(types.float64, len(RowOptions._fields)),
-            types.int64,
             types.float64,
         )
     )
@@ -187,6 +187,8 @@ def _real(name: str, tensor: Tensor) -> Array:
 
 def _stored_floats(name: str, tensor: Tensor) -> Array:
     """The first operand as the kernels read it. Float types are not copied."""
+    if tensor.dtype is _FLOAT32 and tensor.flags.aligned:
+        return tensor  # type: ignore[no-any-return]
     if type(tensor) is not np.ndarray and tensor.is_cpu and tensor.dtype.itemsize == 2:
         torch = sys.modules["torch"]
         if tensor.dtype == torch.bfloat16:
@@ -194,8 +196,6 @@ def _stored_floats(name: str, tensor: Tensor) -> Array:
     array = _real(name, tensor)
     if not array.flags.aligned:
         array = array.copy()
-    if array.dtype is _FLOAT32 or array.dtype is _FLOAT64:
-        return array
     if array.dtype == np.float16:
         return array.view(_FLOAT16)
     return array.astype(_FLOAT32 if array.dtype.char == "f" else _FLOAT64, copy=False)
@@ -203,7 +203,7 @@ def _stored_floats(name: str, tensor: Tensor) -> Array:
 
 def _indices(name: str, tensor: Tensor) -> Array:
     """Actions as int64. One that is not a whole number becomes -1, which the kernels report."""
-    array = _real(name, tensor).ravel()
+    array: Array = (tensor if tensor.dtype is _INT64 else _real(name, tensor)).ravel()
     if array.dtype is _INT64:
         return array
     if array.dtype.kind == "f":
@@ -219,8 +219,9 @@ def _row_floats(
     if len(operands) == start:
         unused = np.zeros(n_rows, _FLOAT32)
         return unused, unused
-    names = OPERANDS[op]
-    first, second = _real(names[start], operands[start]), _real(names[-1], operands[-1])
+    first, second = operands[start], operands[-1]
+    if not first.dtype is second.dtype is _FLOAT32:
+        first, second = _real(OPERANDS[op][start], first), _real(OPERANDS[op][-1], second)
     if first.dtype is _FLOAT32 and second.dtype is _FLOAT32:
         return first.ravel(), second.ravel()
     return first.astype(_FLOAT64, copy=False).ravel(), second.astype(_FLOAT64, copy=False).ravel()

@@ -39,6 +39,8 @@ _PPO_GRAD, _PPO_TERMS = RowOp.PpoGrad.value, RowOp.PpoTerms.value
 _POLICY_GRADIENT, _CROSS_ENTROPY = RowOp.PolicyGradientGrad.value, RowOp.CrossEntropyGrad.value
 _LOG_PROBS, _LOG_PROBS_GRAD = RowOp.LogProbs.value, RowOp.LogProbsGrad.value
 _FLOAT32_MAX, _FLOAT64_MAX = float(np.finfo(np.float32).max), float(np.finfo(np.float64).max)
+# A block holds about this many logits at most, so that it stays in the cache between passes.
+_BLOCK_SIZE = 65_536
 
 
 @inlined
@@ -84,7 +86,6 @@ def softmax_rows(
     means: Array,
     tickets: Array,
     options: Any,
-    block_rows: int,
     largest_gradient: float,
 ) -> None:
     """Every operation that takes a softmax. One body, so all agree on log-probabilities to the bit.
@@ -97,6 +98,7 @@ def softmax_rows(
         logits.strides[0] // logits.itemsize,
         logits.strides[1] // logits.itemsize,
     )
+    block_rows = min(LANES, _BLOCK_SIZE // width + 1)
     n_rows, group_blocks = n_groups * group_rows, -(-group_rows // block_rows)
     n_blocks = n_groups * group_blocks
     chunk_blocks = -(-n_blocks // len(means))
@@ -105,8 +107,8 @@ def softmax_rows(
     scale = like(zeros(address(logits), LANES), inverse_temperature * LOG2_E)
     columns = scratch(address(logits), COLUMNS_SIZE)
 
-    while True:
-        chunk = take_ticket(address(tickets))
+    for turn in range(len(means)):
+        chunk = take_ticket(address(tickets)) if len(tickets) else turn
         if chunk >= len(means):
             return
         terms = entropies = divergences = clipped = doubles(0.0)

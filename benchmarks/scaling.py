@@ -1,0 +1,90 @@
+"""Measures how cost grows with envs, run length, seeds and ranks.
+
+python benchmarks/scaling.py [--write]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from reporting import ROOT, benchmark_environment, machine, publish, table
+
+from trustclip.training.logs import read_metrics
+
+TRUSTCLIP = [sys.executable, "-m", "trustclip"]
+ONE_THREAD = {"NUMBA_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def run(*command, **environment):
+    """(seconds, peak megabytes)."""
+    start, environment = time.perf_counter(), benchmark_environment(**environment)
+    process = subprocess.Popen(list(map(str, command)), env=environment, stdout=subprocess.DEVNULL, cwd=ROOT / "benchmarks")
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+
+
+def rate(*command, **environment):
+    with tempfile.TemporaryDirectory() as folder:
+        run(*command, "--eval-episodes", 0, "--out", folder, **environment)
+        metrics = read_metrics(Path(folder))
+    return (metrics["steps"][-1] - metrics["steps"][0]) / (metrics["seconds"][-1] - metrics["seconds"][0])
+
+
+def alternating(first, second, rounds=3):
+    return map(statistics.median, zip(*[(first(), second()) for _ in range(rounds)], strict=True))
+
+
+def envs():
+    train = [*TRUSTCLIP, "train", "trustclip/CartPole-v1", "--no-preset", "--steps", 1_638_400]
+    train += ["--n-steps", 128, "--batch-size", 2048, "--n-epochs", 4, "--n-envs"]
+    few, many = alternating(lambda: 1e6 / rate(*train, 64), lambda: 1e6 / rate(*train, 640))
+    yield "µs a step, workload C with 64 and 640 compiled envs", f"{few:.2f} and {many:.2f}"
+
+
+def length():
+    with tempfile.TemporaryDirectory() as folder:
+        train = [*TRUSTCLIP, "train", "trustclip/CartPole-v1", "--n-epochs", 4, "--steps"]
+        short, long = (run(*train, steps, "--out", f"{folder}/{steps}")[1] for steps in ("1e6", "1e7"))
+        yield "peak MB over 1M and 10M steps", f"{short:.0f} and {long:.0f}"
+        seconds, _ = run(*TRUSTCLIP, "report", f"{folder}/1e7")
+        size = Path(folder, "1e7", "report.html").stat().st_size / 1e6
+        yield "report on those 10M steps (39,063 iterations)", f"{seconds:.1f} s, {size:.2f} MB"
+
+
+def seeds():
+    def per_minute(*flags, **environment):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [*TRUSTCLIP, "train", "CartPole-v1", "--seeds", "0-9", "--out", folder]
+            return 600 / run(*command, *flags, **environment)[0]
+
+    one, two = alternating(lambda: per_minute("--jobs", 1, **ONE_THREAD), lambda: per_minute("--jobs", 2))
+    yield "CartPole runs a minute, seeds 0-9, 1 single-threaded job and 2 jobs", f"{one:.1f} and {two:.1f}: {two / one:.2f}x"
+
+
+def ranks():
+    train = ["-m", "trustclip", "train", "CartPole-v1", "--env-wrapper", "slow_env:Costly", "--steps", 10_240]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    one, two = alternating(
+        lambda: rate(sys.executable, *train), lambda: rate(*torchrun, *train, GLOO_SOCKET_IFNAME="lo", **ONE_THREAD)
+    )
+    yield "steps a second, Z on an env that costs 1 ms a step, 1 and 2 ranks", f"{one:,.0f} and {two:,.0f}: {two / one:.2f}x"
+
+
+def main():
+    parts = {part.__name__: part for part in (envs, length, seeds, ranks)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    options = parser.parse_args()
+    rows = [row for name in options.parts for row in parts[name]()]
+    publish("scaling", f"On {machine()}.\n\n{table(['measure', 'result'], rows)}", options.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""What every side of the training benchmark is given, and what it reports. Standard library only."""
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+
+# Stable-Baselines3's names. Whatever is not listed has its default there.
+WORKLOADS = {
+    "A": {"steps": 20_480, "n_envs": 1, "n_steps": 2048, "batch_size": 64, "n_epochs": 10},
+    "B": {"steps": 102_400, "n_envs": 8, "n_steps": 128, "batch_size": 256, "n_epochs": 4},
+    "C": {"steps": 327_680, "n_envs": 64, "n_steps": 128, "batch_size": 2048, "n_epochs": 4},
+    "Z": {
+        **{"steps": 100_000, "n_envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20},
+        **{"gamma": 0.98, "gae_lambda": 0.8, "learning_rate": "lin_0.001", "clip_range": "lin_0.2"},
+    },
+}
+EVAL_EPISODES = 20
+
+
+def settings():
+    """(steps, the other settings) of the workload named on the command line."""
+    values = dict(WORKLOADS[sys.argv[1]])
+    return values.pop("steps"), values
+
+
+class Stopwatch:
+    """Marks the end of each iteration. The first may compile, so it is not counted as warm."""
+
+    def __init__(self):
+        self.marks, self.updates = [], []
+
+    def timing(self, update):
+        def timed(*arguments):
+            start = time.perf_counter()
+            result = update(*arguments)
+            self.marks.append(time.perf_counter())
+            self.updates.append(self.marks[-1] - start)
+            return result
+
+        return timed
+
+    def figures(self, values):
+        rollout, warm = values["n_envs"] * values["n_steps"], len(self.marks) - 1
+        minibatches = warm * values["n_epochs"] * rollout / values["batch_size"]
+        return {
+            "rate": warm * rollout / (self.marks[-1] - self.marks[0]),
+            "minibatch": sum(self.updates[1:]) / minibatches,
+            **so_far(),
+        }
+
+
+def so_far():
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    return {"trained_at": time.time(), "megabytes": int(peak) * 1024 / 1e6}
+
+
+def report(**figures):
+    print(json.dumps(figures))
