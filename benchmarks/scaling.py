@@ -23,7 +23,9 @@ ONE_THREAD = {"NUMBA_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 def run(*command, **environment):
     """(seconds, peak megabytes)."""
     start, environment = time.perf_counter(), benchmark_environment(**environment)
-    process = subprocess.Popen(list(map(str, command)), env=environment, stdout=subprocess.DEVNULL, cwd=ROOT / "benchmarks")
+    process = subprocess.Popen(
+        list(map(str, command)), env=environment, stdout=subprocess.DEVNULL, cwd=ROOT / "benchmarks"
+    )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
@@ -33,7 +35,9 @@ def rate(*command, **environment):
     with tempfile.TemporaryDirectory() as folder:
         run(*command, "--eval-episodes", 0, "--out", folder, **environment)
         metrics = read_metrics(Path(folder))
-    return (metrics["steps"][-1] - metrics["steps"][0]) / (metrics["seconds"][-1] - metrics["seconds"][0])
+    return (metrics["steps"][-1] - metrics["steps"][0]) / (
+        metrics["seconds"][-1] - metrics["seconds"][0]
+    )
 
 
 def alternating(first, second, rounds=3):
@@ -50,7 +54,9 @@ def envs():
 def length():
     with tempfile.TemporaryDirectory() as folder:
         train = [*TRUSTCLIP, "train", "trustclip/CartPole-v1", "--n-epochs", 4, "--steps"]
-        short, long = (run(*train, steps, "--out", f"{folder}/{steps}")[1] for steps in ("1e6", "1e7"))
+        short, long = (
+            run(*train, steps, "--out", f"{folder}/{steps}")[1] for steps in ("1e6", "1e7")
+        )
         yield "peak MB over 1M and 10M steps", f"{short:.0f} and {long:.0f}"
         seconds, _ = run(*TRUSTCLIP, "report", f"{folder}/1e7")
         size = Path(folder, "1e7", "report.html").stat().st_size / 1e6
@@ -63,17 +69,43 @@ def seeds():
             command = [*TRUSTCLIP, "train", "CartPole-v1", "--seeds", "0-9", "--out", folder]
             return 600 / run(*command, *flags, **environment)[0]
 
-    one, two = alternating(lambda: per_minute("--jobs", 1, **ONE_THREAD), lambda: per_minute("--jobs", 2))
-    yield "CartPole runs a minute, seeds 0-9, 1 single-threaded job and 2 jobs", f"{one:.1f} and {two:.1f}: {two / one:.2f}x"
+    one, two = alternating(
+        lambda: per_minute("--jobs", 1, **ONE_THREAD), lambda: per_minute("--jobs", 2)
+    )
+    yield (
+        "CartPole runs a minute, seeds 0-9, 1 single-threaded job and 2 jobs",
+        f"{one:.1f} and {two:.1f}: {two / one:.2f}x",
+    )
 
 
 def ranks():
-    train = ["-m", "trustclip", "train", "CartPole-v1", "--env-wrapper", "slow_env:Costly", "--steps", 10_240]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    train = [
+        "-m",
+        "trustclip",
+        "train",
+        "CartPole-v1",
+        "--env-wrapper",
+        "slow_env:Costly",
+        "--steps",
+        10_240,
+    ]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+    ]
     one, two = alternating(
-        lambda: rate(sys.executable, *train), lambda: rate(*torchrun, *train, GLOO_SOCKET_IFNAME="lo", **ONE_THREAD)
+        lambda: rate(sys.executable, *train),
+        lambda: rate(*torchrun, *train, GLOO_SOCKET_IFNAME="lo", **ONE_THREAD),
     )
-    yield "steps a second, Z on an env that costs 1 ms a step, 1 and 2 ranks", f"{one:,.0f} and {two:,.0f}: {two / one:.2f}x"
+    yield (
+        "steps a second, Z on an env that costs 1 ms a step, 1 and 2 ranks",
+        f"{one:,.0f} and {two:,.0f}: {two / one:.2f}x",
+    )
 
 
 def main():

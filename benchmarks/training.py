@@ -21,12 +21,16 @@ from sides.protocol import WORKLOADS
 SIDES = ROOT / "benchmarks" / "sides"
 # Name -> (requirements, script, its arguments).
 PEERS = {
-    "SB3": (["torch==2.13.0", "stable-baselines3==2.9.2"], "side_baselines.py", "stable_baselines3"),
+    "SB3": (
+        ["torch==2.13.0", "stable-baselines3==2.9.2"],
+        "side_baselines.py",
+        "stable_baselines3",
+    ),
     "SBX": (["torch==2.13.0", "sbx-rl==0.28.*"], "side_baselines.py", "sbx"),
     "rejax": (["rejax==0.1.3", "gymnax==0.0.9"], "side_rejax.py"),
 }
 OURS, COMPILED = "trustclip", "trustclip, compiled env"
-# Forward, backward by the weights, and backward by the inputs above the first layer, in both networks.
+# Both networks: forward, weight gradients and, above the first layer, input gradients.
 FLOPS_PER_ROW = 2 * (2 * 2 * 4 * 64 + 3 * (2 * 64 * 64 + 64 * 2 + 64 * 1))
 BLAS_RATE = """
 import timeit, numpy as np
@@ -55,7 +59,9 @@ def timed(command, **environment):
 def whole_command(env, cold):
     with tempfile.TemporaryDirectory() as folder:
         cache = {"NUMBA_CACHE_DIR": f"{folder}/cache"} if cold else {}
-        _, seconds, output = timed([sys.executable, "-m", "trustclip", "train", env, "--out", folder], **cache)
+        _, seconds, output = timed(
+            [sys.executable, "-m", "trustclip", "train", env, "--out", folder], **cache
+        )
     assert float(output.split("mean return")[-1].split()[0]) >= 475, output
     return seconds
 
@@ -64,7 +70,9 @@ def measure(workloads, peers, rounds):
     """(side, workload, figure) -> its median over the rounds."""
     envs = {OURS: "CartPole-v1", COMPILED: "trustclip/CartPole-v1"}
     sides = {name: peer_command(name) for name in peers}
-    sides |= {name: (sys.executable, SIDES / "side_trustclip.py", [env]) for name, env in envs.items()}
+    sides |= {
+        name: (sys.executable, SIDES / "side_trustclip.py", [env]) for name, env in envs.items()
+    }
     for env in envs.values():
         whole_command(env, cold=False)  # fills the cache
     samples = defaultdict(list)
@@ -82,7 +90,9 @@ def measure(workloads, peers, rounds):
         for name, env in envs.items():
             for state in "warm", "cold":
                 samples[name, "Z", state].append(whole_command(env, cold=state == "cold"))
-        samples["BLAS"].append(float(timed([sys.executable, "-c", BLAS_RATE], OPENBLAS_NUM_THREADS="1")[2]))
+        samples["BLAS"].append(
+            float(timed([sys.executable, "-c", BLAS_RATE], OPENBLAS_NUM_THREADS="1")[2])
+        )
     return list(sides), {key: statistics.median(values) for key, values in samples.items()}
 
 
@@ -96,9 +106,15 @@ def ratios(found, workloads):
         "our compiled env against SB3 on Gymnasium's": (COMPILED, ["SB3"]),
         "our compiled env against warm rejax on its own": (COMPILED, ["rejax"]),
     }
-    leads = {label: [lead(*sides, each) for each in workloads] for label, sides in comparisons.items()}
+    leads = {
+        label: [lead(*sides, each) for each in workloads] for label, sides in comparisons.items()
+    }
     rows = [
-        [label, *(f"{x:.1f}x" if x else "" for x in row), f"{statistics.geometric_mean(filter(None, row)):.1f}x"]
+        [
+            label,
+            *(f"{x:.1f}x" if x else "" for x in row),
+            f"{statistics.geometric_mean(filter(None, row)):.1f}x",
+        ]
         for label, row in leads.items()
         if any(row)
     ]
@@ -108,26 +124,61 @@ def ratios(found, workloads):
 def describe(sides, found, workloads):
     def grid(title, figure, form, scale=1):
         rows = [
-            [name, *(format(found[name, each, figure] * scale, form) if (name, each, figure) in found else "" for each in workloads)]
+            [
+                name,
+                *(
+                    format(found[name, each, figure] * scale, form)
+                    if (name, each, figure) in found
+                    else ""
+                    for each in workloads
+                ),
+            ]
             for name in sides
         ]
         return table([title, *workloads], [row for row in rows if any(row[1:])])
 
     for name, workload, _ in [key for key in found if key[-1] == "minibatch"]:
-        rate = FLOPS_PER_ROW * WORKLOADS[workload]["batch_size"] / found[name, workload, "minibatch"]
+        rate = (
+            FLOPS_PER_ROW * WORKLOADS[workload]["batch_size"] / found[name, workload, "minibatch"]
+        )
         found[name, workload, "share"] = rate / found["BLAS"]
     commands = []
     for name in OURS, COMPILED:
-        warm, cold, theirs = found[name, "Z", "warm"], found[name, "Z", "cold"], found.get(("SB3", "Z", "process"))
-        commands.append([name, f"{warm:.2f}", f"{cold:.1f}", f"{cold - warm:.1f}", f"{theirs / warm:.1f}x" if theirs else ""])
+        warm, cold, theirs = (
+            found[name, "Z", "warm"],
+            found[name, "Z", "cold"],
+            found.get(("SB3", "Z", "process")),
+        )
+        commands.append(
+            [
+                name,
+                f"{warm:.2f}",
+                f"{cold:.1f}",
+                f"{cold - warm:.1f}",
+                f"{theirs / warm:.1f}x" if theirs else "",
+            ]
+        )
     return [
         f"On {machine()}.",
         grid("env steps a second, warm", "rate", ",.0f"),
         ratios(found, workloads),
         grid("update alone, µs a minibatch", "minibatch", ",.0f", 1e6),
-        grid(f"update's share of one core's BLAS rate ({found['BLAS'] / 1e9:.0f} GFLOP/s)", "share", ".0%"),
+        grid(
+            f"update's share of one core's BLAS rate ({found['BLAS'] / 1e9:.0f} GFLOP/s)",
+            "share",
+            ".0%",
+        ),
         grid("seconds from process start to trained", "process", ".1f"),
-        table(["`trustclip train` on Z, seconds", "cache warm", "cache cold", "compiling", "SB3 / warm"], commands),
+        table(
+            [
+                "`trustclip train` on Z, seconds",
+                "cache warm",
+                "cache cold",
+                "compiling",
+                "SB3 / warm",
+            ],
+            commands,
+        ),
         grid("peak memory, MB", "megabytes", ",.0f"),
         grid("score reached", "score", ".0f"),
     ]
@@ -140,7 +191,11 @@ def draw(sides, found, workloads):
     panels = figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
     for axes, workload in zip(panels, workloads, strict=True):
         rates = [found.get((name, workload, "rate"), 0) / 1000 for name in sides]
-        bars = axes.barh(sides, rates, color=["#1f6fb2" if name in (OURS, COMPILED) else "0.65" for name in sides])
+        bars = axes.barh(
+            sides,
+            rates,
+            color=["#1f6fb2" if name in (OURS, COMPILED) else "0.65" for name in sides],
+        )
         axes.bar_label(bars, [f"{rate:.3g}k" if rate else "" for rate in rates], padding=2)
         axes.set(title=workload, xticks=[], xlim=(0, 1.35 * max(rates)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -153,7 +208,9 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
+    parser.add_argument(
+        "--write", action="store_true", help="update docs/performance.md and its chart"
+    )
     options = parser.parse_args()
     sides, found = measure(options.workloads, options.peers, options.rounds)
     publish("training", "\n\n".join(describe(sides, found, options.workloads)), options.write)

@@ -21,7 +21,9 @@ def play(act, episodes):
 
 def main(seed=0):
     teacher = tc.PPO("CartPole-v1", tc.PPOConfig.preset("CartPole-v1"), seed).learn(50_000)
-    observations, _ = play(lambda observation: teacher.predict(observation, deterministic=False), 10)
+    observations, _ = play(
+        lambda observation: teacher.predict(observation, deterministic=False), 10
+    )
     targets = [teacher.predict(observation) for observation in observations]
 
     student = nn.Sequential(nn.Linear(4, 8, rng=seed), nn.ReLU(), nn.Linear(8, 2, gain=0.0))

@@ -12,7 +12,9 @@ ONE_HOT = np.eye(16, dtype=np.float32)
 def greedy_return(network, env):
     state, ended = env.reset()[0], False
     while not ended:
-        state, reward, terminated, truncated, _ = env.step(network.forward(ONE_HOT[[state]]).argmax())
+        state, reward, terminated, truncated, _ = env.step(
+            network.forward(ONE_HOT[[state]]).argmax()
+        )
         ended = terminated or truncated
     return reward
 

@@ -15,18 +15,27 @@ REPLIES, LENGTH, TEMPERATURE = 8, 10, 0.8
 
 
 def plain_loss(logits, tokens, old, advantages, mask):
-    log_probs = (logits.double() / TEMPERATURE).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+    log_probs = (
+        (logits.double() / TEMPERATURE).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+    )
     ratio = (log_probs - old).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)[mask].mean()
 
 
 def compare(model, loss, expected):
     ours, theirs = (
-        torch.cat([part.flatten() for part in torch.autograd.grad(each, model.parameters(), retain_graph=True)]).double()
+        torch.cat(
+            [
+                part.flatten()
+                for part in torch.autograd.grad(each, model.parameters(), retain_graph=True)
+            ]
+        ).double()
         for each in (loss, expected)
     )
     error = (ours - theirs).norm() / theirs.norm()
-    print(f"loss {loss:.7f}, plain torch {expected:.7f}; relative error of the gradients {error:.1e}")
+    print(
+        f"loss {loss:.7f}, plain torch {expected:.7f}; relative error of the gradients {error:.1e}"
+    )
     assert abs(loss - expected) < 1e-5
     assert error < 1e-5
 
@@ -37,8 +46,12 @@ def main(iterations=12):
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(MODEL).eval()  # dropout would disturb the ratio
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-5)
-    prompts = tokenizer([prompt for prompt in PROMPTS for _ in range(REPLIES)], padding=True, return_tensors="pt")
-    liked = torch.tensor([piece.startswith("Ġs") for piece in tokenizer.convert_ids_to_tokens(range(len(tokenizer)))])
+    prompts = tokenizer(
+        [prompt for prompt in PROMPTS for _ in range(REPLIES)], padding=True, return_tensors="pt"
+    )
+    liked = torch.tensor(
+        [piece.startswith("Ġs") for piece in tokenizer.convert_ids_to_tokens(range(len(tokenizer)))]
+    )
     stops = torch.tensor([tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(".")])
     rewards = []
 
@@ -60,11 +73,17 @@ def main(iterations=12):
         print(f"iteration {iteration}: {rewards[-1]:.2f} liked words a reply")
 
         for epoch in range(2):
-            inputs = {"attention_mask": attention, "position_ids": positions, "logits_to_keep": tokens.shape[1] + 1}
+            inputs = {
+                "attention_mask": attention,
+                "position_ids": positions,
+                "logits_to_keep": tokens.shape[1] + 1,
+            }
             logits = model(sequences, **inputs).logits[:, :-1]
             if epoch == 0:
                 old = log_probs_and_entropy(logits.detach(), tokens, TEMPERATURE)[0]
-            loss = ppo_clipped_loss(logits, tokens, old, advantages, temperature=TEMPERATURE, mask=mask)
+            loss = ppo_clipped_loss(
+                logits, tokens, old, advantages, temperature=TEMPERATURE, mask=mask
+            )
             if iteration == 0:
                 compare(model, loss, plain_loss(logits, tokens, old, advantages, mask))
             optimizer.zero_grad()

@@ -43,8 +43,16 @@ def main(iterations=60, seed=0):
 
         for _ in range(N_EPOCHS):
             for batch in buffer.minibatches(128, rng):
-                advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
-                policy_loss.forward(actor.forward(batch.observations), batch.actions, batch.log_probs, advantages, 0.2)
+                advantages = (batch.advantages - batch.advantages.mean()) / (
+                    batch.advantages.std() + 1e-8
+                )
+                policy_loss.forward(
+                    actor.forward(batch.observations),
+                    batch.actions,
+                    batch.log_probs,
+                    advantages,
+                    0.2,
+                )
                 actor.backward(policy_loss.backward())
                 value_loss.forward(critic.forward(batch.observations), batch.returns)
                 critic.backward(value_loss.backward())

@@ -7,11 +7,11 @@ import torch
 import trustclip as tc
 
 
-def main(updates=40, episodes_per_update=5, seed=0):
+def main(updates=40, episodes_per_update=8, seed=0):
     torch.manual_seed(seed)
     env, rng = gym.make("CartPole-v1"), np.random.default_rng(seed)
     network = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2))
-    optimizer, loss = torch.optim.Adam(network.parameters(), lr=0.01), tc.PolicyGradientLoss()
+    optimizer, loss = torch.optim.Adam(network.parameters(), lr=0.02), tc.PolicyGradientLoss()
     lengths = []
 
     for _ in range(updates):

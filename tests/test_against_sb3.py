@@ -1,4 +1,4 @@
-"""One whole update, from the same weights, rollout and minibatch order, against Stable-Baselines3."""
+"""One whole update, from the same weights, rollout and minibatch order, against SB3's."""
 
 import numpy as np
 import pytest

@@ -38,7 +38,8 @@ def test_a_seed_gives_the_same_weights_whatever_the_threads_and_without_torch():
 import hashlib, sys, trustclip as tc
 config = tc.PPOConfig(n_envs=16, n_steps=128, batch_size=2048, n_epochs=2, net_arch=[128, 128])
 for seed in 0, 1:
-    print(hashlib.sha1(tc.PPO("CartPole-v1", config, seed).learn(4096)._model.policy.parameters).hexdigest())
+    agent = tc.PPO("CartPole-v1", config, seed).learn(4096)
+    print(hashlib.sha1(agent._model.policy.parameters).hexdigest())
 assert "torch" not in sys.modules
 """
     first, second = (

@@ -116,7 +116,8 @@ def test_a_second_process_compiles_nothing():
 import gymnasium as gym, trustclip as tc
 from numba.core import event
 with event.install_recorder("numba:compile") as recorder:
-    tc.PPO(gym.make_vec("trustclip/Pendulum-v1", 2), tc.PPOConfig(n_steps=8, normalize=True)).learn(8)
+    env = gym.make_vec("trustclip/Pendulum-v1", 2)
+    tc.PPO(env, tc.PPOConfig(n_steps=8, normalize=True)).learn(8)
 print(len(recorder.buffer))
 """
     python(code)

@@ -50,14 +50,16 @@ def test_every_preset_is_valid():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_write_them(resolved, encoding):
-    text = "learning_rate: 1e-3\r\ncheckpoint_every: !!float 1e5\r\nbatch_size: 1_000_000\r\nn_epochs: '2'\r\n"
+    text = "learning_rate: 1e-3\r\ncheckpoint_every: !!float 1e5\r\n"
+    text += "batch_size: 1_000_000\r\nn_epochs: '2'\r\n"
     config = resolved(text.encode(encoding))
     assert (config.learning_rate, config.checkpoint_every) == (0.001, 100_000)
     assert (config.batch_size, config.n_epochs) == (1_000_000, 2)
 
 
 def test_flags_override_the_file_which_overrides_the_preset(resolved):
-    zoo = b"base: &base {gamma: 0.5, n_epochs: 3}\nCartPole-v1: {<<: *base, policy: MlpPolicy, normalize: true}"
+    zoo = b"base: &base {gamma: 0.5, n_epochs: 3}\n"
+    zoo += b"CartPole-v1: {<<: *base, policy: MlpPolicy, normalize: true}"
     flags = [
         "--n_epochs",
         "4",

@@ -133,7 +133,7 @@ def test_the_order_of_dict_keys_is_saved_with_the_model(tmp_path):
 @pytest.mark.parametrize("driver", ["serial", "workers", "NextStep", "SameStep", "wrapped"])
 @pytest.mark.parametrize("space", [spaces.Discrete(5, start=2), spaces.MultiDiscrete([4, 3])])
 def test_masks_are_found_and_honoured(space, driver, by_method):
-    env = make = lambda: Masked(Sampled(POINT, space), by_method)  # noqa: E731
+    env = make = lambda: Masked(Sampled(POINT, space), by_method)
     if driver == "wrapped":
         env = gym.vector.VectorWrapper(SyncVectorEnv([make] * 2))
     elif driver.endswith("Step"):

@@ -67,7 +67,7 @@ def check(ranks, env, use_torch, **settings):
     assert agent.steps == 640
     normalizer, seen = (
         agent._model.observation_normalizer,
-        np.concatenate(sum(ranks.gather(raw), [])),
+        np.concatenate(np.concatenate(ranks.gather(raw))),
     )
     np.testing.assert_allclose(normalizer.mean, seen.mean(0, dtype=float), rtol=1e-5)
     np.testing.assert_allclose(

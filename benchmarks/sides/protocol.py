@@ -1,4 +1,4 @@
-"""What every side of the training benchmark is given, and what it reports. Standard library only."""
+"""What every side of the training benchmark is given and reports. Standard library only."""
 
 import json
 import re

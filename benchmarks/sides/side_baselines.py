@@ -15,7 +15,10 @@ arguments = {
     for name, value in values.items()
 }
 envs = make_vec_env("CartPole-v1", arguments.pop("n_envs"), seed=0)
-model, watch = library.PPO("MlpPolicy", envs, seed=0, device="cpu", **arguments), protocol.Stopwatch()
+model, watch = (
+    library.PPO("MlpPolicy", envs, seed=0, device="cpu", **arguments),
+    protocol.Stopwatch(),
+)
 model.train = watch.timing(model.train)
 model.learn(steps)
 figures = watch.figures(values)

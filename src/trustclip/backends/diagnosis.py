@@ -48,10 +48,11 @@ def raise_for_bad_rows(op: RowOp, operands: Sequence[Tensor], kept: Tensor = Non
                 chosen = chosen - np.logaddexp.reduce(taken, axis=1, keepdims=True)
             taken = chosen
         size = np.where(considered, _term_sizes(op, taken, arrays), 0.0)
+    suspects = " and ".join(names[1 + has_columns :]) or names[0]
     kind = operands[0].dtype if is_torch(operands[0]) else arrays[0].dtype
     raise ValueError(
         f"{names[0]}, row {np.nan_to_num(size).max(axis=1).argmax()}: the loss or its gradient "
-        f"overflows {str(kind).removeprefix('torch.')}; check {' and '.join(names[1 + has_columns :]) or names[0]}"
+        f"overflows {str(kind).removeprefix('torch.')}; check {suspects}"
     )
 
 

@@ -37,4 +37,5 @@ def aligned_zeros(size: int, dtype: Any) -> Array:
     n_bytes = size * np.dtype(dtype).itemsize
     raw = np.zeros(n_bytes + 64, np.uint8)
     start = -raw.ctypes.data % 64
-    return raw[start : start + n_bytes].view(dtype)
+    array: Array = raw[start : start + n_bytes].view(dtype)
+    return array

@@ -47,7 +47,8 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> int:
         seed=options.seed,
         max_episode_steps=options.max_episode_steps,
     )
-    text = f"mean return {result.mean_return:.2f} +/- {result.std_return:.2f} over {result.episodes} episodes"
+    score = f"{result.mean_return:.2f} +/- {result.std_return:.2f}"
+    text = f"mean return {score} over {result.episodes} episodes"
     print(json.dumps(dataclasses.asdict(result)) if options.json else text)
     return 0
 

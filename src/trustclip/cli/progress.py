@@ -53,7 +53,8 @@ class Progress(contextlib.ExitStack):
         if tenth > self._shown_tenth or now > self._shown_at + (0.1 if self._bar else 10):
             self._shown_at, self._shown_tenth = now, tenth
             figures = (
-                f"{metrics.steps_per_second:,.0f} steps/s  return {_number(metrics.mean_return, '.1f')}  "
+                f"{metrics.steps_per_second:,.0f} steps/s  "
+                f"return {_number(metrics.mean_return, '.1f')}  "
                 f"KL {metrics.approx_kl:.4f}  clip {metrics.clip_fraction:.2f}  "
                 f"EV {_number(metrics.explained_variance, '.2f')}"
             )

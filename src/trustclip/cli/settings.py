@@ -32,13 +32,15 @@ def add_setting_flags(parser: Parser) -> None:
             }
         elif field.annotation in (bool, bool | None):
             options |= {"nargs": "?", "const": "true", "metavar": "BOOL"}
-            negation = options | {
-                "action": "store_const",
-                "const": "false",
-                "help": argparse.SUPPRESS,
-            }
-            del negation["nargs"]
-            group.add_argument("--no-" + flags[0][2:], **negation)
+            negation = "--no-" + name.replace("_", "-")
+            group.add_argument(
+                negation,
+                dest=name,
+                action="store_const",
+                const="false",
+                default=argparse.SUPPRESS,
+                help=argparse.SUPPRESS,
+            )
         group.add_argument(
             *flags, help=f"{field.description} (default: {field.default})", **options
         )
@@ -93,7 +95,7 @@ def resolve(options: argparse.Namespace) -> tuple[RunConfig, bool]:
         values["env_kwargs"] = {key: value for each in kwargs for key, value in each.items()}
     config = RunConfig.checked(values | {"env": options.env})
     if not options.allow_import:
-        only_file = {
+        only_file: dict[str, Any] = {
             name: values[name]
             for name in ("policy", "env_wrapper")
             if name in from_file.keys() - typed

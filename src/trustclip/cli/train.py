@@ -153,7 +153,8 @@ def _train_many(folder: Path, config: RunConfig, options: argparse.Namespace) ->
     if scores:
         mean, low, high = interquartile_mean(sorted(scores))
         print(
-            f"interquartile mean of {len(scores)} seeds: {mean:.2f} (95% bootstrap interval {low:.2f} to {high:.2f})"
+            f"interquartile mean of {len(scores)} seeds: {mean:.2f} "
+            f"(95% bootstrap interval {low:.2f} to {high:.2f})"
         )
     if status:
         print(f"some seeds are unfinished; {_resume_hint(folder, config)}")

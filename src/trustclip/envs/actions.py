@@ -64,7 +64,8 @@ class ActionCodec:
             raise UsageError(
                 f"the action mask has {flat.size} entries, but {self.space} needs {self.mask_size}"
             )
-        return flat != 0
+        legal: Array = flat != 0
+        return legal
 
     def _entries(self, mask: Any, path: tuple[Any, ...]) -> list[Any]:
         if isinstance(mask, Mapping):

@@ -124,7 +124,7 @@ class EnvBatch:
         }
 
     def load_state(self, state: dict[str, Any], seed: int) -> bool:
-        """Carry on from `state`. If the envs cannot, their episodes restart and this gives False."""
+        """Carry on from `state`. If the envs cannot, episodes restart and this gives False."""
         self._counts[:], self._recent[:] = state["counts"], state["recent"]
         self._calls = self.steps // self.n_envs
         self.driver.reset(seed)

@@ -141,7 +141,7 @@ class VectorDriver(Driver):
         if not ended.any():
             return
         if self._same_step:
-            for index in np.flatnonzero(ended):
+            for index in np.flatnonzero(ended).tolist():
                 self.encoder.write(info["final_obs"][index], self.final_observations[index])
             return
         self.final_observations[ended] = self.observations[ended]
@@ -166,7 +166,7 @@ class VectorDriver(Driver):
         if not only_those:
             self.masks[:] = True
         asked = self._ask_masks() if self._ask_masks else None
-        for index in np.flatnonzero(acting):
+        for index in np.flatnonzero(acting).tolist():
             if asked is None and not (_MASK in info and info.get("_" + _MASK, acting)[index]):
                 raise UsageError(_MASK_COMES_AND_GOES)
             self.masks[index] = self.codec.flat_mask(

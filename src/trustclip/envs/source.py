@@ -98,11 +98,11 @@ class EnvSource:
         """A driver of `n_envs` envs, or of as many as a ready vector env has."""
         *found, fixed_size = self.probe()
         for role, space, expected in zip(
-            ("observation", "action"), found, (encoder, codec), strict=True
+            ("observation", "action"), found, (encoder.space, codec.space), strict=True
         ):
-            if not same_layout(space, expected.space):
+            if not same_layout(space, expected):
                 raise UsageError(
-                    f"the env's {role} space is {space}, but the agent's is {expected.space}"
+                    f"the env's {role} space is {space}, but the agent's is {expected}"
                 )
         first, self._probe = self._probe, None
         if isinstance(first, VectorEnv):

@@ -23,7 +23,7 @@ class _InWorker(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, make_env: Callable[[], Any], parent: int) -> None:
         if os.getpid() != parent:
-            # A terminal or scheduler signals the whole group. Workers must outlive the parent's save.
+            # A terminal or scheduler signals the whole group. Workers must outlive the save.
             for number in signal.SIGINT, signal.SIGTERM:
                 signal.signal(number, signal.SIG_IGN)
         super().__init__(make_env())

@@ -15,7 +15,7 @@ from trustclip.training.model import Model
 
 
 def to_onnx(agent: PPO) -> onnx.ModelProto:
-    """Inputs: each leaf of the observation, then a mask if training had one. Outputs: the action's."""
+    """Takes each leaf of the observation, then a mask if training had one. Gives the action."""
     model, graph = agent._model, Graph()
     inputs = _normalised(graph, model, _encoded(graph, model))
     if isinstance(model.policy, MlpPolicy):

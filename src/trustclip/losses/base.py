@@ -29,7 +29,9 @@ def run_checked(
     if op not in ELEMENTWISE_OPS and (first.ndim if is_array else _rank(first)) == 3:
         raise ValueError(f"{OPERANDS[op][0]} must have shape (N, K), not {tuple(np.shape(first))}")
     if is_array or not is_torch(first):
-        result = (backend or get_backend("cpu")).rl_rows(op, *operands, options=options, spare=spare)
+        result = (backend or get_backend("cpu")).rl_rows(
+            op, *operands, options=options, spare=spare
+        )
     else:
         # Tensors made in inference mode keep no version counter, and `backward` reads it.
         with sys.modules["torch"].inference_mode(False):

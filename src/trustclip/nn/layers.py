@@ -47,7 +47,7 @@ class MLP(Module):
         rng, layers = np.random.default_rng(rng), self.layers()
         for index, (weight, _) in enumerate(layers, start=1):
             gain = output_gain if index == len(layers) else math.sqrt(2)
-            weight[...] = gain * _orthogonal(*weight.shape, rng)
+            weight[...] = gain * _orthogonal(len(weight), weight.shape[1], rng)
 
     def move_to(self, parameters: Array, gradients: Array) -> None:
         if self.parameters.size:

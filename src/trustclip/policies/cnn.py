@@ -22,8 +22,10 @@ class ImageFeatures(nn.Module):
         example = self._channels_first(torch.zeros(1, *shape))
         large = min(example.shape[2:]) >= 36
         self.layers, channels = nn.Sequential(), example.shape[1]
-        for width, *window in _LARGE if large else _SMALL:
-            self.layers.extend([orthogonal(nn.Conv2d(channels, width, *window)), nn.ReLU()])
+        for width, kernel, stride, padding in _LARGE if large else _SMALL:
+            self.layers.extend(
+                [orthogonal(nn.Conv2d(channels, width, kernel, stride, padding)), nn.ReLU()]
+            )
             channels = width
         dense = nn.Linear(self.layers(example).numel(), 512 if large else 128)
         self.layers.extend([nn.Flatten(), orthogonal(dense), nn.ReLU()])

@@ -38,7 +38,7 @@ def _png(figure: Figure) -> str:
 
 
 def spread_over_seeds(group: Group, metric: str) -> tuple[Array, Array]:
-    """Steps, and rows of the lowest, median and highest seed there. Long runs are averaged in bins."""
+    """Steps, and rows of the lowest, median and highest seed. Long runs are averaged in bins."""
     longest = max((run.metrics["steps"] for run in group.runs), key=lambda steps: steps[-1])
     grid = longest[np.unique(np.linspace(0, len(longest) - 1, _POINTS).round().astype(int))]
     curves = []

@@ -25,13 +25,15 @@ def findings(run: LoggedRun, parts: list[ActionPart]) -> dict[str, str]:
     first_entropy, found = run.metrics["entropy"][0], {}
     if kl > _HIGH_KL:
         found["approx_kl"] = (
-            f"The policy moves far in each update (KL {kl:.2g}): lower learning_rate or set target_kl."
+            f"The policy moves far in each update (KL {kl:.2g}): "
+            "lower learning_rate or set target_kl."
         )
     if clipped > _HIGH_CLIP_FRACTION:
         found["clip_fraction"] = (
-            f"Most rows are clipped ({clipped:.0%}), so they teach little: lower learning_rate or n_epochs."
+            f"Most rows are clipped ({clipped:.0%}), so they teach little: "
+            "lower learning_rate or n_epochs."
         )
-    # A Gaussian's entropy has no floor: there, collapse is a deviation that has shrunk to that share.
+    # A Gaussian's entropy has no floor: there, it is the deviation that shrinks to that share.
     n_reals = sum(size for kind, size in parts if kind == "reals")
     collapsed = (
         first_entropy + n_reals * math.log(_COLLAPSED_SHARE)
@@ -40,12 +42,12 @@ def findings(run: LoggedRun, parts: list[ActionPart]) -> dict[str, str]:
     )
     if entropy < collapsed:
         found["entropy"] = (
-            f"Entropy has collapsed, from {first_entropy:.2g} to {entropy:.2g}, and the policy no longer "
-            "explores: unless the task is solved, raise ent_coef."
+            f"Entropy has collapsed, from {first_entropy:.2g} to {entropy:.2g}, and the policy "
+            "no longer explores: unless the task is solved, raise ent_coef."
         )
     if explained < _LOW_EXPLAINED_VARIANCE:
         found["explained_variance"] = (
-            f"The critic explains almost nothing of the returns ({explained:.2g}): unless they hardly "
-            "vary any more, try normalize."
+            f"The critic explains almost nothing of the returns ({explained:.2g}): unless "
+            "they hardly vary any more, try normalize."
         )
     return found

@@ -1,6 +1,5 @@
 """`PPO`, the public face of training."""
 
-import importlib
 import operator
 import secrets
 from collections.abc import Callable, Sequence
@@ -174,13 +173,12 @@ class PPO:
         rule: Rule | None = None,
         feature_names: Sequence[str] | None = None,
     ) -> "Explanation":
-        """Each input feature's share of the chosen action, or of the value. See `docs/explaining.md`."""
-        # `explain` builds on `training`. This method is only a shortcut to it, resolved when called.
-        decision = importlib.import_module("trustclip.explain.decision")
+        """Each feature's share of the chosen action or of the value: see `docs/explaining.md`."""
+        # The one import that points up: this method is a shortcut to the `explain` package.
+        from trustclip.explain.decision import Explainer
+
         inputs, masks = self._model.inputs(observation), self._model.masks(action_mask)
-        explainer = decision.Explainer(self._model, target, part, rule, feature_names)
-        explanation: Explanation = explainer(inputs, masks)
-        return explanation
+        return Explainer(self._model, target, part, rule, feature_names)(inputs, masks)
 
     def _state(self) -> dict[str, Any]:
         model = self._model

@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 
 
 class RolloutBuffer:
-    """`add` n_steps times, `finish`, read `minibatches`, and `clear`. Everything added is copied."""
+    """`add` n_steps times, `finish`, read `minibatches`, and `clear`. What is added is copied."""
 
     def __init__(
         self,

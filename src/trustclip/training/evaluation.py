@@ -42,7 +42,7 @@ def evaluate(
                 break
         n_cut += int(playing.sum())
     if n_cut:
-        message = f"evaluation cut {n_cut} of {episodes} episodes that had not ended after {step_limit:,} steps"
+        message = f"evaluation cut {n_cut} of {episodes} episodes at {step_limit:,} steps"
         warnings.warn(message, stacklevel=3)
     returns, lengths = returns.ravel()[:episodes], lengths.ravel()[:episodes]
     return Evaluation(

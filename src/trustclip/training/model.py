@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -142,7 +143,7 @@ def _policy_kind(space: Space, config: PPOConfig, module: Any) -> str:
 
 
 def _n_weights(sizes: list[int]) -> int:
-    return sum(map(math.prod, zip(sizes, sizes[1:], strict=False)))
+    return sum(map(math.prod, pairwise(sizes)))
 
 
 def refuse_if_too_large(n_bytes: int, what: str, settings: str) -> None:

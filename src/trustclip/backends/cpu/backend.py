@@ -75,7 +75,7 @@ def _gradient_for(values: Array, spare: Tensor) -> Array:
     fits = type(spare) is np.ndarray and spare.shape == values.shape and spare.dtype is values.dtype
     if fits and spare.flags.c_contiguous:
         spare.setflags(True)
-        return spare
+        return spare  # type: ignore[no-any-return]
     return np.empty(values.shape, values.dtype)
 
 

@@ -1,14 +1,15 @@
 """Forward and backward passes of a multilayer perceptron, on a register-blocked matrix product.
 
-`parameters` holds, layer by layer, an (inputs, outputs) weight matrix and then a bias. `sizes` lists
-the widths from input to output. `hidden` holds each hidden layer's (rows, width) activations.
+`parameters` holds, layer by layer, an (inputs, outputs) weight matrix and then a bias. `sizes`
+lists the widths from input to output. `hidden` holds each hidden layer's (rows, width) outputs.
 A row's output does not depend on the rows that share its batch.
 """
 
+from itertools import pairwise
 from typing import Any
 
 from trustclip.backends.cpu.jit import inlined, kernel, outlined
-from trustclip.backends.cpu.memory import address, load, load_like, store, zeros
+from trustclip.backends.cpu.memory import TILE, address, load, load_like, store, zeros
 from trustclip.backends.cpu.simd import HAS_AVX512, LANES, where
 from trustclip.backends.cpu.softmax import to_columns
 from trustclip.backends.cpu.vector_math import tanh
@@ -20,6 +21,7 @@ _PANEL = LANES * (4 if HAS_AVX512 else 2)
 _PAIR = 2 * LANES
 # This many rows pass through all the layers at a time, so that they stay in the cache.
 BLOCK_ROWS = 96
+_SPARE_ROWS = TILE - 1  # `to_columns` writes whole tiles
 
 
 @inlined
@@ -130,7 +132,7 @@ def mlp_backward(
             for row in range(0, n_in, LANES):
                 source = address(parameters) + (weight + row * n_out)
                 to_columns(source, n_out, n_in - row, n_out, transposed + row, padded)
-            transposed = transposed + padded * (n_out + 3)
+            transposed = transposed + padded * (n_out + _SPARE_ROWS)
         if layer > 0:
             widest, stored = max(widest, n_in), stored + n_rows * n_in
         weight += (n_in + 1) * n_out
@@ -160,7 +162,7 @@ def mlp_backward(
                 break
 
             padded = -(-n_in // LANES) * LANES
-            flipped, size = flipped + -padded * (n_out + 3), rows * n_in
+            flipped, size = flipped + -padded * (n_out + _SPARE_ROWS), rows * n_in
             target = transposed + layer % 2 * BLOCK_ROWS * widest
             target = target if layer else address(grad_inputs) + row * n_in
             _product(
@@ -179,7 +181,5 @@ def mlp_backward(
 
 def workspace_size(sizes: tuple[int, ...]) -> int:
     """Room for `mlp_backward`: every transposed weight, padded, and two blocks of gradients."""
-    layers = zip(sizes[:-1], sizes[1:], strict=True)
-    return sum((n_in + LANES) * (n_out + 3) for n_in, n_out in layers) + 2 * BLOCK_ROWS * max(
-        sizes[1:]
-    )
+    weights = sum((n_in + LANES) * (n_out + _SPARE_ROWS) for n_in, n_out in pairwise(sizes))
+    return weights + 2 * BLOCK_ROWS * max(sizes[1:])

@@ -189,7 +189,7 @@ def _row_starts(builder: Any, first: Any, stride: Any, n_rows: Any) -> list[Any]
 
 @intrinsic
 def load_columns(_: Any, pointer: Any, stride: Any, rows: Any, count: Any) -> Any:
-    """The first `count` of TILE columns of up to LANES rows: one vector a column, one lane a row."""
+    """The first `count` of TILE columns of up to LANES rows: a vector a column, a lane a row."""
     result = types.UniTuple(Vector(pointer.computes_in), TILE)
 
     @emits(result, pointer, types.intp, types.intp, types.intp)

@@ -1,4 +1,4 @@
-"""The CUDA backend: settles types, allocates results and launches kernels. It never synchronises."""
+"""The CUDA backend: settles types, allocates results and launches kernels. It never waits."""
 
 import struct
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class CudaBackend(DeviceBackend):
             table = values.new_empty((TABLE_FIELDS, n_rows), dtype=torch.float64)
         elif table is not None:
             table = table.to(values.device, torch.float64).contiguous()
-        # Kernels write per-row values and torch takes the means: no atomics, so runs repeat exactly.
+        # Kernels write per-row values and torch takes the means: no atomics, so runs repeat.
         n_stats = 1 if op in (RowOp.DqnGrad, RowOp.MseGrad) else 4
         stats = values.new_zeros((n_stats, n_rows), dtype=torch.float64)
         with torch.cuda.device_of(values):

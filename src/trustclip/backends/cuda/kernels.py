@@ -43,7 +43,7 @@ def _unless_overflowing(term, gradient, largest_term, largest_gradient):
 
 @triton.jit
 def _clip_rule(log_prob, old, advantage, low, high, dual, slack, COMPUTE: tl.constexpr):
-    """PPO's clip. Gives each row's term, its derivative by `log_prob`, its KL and if it is outside."""
+    """PPO's clip. Gives a row's term, its derivative by `log_prob`, its KL, and if it is out."""
     low, high, dual, slack = _double(low), _double(high), _double(dual), _double(slack)
     log_ratio = tl.where(log_prob.to(COMPUTE).to(tl.float64) == old, 0.0, log_prob - old)
     ratio = tl.exp(log_ratio)

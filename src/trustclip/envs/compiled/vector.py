@@ -64,7 +64,7 @@ class CompiledEnv:
         """Make the id known to `gymnasium.make`, `gymnasium.make_vec` and the trainer."""
         gym.register(
             env_id,
-            entry_point=lambda render_mode=None: SingleCompiledEnv(self, render_mode),
+            entry_point=lambda **options: SingleCompiledEnv(self, **options),
             vector_entry_point=VectorEntryPoint(self),
             max_episode_steps=self.max_episode_steps,
         )
