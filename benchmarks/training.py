@@ -2,7 +2,7 @@
 
 python benchmarks/training.py [--workloads A B C Z] [--peers SB3 SBX rejax] [--write]
 
-Peers are installed on first use, each in its own virtual environment under benchmarks/.peers.
+Each side is installed on first use, in a virtual environment of its own under benchmarks/.peers.
 """
 
 import argparse
@@ -39,14 +39,22 @@ print(2 * 1024**3 / min(timeit.repeat(lambda: a @ a, number=1, repeat=30)))
 """
 
 
-def peer_command(name):
-    requirements, script, *arguments = PEERS[name]
+def python_with(name, requirements):
     folder = ROOT / "benchmarks" / ".peers" / name.lower()
     if not (folder / "installed").exists():
-        venv.create(folder, with_pip=True)
+        venv.create(folder, symlinks=True, with_pip=True)
         subprocess.run([folder / "bin" / "pip", "install", "--quiet", *requirements], check=True)
         (folder / "installed").touch()
-    return folder / "bin" / "python", SIDES / script, arguments
+    return folder / "bin" / "python"
+
+
+def peer_command(name):
+    requirements, script, *arguments = PEERS[name]
+    return python_with(name, requirements), SIDES / script, arguments
+
+
+def our_python():
+    return python_with(OURS, ["--editable", ROOT])
 
 
 def timed(command, **environment):
@@ -60,7 +68,7 @@ def whole_command(env, cold):
     with tempfile.TemporaryDirectory() as folder:
         cache = {"NUMBA_CACHE_DIR": f"{folder}/cache"} if cold else {}
         _, seconds, output = timed(
-            [sys.executable, "-m", "trustclip", "train", env, "--out", folder], **cache
+            [our_python(), "-m", "trustclip", "train", env, "--out", folder], **cache
         )
     assert float(output.split("mean return")[-1].split()[0]) >= 475, output
     return seconds
@@ -71,7 +79,7 @@ def measure(workloads, peers, rounds):
     envs = {OURS: "CartPole-v1", COMPILED: "trustclip/CartPole-v1"}
     sides = {name: peer_command(name) for name in peers}
     sides |= {
-        name: (sys.executable, SIDES / "side_trustclip.py", [env]) for name, env in envs.items()
+        name: (our_python(), SIDES / "side_trustclip.py", [env]) for name, env in envs.items()
     }
     for env in envs.values():
         whole_command(env, cold=False)  # fills the cache

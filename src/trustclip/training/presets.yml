@@ -1,4 +1,5 @@
-# Keys are env ids or patterns. Most values are RL Baselines3 Zoo's; Hopper's are CleanRL's.
+# Keys are env ids or patterns. Values start from RL Baselines3 Zoo's, or for Hopper CleanRL's.
+# Acrobot, MountainCar, Pendulum and Taxi were then tuned, on seeds that the benchmark does not use.
 CartPole-v1:
   n_timesteps: 100_000
   n_envs: 8
@@ -14,8 +15,8 @@ CartPole-v1:
 Acrobot-v1:
   n_timesteps: 200_000
   n_envs: 16
-  n_steps: 256
-  n_epochs: 4
+  n_steps: 128
+  learning_rate: lin_0.001
   gae_lambda: 0.94
   normalize: true
   feature_names: [cos shoulder, sin shoulder, cos elbow, sin elbow, shoulder speed, elbow speed]
@@ -23,8 +24,10 @@ Acrobot-v1:
 MountainCar-v0:
   n_timesteps: 1_000_000
   n_envs: 16
-  n_steps: 16
+  n_steps: 64
   n_epochs: 4
+  learning_rate: lin_0.001
+  ent_coef: 0.01
   gae_lambda: 0.98
   normalize: true
   feature_names: [position, velocity]
@@ -32,9 +35,10 @@ MountainCar-v0:
 Pendulum-v1:
   n_timesteps: 200_000
   n_envs: 4
-  n_steps: 1024
-  gamma: 0.9
-  learning_rate: 0.001
+  n_steps: 512
+  gamma: 0.95
+  learning_rate: lin_0.002
+  norm_reward: true
   feature_names: [cos angle, sin angle, angular velocity]
 
 LunarLander-v3:
@@ -55,6 +59,7 @@ Taxi-v4:
   n_epochs: 4
   learning_rate: 0.001
   ent_coef: 0.01
+  norm_reward: true
 
 MiniGrid-DoorKey-5x5-v0:
   n_timesteps: 100_000
