@@ -16,7 +16,9 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 def snippets(page):
     """Set-up commands are in `shell` blocks: CI itself and the packaging test run those."""
-    return re.findall(r"^```(python|sh|yaml)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        r"^```(python|sh|yaml)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
@@ -45,4 +47,6 @@ def test_links_lead_somewhere(page):
 def test_every_setting_is_documented_as_its_flag_is():
     text = (ROOT / "docs" / "training.md").read_text()
     documented = dict(re.findall(r"^\| `(\w+)` \| .* \| (.*) \|$", text, re.MULTILINE))
-    assert documented == {name: field.description for name, field in RunConfig.model_fields.items() if name != "env"}
+    assert documented == {
+        name: field.description for name, field in RunConfig.model_fields.items() if name != "env"
+    }

@@ -1,5 +1,6 @@
 """Modules and Adam against float64 torch."""
 
+import copy
 import sys
 from itertools import pairwise
 
@@ -52,6 +53,15 @@ def test_networks_match_autograd(sizes, n_rows, activation, dtype):
         assert relative_error(module.forward(x), expected) <= TOLERANCE[dtype]
         assert relative_error(module.backward(grad), leaf.grad) <= TOLERANCE[dtype]
         assert relative_error(module.gradients, flat_gradients(twin)) <= TOLERANCE[dtype]
+
+
+def test_a_copy_still_reads_its_flat_buffer():
+    network = nn.Sequential(nn.Sequential(nn.Linear(3, 4), nn.Tanh()), nn.Linear(4, 2))
+    target, x = copy.deepcopy(network), np.ones((1, 3))
+    np.testing.assert_array_equal(target.forward(x), network.forward(x))
+    target.parameters[:] = 0
+    assert not target.forward(x).any()
+    assert network.forward(x).any()
 
 
 def test_a_row_does_not_depend_on_its_batch():

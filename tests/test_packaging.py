@@ -22,4 +22,6 @@ def test_the_wheel_trains_and_evaluates_without_torch(tmp_path):
     assert "No module named 'torch'" in run(python, "-c", "import torch").stderr
     assert output_of(command, "--version").strip() == f"trustclip {tc.__version__}"
     assert "compiling" in output_of(command, "train", "CartPole-v1", "--out", "run", cwd=tmp_path)
-    assert json.loads(output_of(command, "eval", "run", "--json", cwd=tmp_path))["mean_return"] >= 475
+    assert (
+        json.loads(output_of(command, "eval", "run", "--json", cwd=tmp_path))["mean_return"] >= 475
+    )

@@ -84,9 +84,8 @@ class Explainer:
         )
         output = float((values if self._of_value else outputs[0]) @ contrast)
         if isinstance(policy, MlpPolicy):
-            by_input = self._propagate(
-                policy.critic if self._of_value else policy.actor, contrast, output
-            )
+            network = policy.critic if self._of_value else policy.actor
+            by_input = self._propagate(network, inputs, contrast, output)
         else:
             by_input = self._integrate(policy, inputs, contrast)
         relevance = np.bincount(self._feature_of_input, by_input.ravel())
@@ -112,7 +111,8 @@ class Explainer:
             contrast[columns[chosen]] = 1.0
         return contrast
 
-    def _propagate(self, network: MLP, contrast: Array, output: float) -> Array:
+    def _propagate(self, network: MLP, inputs: Array, contrast: Array, output: float) -> Array:
+        network.forward(inputs)
         # The contrast is folded into the last layer, so that every rule ignores a shared shift.
         *layers, (weight, bias) = network.layers()
         layers.append((weight @ contrast[:, None], bias @ contrast[:, None]))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trustclip.backends.cpu import dense
+from trustclip.backends.cpu.partner import BoundKernel
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.nn.module import Module
 from trustclip.nn.relevance import Rule
@@ -90,6 +91,18 @@ class MLP(Module):
             self._workspace,
         )
         return grad_input
+
+    def bound_passes(
+        self, inputs: Array, outputs: Array, grad_outputs: Array
+    ) -> tuple[BoundKernel, BoundKernel]:
+        """The forward and the backward kernel, bound to these arrays, for another thread to call."""
+        hidden = aligned_zeros(len(inputs) * self._hidden_width, inputs.dtype)
+        shared = (self.parameters, self._sizes, self._activation, inputs, hidden)
+        results = (self.gradients, np.empty((0, 0), inputs.dtype), self._workspace)
+        return (dense.mlp_forward, (*shared, outputs)), (
+            dense.mlp_backward,
+            (*shared, grad_outputs, *results),
+        )
 
     def layer_inputs(self) -> list[Array]:
         """What each linear layer was given in the last `forward`."""

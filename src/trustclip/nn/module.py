@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -21,28 +23,25 @@ class Parameterised:
         self.parameters, self.gradients = parameters, gradients
 
 
-def move_parts(
-    parts: Sequence[Parameterised], parameters: Array, gradients: Array, alignment: int = 1
-) -> None:
-    """Lay the parts end to end in these buffers, each starting at a multiple of `alignment`."""
-    start = 0
-    for part in parts:
-        span = slice(start, start + part.parameters.size)
-        part.move_to(parameters[span], gradients[span])
-        start += _padded_size(part, alignment)
+class Composite(Parameterised):
+    """Its parts' parameters lie end to end in its own, each starting at a multiple of `alignment`."""
 
+    def __init__(self, parts: Sequence[Parameterised], alignment: int = 1) -> None:
+        sizes = [-(-part.parameters.size // alignment) * alignment for part in parts]
+        self._starts = list(zip(parts, accumulate(sizes, initial=0), strict=False))
+        dtype = np.result_type(np.float32, *(part.parameters for part in parts))
+        self.move_to(aligned_zeros(sum(sizes), dtype), aligned_zeros(sum(sizes), dtype))
 
-def share_buffers(parts: Sequence[Parameterised], alignment: int = 1) -> tuple[Array, Array]:
-    """Move the parts into a new parameter buffer and a new gradient buffer."""
-    size = sum(_padded_size(part, alignment) for part in parts)
-    dtype = np.result_type(np.float32, *(part.parameters for part in parts))
-    parameters, gradients = aligned_zeros(size, dtype), aligned_zeros(size, dtype)
-    move_parts(parts, parameters, gradients, alignment)
-    return parameters, gradients
+    def move_to(self, parameters: Array, gradients: Array) -> None:
+        for part, start in self._starts:
+            span = slice(start, start + part.parameters.size)
+            part.move_to(parameters[span], gradients[span])
+        self.parameters, self.gradients = parameters, gradients
 
-
-def _padded_size(part: Parameterised, alignment: int) -> int:
-    return -(-part.parameters.size // alignment) * alignment
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Copying or pickling separates views from their buffer, so join them again."""
+        vars(self).update(state)
+        self.move_to(self.parameters, self.gradients)
 
 
 class Module(Parameterised, ABC):
@@ -61,18 +60,14 @@ class Module(Parameterised, ABC):
         """Share the output's relevance among the inputs (Bach et al. 2015)."""
 
 
-class Sequential(Module):
+class Sequential(Composite, Module):
     """Modules in a row. Their parameters move into this module's flat buffer."""
 
     def __init__(self, *layers: Module) -> None:
         if len(set(map(id, layers))) < len(layers):
             raise ValueError("a layer remembers one forward pass, so it can appear only once")
         self.layers = layers
-        self.parameters, self.gradients = share_buffers(layers)
-
-    def move_to(self, parameters: Array, gradients: Array) -> None:
-        move_parts(self.layers, parameters, gradients)
-        self.parameters, self.gradients = parameters, gradients
+        super().__init__(layers)
 
     def forward(self, x: Array) -> Array:
         for layer in self.layers:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import numpy as np
 
@@ -249,6 +249,10 @@ class PPO:
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise UsageError(f"{path} is damaged: {error!r}") from error
         return agent
+
+    def __reduce__(self) -> NoReturn:
+        # Its envs and buffers are views on each other, which a copy would silently separate.
+        raise TypeError("an agent cannot be pickled or copied: use save() and PPO.load()")
 
     def close(self) -> None:
         """Close the envs that the agent made. It can still predict, be saved, or train again."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numba
@@ -11,7 +11,7 @@ from numba.core import types
 
 from trustclip.backends.base import DeviceBackend
 from trustclip.backends.cpu import rows
-from trustclip.backends.cpu.threads import run_together, thread_count
+from trustclip.backends.cpu.threads import share_work, thread_count
 from trustclip.backends.ops import (
     OPERANDS,
     TABLE_FIELDS,
@@ -119,8 +119,7 @@ def _softmax(
     if n_chunks == 1:
         run(*arguments)
         return table, means[0]
-    n_threads = max(1, min(thread_count(), n_chunks // _CHUNKS_PER_THREAD))
-    run_together([partial(run, *arguments)] * n_threads)
+    share_work(run, arguments, min(thread_count(), n_chunks // _CHUNKS_PER_THREAD))
     return table, means.sum(axis=0)
 
 

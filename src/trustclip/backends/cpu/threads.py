@@ -6,7 +6,7 @@ not safe across fork, and a library cannot know which its host does.
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -27,10 +27,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run_together(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-    """Every task's result. This thread runs the first, and any that no other has started."""
-    futures = [_pool().submit(task) for task in tasks[1:]]
-    results = [tasks[0]()]
-    for future, task in zip(futures, tasks[1:], strict=True):
-        results.append(task() if future.cancel() else future.result())
-    return results
+def in_background(task: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    return _pool().submit(task, *arguments)
+
+
+def share_work(task: Callable[..., None], arguments: Sequence[Any], n_threads: int) -> None:
+    """Run a kernel that takes its work by ticket, on this thread and up to `n_threads - 1` more."""
+    helpers = [in_background(task, *arguments) for _ in range(n_threads - 1)]
+    task(*arguments)
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()

@@ -1,19 +1,17 @@
-"""The loop over a batch of compiled envs, and their random numbers.
-
-The loop calls an env's functions through their addresses. Had it captured them, it could not be
-cached on disk, and each process would compile it again.
-"""
+"""The loop over a batch of compiled envs, and their random numbers."""
 
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.core import types
 
+from trustclip.backends.cpu.calls import call, caller
+from trustclip.backends.cpu.jit import kernel
 from trustclip.backends.tensors import Array
 
 STEP_RESULT = types.Tuple((types.float64, types.boolean))
+_call_step = caller(STEP_RESULT)
 
 
 @numba.njit(cache=True)
@@ -27,30 +25,7 @@ def uniform(rng: Array, low: float, high: float) -> float:
     return low + (high - low) * (np.float64(bits >> np.uint64(11)) * 2.0**-53)
 
 
-def _caller(result: Any) -> Any:
-    """An intrinsic that calls the Numba function at an address, and passes on its exceptions."""
-
-    def call(_: Any, address: Any, arguments: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            kinds, convention = list(arguments), context.call_conv
-            pointer = builder.inttoptr(
-                values[0], convention.get_function_type(result, kinds).as_pointer()
-            )
-            unpacked = cgutils.unpack_tuple(builder, values[1])
-            status, value = convention.call_function(builder, pointer, result, kinds, unpacked)
-            with cgutils.if_unlikely(builder, status.is_error):
-                convention.return_status_propagate(builder, status)
-            return value
-
-        return result(address, arguments), emit
-
-    return intrinsic(call)
-
-
-_call, _call_step = _caller(types.none), _caller(STEP_RESULT)
-
-
-@numba.njit(cache=True, _nrt=False)
+@kernel
 def advance_envs(
     addresses: Any,
     states: Array,
@@ -78,16 +53,16 @@ def advance_envs(
             elapsed[env] += 1
             flags[1, env] = elapsed[env] == time_limit
             if flags[0, env] or flags[1, env]:
-                _call(observe, (state, observations[1, env]))
+                call(observe, (state, observations[1, env]))
                 orders[env], restart = 1, same_step
         if restart:
             state[:] = 0.0
-            _call(reset, (state, streams[env]))
+            call(reset, (state, streams[env]))
             elapsed[env] = orders[env] = 0
-        _call(observe, (state, observations[0, env]))
+        call(observe, (state, observations[0, env]))
         if masks.shape[1]:
             masks[env] = True
-            _call(mask, (state, masks[env]))
+            call(mask, (state, masks[env]))
 
 
 @numba.njit(cache=True)

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numba.core import types
 
+from trustclip.backends.cpu.calls import address_of
 from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
 from trustclip.envs.compiled.kernel import STEP_RESULT, advance_envs, observe_state
@@ -82,12 +83,8 @@ class CompiledEnv:
         ]
         return [function and _compile(function, signature) for function, signature in signatures]
 
-    @property
-    def _addresses(self) -> tuple[int, ...]:
-        return tuple(
-            each.library.get_pointer_to_function(each.fndesc.llvm_func_name) if each else 0
-            for each in self._functions
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_functions"}
 
 
 def _compile(function: Any, signature: Any) -> Any:
@@ -133,11 +130,18 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         self.action_space = batch_space(env.action_space, num_envs)
         self.mask_size = ActionCodec(env.action_space).mask_size if env.mask else 0
         self.states = np.zeros((num_envs, env.state_size))
-        self.definition, self._addresses = env, env._addresses  # `env` keeps the machine code alive
+        self.definition = env
         self._time_limit = max_episode_steps or env.max_episode_steps or -1
         self._streams = np.random.SeedSequence().generate_state(num_envs, np.uint64)[:, None].copy()
         self._elapsed, self._orders = np.zeros(num_envs, np.int64), np.full(num_envs, _RESET)
         self._actions = _no_actions(env.action_space, num_envs)
+
+    @cached_property
+    def _addresses(self) -> tuple[int, ...]:
+        return tuple(address_of(each) if each else 0 for each in self.definition._functions)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_addresses"}
 
     def advance(self, actions: Array, results: Results, same_step: bool) -> None:
         self._actions[...] = actions
@@ -227,7 +231,12 @@ class SingleCompiledEnv(gym.Env[Array, Any]):
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.render_mode, self._render = render_mode, env.render
         self._vector = env.make_vec(1, max_episode_steps=-1, autoreset_mode=AutoresetMode.DISABLED)
-        self.save_state, self.load_state = self._vector.save_state, self._vector.load_state
+
+    def save_state(self) -> dict[str, Array]:
+        return self._vector.save_state()
+
+    def load_state(self, state: dict[str, Array]) -> None:
+        self._vector.load_state(state)
 
     def reset(
         self, *, seed: int | None = None, options: Any = None

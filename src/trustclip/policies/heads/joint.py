@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.nn.module import move_parts, share_buffers
+from trustclip.nn.module import Composite
 from trustclip.policies.heads.base import ActionHead
 
 
-class JointHead(ActionHead):
+class JointHead(Composite, ActionHead):
     """Log-probabilities add up, so the clip applies to the ratio of the whole action."""
 
     def __init__(self, heads: Sequence[ActionHead]) -> None:
@@ -17,11 +17,7 @@ class JointHead(ActionHead):
         self.n_outputs = sum(head.n_outputs for head in heads)
         self.action_size = sum(head.action_size for head in heads)
         self.mask_size = sum(head.mask_size for head in heads)
-        self.parameters, self.gradients = share_buffers(heads)
-
-    def move_to(self, parameters: Array, gradients: Array) -> None:
-        move_parts(self.heads, parameters, gradients)
-        self.parameters, self.gradients = parameters, gradients
+        super().__init__(heads)
 
     def _columns(self, array: Array, size: str) -> list[Array]:
         start = 0
