@@ -10,7 +10,8 @@ from trustclip.backends.ops import OPERANDS, TABLE_FIELDS, RowOp, RowOptions, Ro
 from trustclip.backends.tensors import Tensor, device_of, is_torch
 
 _DEFAULT_OPTIONS = RowOptions()
-_MSE, _CLIP, _FROM_TABLE = RowOp.MseGrad, RowOp.PpoClipGrad, RowOp.LogProbsGrad
+_PPO, _MSE = RowOp.PpoGrad, RowOp.MseGrad
+_CLIP, _FROM_TABLE = RowOp.PpoClipGrad, RowOp.LogProbsGrad
 
 
 class DeviceBackend(ABC):
@@ -32,6 +33,8 @@ class DeviceBackend(ABC):
         operands are (N,) or (N, 1). Results are of the first operand's kind and on its device.
         `spare` is an earlier gradient that the backend may overwrite instead of allocating.
         """
+        if op is _PPO and (result := self._shortcut(operands, options)):
+            return result
         names = OPERANDS[op]
         if len(operands) != len(names):
             raise TypeError(f"{op.name} takes {', '.join(names)}")
@@ -46,6 +49,10 @@ class DeviceBackend(ABC):
             if op is _FROM_TABLE and getattr(table, "shape", None) != (TABLE_FIELDS, n_rows):
                 raise ValueError("LogProbsGrad needs the table that LogProbs gave for these rows")
         return self._run(op, operands, options, table, spare)
+
+    def _shortcut(self, operands: Sequence[Tensor], options: RowOptions) -> RowResult | None:
+        """`PpoGrad` on unchecked operands, if the backend can tell quickly that they are fine."""
+        return None
 
     @abstractmethod
     def _run(

@@ -33,15 +33,36 @@ _LARGEST = {
     _FLOAT16: 65504.0,
 }
 _NO_TABLE, _NO_TICKETS = np.empty((0, 0)), np.empty(0, _INT64)
-_DQN, _MSE, _CLIP = RowOp.DqnGrad, RowOp.MseGrad, RowOp.PpoClipGrad
+_PPO, _DQN, _MSE, _CLIP = RowOp.PpoGrad, RowOp.DqnGrad, RowOp.MseGrad, RowOp.PpoClipGrad
 
 # A chunk of this many logits is worth one ticket, and a thread is worth waking for several chunks.
 # A row's own arithmetic costs as much as `_ROW_COST` logits.
 _CHUNK_SIZE, _ROW_COST, _CHUNKS_PER_THREAD = 65_536, 24, 4
+_SMALL_SIZE = _CHUNK_SIZE // (_ROW_COST + 1)  # so many logits are one chunk, in any shape
 
 
 class CpuBackend(DeviceBackend):
     name = "cpu"
+
+    def _shortcut(self, operands: Sequence[Tensor], options: RowOptions) -> RowResult | None:
+        """A small float32 minibatch, for which the general checks cost more than the kernel."""
+        logits, actions, old, advantages = operands
+        if not (
+            type(logits) is type(actions) is type(old) is type(advantages) is np.ndarray
+            and logits.dtype is old.dtype is advantages.dtype is _FLOAT32
+            and actions.dtype is _INT64
+            and logits.ndim == 2
+            and 0 < logits.size < _SMALL_SIZE
+            and old.shape == advantages.shape == (len(logits),)
+            and actions.shape in (old.shape, (len(logits), 1))
+        ):
+            return None
+        gradient, means = np.empty(logits.shape, _FLOAT32), np.empty((1, 4))
+        _softmax_kernel(_FLOAT32, _FLOAT32)(
+            _PPO, np.ascontiguousarray(logits)[None], actions.ravel(), old.ravel(), advantages.ravel(),
+            gradient.ravel(), _NO_TABLE, means, _NO_TICKETS, options, _LARGEST[_FLOAT32],
+        )  # fmt: skip
+        return tuple.__new__(RowResult, (gradient, None, means[0]))
 
     def _run(
         self,
