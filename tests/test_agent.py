@@ -1,5 +1,6 @@
 """Learning, repeating, saving and resuming through the Python interface."""
 
+import copy
 import gc
 import json
 import tracemalloc
@@ -10,7 +11,7 @@ import pytest
 import safetensors.numpy
 from gymnasium import spaces
 from processes import TESTS, python
-from toy_envs import Counter, Sampled
+from toy_envs import Counter, Faulty, Sampled
 
 import trustclip as tc
 
@@ -110,6 +111,17 @@ def test_an_env_resumes_if_it_has_the_protocol_and_otherwise_says_so(tmp_path):
         tc.PPO.load(tmp_path / "Counter").learn(4)
     with pytest.raises(ValueError, match="the env's observation space is"):
         tc.PPO.load(tmp_path / "Counter", "CartPole-v1").learn(4)
+
+
+def test_an_agent_whose_env_failed_can_be_saved_and_says_that_episodes_restart(tmp_path):
+    agent = tc.PPO(lambda: Faulty("raise", when=6), tc.PPOConfig(n_steps=4))
+    with pytest.raises(KeyError):
+        agent.learn(100)
+    agent.save(tmp_path / "agent")
+    with pytest.warns(UserWarning, match="episodes restart"):
+        assert tc.PPO.load(tmp_path / "agent", Counter).learn().steps == 100
+    with pytest.raises(TypeError, match=r"use save\(\)"):
+        copy.deepcopy(agent)
 
 
 def test_normalisation_is_saved_and_frozen_outside_training(tmp_path):

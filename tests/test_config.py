@@ -109,6 +109,7 @@ BOMB = b"a: &a [1, 1]\n" + b"".join(
         (b"learning_rate: cos_0.1", "a schedule such as lin_0.001"),
         (b"net_arch: {pi: [4]}", "both pi and vf"),
         (b"gamma: [", "line 1"),
+        ("gamma:\xa00.9\nn_envs: 2".encode(), "no-break spaces"),
         (b"- gamma", "name: value"),
         (b"env: Acrobot-v1", "is for the env Acrobot-v1"),
         (b"gamma: !!python/object/apply:os.getpid []", "constructor"),

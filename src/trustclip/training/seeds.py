@@ -35,7 +35,10 @@ def _train_seed(folder: Path, config: RunConfig, stop: Path) -> tuple[int, Outco
         if stop.exists():
             return config.seed, Outcome("interrupted", 0, None)
         run = Run(folder, config, Ranks(), should_stop=stop.exists)
-        return config.seed, run.train(new=not (folder / CONFIG).exists())
+        outcome = run.train(new=not (folder / CONFIG).exists())
+        if outcome.status == "interrupted":
+            stop.touch()  # with one job, the run has taken the signal that was meant for all
+        return config.seed, outcome
     except Exception as error:
         return config.seed, f"{type(error).__name__}: {error}"
 

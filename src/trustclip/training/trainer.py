@@ -53,7 +53,7 @@ class Trainer:
                 )
             envs = EnvBatch(driver, model.observation_normalizer, model.reward_normalizer)
             seed = derived_seed(self.seed, rank, self.iteration)
-            if len(self._paused) != self.ranks.size:
+            if len(self._paused) != self.ranks.size or self._paused[rank]["envs"] is None:
                 envs.reset(seed)
                 exact = not self._paused
             else:
@@ -79,14 +79,16 @@ class Trainer:
 
     def pause(self, source: EnvSource) -> None:
         """Close the envs, keeping their state where they can give it."""
-        if self.envs is not None:
-            self._paused = self._rank_states()
-            self.abandon(source)
+        states = self._rank_states()
+        self.abandon(source)
+        self._paused = states
 
     def abandon(self, source: EnvSource) -> None:
+        """Close the envs and forget their state."""
         if self.envs is not None:
-            source.close(self.envs.driver)
-        self.envs = None
+            driver, self.envs = self.envs.driver, None
+            self._paused = [{"envs": None, "random": self.rng.bit_generator.state}]
+            source.close(driver)
 
     def iterate(self, envs: EnvBatch) -> Metrics:
         started, policy = time.perf_counter(), self.model.policy

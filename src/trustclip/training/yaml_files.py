@@ -23,7 +23,12 @@ def parse(text: str | bytes, origin: str) -> Any:
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
-        raise UsageError(f"{origin}{place}: {getattr(error, 'problem', None) or error}") from error
+        problem = getattr(error, "problem", None) or error
+        if mark and "\xa0" in mark.buffer:
+            problem = (
+                f"{problem}; the text has no-break spaces, which YAML does not take for spaces"
+            )
+        raise UsageError(f"{origin}{place}: {problem}") from error
 
 
 def _check_nodes(root: yaml.Node | None) -> None:
