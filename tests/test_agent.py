@@ -113,6 +113,29 @@ def test_an_env_resumes_if_it_has_the_protocol_and_otherwise_says_so(tmp_path):
         tc.PPO.load(tmp_path / "Counter", "CartPole-v1").learn(4)
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_evaluating_on_the_agents_only_env_does_not_disturb_training(named):
+    env = SavedCounter()
+    agent = tc.PPO(env, tc.PPOConfig(n_steps=4)).learn(4)
+    agent.evaluate(1, env=env if named else None)
+    assert agent.learn(4)._trainer.buffer.observations[:, 0].tolist() == [
+        [1, 2],
+        [2, 2],
+        [0, 3],
+        [1, 3],
+    ]
+
+
+def test_another_env_must_fit_and_replaces_the_saved_id(tmp_path):
+    tc.PPO("Pendulum-v1").save(path := tmp_path / "agent")
+    weaker = Sampled(gym.make("Pendulum-v1").observation_space, spaces.Box(-0.1, 0.1, (1,)))
+    with pytest.raises(ValueError, match="the env's action space is"):
+        tc.PPO.load(path, weaker).evaluate(1)
+    tc.PPO.load(path, lambda: gym.make("Pendulum-v1", g=1.0)).save(path)
+    with pytest.raises(ValueError, match="pass env="):
+        tc.PPO.load(path).evaluate(1)
+
+
 def test_an_agent_whose_env_failed_can_be_saved_and_says_that_episodes_restart(tmp_path):
     agent = tc.PPO(lambda: Faulty("raise", when=6), tc.PPOConfig(n_steps=4))
     with pytest.raises(KeyError):

@@ -83,6 +83,12 @@ def test_flags_override_the_file_which_overrides_the_preset(resolved):
     assert tc.PPO("CartPole-v1", config.algorithm()).evaluate(1).mean_return == 3.5
 
 
+def test_numbers_and_shapes_reach_the_env_and_its_wrappers(resolved):
+    wrapper = b"env_wrapper: {ReshapeObservation: {shape: [3, 1]}}"
+    config = resolved(wrapper, "--env-kwargs", "g=1e1", env="Pendulum-v1")
+    assert (config.env_kwargs, config.feature_names) == ({"g": 10.0}, None)
+
+
 def test_a_runs_config_can_start_another_run(resolved, tmp_path):
     first = resolved(b"net_arch: {pi: [8], vf: [4, 4]}\nfeature_names: [a, b, 'no', '1e3']")
     (tmp_path / "run").rename(tmp_path / "first")

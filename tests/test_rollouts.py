@@ -129,14 +129,32 @@ def test_the_idle_step_of_next_step_mode_reaches_nothing(make):
     assert agent._model.reward_normalizer.moments[0] == pytest.approx(12, abs=1e-3)
 
 
-@pytest.mark.parametrize("vector", [False, True])
-def test_truncation_bootstraps_from_the_final_observation_of_a_mutated_array(vector):
+@pytest.mark.parametrize("driver", ["serial", "workers", "NextStep", "SameStep"])
+def test_truncation_bootstraps_from_the_final_observation_of_a_mutated_array(driver):
     make = partial(Counter, ends=(False, True))
-    env = SyncVectorEnv([make]) if vector else make
-    agent, _ = trained(env, 4, n_steps=4, gae_lambda=0, gamma=0.9, learning_rate=0)
+    env = SyncVectorEnv([make], autoreset_mode=driver) if driver.endswith("Step") else make
+    settings = {"gae_lambda": 0, "gamma": 0.9, "learning_rate": 0}
+    agent, _ = trained(env, 4, n_steps=4, async_envs=driver == "workers", **settings)
     next_observations = np.array([[1, 1], [2, 1], [3, 1], [1, 2]], np.float32)
     expected = 1 + 0.9 * agent._model.policy.forward(next_observations)[1]
     np.testing.assert_allclose(agent._trainer.buffer.rows.returns, expected, atol=1e-6)
+
+
+def test_what_a_users_vector_env_spoils_is_pointed_out():
+    env = AsyncVectorEnv([partial(Counter, ends=(False, True))], autoreset_mode="SameStep")
+    with pytest.warns(UserWarning, match="reuses its array"):
+        trained(env, 4, n_steps=4)
+    env.close()
+    with pytest.warns(UserWarning, match="use the normalize setting"):
+        trained(Counter, 4, n_steps=4, env_wrapper="NormalizeObservation")
+    with pytest.raises(ValueError, match="DictInfoToList"):
+        trained(gym.wrappers.vector.DictInfoToList(SyncVectorEnv([Counter])), 4)
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_a_reward_may_be_an_array_of_one(in_workers):
+    env = lambda: gym.wrappers.TransformReward(Counter(), lambda r: np.array([2 * r]))  # noqa: E731
+    assert trained(env, 3, n_steps=3, async_envs=in_workers)[1][0].mean_return == 6
 
 
 def test_gymnasiums_numpy_cartpole_learns():

@@ -68,9 +68,10 @@ def test_a_stopped_run_resumes_exactly(tmp_path, uninterrupted, number, n_rows, 
 
 def test_a_full_disk_during_a_checkpoint_keeps_the_one_before(tmp_path, uninterrupted, monkeypatch):
     def fail_late(descriptor, fsync=os.fsync):
-        if (tmp_path / ".last.safetensors.partial").exists() and len(
-            read_metrics(tmp_path)["steps"]
-        ) > 7:
+        saving, logging = (
+            (tmp_path / name).exists() for name in (".last.safetensors.partial", "metrics.csv")
+        )
+        if saving and logging and len(read_metrics(tmp_path)["steps"]) > 7:
             raise OSError(errno.ENOSPC, "No space left on device")
         fsync(descriptor)
 
@@ -105,6 +106,24 @@ def test_a_nan_reward_leaves_the_last_checkpoint(tmp_path):
     with pytest.raises(ValueError, match="reward at its step 20"):
         main.run(["train", "toy_envs:Faulty-v0", *flags, "--out", str(tmp_path)])
     assert tc.PPO.load(tmp_path).steps == 16
+
+
+def test_resume_without_the_last_checkpoint_changes_nothing(tmp_path, uninterrupted):
+    folder = shutil.copytree(uninterrupted, tmp_path / "run")
+    (folder / "last.safetensors").unlink()
+    before = {path: path.read_bytes() for path in folder.glob("[!.]*")}
+    with pytest.raises(ValueError, match="copy it to that name"):
+        main.run(["resume", str(folder), "--steps", "1e4"])
+    assert {path: path.read_bytes() for path in folder.glob("[!.]*")} == before
+    shutil.copy(folder / "best.safetensors", folder / "last.safetensors")
+    main.run(["resume", str(folder)])
+    assert_same_run(folder, uninterrupted)
+
+
+def test_divergence_is_named_and_leaves_the_last_checkpoint(tmp_path):
+    with pytest.raises(FloatingPointError, match="training diverged"):
+        main.run(["train", "Pendulum-v1", "--learning-rate", "1e3", "--out", str(tmp_path)])
+    assert tc.PPO.load(tmp_path).steps == 0
 
 
 def test_two_processes_cannot_train_one_run(tmp_path):

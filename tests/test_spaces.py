@@ -8,7 +8,7 @@ import oracle
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from torch import distributions
 from toy_envs import ACTION_SPACES, MIXED_ACTIONS, NESTED_OBSERVATIONS, Masked, Sampled
 
@@ -89,7 +89,8 @@ def test_each_action_space_learns_and_stays_in_bounds(name, vector):
     config = tc.PPOConfig(
         n_envs=2, n_steps=64, learning_rate="lin_0.003", normalize=True, log_std_init=-1
     )
-    agent = tc.PPO(SyncVectorEnv([make] * 2) if vector else make, config).learn(4000)
+    wrapped = gym.vector.VectorWrapper(SyncVectorEnv([make] * 2, autoreset_mode="Disabled"))
+    agent = tc.PPO(wrapped if vector else make, config).learn(4000)
     action = agent.predict(make().reset(seed=0)[0])
     assert action in space
     np.testing.assert_allclose(spaces.flatten(space, action), goal, atol=0.3)
@@ -137,7 +138,7 @@ def test_masks_are_found_and_honoured(space, driver, by_method):
     if driver == "wrapped":
         env = gym.vector.VectorWrapper(SyncVectorEnv([make] * 2))
     elif driver.endswith("Step"):
-        env = SyncVectorEnv([make] * 2, autoreset_mode=driver)
+        env = AsyncVectorEnv([make] * 2, autoreset_mode=driver)
     agent = tc.PPO(
         env, SHORT.model_copy(update={"async_envs": driver == "workers", "ent_coef": 0.1})
     )
@@ -145,7 +146,7 @@ def test_masks_are_found_and_honoured(space, driver, by_method):
     agent.learn(128, history.append)  # the env fails on an illegal action
     assert history[0].entropy == pytest.approx(np.log(2), abs=0.01)
     assert agent.evaluate(6, deterministic=False).episodes == 6
-    agent.close()
+    (agent if env is make else env).close()
 
 
 def test_taxi_never_takes_an_illegal_action():

@@ -78,6 +78,23 @@ def test_a_module_with_dropout_resumes_exactly_and_leaves_the_hosts_generator(tm
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_batch_normalisation_may_be_frozen_and_survives_a_minibatch_of_one():
+    module = torch.nn.Sequential(features(), torch.nn.BatchNorm1d(16).eval())
+    tc.PPO("Pendulum-v1", tc.PPOConfig(n_steps=65), policy=module).learn(65)
+    assert module[0][1].running_mean.any()
+    assert not module[1].running_mean.any()
+
+
+def test_stacked_colour_frames_get_the_cnn_and_floats_are_refused():
+    agent = tc.PPO(
+        FindTheSquare, tc.PPOConfig(env_wrapper={"FrameStackObservation": {"stack_size": 2}})
+    )
+    assert agent._model.policy.network.body.layers[0].in_channels == 6
+    assert agent.predict(np.zeros((2, 12, 12, 3), np.uint8)) in range(4)
+    with pytest.raises(ValueError, match="not as floats"):
+        agent.predict(np.full((2, 12, 12, 3), 0.9))
+
+
 def test_a_users_module_is_needed_to_load_and_must_fit(tmp_path):
     agent = tc.PPO("Pendulum-v1", tc.PPOConfig(n_steps=64), policy=features()).learn(64)
     agent.save(tmp_path / "agent")

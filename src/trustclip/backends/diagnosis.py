@@ -7,6 +7,7 @@ import numpy as np
 
 from trustclip.backends.ops import ELEMENTWISE_OPS, OPERANDS, WHOLE_NUMBER_TOLERANCE, RowOp
 from trustclip.backends.tensors import Array, Tensor, is_torch, to_numpy
+from trustclip.errors import BadValueError
 
 
 def raise_for_bad_rows(op: RowOp, operands: Sequence[Tensor], kept: Tensor = None) -> NoReturn:
@@ -20,7 +21,7 @@ def raise_for_bad_rows(op: RowOp, operands: Sequence[Tensor], kept: Tensor = Non
 
     def refuse(bad: Array, values: Array, name: str, problem: str) -> None:
         for row, column in np.argwhere(bad & considered)[:1]:
-            raise ValueError(f"{name}, row {row}: {problem.format(values[row, column])}")
+            raise BadValueError(f"{name}, row {row}: {problem.format(values[row, column])}")
 
     with np.errstate(all="ignore"):
         for index, (name, values) in enumerate(zip(names, arrays, strict=True)):
@@ -50,7 +51,7 @@ def raise_for_bad_rows(op: RowOp, operands: Sequence[Tensor], kept: Tensor = Non
         size = np.where(considered, _term_sizes(op, taken, arrays), 0.0)
     suspects = " and ".join(names[1 + has_columns :]) or names[0]
     kind = operands[0].dtype if is_torch(operands[0]) else arrays[0].dtype
-    raise ValueError(
+    raise BadValueError(
         f"{names[0]}, row {np.nan_to_num(size).max(axis=1).argmax()}: the loss or its gradient "
         f"overflows {str(kind).removeprefix('torch.')}; check {suspects}"
     )

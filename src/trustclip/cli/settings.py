@@ -88,6 +88,8 @@ def resolve(options: argparse.Namespace) -> tuple[RunConfig, bool]:
         for name, words in vars(options).items()
         if name in RunConfig.model_fields and name != "env"
     }
+    if preset and "env_wrapper" in from_file | typed:
+        preset.pop("feature_names", None)  # other wrappers may give other features
     layers = [preset or {}, from_file, typed]
     values = {name: value for layer in layers for name, value in layer.items()}
     kwargs = [layer.get("env_kwargs", {}) for layer in layers]

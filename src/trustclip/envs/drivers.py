@@ -4,6 +4,8 @@ Whatever the env's autoreset mode, after a step `observations` is what the polic
 `final_observations` holds the last observation of each episode that has just ended.
 """
 
+import copy
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -17,11 +19,15 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
 from trustclip.envs.compiled.vector import CompiledVectorEnv
 from trustclip.envs.observations import ObservationEncoder
-from trustclip.envs.saving import all_or_none, load_env, save_env
+from trustclip.envs.saving import all_or_none, has_protocol, load_env, save_env
 from trustclip.errors import UsageError
 
 _MASK = "action_mask"
 _MASK_COMES_AND_GOES = f'info["{_MASK}"] must come with every reset and step, or with none'
+_OVERWRITTEN = (
+    "a truncated episode's final_obs equals the next episode's first observation: if the env "
+    "reuses its array, have it return copies, or use another autoreset mode"
+)
 
 
 class Driver(ABC):
@@ -83,7 +89,8 @@ class SerialDriver(Driver):
         masked = self.masks is not None
         self.flags[:2] = False
         for index, action in enumerate(self.codec.each(actions)):
-            observation, rewards[index], terminated, truncated, info = envs[index].step(action)
+            observation, reward, terminated, truncated, info = envs[index].step(action)
+            rewards[index] = reward.item() if type(reward) is np.ndarray else reward
             if terminated or truncated:
                 self.terminated[index], self.truncated[index] = terminated, truncated
                 write(observation, self.final_observations[index])
@@ -115,9 +122,9 @@ class VectorDriver(Driver):
         self.env = env
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        # Resetting an env ourselves saves next-step mode its idle step. Only these two classes
-        # are known to allow that: others, and wrappers, ignore `reset_mask` or reset everything.
-        allows = type(env) is SyncVectorEnv or (type(env) is AsyncVectorEnv and env.shared_memory)
+        # Resetting an env ourselves saves next-step mode its idle step. Only this class is known
+        # to allow that: others, and wrappers, ignore `reset_mask` or reset everything.
+        allows = type(env) is AsyncVectorEnv and env.shared_memory
         self._same_step = mode is AutoresetMode.SAME_STEP
         self.skips_steps = mode is AutoresetMode.NEXT_STEP and not allows
         self._ended = np.zeros(self.n_envs, bool)
@@ -125,6 +132,8 @@ class VectorDriver(Driver):
 
     def reset(self, seed: int | None) -> None:
         observations, info = self.env.reset(seed=seed)
+        if not isinstance(info, dict):
+            raise UsageError("a vector env's info must be a dict: remove DictInfoToList")
         self._expect_masks(self._ask_masks is not None or _MASK in info)
         self._ended[:] = False
         self._read(observations, info, ~self._ended)
@@ -137,17 +146,25 @@ class VectorDriver(Driver):
         if self.skips_steps:
             self.real[:] = ~self._ended
         ended = self._ended = self.terminated | self.truncated
+        before = self.observations[self.truncated]
         self._read(observations, info, ~ended | self._same_step)
         if not ended.any():
             return
         if self._same_step:
             for index in np.flatnonzero(ended).tolist():
                 self.encoder.write(info["final_obs"][index], self.final_observations[index])
+            self._warn_if_overwritten(before)
             return
         self.final_observations[ended] = self.observations[ended]
         if not self.skips_steps:
             observations, info = self.env.reset(options={"reset_mask": ended.copy()})
             self._read(observations, info, ended, only_those=True)
+
+    def _warn_if_overwritten(self, before: Array) -> None:
+        """Gymnasium does not copy `final_obs`, so a reset that reuses the array destroys it."""
+        final, first = self.final_observations[self.truncated], self.observations[self.truncated]
+        if np.array_equal(final, first) and not np.array_equal(final, before):
+            warnings.warn(_OVERWRITTEN, stacklevel=2)
 
     def _read(
         self, batch: Any, info: dict[str, Any], acting: Array, only_those: bool = False
@@ -174,16 +191,12 @@ class VectorDriver(Driver):
             )
 
     def save_state(self) -> Any:
-        if type(self.env) is SyncVectorEnv:
-            return all_or_none([save_env(env) for env in self.env.envs])
-        if hasattr(self.env, "save_state"):
-            return {"vector": self.env.save_state(), "ended": self._ended}
+        if has_protocol(self.env):
+            return copy.deepcopy({"vector": self.env.save_state(), "ended": self._ended})
         return None
 
     def load_state(self, state: Any) -> bool:
-        if type(self.env) is SyncVectorEnv:
-            return isinstance(state, list) and all(map(load_env, self.env.envs, state))
-        if not (hasattr(self.env, "load_state") and isinstance(state, dict) and "vector" in state):
+        if not (has_protocol(self.env) and isinstance(state, dict) and "vector" in state):
             return False
         self.env.load_state(state["vector"])
         self._ended = state["ended"].copy()
@@ -228,9 +241,9 @@ def _row(batch: Any, index: int) -> Any:
 
 def _mask_method(env: Any) -> Any:
     """A function that gives every env's `action_masks()`, or None if they have no such method."""
-    if hasattr(env, "action_masks"):
-        return env.action_masks
     base = env.unwrapped
+    if method := getattr(env, "action_masks", None) or getattr(base, "action_masks", None):
+        return method
     if isinstance(base, SyncVectorEnv | AsyncVectorEnv) and all(
         base.call("has_wrapper_attr", "action_masks")
     ):

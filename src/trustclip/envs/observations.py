@@ -6,12 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.spaces import Space, leaves
+from trustclip.envs.spaces import Space, is_image, leaves
 from trustclip.errors import UsageError
-
-
-def is_image(space: Space) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
 
 
 class ObservationEncoder:
@@ -69,6 +65,8 @@ class ObservationEncoder:
 
     def encode(self, observation: Any) -> Array:
         """One observation as a batch of one."""
+        if self.dtype == np.uint8 and np.asarray(observation).dtype.kind == "f":
+            raise UsageError("the agent takes images as whole numbers from 0 to 255, not as floats")
         batch = np.empty((1, *self.shape), self.dtype)
         self.write(observation, batch[0])
         return batch

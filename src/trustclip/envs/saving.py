@@ -5,6 +5,8 @@ own state, as arrays and JSON values. Its `np_random` is saved for it. An env ca
 every layer of it can.
 """
 
+import copy
+import inspect
 from typing import Any
 
 import gymnasium as gym
@@ -29,13 +31,24 @@ _KNOWN_STATE = {
 }
 
 
-def _layers(env: Any) -> list[Any]:
-    return [env, *_layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+def layers_of(env: Any) -> list[Any]:
+    return (
+        [env, *layers_of(env.env)]
+        if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper)
+        else [env]
+    )
 
 
 def _known_state(layer: Any) -> tuple[str, ...] | None:
     package = type(layer).__module__.rpartition(".")[0]
     return _KNOWN_STATE.get(f"{package}.{type(layer).__name__}")
+
+
+def has_protocol(layer: Any) -> bool:
+    """Some envs have a method of the same name that does something else, such as write a file."""
+    if not (hasattr(layer, "save_state") and hasattr(layer, "load_state")):
+        return False
+    return not inspect.signature(layer.save_state).parameters
 
 
 def all_or_none(states: list[Any]) -> list[Any] | None:
@@ -45,9 +58,9 @@ def all_or_none(states: list[Any]) -> list[Any] | None:
 def save_env(env: Any) -> dict[str, Any] | None:
     """The state of an env and its wrappers, or None if some layer cannot give it."""
     states = []
-    for layer in _layers(env):
-        if hasattr(layer, "save_state"):
-            state = layer.save_state()
+    for layer in layers_of(env):
+        if has_protocol(layer):
+            state = copy.deepcopy(layer.save_state())
         elif (names := _known_state(layer)) is not None:
             state = {name: getattr(layer, name) for name in names}
             state |= {"state": np.array(state["state"])} if "state" in state else {}
@@ -59,12 +72,12 @@ def save_env(env: Any) -> dict[str, Any] | None:
 
 def load_env(env: Any, saved: dict[str, Any] | None) -> bool:
     """Restore an env that has been reset. Gives False if `saved` is not from one like it."""
-    layers = _layers(env)
+    layers = layers_of(env)
     classes = [type(layer).__name__ for layer in layers]
     if saved is None or classes != [each["class"] for each in saved["layers"]]:
         return False
     for layer, each in zip(layers, saved["layers"], strict=True):
-        if hasattr(layer, "load_state"):
+        if has_protocol(layer):
             layer.load_state(each["state"])
         elif (names := _known_state(layer)) is not None:
             vars(layer).update({name: each["state"][name] for name in names})

@@ -2,18 +2,20 @@
 
 import importlib
 import pkgutil
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from trustclip.envs.actions import ActionCodec
 from trustclip.envs.compiled.vector import CompiledVectorEnv, VectorEntryPoint
 from trustclip.envs.drivers import CompiledDriver, Driver, SerialDriver, VectorDriver
 from trustclip.envs.observations import ObservationEncoder
+from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces import Space, same_layout
 from trustclip.envs.workers import WorkerDriver, Workers
 from trustclip.errors import UsageError
@@ -28,6 +30,7 @@ _REGISTERING_PACKAGES = [
     ("NoFrameskip-", "ale_py", "ale-py"),
 ]
 _WRAPPER_MODULES = ("", "gymnasium.wrappers", "minigrid.wrappers")
+_SELF_NORMALISING = {"NormalizeObservation", "NormalizeReward"}
 
 
 def _split_wrapper(spec: WrapperSpec) -> tuple[str, str, Mapping[str, Any]]:
@@ -100,11 +103,17 @@ class EnvSource:
         for role, space, expected in zip(
             ("observation", "action"), found, (encoder.space, codec.space), strict=True
         ):
-            if not same_layout(space, expected):
+            if not same_layout(space, expected, bounds_matter=role == "action"):
                 raise UsageError(
                     f"the env's {role} space is {space}, but the agent's is {expected}"
                 )
         first, self._probe = self._probe, None
+        for name in {type(layer).__name__ for layer in layers_of(first)} & _SELF_NORMALISING:
+            warnings.warn(
+                f"{name} changes the returns shown or keeps statistics that are not saved and "
+                "start afresh in evaluation: use the normalize setting instead",
+                stacklevel=1,
+            )
         if isinstance(first, VectorEnv):
             if self.in_workers or self.wrappers:
                 raise UsageError("env_wrapper and async_envs need single envs, not a VectorEnv")
@@ -128,6 +137,11 @@ class EnvSource:
         for env in self._made.pop(driver):
             env.close()
 
+    def close_probe(self) -> None:
+        if self._probe is not None and not self.is_ready:
+            self._probe.close()
+        self._probe = None
+
     def make_one(self) -> Any:
         """One env with its wrappers. For ids that only exist as vector envs, a vector of one."""
         env = self._make_by_id(1) if isinstance(self.env, str) else self.env(**self.kwargs)  # type: ignore[operator]
@@ -140,8 +154,14 @@ class EnvSource:
                 isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)
             ):
                 raise UsageError(f"{name} is not a Gymnasium wrapper")
+            # YAML has no tuples, and Gymnasium's wrappers insist on them for shapes.
+            shapes = {
+                key: tuple(x)
+                for key, x in kwargs.items()
+                if key in ("shape", "screen_size") and isinstance(x, list)
+            }
             try:
-                env = wrapper(env, **kwargs)
+                env = wrapper(env, **{**kwargs, **shapes})
             except (TypeError, ValueError, AssertionError, gym.error.Error) as error:
                 raise UsageError(f"cannot apply the wrapper {name}: {error}") from error
         return env
@@ -170,5 +190,8 @@ class EnvSource:
 
 
 def _vector_driver(env: Any, encoder: ObservationEncoder, codec: ActionCodec) -> Driver:
+    if type(env) is SyncVectorEnv:
+        # Stepping its envs directly is faster, and no autoreset can overwrite a final observation.
+        return SerialDriver(env.envs, encoder, codec)
     direct = type(env) is CompiledVectorEnv and encoder.dtype == np.float32
     return (CompiledDriver if direct else VectorDriver)(env, encoder, codec)

@@ -68,13 +68,23 @@ def assemble(space: Space, values: Any) -> Any:
     return nested if isinstance(space, spaces.Dict) else tuple(nested.values())
 
 
-def same_layout(first: Space, second: Space) -> bool:
-    """Whether the two encode alike. Box bounds and the order of Dict keys may differ."""
+def same_layout(first: Space, second: Space, bounds_matter: bool) -> bool:
+    """Whether the two encode alike. The order of Dict keys may differ."""
 
-    def layout(space: Space) -> dict[Any, Any]:
-        return {leaf.path: (leaf.space.shape, leaf.choices) for leaf in leaves(space, "env's")}
+    def layout(leaf: Leaf) -> Any:
+        space = leaf.space
+        bounded = bounds_matter and isinstance(space, spaces.Box)
+        bounds = (space.low.tolist(), space.high.tolist()) if bounded else None
+        return space.shape, leaf.choices, is_image(space), bounds
 
-    return layout(first) == layout(second)
+    one, other = (
+        {leaf.path: layout(leaf) for leaf in leaves(space, "env's")} for space in (first, second)
+    )
+    return one == other
+
+
+def is_image(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and 2 <= len(space.shape) <= 4
 
 
 def describe(space: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Envs in worker processes, one each, that can be saved and are never left behind."""
 
 import contextlib
+import copy
 import multiprocessing.util
 import os
 import signal
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from trustclip.backends.tensors import Array
@@ -27,6 +29,12 @@ class _InWorker(gym.Wrapper[Any, Any, Any, Any]):
             for number in signal.SIGINT, signal.SIGTERM:
                 signal.signal(number, signal.SIG_IGN)
         super().__init__(make_env())
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        # The worker resets before it sends the final observation, and the env may reuse the array.
+        observation = copy.deepcopy(observation) if terminated or truncated else observation
+        return observation, np.asarray(reward).item(), terminated, truncated, info
 
     def trustclip_save(self) -> dict[str, Any] | None:
         return save_env(self.env)
@@ -60,6 +68,9 @@ def _stop_workers(pipes: Sequence[Any], processes: Sequence[Any]) -> None:
 
 
 class WorkerDriver(VectorDriver):
+    def _warn_if_overwritten(self, before: Array) -> None:
+        """These workers copy final observations."""
+
     def step(self, actions: Array) -> None:
         try:
             super().step(actions)

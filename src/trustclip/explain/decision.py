@@ -59,7 +59,8 @@ class Explainer:
         self.target = "the value" if self._of_value else f"the action's {quantity}{which}"
 
         names, self._feature_of_input = model.encoder.features()
-        self.feature_names = list(feature_names or model.config.feature_names or names)
+        given = model.config.feature_names if feature_names is None else feature_names
+        self.feature_names = names if given is None else list(map(str, given))
         if not len(names) == len(self.feature_names) == len(set(self.feature_names)):
             raise UsageError(
                 f"feature_names must be {len(names)} different names, one for each entry"

@@ -95,7 +95,7 @@ class MLP(Module):
     def bound_passes(
         self, inputs: Array, outputs: Array, grad_outputs: Array
     ) -> tuple[BoundKernel, BoundKernel]:
-        """The forward and the backward kernel, bound to these arrays, for another thread to call."""
+        """The forward and backward kernels, bound to these arrays, for another thread to call."""
         hidden = aligned_zeros(len(inputs) * self._hidden_width, inputs.dtype)
         shared = (self.parameters, self._sizes, self._activation, inputs, hidden)
         results = (self.gradients, np.empty((0, 0), inputs.dtype), self._workspace)

@@ -24,7 +24,7 @@ class Parameterised:
 
 
 class Composite(Parameterised):
-    """Its parts' parameters lie end to end in its own, each starting at a multiple of `alignment`."""
+    """Its parts' parameters lie end to end in its own, each at a multiple of `alignment`."""
 
     def __init__(self, parts: Sequence[Parameterised], alignment: int = 1) -> None:
         sizes = [-(-part.parameters.size // alignment) * alignment for part in parts]

@@ -13,12 +13,13 @@ _SMALL = [(16, 3, 1, 1), (32, 3, 2, 1)]
 class ImageFeatures(nn.Module):
     """Convolutions and one dense layer, shared by actor and critic.
 
-    An image is (H, W), or has channels first or last: the shorter of those two axes.
+    An image is (H, W), or has channels first or last: the shorter of those two axes. With a
+    fourth axis, it is a stack of such frames.
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.channels_last = len(shape) == 3 and shape[2] < shape[0]
+        self.channels_last = len(shape) > 2 and shape[-1] < shape[-3]
         example = self._channels_first(torch.zeros(1, *shape))
         large = min(example.shape[2:]) >= 36
         self.layers, channels = nn.Sequential(), example.shape[1]
@@ -33,7 +34,7 @@ class ImageFeatures(nn.Module):
     def _channels_first(self, images: torch.Tensor) -> torch.Tensor:
         if images.ndim == 3:
             return images[:, None]
-        return images.permute(0, 3, 1, 2) if self.channels_last else images
+        return (images.movedim(-1, -3) if self.channels_last else images).flatten(1, -3)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         features: torch.Tensor = self.layers(self._channels_first(images))

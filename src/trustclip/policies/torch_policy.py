@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -37,11 +37,15 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.body, self.heads = body, nn.ModuleList()
         self.input_type = next(body.parameters(), torch.zeros(0)).dtype
+        # A layer that the user put in evaluation mode, inside a training module, stays so.
+        self._frozen = [each for each in body.modules() if body.training and not each.training]
         with torch.no_grad():
             found = body.eval()(self.as_input(example))
         if isinstance(found, torch.Tensor):
             for size, gain in (n_outputs, 0.01), (1, 1.0):
                 self.heads.append(orthogonal(nn.Linear(found[0].numel(), size), gain).to(found))
+        elif not isinstance(found, tuple | list):
+            raise UsageError(f"the policy must give a tensor or a pair, not {type(found).__name__}")
         elif [tuple(each.shape[1:]) for each in found] not in (
             [(n_outputs,), ()],
             [(n_outputs,), (1,)],
@@ -50,6 +54,12 @@ class ActorCritic(nn.Module):
                 f"the policy must give features, or (N, {n_outputs}) outputs and (N,) values; "
                 f"for N = {len(example)} it gave {[tuple(each.shape) for each in found]}"
             )
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self._frozen:
+            layer.training = False
+        return self
 
     def as_input(self, observations: torch.Tensor) -> torch.Tensor:
         floats = observations.to(self.input_type)
@@ -95,8 +105,9 @@ class TorchPolicy(Policy):
         return self.forward(observations)[0]
 
     def forward(self, observations: Array, training: bool = False) -> tuple[Array, Array]:
-        if self.network.training != training or self.network.body.training != training:
-            self.network.train(training)
+        mode = training and len(observations) > 1  # batch normalisation needs two rows
+        if mode or self.network.training:
+            self.network.train(mode)
         # Dropout is seeded by the update's number, so a resumed run draws the same numbers.
         dropout = (
             seeded(self._seed + self._updates, self.device)

@@ -41,7 +41,8 @@ def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
         for step, envs in enumerate(itertools.islice(play(model, driver, 0), _MOST_STEPS)):
             seen.append((envs.observations[:1], None if envs.masks is None else envs.masks[:1]))
             if draws and isinstance(driver, SerialDriver) and step % stride == 0:
-                frames.append(_small(driver.envs[0].render()))
+                frame = driver.envs[0].render()
+                frames += [] if frame is None else [_small(frame)]
             if len(frames) > _MOST_FRAMES:
                 frames, stride = frames[::2], 2 * stride
 

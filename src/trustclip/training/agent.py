@@ -154,8 +154,8 @@ class PPO:
         step_limit = _at_least(1, "max_episode_steps", max_episode_steps)
         seed = derived_seed(self._trainer.seed) if seed is None else _at_least(0, "seed", seed)
         source = self._env_source() if env is None else _source_for(env, self.config, loading=True)
-        if source.is_ready and source is self._source:
-            self._trainer.pause(source)
+        if source.is_ready and self._source and source.env is self._source.env:
+            self._trainer.pause(self._source)
         n_envs = min(episodes, 128 if source.is_compiled else self.config.n_envs)
         driver = source.open(n_envs, self._model.encoder, self._model.codec)
         try:
@@ -221,7 +221,7 @@ class PPO:
         try:
             config = PPOConfig.checked(state["config"] | ({"device": device} if device else {}))
             chosen = state["env"] if env is None else env
-            agent._env_id = chosen if isinstance(chosen, str) else state["env"]
+            agent._env_id = chosen if isinstance(chosen, str) else None
             agent._source = None if chosen is None else _source_for(chosen, config, loading=True)
             agent._untrusted = []
             if not allow_import and agent._source:
@@ -258,6 +258,7 @@ class PPO:
         """Close the envs that the agent made. It can still predict, be saved, or train again."""
         if self._source is not None:
             self._trainer.pause(self._source)
+            self._source.close_probe()
 
 
 def _source_for(env: EnvLike, config: PPOConfig, loading: bool = False) -> EnvSource:

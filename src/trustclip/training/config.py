@@ -29,7 +29,7 @@ _POLICY_ALIASES = {"MlpPolicy": "mlp", "CnnPolicy": "cnn", "MultiInputPolicy": "
 
 
 def _number(value: Any) -> Any:
-    """YAML 1.1 reads 1e-3 as text, and `no` as a truth value."""
+    """A number may be given as text, but not as a truth value, which is how YAML reads `no`."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
     with contextlib.suppress(ValueError):

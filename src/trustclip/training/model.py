@@ -12,9 +12,9 @@ import psutil
 from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
 from trustclip.envs.normalize import ObservationNormalizer, RewardNormalizer, RunningMoments
-from trustclip.envs.observations import ObservationEncoder, is_image
+from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.source import import_named
-from trustclip.envs.spaces import Space
+from trustclip.envs.spaces import Space, is_image
 from trustclip.errors import UsageError, require_extra
 from trustclip.policies.base import Policy
 from trustclip.policies.heads import ActionHead, head_for
@@ -83,7 +83,7 @@ class Model:
             make, device = (lambda: module), None if device == "auto" else device
         elif self.kind != "cnn":
             make = partial(import_named(self.kind), shape, head.n_outputs)
-        elif self.encoder.is_box and len(shape) in (2, 3):
+        elif self.encoder.is_box and 2 <= len(shape) <= 4:
             make = partial(ImageFeatures, shape)
         else:
             raise UsageError(f"the CNN needs an image, not {self.encoder.space}")

@@ -76,5 +76,7 @@ def launched_ranks() -> Iterator[Ranks]:
     torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
     try:
         yield TorchRanks()
+        # Gloo's threads must let go of their last tensors before Python exits, or they abort.
+        torch.distributed.barrier()
     finally:
         torch.distributed.destroy_process_group()

@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 
 import filelock
 import numpy as np
-import yaml
 
 from trustclip.errors import UsageError, require_extra
 from trustclip.training.agent import PPO, modules_named, refuse_imports
@@ -26,7 +25,7 @@ from trustclip.training.config import PPOConfig, RunConfig
 from trustclip.training.logs import METRICS, MetricsLog
 from trustclip.training.metrics import Metrics
 from trustclip.training.ranks import Ranks
-from trustclip.training.yaml_files import read_mapping
+from trustclip.training.yaml_files import dump, read_mapping
 
 CONFIG, SEEDS = "config.yml", "seeds.yml"
 _MOST_SECONDS_UNSAVED = 300
@@ -48,8 +47,7 @@ def refuse_existing(folder: Path) -> None:
 def write_config(folder: Path, config: RunConfig) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     values = {"env": config.env} | config.model_dump()
-    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-    write_atomically(folder / CONFIG, text.encode())
+    write_atomically(folder / CONFIG, dump(values))
 
 
 def read_config(folder: Path, allow_import: bool) -> RunConfig:
@@ -116,20 +114,25 @@ class Run:
             resuming, score = not new and (self.folder / LAST).exists(), None
             if resuming:
                 agent, score = self._load()
+            elif not new and any((self.folder / name).exists() for name in (BEST, METRICS)):
+                raise UsageError(
+                    f"{self.folder} has no {LAST}; to go on from {BEST}, copy it to that name"
+                )
             self._agent = agent = agent or new_agent(self.config, self.ranks)
             if outcome := self._ended(agent.steps, score):
                 return outcome
 
             trainer = agent._trainer
             stack.callback(trainer.abandon, agent._env_source())
-            if self.ranks.rank == 0:
-                self._log = stack.enter_context(
-                    MetricsLog(self.folder, trainer.iteration, self.config.tensorboard)
-                )
             self._outcome = Outcome("interrupted", agent.steps, None)
             self._saved_at, trainer.planned_steps = time.monotonic(), self.config.n_timesteps
             if not resuming:
-                self._save([LAST])
+                self._save([LAST])  # before the log exists: a log always has a checkpoint
+            if self.ranks.rank == 0:
+                if not new and read_config(self.folder, allow_import=True) != self.config:
+                    write_config(self.folder, self.config)
+                log = MetricsLog(self.folder, trainer.iteration, self.config.tensorboard)
+                self._log = stack.enter_context(log)
             agent.learn(callback=self._after_iteration)
             return self._outcome
 
@@ -143,12 +146,6 @@ class Run:
             raise UsageError(f"another process is training in {self.folder}") from error
         if new:
             write_config(self.folder, self.config)
-        elif (
-            saved := read_config(self.folder, allow_import=True)
-        ).n_timesteps != self.config.n_timesteps:
-            write_config(
-                self.folder, saved.model_copy(update={"n_timesteps": self.config.n_timesteps})
-            )
 
     def _load(self) -> tuple[PPO, float | None]:
         """The agent of the last checkpoint, and its evaluation if it had one."""
@@ -203,6 +200,7 @@ class Run:
         state = self._agent._state() | {"eval_return": self._outcome.eval_return}
         if self._log:
             self._log.sync()  # a checkpoint must never be ahead of the log
+        if self.ranks.rank == 0:
             for name in names:
                 write_checkpoint(self.folder / name, state)
         self._saved_at = time.monotonic()

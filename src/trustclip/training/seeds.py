@@ -7,19 +7,18 @@ from typing import Any
 
 import joblib
 import numpy as np
-import yaml
 
 from trustclip.errors import UsageError, require_extra
 from trustclip.training.checkpoint import write_atomically
 from trustclip.training.config import RunConfig
 from trustclip.training.ranks import Ranks
 from trustclip.training.run import CONFIG, SEEDS, Outcome, Run, on_stop_signal, write_config
-from trustclip.training.yaml_files import read_mapping
+from trustclip.training.yaml_files import dump, read_mapping
 
 
 def write_seeds(folder: Path, config: RunConfig, seeds: Sequence[int]) -> None:
     write_config(folder, config)
-    write_atomically(folder / SEEDS, yaml.safe_dump({"seeds": list(seeds)}).encode())
+    write_atomically(folder / SEEDS, dump({"seeds": list(seeds)}))
 
 
 def seed_folders(folder: Path) -> dict[int, Path]:

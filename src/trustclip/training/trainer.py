@@ -9,7 +9,7 @@ import numpy as np
 
 from trustclip.envs.batch import EnvBatch
 from trustclip.envs.source import EnvSource
-from trustclip.errors import UsageError
+from trustclip.errors import BadValueError, UsageError
 from trustclip.training import loop
 from trustclip.training.buffer import RolloutBuffer
 from trustclip.training.metrics import Metrics
@@ -100,7 +100,12 @@ class Trainer:
             for normalizer in self.model.normalizers.values():
                 normalizer.agree(self.ranks.add_up)
             envs.observe(update=False)
-        history = loop.update(policy, self.buffer, self.config, rates, self.rng, self.ranks)
+        try:
+            history = loop.update(policy, self.buffer, self.config, rates, self.rng, self.ranks)
+        except (BadValueError, FloatingPointError) as error:
+            raise FloatingPointError(
+                f"training diverged; lower learning_rate or set normalize ({error})"
+            ) from error
 
         self._rates = rates
         rows, recent = self.buffer.rows, envs.recent

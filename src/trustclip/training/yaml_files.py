@@ -1,5 +1,6 @@
 """Reads YAML that people wrote, with a one-line error for anything doubtful."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,25 @@ import yaml
 from trustclip.errors import UsageError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**18, 16, 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+# PyYAML follows YAML 1.1, in which 1e-3 is text. People mean a number, as in YAML 1.2.
+_EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
+yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"), _Loader, _Dumper
+)
+
+
+def dump(values: dict[str, Any]) -> bytes:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
 
 
 def parse(text: str | bytes, origin: str) -> Any:
@@ -19,7 +39,7 @@ def parse(text: str | bytes, origin: str) -> Any:
             if depth > MAX_DEPTH:
                 raise yaml.YAMLError(f"nested more than {MAX_DEPTH} levels deep")
         _check_nodes(yaml.compose(text, yaml.SafeLoader))
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""

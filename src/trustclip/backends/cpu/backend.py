@@ -59,7 +59,8 @@ class CpuBackend(DeviceBackend):
             return None
         gradient, means = np.empty(logits.shape, _FLOAT32), np.empty((1, 4))
         _softmax_kernel(_FLOAT32, _FLOAT32)(
-            _PPO, np.ascontiguousarray(logits)[None], actions.ravel(), old.ravel(), advantages.ravel(),
+            _PPO, np.ascontiguousarray(logits)[None],
+            actions.ravel(), old.ravel(), advantages.ravel(),
             gradient.ravel(), _NO_TABLE, means, _NO_TICKETS, options, _LARGEST[_FLOAT32],
         )  # fmt: skip
         return tuple.__new__(RowResult, (gradient, None, means[0]))

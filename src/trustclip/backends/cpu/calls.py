@@ -15,7 +15,7 @@ def address_of(compiled: Any) -> int:
 
 
 def caller(result: Any) -> Any:
-    """An intrinsic `call(address, arguments)` that passes on exceptions. Types must match exactly."""
+    """An intrinsic `call(address, arguments)` that passes on exceptions. Types must match."""
 
     def call(_: Any, address: Any, arguments: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -112,7 +112,9 @@ def _launch(
 def tile_for(width: int) -> dict[str, Any]:
     columns = min(triton.next_power_of_2(width), _TILE_SIZE)
     rows = max(1, min(_MOST_ROWS, _TILE_SIZE // 2 // columns))
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": 8 if rows * columns >= 4096 else 4}
+    # The loops' bound is a constant: Triton 3.6's interpreter cannot loop up to an argument.
+    span, warps = triton.cdiv(width, columns) * columns, 8 if rows * columns >= 4096 else 4
+    return {"ROWS": rows, "COLUMNS": columns, "SPAN": span, "num_warps": warps}
 
 
 def _bits(*numbers: float) -> tuple[int, ...]:

@@ -67,7 +67,7 @@ def _load_tile(starts, column, live, width, column_stride, COMPUTE: tl.constexpr
 @triton.jit
 def _online_softmax(
     starts, live, width, column_stride, scale,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, COMPUTE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.constexpr, COMPUTE: tl.constexpr,
 ):  # fmt: skip
     """One pass over the rows. When a tile raises a row's peak, its sums so far are rescaled."""
     peak = tl.full([ROWS], float("-inf"), COMPUTE)
@@ -76,7 +76,7 @@ def _online_softmax(
         tl.zeros([ROWS], COMPUTE),
         tl.zeros([ROWS], COMPUTE),
     )
-    for start in range(0, width, COLUMNS):
+    for start in range(0, SPAN, COLUMNS):
         tile, _ = _load_tile(
             starts, start + tl.arange(0, COLUMNS), live, width, column_stride, COMPUTE
         )
@@ -115,7 +115,7 @@ def softmax_rows(
     logits, actions, first, second, gradient, table, stats,
     op, n_rows, group_rows, width, group_stride, row_stride, column_stride,
     entropy_coef, temperature, low, high, dual, slack, largest_term, largest_gradient,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, COMPUTE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.constexpr, COMPUTE: tl.constexpr,
 ):  # fmt: skip
     n_rows = n_rows.to(tl.int64)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -134,7 +134,7 @@ def softmax_rows(
         mean = tl.load(table + _MEAN * n_rows + row, mask=live, other=0.0)
     else:
         peak, excess, mean = _online_softmax(
-            starts, live, width, column_stride, scale, ROWS, COLUMNS, COMPUTE
+            starts, live, width, column_stride, scale, ROWS, COLUMNS, SPAN, COMPUTE
         )
     excess = tl.where(valid, excess, float("nan"))
     total = 1.0 + excess
@@ -181,7 +181,7 @@ def softmax_rows(
         at_action = tl.where(taken == float("-inf"), 0.0, at_action).to(COMPUTE)
         base, tilt = (by_entropy * mean - slope).to(COMPUTE), (0.0 - by_entropy).to(COMPUTE)
         chosen = tl.where(valid, action, -1).to(tl.int32)
-        for start in range(0, width, COLUMNS):
+        for start in range(0, SPAN, COLUMNS):
             column = start + tl.arange(0, COLUMNS)
             # A silent row is never read: its gradient is zero whatever it holds.
             tile, _ = _load_tile(starts, column, live & ~silent, width, column_stride, COMPUTE)
@@ -225,7 +225,8 @@ def squared_error_rows(
     values, actions, targets, gradient, stats,
     n_rows, group_rows, width, group_stride, row_stride, column_stride,
     largest_term, largest_gradient,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, COMPUTE: tl.constexpr, HAS_ACTIONS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.constexpr, COMPUTE: tl.constexpr,
+    HAS_ACTIONS: tl.constexpr,
 ):  # fmt: skip
     """DQN's loss. Without actions it is the mean squared error, each element a row of width 1."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -240,7 +241,7 @@ def squared_error_rows(
         tl.float64
     )
     slope = 2.0 * error / n_rows.to(tl.float64)
-    for start in range(0, width, COLUMNS):
+    for start in range(0, SPAN, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
         tile, inside = _load_tile(starts, column, live, width, column_stride, COMPUTE)
         valid = valid & (tl.min((tile < float("inf")).to(tl.int32), axis=1) == 1)
