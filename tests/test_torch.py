@@ -8,6 +8,7 @@ import pytest
 import torch
 from conftest import Target
 from oracle import ppo_inputs, relative_error
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import trustclip as tc
 from trustclip.torch import log_probs_and_entropy, operators, ppo_clipped_loss
@@ -92,7 +93,7 @@ def test_opcheck():
         (operators.ppo_terms, (logits, actions, old, advantages, old < -1, advantages, options)),
         (operators.logits_gradient, (logits.detach(), actions, old, advantages, table, options)),
     ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(operator.registered, arguments).values()) == {"SUCCESS"}
 
 
 def test_compiles_as_one_graph_and_not_again_for_each_scheduled_value():
@@ -110,6 +111,18 @@ def test_compiles_as_one_graph_and_not_again_for_each_scheduled_value():
             found, expected = (f(logits, epsilon, epsilon / 7) for f in (compiled, objective))
             assert relative_error(found, expected) <= 1e-6
             assert relative_error(gradient(found, logits), gradient(expected, logits)) <= 1e-6
+
+
+def test_a_tracer_sees_the_operators_and_a_second_derivative_is_refused():
+    logits, *rows = tensors(8, 5)
+    graph = make_fx(lambda x: gradient(ppo_clipped_loss(x, *rows), x))(logits)
+    assert (
+        relative_error(graph(logits * 2), gradient(ppo_clipped_loss(y := logits * 2, *rows), y))
+        == 0
+    )
+    (first,) = torch.autograd.grad(ppo_clipped_loss(logits, *rows), logits, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        first.square().sum().backward()
 
 
 def test_autocast():

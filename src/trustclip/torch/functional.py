@@ -74,7 +74,9 @@ def ppo_clipped_loss(
     if reduction == "sum":
         return terms.sum().to(kind)
     if denominator is None:
-        denominator = terms.shape[0] if mask is None else mask.count_nonzero()
+        if mask is None:
+            return terms.mean().to(kind)
+        denominator = mask.count_nonzero()
     if mask is not None and isinstance(denominator, Tensor):
         denominator = torch.where(mask.count_nonzero() > 0, denominator, 1)
     return (terms.sum() / denominator).to(kind)

@@ -14,6 +14,7 @@ from torch import Tensor
 from trustclip.backends import RowOp, RowOptions, backend_for
 from trustclip.backends.diagnosis import raise_for_bad_rows
 from trustclip.backends.ops import ENTROPY, LOG_PROB, SLOPE, TABLE_FIELDS, TERM
+from trustclip.torch.registration import Operator
 
 
 def _as_rows(logits: Tensor) -> Tensor:
@@ -61,8 +62,21 @@ def _empty_rows(actions: Tensor, *leading: int) -> Tensor:
     return actions.new_empty((*leading, actions.shape[0]), dtype=torch.float64)
 
 
-@torch.library.custom_op("trustclip::logits_gradient", mutates_args=())
-def logits_gradient(
+def _weigh(rows: Tensor, mask: Tensor | None, weights: Tensor | None) -> Tensor:
+    rows = rows if weights is None else rows * weights
+    return rows if mask is None else torch.where(mask.bool(), rows, 0.0)
+
+
+def _refuse(bad: Tensor, name: str, problem: str) -> None:
+    if bad.any():
+        raise ValueError(f"{name}, row {int(bad.nonzero()[0])}: {problem}")
+
+
+def _or_zeros(gradient: Tensor | None, actions: Tensor) -> Tensor:
+    return _empty_rows(actions).zero_() if gradient is None else gradient
+
+
+def _logits_gradient(
     logits: Tensor,
     actions: Tensor,
     grad_log_probs: Tensor,
@@ -72,53 +86,21 @@ def logits_gradient(
 ) -> Tensor:
     """A row whose two weights are 0 gets zeros, whatever it holds."""
     operands = (_as_rows(logits), actions, grad_log_probs, grad_entropy)
-    gradient: Tensor = (
-        backend_for(logits)
-        .rl_rows(RowOp.LogProbsGrad, *operands, options=_read_options(options), table=table)
-        .gradient
-    )
+    run = backend_for(logits).rl_rows
+    gradient: Tensor = run(
+        RowOp.LogProbsGrad, *operands, options=_read_options(options), table=table
+    ).gradient
     return gradient if gradient.ndim == logits.ndim else gradient.view(logits.shape)
 
 
-@logits_gradient.register_fake
-def _(logits: Tensor, *_: Tensor) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
-@torch.library.custom_op("trustclip::log_probs_and_entropy", mutates_args=())
-def log_probs_and_entropy(
+def _log_probs_and_entropy(
     logits: Tensor, actions: Tensor, options: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     table = _table(RowOp.LogProbs, (logits, actions), options, None)
     return table[LOG_PROB].clone(), table[ENTROPY].clone(), table
 
 
-@log_probs_and_entropy.register_fake
-def _(logits: Tensor, actions: Tensor, options: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return _empty_rows(actions), _empty_rows(actions), _empty_rows(actions, TABLE_FIELDS)
-
-
-def _save(ctx: Any, inputs: tuple[Tensor | None, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(output[-1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[-1], *inputs)
-
-
-def _or_zeros(gradient: Tensor | None, actions: Tensor) -> Tensor:
-    return _empty_rows(actions).zero_() if gradient is None else gradient
-
-
-def _log_probs_backward(ctx: Any, by_log_probs: Tensor, by_entropy: Tensor, _: Tensor) -> Any:
-    table, logits, actions, options = ctx.saved_tensors
-    by_log_probs, by_entropy = (_or_zeros(each, actions) for each in (by_log_probs, by_entropy))
-    return logits_gradient(logits, actions, by_log_probs, by_entropy, table, options), None, None
-
-
-log_probs_and_entropy.register_autograd(_log_probs_backward, setup_context=_save)
-
-
-@torch.library.custom_op("trustclip::ppo_terms", mutates_args=())
-def ppo_terms(
+def _ppo_terms(
     logits: Tensor,
     actions: Tensor,
     old_log_probs: Tensor,
@@ -137,19 +119,16 @@ def ppo_terms(
     return _weigh(table[TERM].clone(), mask, weights), table
 
 
-def _refuse(bad: Tensor, name: str, problem: str) -> None:
-    if bad.any():
-        raise ValueError(f"{name}, row {int(bad.nonzero()[0])}: {problem}")
+def _save(ctx: Any, inputs: tuple[Tensor | None, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(output[-1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[-1], *inputs)
 
 
-def _weigh(rows: Tensor, mask: Tensor | None, weights: Tensor | None) -> Tensor:
-    rows = rows if weights is None else rows * weights
-    return rows if mask is None else torch.where(mask.bool(), rows, 0.0)
-
-
-@ppo_terms.register_fake
-def _(logits: Tensor, actions: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _empty_rows(actions), _empty_rows(actions, TABLE_FIELDS)
+def _log_probs_backward(ctx: Any, by_log_probs: Tensor, by_entropy: Tensor, _: Tensor) -> Any:
+    table, logits, actions, options = ctx.saved_tensors
+    by_log_probs, by_entropy = (_or_zeros(each, actions) for each in (by_log_probs, by_entropy))
+    return logits_gradient(logits, actions, by_log_probs, by_entropy, table, options), None, None
 
 
 def _ppo_backward(ctx: Any, by_terms: Tensor, _: Tensor) -> Any:
@@ -160,4 +139,18 @@ def _ppo_backward(ctx: Any, by_terms: Tensor, _: Tensor) -> Any:
     return logits_gradient(logits, actions, by_log_probs, by_entropy, table, options), *[None] * 6
 
 
-ppo_terms.register_autograd(_ppo_backward, setup_context=_save)
+logits_gradient = Operator(_logits_gradient, fake=lambda logits, *_: logits.new_empty(logits.shape))
+log_probs_and_entropy = Operator(
+    _log_probs_and_entropy,
+    fake=lambda _, actions, *__: (
+        _empty_rows(actions),
+        _empty_rows(actions),
+        _empty_rows(actions, TABLE_FIELDS),
+    ),
+    autograd=(_save, _log_probs_backward),
+)
+ppo_terms = Operator(
+    _ppo_terms,
+    fake=lambda _, actions, *__: (_empty_rows(actions), _empty_rows(actions, TABLE_FIELDS)),
+    autograd=(_save, _ppo_backward),
+)

@@ -86,7 +86,7 @@ class CpuBackend(DeviceBackend):
         if type(given) is not np.ndarray:
             torch = sys.modules["torch"]
             table = None if table is None else torch.from_numpy(table)
-            gradient = None if gradient is None else torch.from_numpy(gradient).view(_type(given))
+            gradient = None if gradient is None else _to_torch(gradient)
         elif gradient is not None and values.dtype is _FLOAT16:
             gradient = gradient.view(np.float16)
         return RowResult(gradient, table, means)
@@ -191,8 +191,12 @@ def _dqn(q_values: Array, operands: Sequence[Tensor], gradient: Tensor) -> Array
     return np.array([value, 0.0, 0.0, 0.0])
 
 
-def _type(tensor: Tensor) -> Any:
-    return tensor.dtype if tensor.is_floating_point() else sys.modules["torch"].float64
+def _to_torch(gradient: Array) -> Tensor:
+    torch = sys.modules["torch"]
+    tensor = torch.from_numpy(gradient)
+    if gradient.itemsize > 2:
+        return tensor
+    return tensor.view(torch.bfloat16 if gradient.dtype == _BFLOAT16 else torch.float16)
 
 
 def _real(name: str, tensor: Tensor) -> Array:

@@ -37,7 +37,7 @@ from trustclip.backends.cpu.vector_math import exp2, exp2_floor
 NARROW_WIDTH = 64
 COLUMNS_SIZE = NARROW_WIDTH * LANES
 # Long float32 sums drift, so they are moved to float64 after this many values.
-_SPAN = 32 * LANES
+_SPAN = 64 * LANES
 _AHEAD = 1024
 
 
@@ -53,6 +53,11 @@ def to_columns(source: Any, stride: int, rows: int, width: int, columns: Any, st
             tile = load_columns(source, stride, rows, width)
         for column in range(TILE):
             store(columns + (first + column) * step, tile[column], LANES)
+
+
+@inlined
+def _larger(a: Any, b: Any) -> Any:
+    return where(a > b, a, b)
 
 
 @inlined
@@ -76,7 +81,7 @@ def narrow_summary(columns: Any, width: int, actions: Any, scale: Any, upcoming:
     chosen = like(peak, actions)
     for column in range(1, width):
         logits = load(columns + column * LANES, LANES)
-        peak = where(logits > peak, logits, peak)
+        peak = _larger(logits, peak)
         taken = where(chosen == column, logits, taken)
     ties = rest = moment = like(peak, 0.0)
     for column in range(width):
@@ -133,29 +138,29 @@ def wide_taken(source: Any, stride: int, rows: int, actions: Any) -> Any:
 def wide_summary(source: Any, stride: int, rows: int, width: int, actions: Any, scale: Any) -> Any:
     peaks = excesses = moments = doubles(0.0)
     nothing, whole = zeros(source, LANES), width - width % LANES
+    in_tail, highest = first_lanes(width - whole), load(source, LANES)
+    for column in range(LANES, whole, LANES):
+        highest = _larger(load(source + column, LANES), highest)
     for row in range(rows):
         start = source + row * stride
-        tail = where(first_lanes(width - whole), load(start + whole, width - whole), -np.inf)
-        peak = tail
-        for column in range(0, whole, LANES):
-            logits = load(start + column, LANES)
-            peak = where(logits > peak, logits, peak)
-        peak = like(peak, largest(peak))
-
+        tail = where(in_tail, load(start + whole, width - whole), -np.inf)
+        peak = like(tail, largest(_larger(tail, highest)))
         ties, rest, moment = _accumulate(tail, peak, scale, nothing, nothing, nothing)
-        all_rest, all_moment = doubles(rest), doubles(moment)
+        all_rest, all_moment = np.float64(0.0), np.float64(0.0)
+        # This pass is bound by arithmetic, so it also finds the next row's peak and fetches more.
+        following = start + stride if row + 1 < rows else start
+        highest = load(following, LANES)
         for span in range(0, whole, _SPAN):
-            rest = moment = nothing
             for column in range(span, min(span + _SPAN, whole), LANES):
-                # This pass only computes, which leaves the memory bus free for the next row.
-                prefetch(start + (stride + column))
+                prefetch(following + (stride + column))
+                highest = _larger(load(following + column, LANES), highest)
                 logits = load(start + column, LANES)
                 ties, rest, moment = _accumulate(logits, peak, scale, ties, rest, moment)
-            all_rest += doubles(rest)
-            all_moment += doubles(moment)
+            all_rest, all_moment = all_rest + total(rest), all_moment + total(moment)
+            rest = moment = nothing
         peaks = with_lane(peaks, row, lane(peak, 0))
-        excesses = with_lane(excesses, row, (total(doubles(ties)) - 1.0) + total(all_rest))
-        moments = with_lane(moments, row, total(all_moment))
+        excesses = with_lane(excesses, row, (np.float64(total(ties)) - 1.0) + all_rest)
+        moments = with_lane(moments, row, all_moment)
     return peaks, excesses, moments, wide_taken(source, stride, rows, actions)
 
 
