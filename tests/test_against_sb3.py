@@ -38,6 +38,7 @@ class TheirOrder:
     "settings",
     [
         {},
+        {"learning_rate": 1e-3, "batch_size": 256, "n_epochs": 40},
         {
             "learning_rate": 3e-3,
             "ent_coef": 0.05,

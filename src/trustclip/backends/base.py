@@ -10,8 +10,7 @@ from trustclip.backends.ops import OPERANDS, TABLE_FIELDS, RowOp, RowOptions, Ro
 from trustclip.backends.tensors import Tensor, device_of, is_torch
 
 _DEFAULT_OPTIONS = RowOptions()
-_PPO, _MSE = RowOp.PpoGrad, RowOp.MseGrad
-_CLIP, _FROM_TABLE = RowOp.PpoClipGrad, RowOp.LogProbsGrad
+_MSE, _CLIP, _FROM_TABLE = RowOp.MseGrad, RowOp.PpoClipGrad, RowOp.LogProbsGrad
 
 
 class DeviceBackend(ABC):
@@ -33,7 +32,7 @@ class DeviceBackend(ABC):
         operands are (N,) or (N, 1). Results are of the first operand's kind and on its device.
         `spare` is an earlier gradient that the backend may overwrite instead of allocating.
         """
-        if op is _PPO and (result := self._shortcut(operands, options)):
+        if result := self._shortcut(op, operands, options):
             return result
         names = OPERANDS[op]
         if len(operands) != len(names):
@@ -50,8 +49,10 @@ class DeviceBackend(ABC):
                 raise ValueError("LogProbsGrad needs the table that LogProbs gave for these rows")
         return self._run(op, operands, options, table, spare)
 
-    def _shortcut(self, operands: Sequence[Tensor], options: RowOptions) -> RowResult | None:
-        """`PpoGrad` on unchecked operands, if the backend can tell quickly that they are fine."""
+    def _shortcut(
+        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions
+    ) -> RowResult | None:
+        """`op` on unchecked operands, if the backend can tell quickly that they are fine."""
         return None
 
     @abstractmethod

@@ -18,7 +18,7 @@ ALIGNMENT = 16
 """Actor, critic and head each start on a cache line. Checkpoints hold the buffer as it is."""
 
 # From this many multiplications a pass, the critic is worth a core of its own.
-_THREADED_WORK = 500_000
+_THREADED_WORK = 250_000
 _FORWARD, _BACKWARD = range(2)
 
 

@@ -1,6 +1,7 @@
 """The PPO loop: collect a rollout, then update on it. It never asks what it is training."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -82,11 +83,8 @@ def update(
     head, ppo_loss, mse_loss = policy.head, PPOClippedLoss(), MSELoss()
     learning_rate, clip_range, ent_coef = rates
     history = []
-    for _ in range(config.n_epochs):
-        epoch = buffer.shuffled(rng)
-        if config.normalize_advantage:
-            standardise_advantages(epoch.advantages, config.batch_size, ranks)
-        for batch in epoch.split(config.batch_size):
+    for minibatches in _epochs(buffer, config, rng, ranks):
+        for batch in minibatches:
             outputs, values = policy.forward(batch.observations, training=True)
             objective, stats = head.loss_forward(
                 ppo_loss,
@@ -108,6 +106,19 @@ def update(
                 policy.average_gradients(ranks.average)
             policy.step(learning_rate, config.max_grad_norm)
     return history
+
+
+def _epochs(
+    buffer: RolloutBuffer, config: PPOConfig, rng: np.random.Generator, ranks: Ranks
+) -> Iterator[list[Batch]]:
+    minibatches: list[Batch] = []
+    for _ in range(config.n_epochs):
+        if len(minibatches) != 1:  # a lone minibatch would get the same rows again
+            rows = buffer.shuffled(rng)
+            if config.normalize_advantage:
+                standardise_advantages(rows.advantages, config.batch_size, ranks)
+            minibatches = list(rows.split(config.batch_size))
+        yield minibatches
 
 
 def _value_loss(

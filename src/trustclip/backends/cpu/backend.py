@@ -44,26 +44,13 @@ _SMALL_SIZE = _CHUNK_SIZE // (_ROW_COST + 1)  # so many logits are one chunk, in
 class CpuBackend(DeviceBackend):
     name = "cpu"
 
-    def _shortcut(self, operands: Sequence[Tensor], options: RowOptions) -> RowResult | None:
+    def _shortcut(
+        self, op: RowOp, operands: Sequence[Tensor], options: RowOptions
+    ) -> RowResult | None:
         """A small float32 minibatch, for which the general checks cost more than the kernel."""
-        logits, actions, old, advantages = operands
-        if not (
-            type(logits) is type(actions) is type(old) is type(advantages) is np.ndarray
-            and logits.dtype is old.dtype is advantages.dtype is _FLOAT32
-            and actions.dtype is _INT64
-            and logits.ndim == 2
-            and 0 < logits.size < _SMALL_SIZE
-            and old.shape == advantages.shape == (len(logits),)
-            and actions.shape in (old.shape, (len(logits), 1))
-        ):
-            return None
-        gradient, means = np.empty(logits.shape, _FLOAT32), np.empty((1, 4))
-        _softmax_kernel(_FLOAT32, _FLOAT32)(
-            _PPO, np.ascontiguousarray(logits)[None],
-            actions.ravel(), old.ravel(), advantages.ravel(),
-            gradient.ravel(), _NO_TABLE, means, _NO_TICKETS, options, _LARGEST[_FLOAT32],
-        )  # fmt: skip
-        return tuple.__new__(RowResult, (gradient, None, means[0]))
+        if op is _PPO and len(operands) == 4:
+            return _small_ppo(operands, options)
+        return _small_mse(*operands) if op is _MSE and len(operands) == 2 else None
 
     def _run(
         self,
@@ -90,6 +77,40 @@ class CpuBackend(DeviceBackend):
         elif gradient is not None and values.dtype is _FLOAT16:
             gradient = gradient.view(np.float16)
         return RowResult(gradient, table, means)
+
+
+def _small_ppo(operands: Sequence[Tensor], options: RowOptions) -> RowResult | None:
+    logits, actions, old, advantages = operands
+    if not (
+        type(logits) is type(actions) is type(old) is type(advantages) is np.ndarray
+        and logits.dtype is old.dtype is advantages.dtype is _FLOAT32
+        and actions.dtype is _INT64
+        and logits.ndim == 2
+        and 0 < logits.size < _SMALL_SIZE
+        and old.shape == advantages.shape == (len(logits),)
+        and actions.shape in (old.shape, (len(logits), 1))
+    ):
+        return None
+    gradient, means = np.empty(logits.shape, _FLOAT32), np.empty((1, 4))
+    _softmax_kernel(_FLOAT32, _FLOAT32)(
+        _PPO, np.ascontiguousarray(logits)[None],
+        actions.ravel(), old.ravel(), advantages.ravel(),
+        gradient.ravel(), _NO_TABLE, means, _NO_TICKETS, options, _LARGEST[_FLOAT32],
+    )  # fmt: skip
+    return tuple.__new__(RowResult, (gradient, None, means[0]))
+
+
+def _small_mse(predictions: Tensor, targets: Tensor) -> RowResult | None:
+    if not (
+        type(predictions) is type(targets) is np.ndarray
+        and predictions.dtype is targets.dtype is _FLOAT32
+        and predictions.shape == targets.shape == (predictions.size,)
+        and 0 < predictions.size < _SMALL_SIZE
+    ):
+        return None
+    gradient, means = np.empty(predictions.size, _FLOAT32), np.zeros(4)
+    means[0] = rows.mse_rows(predictions.ravel(), targets.ravel(), gradient, _LARGEST[_FLOAT32])
+    return tuple.__new__(RowResult, (gradient, None, means))
 
 
 def _gradient_for(values: Array, spare: Tensor) -> Array:
