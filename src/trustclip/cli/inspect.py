@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -97,6 +98,9 @@ def report_command(parser: Parser, arguments: Sequence[str]) -> int:
     require_extra("report", "The report", "matplotlib", "jinja2", "imageio")
     from trustclip.report.page import render_report
 
+    # Frames are only drawn into memory; without these, pygame complains where there is no screen.
+    for name in "SDL_VIDEODRIVER", "SDL_AUDIODRIVER":
+        os.environ.setdefault(name, "dummy")
     page, out = (
         render_report(options.run, options.allow_import),
         options.out or options.run[0] / "report.html",

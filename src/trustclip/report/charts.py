@@ -87,6 +87,9 @@ def clip_at_work(ratios: Array, advantages: Array, clip_range: float, held: Arra
         ratios, advantages, s=7, c=np.where(held, colour(1), colour(0)), alpha=0.6, linewidths=0
     )
     axes.set(xlim=(left, right), ylim=(-top, top))
+    # A schedule ends with a tiny range, whose labels are long.
+    axes.locator_params(axis="x", nbins=4)
+    axes.ticklabel_format(axis="x", useOffset=False)
     axes.legend(loc="upper left", frameon=False)
     return _png(figure)
 
