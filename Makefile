@@ -1,5 +1,8 @@
 PYTHON ?= python3
 
+# The tests start many processes, and each would compile all its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test bench-env
 
 # Trains CartPole in an environment of its own, which has no torch.

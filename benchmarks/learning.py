@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from reporting import machine, publish, table
+from reporting import benchmark_environment, machine, publish, table
 
 from trustclip.training.logs import read_metrics
 
@@ -40,6 +40,7 @@ def train(task, n_seeds):
         subprocess.run(
             [sys.executable, "-m", "trustclip", *command, "--out", folder],
             check=True,
+            env=benchmark_environment(),
             stdout=sys.stderr,
         )
         seconds = time.perf_counter() - start

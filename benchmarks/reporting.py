@@ -10,8 +10,8 @@ PAGE = ROOT / "docs" / "performance.md"
 
 
 def benchmark_environment(**changes):
-    """This process's environment, less two settings that would halve the peers' BLAS rate."""
-    hobbles = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    """This process's environment, less settings that would halve BLAS's rate or slow each start."""
+    hobbles = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
     return {name: value for name, value in os.environ.items() if name not in hobbles} | changes
 
 

@@ -59,6 +59,14 @@ def test_runs_that_differ_only_in_seed_are_one_group(runs):
     assert [len(group.runs) for group in load_groups(runs)] == [2, 1]
 
 
+def test_seeds_that_share_a_finding_share_its_sentence(tmp_path):
+    hasty = ["--steps", "256", "--learning-rate", "0.5", "--eval-episodes", "0", "--jobs", "1"]
+    main.run(["train", "CartPole-v1", *hasty, "--seeds", "0-2", "--out", str(tmp_path)])
+    main.run(["report", str(tmp_path)])
+    (finding,) = re.findall(r".*moves far", (tmp_path / "report.html").read_text())
+    assert "seed-0</b> and 2 more" in finding
+
+
 def test_a_run_in_progress_and_an_env_that_cannot_render(tmp_path):
     main.run(
         ["train", "toy_envs:Counter-v0", "--n-steps", "2", "--steps", "2", "--out", str(tmp_path)]

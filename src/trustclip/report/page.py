@@ -8,7 +8,7 @@ import gymnasium as gym
 import jinja2
 import numpy as np
 
-from trustclip.envs.actions import ActionCodec
+from trustclip.envs.actions import ActionCodec, ActionPart
 from trustclip.envs.spaces import rebuild
 from trustclip.errors import UsageError
 from trustclip.report import charts
@@ -36,10 +36,7 @@ def render_report(paths: Sequence[Path], allow_import: bool = False) -> str:
             "label": label,
             "chart": charts.curves(groups, metric, label),
             "findings": [
-                (name, found[metric])
-                for each in sections
-                for name, found in each["findings"]
-                if metric in found
+                each["findings"][metric] for each in sections if metric in each["findings"]
             ],
         }
         for metric, label in _DIAGNOSTICS.items()
@@ -83,12 +80,21 @@ def _section(group: Group, allow_import: bool, animation_bytes: int) -> dict[str
         "planned": group.settings["n_timesteps"],
         "training": _latest(group, "mean_return"),
         "evaluation": _latest(group, "eval_return"),
-        "findings": [(run.name, findings(run, parts)) for run in group.runs],
+        "findings": _findings(group, parts),
         "shown": shown.name,
         "checkpoint_steps": state["progress"]["steps"],
         "clip": _clip(state),
         "episode": episode,
     }
+
+
+def _findings(group: Group, parts: list[ActionPart]) -> dict[str, list[tuple[str, str]]]:
+    """Metric -> the name and the sentence of each run in which it looks wrong."""
+    by_metric: dict[str, list[tuple[str, str]]] = {}
+    for run in group.runs:
+        for metric, sentence in findings(run, parts).items():
+            by_metric.setdefault(metric, []).append((run.name, sentence))
+    return by_metric
 
 
 def _latest(group: Group, metric: str) -> str:
