@@ -20,7 +20,7 @@ def play(act, episodes):
 
 
 def main(seed=0):
-    teacher = tc.PPO("CartPole-v1", tc.PPOConfig.preset("CartPole-v1"), seed).learn(50_000)
+    teacher = tc.PPO("CartPole-v1", tc.PPOConfig.preset("CartPole-v1"), seed).learn(100_000)
     observations, _ = play(
         lambda observation: teacher.predict(observation, deterministic=False), 10
     )
