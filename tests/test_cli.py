@@ -69,6 +69,7 @@ def test_compiling_is_announced_once(capsys):
         ("train CartPole-v1 --config missing.yml", None, "missing.yml"),
         ("train CartPole-v1 --n-steps 1e12", None, "GiB"),
         ("train CartPole-v1 --seeds 3-1", None, "--seeds"),
+        ("train CartPole-v1 --feature-names a b", None, "4 different names"),
         ("train CartPole-v1 --tensorboard", "tensorboard", '".[tensorboard]"'),
         ("train CartPole-v1 --policy cnn", "torch", '".[torch]"'),
         ("report run", "matplotlib", '".[report]"'),

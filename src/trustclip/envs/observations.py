@@ -1,5 +1,6 @@
 """Observations as the arrays that a policy reads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,8 @@ class ObservationEncoder:
         """Which inputs come from a Box. Only those are normalised."""
         return np.repeat([isinstance(leaf.space, spaces.Box) for leaf in self.leaves], self._sizes)
 
-    def features(self) -> tuple[list[str], Array]:
-        """Names of the observation's entries, and the entry that each input belongs to."""
+    def features(self, given: Sequence[str] | None) -> tuple[list[str], Array]:
+        """Names of the observation's entries, `given` or made up, and each input's entry."""
         names, widths = [], []
         for leaf in self.leaves:
             stem = leaf.name if leaf.path and isinstance(leaf.path[0], str) else ""
@@ -39,6 +40,12 @@ class ObservationEncoder:
             indices = np.ndindex(leaf.space.shape)
             names += [stem if leaf.size == 1 else f"{stem}{list(index)}" for index in indices]
             widths += [n for _, n in leaf.choices] or [1] * leaf.size
+        if given is not None:
+            n_entries, names = len(names), list(map(str, given))
+            if not n_entries == len(names) == len(set(names)):
+                raise UsageError(
+                    f"feature_names must be {n_entries} different names, one for each entry"
+                )
         return names, np.repeat(np.arange(len(names)), widths)
 
     def write(self, observation: Any, out: Array) -> None:

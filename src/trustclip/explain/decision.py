@@ -58,13 +58,8 @@ class Explainer:
         which = f" (entry {part})" if len(self._entries) > 1 else ""
         self.target = "the value" if self._of_value else f"the action's {quantity}{which}"
 
-        names, self._feature_of_input = model.encoder.features()
         given = model.config.feature_names if feature_names is None else feature_names
-        self.feature_names = names if given is None else list(map(str, given))
-        if not len(names) == len(self.feature_names) == len(set(self.feature_names)):
-            raise UsageError(
-                f"feature_names must be {len(names)} different names, one for each entry"
-            )
+        self.feature_names, self._feature_of_input = model.encoder.features(given)
 
         self._rule = rule or Epsilon()
         self.method = f"layer-wise relevance propagation, {self._rule}"

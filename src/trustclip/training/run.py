@@ -62,7 +62,10 @@ def new_agent(config: RunConfig, ranks: Ranks) -> PPO:
     """Building the agent checks the env and the settings, before any file is written."""
     if config.tensorboard:
         require_extra("tensorboard", "TensorBoard logging", "tensorboard")
-    return PPO(config.env, config.algorithm(), config.seed, _ranks=ranks)
+    agent = PPO(config.env, config.algorithm(), config.seed, _ranks=ranks)
+    if config.feature_names is not None:
+        agent._model.encoder.features(config.feature_names)
+    return agent
 
 
 @contextlib.contextmanager
