@@ -1,0 +1,27 @@
+"""Training still takes the steps that the first release took."""
+
+import numpy as np
+import pytest
+from oracle import relative_error
+from processes import TESTS
+from recorded import CASES, three_updates
+from safetensors.numpy import load_file
+
+
+def figures(case):
+    agent, history = three_updates(case)
+    policy = agent._model.policy
+    parts = policy.actor, policy.critic, policy.head
+    return {
+        "weights": np.concatenate([part.parameters for part in parts]),
+        "gradients": np.concatenate([part.gradients for part in parts]),
+        "metrics": np.array([m._replace(seconds=0, steps_per_second=0) for m in history]),
+    }
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_three_updates_give_the_recorded_gradients_and_weights(case):
+    recorded, found = load_file(TESTS / "fixtures" / "updates.safetensors"), figures(case)
+    assert relative_error(found["weights"], recorded[f"{case}/weights"]) <= 1e-5
+    assert relative_error(found["gradients"], recorded[f"{case}/gradients"]) <= 1e-4
+    np.testing.assert_allclose(found["metrics"], recorded[f"{case}/metrics"], rtol=1e-4, atol=1e-6)
