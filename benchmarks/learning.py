@@ -13,7 +13,7 @@ from pathlib import Path
 
 from reporting import benchmark_environment, machine, publish, table
 
-from trustclip.training.logs import read_metrics
+from trustclip.runs.logs import read_metrics
 
 # Task -> (seeds, target, what must reach the target).
 TASKS = {

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from trustclip.training.checkpoint import read_checkpoint
-from trustclip.training.logs import read_metrics
+from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.runs.logs import read_metrics
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

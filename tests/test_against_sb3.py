@@ -8,8 +8,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 import trustclip as tc
-from trustclip.training import loop
-from trustclip.training.ranks import Ranks
+from trustclip.ppo import loop
+from trustclip.ppo.ranks import Ranks
 
 
 def paired_parameters(theirs, ours):

@@ -13,10 +13,10 @@ from numba.core import event
 from processes import TRUSTCLIP, environment, output_of, run
 
 import trustclip as tc
+from trustclip.agent.checkpoint import read_checkpoint
 from trustclip.cli import main
 from trustclip.cli.progress import Progress
-from trustclip.training.checkpoint import read_checkpoint
-from trustclip.training.logs import read_metrics
+from trustclip.runs.logs import read_metrics
 
 
 def test_train_then_eval(tmp_path):

@@ -5,10 +5,10 @@ import pytest
 import trustclip as tc
 from trustclip.cli.main import run
 from trustclip.errors import UsageError
-from trustclip.training import config as config_module
-from trustclip.training.config import RunConfig
-from trustclip.training.run import read_config
-from trustclip.training.yaml_files import read_mapping
+from trustclip.runs.run import read_config
+from trustclip.settings import config as config_module
+from trustclip.settings.config import RunConfig
+from trustclip.settings.yaml_files import read_mapping
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from processes import ROOT, output_of
 
-from trustclip.training.config import RunConfig
+from trustclip.settings.config import RunConfig
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -12,7 +12,7 @@ from processes import TESTS, TRUSTCLIP, assert_same_run, started, wait_for_rows
 
 import trustclip as tc
 from trustclip.cli import main
-from trustclip.training.logs import read_metrics
+from trustclip.runs.logs import read_metrics
 
 TRAIN = [
     "train",

@@ -9,8 +9,8 @@ from processes import TRUSTCLIP, assert_same_run, output_of, run, started, wait_
 
 from trustclip.cli import main
 from trustclip.cli.settings import parse_seeds
-from trustclip.training.logs import read_metrics
-from trustclip.training.seeds import interquartile_mean
+from trustclip.runs.logs import read_metrics
+from trustclip.runs.seeds import interquartile_mean
 
 BRIEF = ["--steps", "1024", "--eval-episodes", "2"]
 

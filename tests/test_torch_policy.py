@@ -7,7 +7,7 @@ from toy_envs import FindTheSquare
 from twins import TwoNetworks, torch_twin
 
 import trustclip as tc
-from trustclip.training.checkpoint import read_checkpoint
+from trustclip.agent.checkpoint import read_checkpoint
 
 DEVICES = [
     "cpu",

@@ -5,9 +5,9 @@ import torch
 from twins import TwoNetworks
 
 import trustclip as tc
-from trustclip.training import loop
-from trustclip.training.buffer import Batch
-from trustclip.training.ranks import Ranks, launched_ranks
+from trustclip.ppo import loop
+from trustclip.ppo.buffer import Batch
+from trustclip.ppo.ranks import Ranks, launched_ranks
 
 
 class JoinedBuffer:

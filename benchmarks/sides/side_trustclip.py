@@ -3,7 +3,7 @@ import sys
 import protocol
 
 import trustclip as tc
-from trustclip.training import loop
+from trustclip.ppo import loop
 
 steps, values = protocol.settings()
 watch = protocol.Stopwatch()

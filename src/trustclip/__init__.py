@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from trustclip.agent.ppo import PPO
     from trustclip.backends import DeviceBackend, RowOp, get_backend
     from trustclip.losses import (
         CrossEntropyLoss,
@@ -16,11 +17,10 @@ if TYPE_CHECKING:
         PPOClippedLoss,
         log_probs,
     )
-    from trustclip.training.agent import PPO
-    from trustclip.training.buffer import RolloutBuffer
-    from trustclip.training.config import PPOConfig
-    from trustclip.training.gae import compute_gae
-    from trustclip.training.metrics import Metrics
+    from trustclip.ppo.buffer import RolloutBuffer
+    from trustclip.ppo.gae import compute_gae
+    from trustclip.ppo.metrics import Metrics
+    from trustclip.settings.config import PPOConfig
 
 __all__ = [
     "PPO",
@@ -43,11 +43,11 @@ _HOMES = {
     "DeviceBackend": "backends",
     "RowOp": "backends",
     "get_backend": "backends",
-    "PPO": "training.agent",
-    "RolloutBuffer": "training.buffer",
-    "PPOConfig": "training.config",
-    "compute_gae": "training.gae",
-    "Metrics": "training.metrics",
+    "PPO": "agent.ppo",
+    "RolloutBuffer": "ppo.buffer",
+    "PPOConfig": "settings.config",
+    "compute_gae": "ppo.gae",
+    "Metrics": "ppo.metrics",
 }
 
 if not TYPE_CHECKING:

@@ -6,12 +6,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT
+from trustclip.agent.ppo import PPO
 from trustclip.cli.main import Parser
 from trustclip.errors import UsageError, require_extra
 from trustclip.nn import AlphaBeta, Epsilon, Gamma
-from trustclip.training.agent import PPO
-from trustclip.training.evaluation import DEFAULT_STEP_LIMIT
-from trustclip.training.run import SEEDS
+from trustclip.runs.run import SEEDS
 
 _RULES = {"epsilon": Epsilon, "gamma": Gamma, "alpha-beta": AlphaBeta}
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from numba.core import event
 
-from trustclip.training.metrics import Metrics
+from trustclip.ppo.metrics import Metrics
 
 _COMPILING = "compiling kernels (first run only)"
 

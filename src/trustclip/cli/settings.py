@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from trustclip.agent.ppo import modules_named, refuse_imports
 from trustclip.cli.main import Parser
 from trustclip.errors import UsageError
-from trustclip.training.agent import modules_named, refuse_imports
-from trustclip.training.config import PPOConfig, RunConfig, preset_values
-from trustclip.training.yaml_files import parse, read_mapping
+from trustclip.settings.config import PPOConfig, RunConfig, preset_values
+from trustclip.settings.yaml_files import parse, read_mapping
 
 _LISTS = ("net_arch", "env_wrapper", "feature_names", "env_kwargs")
 _MOST_SEEDS = 10_000

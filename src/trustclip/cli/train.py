@@ -7,14 +7,13 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from trustclip.agent.ppo import modules_named
 from trustclip.cli.main import Parser
 from trustclip.cli.progress import Progress
 from trustclip.cli.settings import add_setting_flags, parse_seeds, resolve
 from trustclip.errors import UsageError
-from trustclip.training.agent import modules_named
-from trustclip.training.config import RunConfig
-from trustclip.training.ranks import Ranks, launched_ranks
-from trustclip.training.run import (
+from trustclip.ppo.ranks import Ranks, launched_ranks
+from trustclip.runs.run import (
     SEEDS,
     Outcome,
     Run,
@@ -23,6 +22,7 @@ from trustclip.training.run import (
     refuse_existing,
     write_config,
 )
+from trustclip.settings.config import RunConfig
 
 _INTERRUPTED = 130
 
@@ -67,7 +67,7 @@ def train_command(parser: Parser, arguments: Sequence[str]) -> int:
             print(f"training in {folder}, starting from {origin}", flush=True)
         if not seeds:
             return _train_one(folder, config, ranks, new=True)
-        from trustclip.training.seeds import write_seeds
+        from trustclip.runs.seeds import write_seeds
 
         new_agent(config, ranks)
         write_seeds(folder, config, seeds)
@@ -137,7 +137,7 @@ def _train_one(folder: Path, config: RunConfig, ranks: Ranks, new: bool) -> int:
 
 
 def _train_many(folder: Path, config: RunConfig, options: argparse.Namespace) -> int:
-    from trustclip.training.seeds import interquartile_mean, train_seeds
+    from trustclip.runs.seeds import interquartile_mean, train_seeds
 
     scores, status = [], 0
     for seed, outcome in train_seeds(folder, config, options.jobs or -1, options.backend or "loky"):

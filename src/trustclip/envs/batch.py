@@ -43,7 +43,7 @@ class EnvBatch:
         floats = driver.both_observations.dtype == np.float32
         self._checked = driver.both_observations.reshape(-1) if floats else np.zeros(0, np.float32)
         self._plain = Transition(
-            driver.rewards, driver.terminated, driver.truncated, driver.real, None
+            driver.rewards, driver.terminated, driver.truncated, driver.valid, None
         )
 
     @property
@@ -92,7 +92,7 @@ class EnvBatch:
         if self._normalize and update:
             # An observation that only an idle step follows is not one that the policy acts on.
             acted_on = (
-                ~(driver.terminated | driver.truncated) if driver.skips_steps else driver.real
+                ~(driver.terminated | driver.truncated) if driver.skips_steps else driver.valid
             )
             self._normalize.update(driver.observations, acted_on)
         raw = driver.observations

@@ -17,7 +17,6 @@ from gymnasium.vector.utils import iterate
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
-from trustclip.envs.compiled.vector import CompiledVectorEnv
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.saving import all_or_none, has_protocol, load_env, save_env
 from trustclip.errors import UsageError
@@ -37,9 +36,9 @@ class Driver(ABC):
         self.observations, self.final_observations = self.both_observations
         self.rewards = np.zeros(n_envs)
         self.flags = np.zeros((3, n_envs), bool)
-        # `real` is False for the step that only resets an env in next-step mode.
-        self.terminated, self.truncated, self.real = self.flags
-        self.real[:] = True
+        # `valid` is False for the step that only resets an env in next-step mode.
+        self.terminated, self.truncated, self.valid = self.flags
+        self.valid[:] = True
         self.masks: Array | None = None
         self.skips_steps = False
 
@@ -144,7 +143,7 @@ class VectorDriver(Driver):
         )
         self.rewards[:], self.terminated[:], self.truncated[:] = rewards, terminated, truncated
         if self.skips_steps:
-            self.real[:] = ~self._ended
+            self.valid[:] = ~self._ended
         ended = self._ended = self.terminated | self.truncated
         before = self.observations[self.truncated]
         self._read(observations, info, ~ended | self._same_step)
@@ -200,35 +199,6 @@ class VectorDriver(Driver):
             return False
         self.env.load_state(state["vector"])
         self._ended = state["ended"].copy()
-        return True
-
-
-class CompiledDriver(Driver):
-    """Has a compiled env write straight into the driver's arrays: one kernel call a step."""
-
-    def __init__(
-        self, env: CompiledVectorEnv, encoder: ObservationEncoder, codec: ActionCodec
-    ) -> None:
-        super().__init__(env.num_envs, encoder, codec)
-        self.env = env
-        self._expect_masks(env.mask_size > 0)
-        masks = np.zeros((self.n_envs, 0), bool) if self.masks is None else self.masks
-        flat = self.both_observations.reshape(2, self.n_envs, -1)
-        self._results = (flat, self.rewards, self.flags, masks)
-
-    def reset(self, seed: int | None) -> None:
-        self.env.restart(seed, self._results)
-
-    def step(self, actions: Array) -> None:
-        self.env.advance(self.codec.batch(actions), self._results, same_step=True)
-
-    def save_state(self) -> Any:
-        return {"compiled": self.env.save_state()}
-
-    def load_state(self, state: Any) -> bool:
-        if not (isinstance(state, dict) and "compiled" in state):
-            return False
-        self.env.load_state(state["compiled"])
         return True
 
 

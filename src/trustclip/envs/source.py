@@ -12,8 +12,9 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from trustclip.envs.actions import ActionCodec
+from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.compiled.vector import CompiledVectorEnv, VectorEntryPoint
-from trustclip.envs.drivers import CompiledDriver, Driver, SerialDriver, VectorDriver
+from trustclip.envs.drivers import Driver, SerialDriver, VectorDriver
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces import Space, same_layout

@@ -11,7 +11,7 @@ from trustclip.errors import UsageError, require_extra
 from trustclip.nn import MLP, Epsilon
 from trustclip.nn.relevance import Rule
 from trustclip.policies.mlp import MlpPolicy
-from trustclip.training.model import Model
+from trustclip.policies.model import Model
 
 _INTEGRATION_STEPS = 32
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT
+from trustclip.agent.ppo import PPO
 from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
 from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
 from trustclip.nn.relevance import Rule
-from trustclip.training.agent import PPO
-from trustclip.training.evaluation import DEFAULT_STEP_LIMIT
-from trustclip.training.model import Model
+from trustclip.policies.model import Model
 
 
 @dataclass(frozen=True)

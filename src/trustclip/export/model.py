@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 from gymnasium import spaces
 
+from trustclip.agent.ppo import PPO
 from trustclip.envs.normalize import LIMIT
 from trustclip.envs.spaces import Leaf
 from trustclip.export.graph import BATCH, OPSET, Graph
 from trustclip.policies.mlp import MlpPolicy
-from trustclip.training.agent import PPO
-from trustclip.training.model import Model
+from trustclip.policies.model import Model
 
 
 def to_onnx(agent: PPO) -> onnx.ModelProto:

@@ -9,6 +9,7 @@ import imageio.v3 as imageio
 import numpy as np
 from PIL import Image
 
+from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import SerialDriver
 from trustclip.envs.source import EnvSource
@@ -16,7 +17,6 @@ from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
 from trustclip.explain.episodes import play
 from trustclip.report import charts
-from trustclip.training.agent import PPO
 
 _MOST_STEPS, _MOST_FRAMES, _MOST_FEATURES, _FRAME_SIZE = 1000, 100, 10, 360
 

@@ -8,6 +8,8 @@ import gymnasium as gym
 import jinja2
 import numpy as np
 
+from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.agent.ppo import PPO
 from trustclip.envs.actions import ActionCodec, ActionPart
 from trustclip.envs.spaces import rebuild
 from trustclip.errors import UsageError
@@ -15,9 +17,7 @@ from trustclip.report import charts
 from trustclip.report.episode import describe_episode
 from trustclip.report.health import findings
 from trustclip.report.runs import Group, load_groups
-from trustclip.training.agent import PPO
-from trustclip.training.checkpoint import read_checkpoint
-from trustclip.training.config import PPOConfig
+from trustclip.settings.config import PPOConfig
 
 _DIAGNOSTICS = {
     "approx_kl": "approximate KL",

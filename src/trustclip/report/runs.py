@@ -7,10 +7,10 @@ from typing import Any
 
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
-from trustclip.training.config import PPOConfig, RunConfig
-from trustclip.training.logs import METRICS, read_metrics
-from trustclip.training.run import SEEDS, read_config
-from trustclip.training.seeds import seed_folders
+from trustclip.runs.logs import METRICS, read_metrics
+from trustclip.runs.run import SEEDS, read_config
+from trustclip.runs.seeds import seed_folders
+from trustclip.settings.config import PPOConfig, RunConfig
 
 
 @dataclass(frozen=True)

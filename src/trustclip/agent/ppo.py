@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import numpy as np
 
+from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint
+from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
+from trustclip.agent.trainer import Trainer, derived_seed
 from trustclip.envs import spaces
 from trustclip.envs.source import EnvLike, EnvSource, imports_named
 from trustclip.errors import UsageError
 from trustclip.nn.relevance import Rule
-from trustclip.training.checkpoint import read_checkpoint, write_checkpoint
-from trustclip.training.config import PPOConfig
-from trustclip.training.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
-from trustclip.training.metrics import Metrics
-from trustclip.training.model import Model, refuse_if_too_large
-from trustclip.training.ranks import Ranks
-from trustclip.training.trainer import Trainer, derived_seed
+from trustclip.policies.model import Model, refuse_if_too_large
+from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.ranks import Ranks
+from trustclip.settings.config import PPOConfig
 
 if TYPE_CHECKING:
     from trustclip.explain.decision import Explanation

@@ -10,11 +10,11 @@ import numpy as np
 from trustclip.envs.batch import EnvBatch
 from trustclip.envs.source import EnvSource
 from trustclip.errors import BadValueError, UsageError
-from trustclip.training import loop
-from trustclip.training.buffer import RolloutBuffer
-from trustclip.training.metrics import Metrics
-from trustclip.training.model import Model, refuse_if_too_large
-from trustclip.training.ranks import Ranks
+from trustclip.policies.model import Model, refuse_if_too_large
+from trustclip.ppo import loop
+from trustclip.ppo.buffer import RolloutBuffer
+from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.ranks import Ranks
 
 _COUNTERS = ("iteration", "steps", "episodes", "seconds", "planned_steps")
 _MOST_PLOTTED_ROWS = 2048

@@ -11,9 +11,9 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch
 from trustclip.losses import MSELoss, PPOClippedLoss
 from trustclip.policies.base import Policy
-from trustclip.training.buffer import Batch, RolloutBuffer
-from trustclip.training.config import PPOConfig, scheduled
-from trustclip.training.ranks import Ranks
+from trustclip.ppo.buffer import Batch, RolloutBuffer
+from trustclip.ppo.ranks import Ranks
+from trustclip.settings.config import PPOConfig, scheduled
 
 
 class Rates(NamedTuple):

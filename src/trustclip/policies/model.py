@@ -19,7 +19,7 @@ from trustclip.errors import UsageError, require_extra
 from trustclip.policies.base import Policy
 from trustclip.policies.heads import ActionHead, head_for
 from trustclip.policies.mlp import MlpPolicy
-from trustclip.training.config import PPOConfig
+from trustclip.settings.config import PPOConfig
 
 
 class Model:

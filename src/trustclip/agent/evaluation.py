@@ -7,7 +7,7 @@ import numpy as np
 
 from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
-from trustclip.training.model import Model
+from trustclip.policies.model import Model
 
 DEFAULT_STEP_LIMIT = 10_000
 

@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from trustclip.errors import UsageError
-from trustclip.training.yaml_files import read_mapping
+from trustclip.settings.yaml_files import read_mapping
 
 _PRESETS = Path(__file__).with_name("presets.yml")
 _LINEAR = "lin_"

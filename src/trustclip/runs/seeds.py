@@ -8,12 +8,12 @@ from typing import Any
 import joblib
 import numpy as np
 
+from trustclip.agent.checkpoint import write_atomically
 from trustclip.errors import UsageError, require_extra
-from trustclip.training.checkpoint import write_atomically
-from trustclip.training.config import RunConfig
-from trustclip.training.ranks import Ranks
-from trustclip.training.run import CONFIG, SEEDS, Outcome, Run, on_stop_signal, write_config
-from trustclip.training.yaml_files import dump, read_mapping
+from trustclip.ppo.ranks import Ranks
+from trustclip.runs.run import CONFIG, SEEDS, Outcome, Run, on_stop_signal, write_config
+from trustclip.settings.config import RunConfig
+from trustclip.settings.yaml_files import dump, read_mapping
 
 
 def write_seeds(folder: Path, config: RunConfig, seeds: Sequence[int]) -> None:

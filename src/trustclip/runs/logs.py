@@ -9,7 +9,7 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
-from trustclip.training.metrics import Metrics
+from trustclip.ppo.metrics import Metrics
 
 METRICS = "metrics.csv"
 COLUMNS = (*Metrics._fields, "eval_return")

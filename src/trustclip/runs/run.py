@@ -12,20 +12,20 @@ from typing import Any, Literal, NamedTuple
 import filelock
 import numpy as np
 
-from trustclip.errors import UsageError, require_extra
-from trustclip.training.agent import PPO, modules_named, refuse_imports
-from trustclip.training.checkpoint import (
+from trustclip.agent.checkpoint import (
     BEST,
     LAST,
     read_checkpoint,
     write_atomically,
     write_checkpoint,
 )
-from trustclip.training.config import PPOConfig, RunConfig
-from trustclip.training.logs import METRICS, MetricsLog
-from trustclip.training.metrics import Metrics
-from trustclip.training.ranks import Ranks
-from trustclip.training.yaml_files import dump, read_mapping
+from trustclip.agent.ppo import PPO, modules_named, refuse_imports
+from trustclip.errors import UsageError, require_extra
+from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.ranks import Ranks
+from trustclip.runs.logs import METRICS, MetricsLog
+from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.yaml_files import dump, read_mapping
 
 CONFIG, SEEDS = "config.yml", "seeds.yml"
 _MOST_SECONDS_UNSAVED = 300

@@ -1,0 +1,1 @@
+"""The algorithm alone: collect a rollout, estimate advantages, update."""

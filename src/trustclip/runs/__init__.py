@@ -1,0 +1,1 @@
+"""Run folders: training with logs, evaluations and checkpoints, for one seed or many."""

@@ -1,0 +1,1 @@
+"""`PPOConfig`, the presets and config files."""

@@ -1,1 +1,0 @@
-"""The PPO loop, and what configures, feeds, records and saves it."""
