@@ -29,13 +29,23 @@ def test_defaults_are_stable_baselines3s():
 
     theirs = inspect.signature(sb3.PPO).parameters
     shared = {name: value for name, value in tc.PPOConfig() if name in theirs and name != "policy"}
-    assert len(shared) == 14
+    assert len(shared) == 16
     assert shared == {name: theirs[name].default for name in shared}
 
 
 def test_a_config_is_frozen():
     with pytest.raises(ValueError, match="frozen"):
         tc.PPOConfig().gamma = 0.5
+
+
+def test_replace_gives_a_validated_copy():
+    first = tc.PPOConfig(gamma=0.5, n_steps=8)
+    assert first.replace(n_steps="16", activation="LeakyReLU") == tc.PPOConfig(
+        gamma=0.5, n_steps=16, activation="leaky_relu"
+    )
+    assert first.n_steps == 8
+    with pytest.raises(UsageError, match="gamma: "):
+        first.replace(gamma=2)
 
 
 def test_every_preset_is_valid():
@@ -104,7 +114,7 @@ BOMB = b"a: &a [1, 1]\n" + b"".join(
     ("content", "message"),
     [
         (b"learning_rte: 0.1", "'learning_rte'; the nearest is 'learning_rate'"),
-        (b"use_sde: true", "unsupported setting 'use_sde'"),
+        (b"squash_output: true", "unsupported setting 'squash_output'"),
         (b"gamma: 0.9\ngamma: 0.8", "line 2: 'gamma' is given twice"),
         (b"gamma: 0,99", "gamma: .*'0,99'"),
         (b"gamma: 1.5", "gamma: "),

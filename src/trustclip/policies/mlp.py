@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class MlpPolicy(Composite, Policy):
         actor_sizes: Sequence[int],
         critic_sizes: Sequence[int],
         head: ActionHead,
-        activation: Literal["tanh", "relu"],
+        activation: Any,
         rng: np.random.Generator,
     ) -> None:
         network = partial(MLP, activation=activation, input_gradient=False, rng=rng)

@@ -61,6 +61,11 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | dict) else value
 
 
+def _activation(name: Any) -> Any:
+    """Torch's class names, such as LeakyReLU, are accepted too."""
+    return name.lower().replace("leakyrelu", "leaky_relu") if isinstance(name, str) else name
+
+
 _NUMBER = BeforeValidator(_number)
 Count = Annotated[int, Field(ge=1), _NUMBER]
 Whole = Annotated[int, Field(ge=0), _NUMBER]
@@ -68,6 +73,9 @@ Real = Annotated[float, Field(allow_inf_nan=False), _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
 Schedule = Annotated[float | str, BeforeValidator(_schedule)]
+Activation = Annotated[
+    Literal["tanh", "relu", "gelu", "elu", "leaky_relu"], BeforeValidator(_activation)
+]
 Wrapper = str | Annotated[dict[str, dict[str, JsonValue]], Field(min_length=1, max_length=1)]
 
 
@@ -103,8 +111,14 @@ class PPOConfig(BaseModel):
     net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = _about(
         (64, 64), "hidden widths of the MLPs, or {pi: [...], vf: [...]}"
     )
-    activation: Literal["tanh", "relu"] = _about("tanh", "of the MLPs: tanh or relu")
+    activation: Activation = _about("tanh", "of the MLPs: tanh, relu, gelu, elu or leaky_relu")
+    ortho_init: bool = _about(True, "orthogonal first weights; false gives torch's default ones")
     log_std_init: Real = _about(0.0, "first log-deviation of continuous actions")
+    use_sde: bool = _about(False, "explore with state-dependent noise (gSDE)")
+    sde_sample_freq: Annotated[int, Field(ge=-1), _NUMBER] = _about(
+        -1, "steps between draws of gSDE's noise; -1 or 0 for once a rollout"
+    )
+    frame_stack: Count = _about(1, "how many of the latest observations the policy sees")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _about(
         "auto", "of a torch policy: auto, cpu, cuda or cuda:N"
     )
@@ -152,6 +166,10 @@ class PPOConfig(BaseModel):
             if first["loc"]:
                 problem = f"{first['loc'][0]}: {problem}, not {first['input']!r:.80}"
             raise UsageError(problem) from error
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy, with `changes` on top."""
+        return self.checked({name: getattr(self, name) for name in self.model_fields_set} | changes)
 
     @classmethod
     def preset(cls, env_id: str, **changes: Any) -> Self:
