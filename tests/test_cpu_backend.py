@@ -107,3 +107,34 @@ def test_mixed_devices_and_unknown_backends_are_refused():
         tc.CrossEntropyLoss().forward(logits, actions.to("meta"))
     with pytest.raises(ValueError, match="no backend for device 'tpu'"):
         tc.get_backend("tpu")
+
+
+FLOAT16_WITHOUT_AN_INSTRUCTION = """
+import numba, numpy as np, trustclip as tc
+from trustclip.backends.cpu.memory import address, load, store
+
+@numba.njit
+def copy(source, target):
+    for index in range(len(source)):
+        store(address(target) + index, load(address(source) + index, 1), 1)
+
+halves, floats = np.arange(2**16).astype("i2").view("f2"), np.empty(2**16, "f4")
+copy(halves.view("i2"), floats)
+np.testing.assert_array_equal(floats, halves.astype("f4"))
+ties = (floats[:-1] + floats[1:]) / 2
+floats = np.concatenate([floats, ties, *(np.nextafter(ties, np.float32(x)) for x in (0, 1e9))])
+floats = np.append(floats, np.float32([65519.9, 65520, -1e30, 1e-30]))
+halves = np.empty(len(floats), "f2")
+copy(floats, halves.view("i2"))
+np.testing.assert_array_equal(halves, floats.astype("f2"))
+
+loss = tc.CrossEntropyLoss()
+print(loss.forward(np.float16([[2, 2, -np.inf]]), [0]), *loss.backward()[0])
+"""
+
+
+def test_float16_on_a_processor_that_cannot_convert_it():
+    printed = python(
+        FLOAT16_WITHOUT_AN_INSTRUCTION, NUMBA_CPU_NAME="generic", PYTHONWARNINGS="ignore"
+    )
+    assert [*map(float, printed.split())] == pytest.approx([np.log(2), -0.5, 0.5, 0])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from oracle import TOLERANCE, differentiate, ppo_inputs, relative_error
 
 import trustclip as tc
-from trustclip.backends.ops import LOG_PROB
+from trustclip.backends.ops import LOG_PROB, OPERANDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter runs on NumPy
 LN2 = math.log(2)
@@ -274,3 +274,19 @@ def test_half_precision_accumulates_in_float32(target, dtype, width):
         assert loss.forward(halves, *rest) == pytest.approx(expected_value, rel=1e-5, abs=1e-5)
         assert loss.backward().dtype == dtype
         assert relative_error(loss.backward(), expected_gradient) <= torch.finfo(dtype).eps
+
+
+def test_a_plain_int_names_the_same_op(target):
+    logits, actions, old, advantages = ppo_inputs(9, 100)
+    run = target.backend.rl_rows
+    table = run(tc.RowOp.LogProbs, *target.put(logits, actions)).table
+    for op, names in OPERANDS.items():
+        operands = {tc.RowOp.PpoClipGrad: (old, old, advantages), tc.RowOp.MseGrad: (old, old * 2)}
+        operands = target.put(*operands.get(op, (logits, actions, old, advantages)[: len(names)]))
+        expected, found = (run(each, *operands, table=table) for each in (op, int(op)))
+        for ours, theirs in zip(found, expected, strict=True):
+            assert ours is theirs is None or ours.tolist() == theirs.tolist()
+    with pytest.raises(ValueError, match="needs the table"):
+        run(int(tc.RowOp.LogProbsGrad), *target.put(logits, actions, old, advantages))
+    with pytest.raises(ValueError, match="99 is not a valid RowOp"):
+        run(99, *target.put(logits, actions))

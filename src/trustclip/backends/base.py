@@ -20,7 +20,7 @@ class DeviceBackend(ABC):
 
     def rl_rows(
         self,
-        op: RowOp,
+        op: RowOp | int,
         *operands: Tensor,
         options: RowOptions = _DEFAULT_OPTIONS,
         table: Tensor = None,
@@ -32,6 +32,7 @@ class DeviceBackend(ABC):
         operands are (N,) or (N, 1). Results are of the first operand's kind and on its device.
         `spare` is an earlier gradient that the backend may overwrite instead of allocating.
         """
+        op = op if type(op) is RowOp else RowOp(op)  # the checks below tell ops apart by identity
         if result := self._shortcut(op, operands, options):
             return result
         names = OPERANDS[op]
@@ -47,7 +48,7 @@ class DeviceBackend(ABC):
             n_rows = _check_rows(names, operands, has_columns=op is not _CLIP)
             if op is _FROM_TABLE and getattr(table, "shape", None) != (TABLE_FIELDS, n_rows):
                 raise ValueError("LogProbsGrad needs the table that LogProbs gave for these rows")
-        return self._run(op, operands, options, table, spare)
+        return self._run(op, operands, options, table if op is _FROM_TABLE else None, spare)
 
     def _shortcut(
         self, op: RowOp, operands: Sequence[Tensor], options: RowOptions

@@ -24,7 +24,7 @@ from trustclip.backends.ops import (
 from trustclip.backends.tensors import Array, Tensor, to_numpy
 
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
-# Half precision travels as 16-bit integers: see `memory`.
+# Half precision travels as 16-bit integers: see `halves`.
 _BFLOAT16, _FLOAT16 = np.dtype(np.uint16), np.dtype(np.int16)
 _LARGEST = {
     _FLOAT64: float(np.finfo(np.float64).max),

@@ -1,7 +1,6 @@
 """Raw pointers, and vector loads and stores through them. Nothing here checks bounds.
 
-Numba has no half-precision arrays, so those travel as 16-bit integers: uint16 holds bfloat16 and
-int16 holds float16. Loads widen both to float32, and stores round back to nearest even.
+Loads widen half precision to float32, and stores round back: see `halves`.
 """
 
 import operator
@@ -11,13 +10,13 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from trustclip.backends.cpu.halves import BFLOAT16, FLOAT16, narrow, widen
 from trustclip.backends.cpu.simd import (
     I32,
     I64,
     LANES,
     Vector,
     call_llvm,
-    constant,
     convert,
     emits,
     lane_numbers,
@@ -25,7 +24,6 @@ from trustclip.backends.cpu.simd import (
     suffix,
 )
 
-_BFLOAT16, _FLOAT16 = types.uint16, types.int16
 TILE = 4
 
 
@@ -34,7 +32,7 @@ class Pointer(types.Type):
 
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
-        self.computes_in = types.float32 if dtype in (_BFLOAT16, _FLOAT16) else dtype
+        self.computes_in = types.float32 if dtype in (BFLOAT16, FLOAT16) else dtype
         super().__init__(f"Pointer({dtype})")
 
 
@@ -107,28 +105,15 @@ def _load(builder: Any, source: Any, dtype: Any, count: Any, lanes: int) -> Any:
     mask = lanes_below(builder, count, lanes)
     arguments = [builder.bitcast(source, stored.as_pointer()), I32(1), mask, stored(None)]
     value = call_llvm(builder, f"llvm.masked.load.{suffix(stored)}.p0", stored, arguments)
-    floats, words = ir.VectorType(ir.FloatType(), lanes), ir.VectorType(I32, lanes)
-    if dtype == _BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(value, words), constant(words, 16)), floats)
-    if dtype == _FLOAT16:
-        return builder.fpext(builder.bitcast(value, ir.VectorType(ir.HalfType(), lanes)), floats)
-    return value
+    return widen(builder, value, dtype) if dtype in (BFLOAT16, FLOAT16) else value
 
 
 def _store(builder: Any, target: Any, dtype: Any, value: Any, count: Any) -> None:
     lanes = value.type.count
     stored = ir.VectorType(target.type.pointee, lanes)
-    if dtype in (_BFLOAT16, _FLOAT16):
-        value = convert(builder, value, ir.VectorType(ir.FloatType(), lanes))
-    if dtype == _BFLOAT16:
-        words = ir.VectorType(I32, lanes)
-        bits, sixteen = builder.bitcast(value, words), constant(words, 16)
-        odd = builder.and_(builder.lshr(bits, sixteen), constant(words, 1))
-        rounded = builder.add(bits, builder.add(odd, constant(words, 0x7FFF)))
-        rounded = builder.select(builder.fcmp_ordered("==", value, value), rounded, bits)
-        value = builder.trunc(builder.lshr(rounded, sixteen), stored)
-    elif dtype == _FLOAT16:
-        value = builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), lanes)), stored)
+    if dtype in (BFLOAT16, FLOAT16):
+        floats = convert(builder, value, ir.VectorType(ir.FloatType(), lanes))
+        value = narrow(builder, floats, dtype)
     arguments = [
         convert(builder, value, stored),
         builder.bitcast(target, stored.as_pointer()),

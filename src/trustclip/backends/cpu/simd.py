@@ -18,6 +18,7 @@ _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
 HAS_AVX512 = "+avx512f" in _FEATURES
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES
 LANES = 16 if HAS_AVX512 else 8
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
