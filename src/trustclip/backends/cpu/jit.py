@@ -7,6 +7,8 @@ from typing import Any
 
 import numba
 
+from trustclip.backends.compile_cache import keep_on_disk
+
 _FOLDER = Path(__file__).parent
 _SOURCES = [_FOLDER.parent / "ops.py", *sorted(_FOLDER.glob("*.py"))]
 _DIGEST = zlib.crc32(b"".join(source.read_bytes() for source in _SOURCES))
@@ -19,7 +21,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point on first use, without the GIL, and keep it on disk."""
     # Numba's cache watches only the function's own file, but is named after the function.
     function.__qualname__ += f"_{_DIGEST:08x}"
-    return numba.njit(cache=True, nogil=True, **_FLAGS)(function)
+    return keep_on_disk(numba.njit(nogil=True, **_FLAGS)(function))
 
 
 def inlined(function: Callable[..., Any]) -> Any:
