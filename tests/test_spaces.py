@@ -200,5 +200,5 @@ def test_bad_observations_are_named(env, observation, message):
 def test_unsupported_spaces_name_the_cure():
     with pytest.raises(ValueError, match=r"observation space holds Text.*wrap the env"):
         tc.PPO(Sampled(spaces.Dict(name=spaces.Text(5)), POINT))
-    with pytest.raises(ValueError, match="use MultiDiscrete"):
-        tc.PPO(Sampled(POINT, spaces.Box(0, 5, (2,), int)))
+    with pytest.raises(ValueError, match="use a float Box, and round"):
+        tc.PPO(Sampled(POINT, spaces.Box(0, np.inf, (2,), int)))

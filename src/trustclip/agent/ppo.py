@@ -67,7 +67,7 @@ class PPO:
                 f"give a policy module or the setting policy={config.policy!r}, not both"
             )
         self._env_id = env if isinstance(env, str) else None
-        self._source: EnvSource | None = _source_for(env, config)
+        self._source: EnvSource | None = EnvSource.from_config(env, config)
         self._untrusted: list[str] = []
         observation_space, action_space, n_envs = self._env_source().probe()
         if n_envs not in (None, config.n_envs):
@@ -153,7 +153,11 @@ class PPO:
         episodes = _at_least(1, "episodes", episodes)
         step_limit = _at_least(1, "max_episode_steps", max_episode_steps)
         seed = derived_seed(self._trainer.seed) if seed is None else _at_least(0, "seed", seed)
-        source = self._env_source() if env is None else _source_for(env, self.config, loading=True)
+        source = (
+            self._env_source()
+            if env is None
+            else EnvSource.from_config(env, self.config, loading=True)
+        )
         if source.is_ready and self._source and source.env is self._source.env:
             self._trainer.pause(self._source)
         n_envs = min(episodes, 128 if source.is_compiled else self.config.n_envs)
@@ -222,7 +226,9 @@ class PPO:
             config = PPOConfig.checked(state["config"] | ({"device": device} if device else {}))
             chosen = state["env"] if env is None else env
             agent._env_id = chosen if isinstance(chosen, str) else None
-            agent._source = None if chosen is None else _source_for(chosen, config, loading=True)
+            agent._source = (
+                None if chosen is None else EnvSource.from_config(chosen, config, loading=True)
+            )
             agent._untrusted = []
             if not allow_import and agent._source:
                 agent._untrusted = imports_named(
@@ -259,14 +265,6 @@ class PPO:
         if self._source is not None:
             self._trainer.pause(self._source)
             self._source.close_probe()
-
-
-def _source_for(env: EnvLike, config: PPOConfig, loading: bool = False) -> EnvSource:
-    """A ready env that stands in for a saved one is taken to have its options already."""
-    plain = EnvSource(env)
-    if loading and plain.is_ready:
-        return plain
-    return EnvSource(env, config.env_kwargs, config.env_wrapper, config.async_envs)
 
 
 def _at_least(lowest: int, name: str, value: Any) -> int:

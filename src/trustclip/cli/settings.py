@@ -11,7 +11,7 @@ from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig, RunConfig, preset_values
 from trustclip.settings.yaml_files import parse, read_mapping
 
-_LISTS = ("net_arch", "env_wrapper", "feature_names", "env_kwargs")
+_LISTS = ("net_arch", "env_wrapper", "feature_names", "info_keys", "env_kwargs")
 _MOST_SEEDS = 10_000
 
 
@@ -54,7 +54,7 @@ def _flag_value(name: str, words: Any) -> Any:
     def read(word: str) -> Any:
         return None if word.lower() == "none" else parse(word, "--" + name.replace("_", "-"))
 
-    if name == "feature_names":
+    if name in ("feature_names", "info_keys"):
         return words
     if name == "env_kwargs":
         if not all("=" in word for word in words):

@@ -1,14 +1,19 @@
 """Between a policy's flat action rows and the actions and masks that an env speaks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from trustclip.backends.tensors import Array
+from trustclip.envs.checks import InterfaceError, shown
 from trustclip.envs.spaces import Leaf, Space, assemble, leaves
 from trustclip.errors import UsageError
+
+_MOST_WHOLE_NUMBERS = 4096
 
 
 class ActionPart(NamedTuple):
@@ -30,40 +35,41 @@ class ActionCodec:
         groups = [[n] if kind == "choice" else [2] * n for kind, n in self.parts if kind != "reals"]
         widths = [width for group in groups for width in group]
         self.mask_size, self._mask_starts = sum(widths), np.cumsum([0, *widths])[:-1]
+        self.action_size = sum(leaf.size for leaf in self.leaves)
         self._is_plain_choice = isinstance(space, spaces.Discrete) and space.start == 0
-        self._widths = [leaf.size for leaf in self.leaves]
+        self._is_leaf = not self.leaves[0].path
+        self._decoders = [_decoder(leaf) for leaf in self.leaves]
+        self._columns = list(pairwise(accumulate([leaf.size for leaf in self.leaves], initial=0)))
 
     def batch(self, actions: Array) -> Any:
-        """The rows as a vector env takes them. Real numbers are clipped to their bounds."""
-        return (
-            actions[:, 0] if self._is_plain_choice else assemble(self.space, self._decode(actions))
-        )
+        """The rows as a vector env takes them, in new arrays. Real numbers are clipped."""
+        return assemble(self.space, iter(self._decode(actions)))
 
     def each(self, actions: Array) -> Sequence[Any]:
         """The rows as single envs take them."""
         if self._is_plain_choice:
-            choices: list[int] = actions.ravel().tolist()
+            choices: list[int] = actions.astype(np.intp).ravel().tolist()
             return choices
+        if self._is_leaf:
+            return list(self._decoders[0](actions))
         return [assemble(self.space, iter(row)) for row in zip(*self._decode(actions), strict=True)]
 
-    def _decode(self, actions: Array) -> Any:
-        start = 0
-        for (_, space), width in zip(self.leaves, self._widths, strict=True):
-            values = actions[:, start : start + width].reshape(len(actions), *space.shape)
-            start += width
-            if isinstance(space, spaces.Box):
-                values = np.minimum(np.maximum(values, space.low), space.high)
-            elif not isinstance(space, spaces.MultiBinary):
-                values = values.astype(np.int64) + space.start
-            yield values.astype(space.dtype, copy=False)
+    def _decode(self, actions: Array) -> list[Array]:
+        return [
+            decode(actions[:, start:stop])
+            for decode, (start, stop) in zip(self._decoders, self._columns, strict=True)
+        ]
 
     def flat_mask(self, mask: Any) -> Array:
         """One env's mask, given flat or nested like the space, as booleans."""
         flat = mask.ravel() if type(mask) is np.ndarray else np.array(self._entries(mask, ()))
         if flat.size != self.mask_size:
-            raise UsageError(
+            raise InterfaceError(
                 f"the action mask has {flat.size} entries, but {self.space} needs {self.mask_size}"
             )
+        # A mask of 0 and -inf, made to be added to logits, would be read as its opposite.
+        if flat.dtype.kind not in "biu" and not (flat.dtype.kind in "fO" and (flat >= 0).all()):
+            raise InterfaceError(f"the action mask is {shown(mask)}: give 1 if legal, and 0 if not")
         legal: Array = flat != 0
         return legal
 
@@ -89,8 +95,30 @@ class ActionCodec:
 def _parts(leaf: Leaf) -> list[ActionPart]:
     if isinstance(leaf.space, spaces.MultiBinary):
         return [ActionPart("bits", leaf.size)]
-    if isinstance(leaf.space, spaces.Box) and not np.issubdtype(leaf.space.low.dtype, np.floating):
+    if isinstance(leaf.space, spaces.Box) and any(n > _MOST_WHOLE_NUMBERS for _, n in leaf.choices):
         raise UsageError(
-            f"actions in a Box of {leaf.space.dtype} are not supported: use MultiDiscrete"
+            f"each whole number in the actions' {leaf.space} is a choice of its own, and an entry "
+            f"may have {_MOST_WHOLE_NUMBERS:,}: use a float Box, and round in the env"
         )
     return [ActionPart("choice", n) for _, n in leaf.choices] or [ActionPart("reals", leaf.size)]
+
+
+def _decoder(leaf: Leaf) -> Callable[[Array], Array]:
+    """From a leaf's columns to a new array of its values."""
+    space, shape, dtype = leaf.space, (-1, *leaf.space.shape), leaf.space.dtype
+    if leaf.choices:
+        firsts = np.array([first for first, _ in leaf.choices])
+        return partial(_decode_choices, firsts, shape, dtype)
+    if isinstance(space, spaces.Box):
+        return partial(_decode_reals, space.low, space.high, shape)
+    return partial(_decode_choices, 0, shape, dtype)
+
+
+def _decode_choices(firsts: Any, shape: tuple[int, ...], dtype: Any, columns: Array) -> Array:
+    values: Array = (columns.astype(np.int64) + firsts).astype(dtype, copy=False)
+    return values.reshape(shape)
+
+
+def _decode_reals(low: Array, high: Array, shape: tuple[int, ...], columns: Array) -> Array:
+    values: Array = np.minimum(np.maximum(columns.reshape(shape), low), high)
+    return values.astype(low.dtype, copy=False)

@@ -40,8 +40,6 @@ class EnvBatch:
         self._discounted = np.zeros((self.n_envs, 1))
         self._recent = np.zeros((RECENT_EPISODES, 2))
         self._counts, self._calls = np.zeros(2, np.int64), 0
-        floats = driver.both_observations.dtype == np.float32
-        self._checked = driver.both_observations.reshape(-1) if floats else np.zeros(0, np.float32)
         self._plain = Transition(
             driver.rewards, driver.terminated, driver.truncated, driver.valid, None
         )
@@ -61,7 +59,8 @@ class EnvBatch:
 
     def reset(self, seed: int | None) -> None:
         self.driver.reset(seed)
-        self.driver.flags[:] = [[False], [False], [True]]
+        self.driver.terminated[:] = self.driver.truncated[:] = False
+        self.driver.valid[:] = True
         self._running[:] = self._discounted[:] = self.driver.final_observations[:] = 0
         self._check_finite(0.0)
         self.observe(update=not self._frozen)
@@ -70,14 +69,17 @@ class EnvBatch:
         driver, transition = self.driver, self._plain
         self._calls += 1
         driver.step(actions)
+        flags = np.array([driver.terminated, driver.truncated, driver.valid])
+        both = np.array([driver.observations, driver.final_observations])
+        checked = both.reshape(-1) if both.dtype == np.float32 else np.zeros(0, np.float32)
         n_cut = track_episodes(
-            self._checked, driver.rewards, driver.flags, self._running, self._recent, self._counts
+            checked, driver.rewards, flags, self._running, self._recent, self._counts
         )
         if n_cut < 0:
             self._check_finite(driver.rewards)
         self.observe(update=not self._frozen)
         if self._scale:
-            rewards = self._scale(driver.rewards, driver.flags, self._discounted)
+            rewards = self._scale(driver.rewards, flags, self._discounted)
             transition = Transition(rewards, *transition[1:])
         if n_cut:
             cut = driver.final_observations[driver.truncated & ~driver.terminated]
@@ -104,7 +106,8 @@ class EnvBatch:
             )
 
     def _check_finite(self, rewards: Array | float) -> None:
-        finite = np.isfinite(self.driver.both_observations).reshape(2, self.n_envs, -1).all((0, 2))
+        both = [self.driver.observations, self.driver.final_observations]
+        finite = np.isfinite(both).reshape(2, self.n_envs, -1).all((0, 2))
         self._refuse(np.flatnonzero(~finite), "a NaN or infinite observation")
         self._refuse(np.flatnonzero(~(np.abs(rewards) <= 3.4e38)), "a NaN or infinite reward")
 

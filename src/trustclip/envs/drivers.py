@@ -1,52 +1,83 @@
-"""Drivers step a batch of envs and leave the results, encoded, in arrays of their own.
+"""Drivers step a batch of envs and leave the results, encoded, in arrays that never move.
 
 Whatever the env's autoreset mode, after a step `observations` is what the policy acts on next, and
 `final_observations` holds the last observation of each episode that has just ended.
 """
 
-import copy
+import contextlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import iterate
 
 from trustclip.backends.tensors import Array
+from trustclip.envs import checks
 from trustclip.envs.actions import ActionCodec
+from trustclip.envs.checks import MASK, InterfaceError
+from trustclip.envs.episodes import DEFAULT_INFO_KEYS, SPLITS_GAMES, EpisodeEnd, read_end
 from trustclip.envs.observations import ObservationEncoder
-from trustclip.envs.saving import all_or_none, has_protocol, load_env, save_env
-from trustclip.errors import UsageError
+from trustclip.envs.saving import all_or_none, load_env, save_env
 
-_MASK = "action_mask"
-_MASK_COMES_AND_GOES = f'info["{_MASK}"] must come with every reset and step, or with none'
-_OVERWRITTEN = (
-    "a truncated episode's final_obs equals the next episode's first observation: if the env "
-    "reuses its array, have it return copies, or use another autoreset mode"
-)
+_PLAIN_NUMBERS = frozenset({float, np.float64, np.float32, int, np.int64})
+
+
+class StepArrays(NamedTuple):
+    """A row for each env."""
+
+    observations: Array
+    final_observations: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    masks: Array
+
+    @classmethod
+    def blank(cls, n_envs: int, encoder: ObservationEncoder, codec: ActionCodec) -> Self:
+        return cls(
+            observations=np.zeros((n_envs, *encoder.shape), encoder.dtype),
+            final_observations=np.zeros((n_envs, *encoder.shape), encoder.dtype),
+            rewards=np.zeros(n_envs),
+            terminated=np.zeros(n_envs, bool),
+            truncated=np.zeros(n_envs, bool),
+            masks=np.ones((n_envs, codec.mask_size), bool),
+        )
 
 
 class Driver(ABC):
-    def __init__(self, n_envs: int, encoder: ObservationEncoder, codec: ActionCodec) -> None:
+    def __init__(
+        self,
+        n_envs: int,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        arrays: StepArrays | None = None,
+    ) -> None:
         self.n_envs, self.encoder, self.codec = n_envs, encoder, codec
-        self.both_observations = np.zeros((2, n_envs, *encoder.shape), encoder.dtype)
-        self.observations, self.final_observations = self.both_observations
-        self.rewards = np.zeros(n_envs)
-        self.flags = np.zeros((3, n_envs), bool)
-        # `valid` is False for the step that only resets an env in next-step mode.
-        self.terminated, self.truncated, self.valid = self.flags
-        self.valid[:] = True
-        self.masks: Array | None = None
+        arrays = arrays or StepArrays.blank(n_envs, encoder, codec)
+        self.observations, self.final_observations = arrays.observations, arrays.final_observations
+        self.rewards = arrays.rewards
+        self.terminated, self.truncated = arrays.terminated, arrays.truncated
+        self.valid = np.ones(n_envs, bool)
+        """False for the step that only resets an env in next-step mode."""
         self.skips_steps = False
+        """Whether `valid` is ever False."""
+        self.masks: Array | None = None
+        """Whether there are any is settled by the first reset."""
+        self.on_close = contextlib.ExitStack()
+        """Closes the envs that were made for this driver."""
+        self._unsettled_masks: Array | None = arrays.masks
+        self._episodes: list[EpisodeEnd] = []
 
     @abstractmethod
-    def reset(self, seed: int | None) -> None: ...
+    def reset(self, seed: int | None) -> None:
+        """Start an episode in every env. Env i is seeded with `seed + i`."""
 
     @abstractmethod
-    def step(self, actions: Array) -> None: ...
+    def step(self, actions: Array) -> None:
+        """`actions` has a row for each env, as it was sampled, and is left as it is."""
 
     @abstractmethod
     def save_state(self) -> Any:
@@ -56,166 +87,181 @@ class Driver(ABC):
     def load_state(self, state: Any) -> bool:
         """Restore what `save_state` gave, after a reset. Gives whether that worked."""
 
+    def drain_episodes(self) -> list[EpisodeEnd]:
+        """Every end since the last call or reset, by step and then env. Compiled envs give none."""
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def close(self) -> None:
+        self.on_close.close()
+
     def _expect_masks(self, found: bool) -> None:
-        wanted = found and self.codec.mask_size > 0
-        self.masks = np.ones((self.n_envs, self.codec.mask_size), bool) if wanted else None
+        if self._unsettled_masks is not None and found and self.codec.mask_size:
+            self.masks = self._unsettled_masks
+        self._unsettled_masks = None
 
 
 class SerialDriver(Driver):
-    """Steps Python envs one after another, without the bookkeeping of `SyncVectorEnv`."""
+    """Steps Python envs one after another. In a worker, they are those from `first` on."""
 
     def __init__(
-        self, envs: Sequence[gym.Env[Any, Any]], encoder: ObservationEncoder, codec: ActionCodec
+        self,
+        envs: Sequence[gym.Env[Any, Any]],
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        info_keys: Sequence[str] = DEFAULT_INFO_KEYS,
+        arrays: StepArrays | None = None,
+        first: int = 0,
     ) -> None:
-        super().__init__(len(envs), encoder, codec)
-        self.envs, self._rows = envs, list(self.observations)
+        super().__init__(len(envs), encoder, codec, arrays)
+        self.envs, self._info_keys, self._first = envs, info_keys, first
+        self._steps: list[Callable[[Any], Any]] = [env.step for env in envs]
+        self._rows = [row.reshape(encoder.plain_shape) for row in self.observations]
+        self._reward_view: Any = self.rewards.data  # assigns in a third of NumPy's time
         self._mask_methods = [
-            env.get_wrapper_attr("action_masks")
+            env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
             for env in envs
-            if env.has_wrapper_attr("action_masks")
         ]
+        self._splits_games = envs[0].has_wrapper_attr(SPLITS_GAMES)
+        self._n_steps = self._next_bounds_check = 0
+        self._any_ended = False
+        self._fresh_seed: tuple[int, int] | None = None
+        """(`_n_steps`, seed) at the last seeded reset."""
 
     def reset(self, seed: int | None) -> None:
-        for index, env in enumerate(self.envs):
-            observation, info = env.reset(seed=None if seed is None else seed + index)
-            if index == 0:
-                self._expect_masks(bool(self._mask_methods) or _MASK in info)
-            self.encoder.write(observation, self._rows[index])
-            self._read_mask(index, info)
+        self._episodes, self._any_ended = [], True
+        self._fresh_seed = None if seed is None else (self._n_steps, int(seed) + self._first)
+        for index in range(self.n_envs):
+            seeding = {"seed": None if seed is None else int(seed) + self._first + index}
+            observation = self._reset_one(index, seeding)
+        self._check_bounds("reset", observation, again_in=1)
 
     def step(self, actions: Array) -> None:
-        envs, rewards, rows, write = self.envs, self.rewards, self._rows, self.encoder.write
-        masked = self.masks is not None
-        self.flags[:2] = False
+        # This loop is most of what we add to a cheap env, so the usual types are known on sight.
+        if self._any_ended:
+            self.terminated.fill(False)
+            self.truncated.fill(False)
+            self._any_ended = False
+        self._n_steps += 1
+        shape, dtypes = self.encoder.plain_shape, self.encoder.plain_dtypes
         for index, action in enumerate(self.codec.each(actions)):
-            observation, reward, terminated, truncated, info = envs[index].step(action)
-            rewards[index] = reward.item() if type(reward) is np.ndarray else reward
-            if terminated or truncated:
-                self.terminated[index], self.truncated[index] = terminated, truncated
-                write(observation, self.final_observations[index])
-                observation, info = envs[index].reset()
-            write(observation, rows[index])
-            if masked or _MASK in info:
-                self._read_mask(index, info)
+            try:
+                try:
+                    result = self._steps[index](action)
+                except Exception as error:
+                    checks.refuse_if_interface("step", error)
+                    if not (isinstance(error, AttributeError) and _is_about_int(error, action)):
+                        raise
+                    result = self._step_again_with_numpy(index, action)
+                if type(result) is not tuple or len(result) != 5:
+                    result = checks.results_of("step", result)
+                observation, reward, terminated, truncated, info = result
 
-    def _read_mask(self, index: int, info: dict[str, Any]) -> None:
-        if self.masks is not None and self._mask_methods:
-            self.masks[index] = self.codec.flat_mask(self._mask_methods[index]())
-        elif self.masks is not None and _MASK in info:
-            self.masks[index] = self.codec.flat_mask(info[_MASK])
-        elif self.masks is not None or (_MASK in info and self.codec.mask_size):
-            raise UsageError(_MASK_COMES_AND_GOES)
+                if type(reward) not in _PLAIN_NUMBERS:
+                    reward = checks.as_reward(reward)
+                self._reward_view[index] = reward
+                if type(info) is not dict:
+                    info = checks.as_info("step", info)
+                if terminated is not False or truncated is not False:
+                    terminated = checks.as_flag("terminated", terminated)
+                    truncated = checks.as_flag("truncated", truncated)
+                    if terminated or truncated:
+                        observation = self._end(index, observation, terminated, truncated, info)
+                        continue
 
-    def save_state(self) -> Any:
-        return all_or_none([save_env(env) for env in self.envs])
-
-    def load_state(self, state: Any) -> bool:
-        return isinstance(state, list) and all(map(load_env, self.envs, state))
-
-
-class VectorDriver(Driver):
-    """Steps any `VectorEnv`, in any autoreset mode."""
-
-    def __init__(self, env: Any, encoder: ObservationEncoder, codec: ActionCodec) -> None:
-        super().__init__(env.num_envs, encoder, codec)
-        self.env = env
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        # Resetting an env ourselves saves next-step mode its idle step. Only this class is known
-        # to allow that: others, and wrappers, ignore `reset_mask` or reset everything.
-        allows = type(env) is AsyncVectorEnv and env.shared_memory
-        self._same_step = mode is AutoresetMode.SAME_STEP
-        self.skips_steps = mode is AutoresetMode.NEXT_STEP and not allows
-        self._ended = np.zeros(self.n_envs, bool)
-        self._ask_masks = _mask_method(env)
-
-    def reset(self, seed: int | None) -> None:
-        observations, info = self.env.reset(seed=seed)
-        if not isinstance(info, dict):
-            raise UsageError("a vector env's info must be a dict: remove DictInfoToList")
-        self._expect_masks(self._ask_masks is not None or _MASK in info)
-        self._ended[:] = False
-        self._read(observations, info, ~self._ended)
-
-    def step(self, actions: Array) -> None:
-        observations, rewards, terminated, truncated, info = self.env.step(
-            self.codec.batch(actions)
-        )
-        self.rewards[:], self.terminated[:], self.truncated[:] = rewards, terminated, truncated
-        if self.skips_steps:
-            self.valid[:] = ~self._ended
-        ended = self._ended = self.terminated | self.truncated
-        before = self.observations[self.truncated]
-        self._read(observations, info, ~ended | self._same_step)
-        if not ended.any():
-            return
-        if self._same_step:
-            for index in np.flatnonzero(ended).tolist():
-                self.encoder.write(info["final_obs"][index], self.final_observations[index])
-            self._warn_if_overwritten(before)
-            return
-        self.final_observations[ended] = self.observations[ended]
-        if not self.skips_steps:
-            observations, info = self.env.reset(options={"reset_mask": ended.copy()})
-            self._read(observations, info, ended, only_those=True)
-
-    def _warn_if_overwritten(self, before: Array) -> None:
-        """Gymnasium does not copy `final_obs`, so a reset that reuses the array destroys it."""
-        final, first = self.final_observations[self.truncated], self.observations[self.truncated]
-        if np.array_equal(final, first) and not np.array_equal(final, before):
-            warnings.warn(_OVERWRITTEN, stacklevel=2)
-
-    def _read(
-        self, batch: Any, info: dict[str, Any], acting: Array, only_those: bool = False
-    ) -> None:
-        """Encode the observations, and the masks of the envs that are `acting` on them."""
-        if self.encoder.is_box and not only_those:
-            self.observations[...] = np.reshape(batch, self.observations.shape)
-        else:
-            for index, observation in enumerate(iterate(self.env.observation_space, batch)):
-                if acting[index] or not only_those:
+                plain = type(observation) is np.ndarray and observation.dtype in dtypes
+                if plain and observation.shape == shape:
+                    self._rows[index][...] = observation
+                else:
                     self.encoder.write(observation, self.observations[index])
-        if self.masks is None:
-            if _MASK in info and self.codec.mask_size:
-                raise UsageError(_MASK_COMES_AND_GOES)
-            return
-        if not only_those:
-            self.masks[:] = True
-        asked = self._ask_masks() if self._ask_masks else None
-        for index in np.flatnonzero(acting).tolist():
-            if asked is None and not (_MASK in info and info.get("_" + _MASK, acting)[index]):
-                raise UsageError(_MASK_COMES_AND_GOES)
-            self.masks[index] = self.codec.flat_mask(
-                _row(info[_MASK] if asked is None else asked, index)
+                if self.masks is not None or MASK in info:
+                    self._read_mask(index, info)
+            except InterfaceError as error:
+                raise error.of(self._first + index, "step") from None
+        if self._n_steps == self._next_bounds_check:
+            self._check_bounds("step", observation, checks.STEPS_BETWEEN_BOUNDS_CHECKS)
+
+    def _end(
+        self, index: int, final: Any, terminated: bool, truncated: bool, info: Mapping[str, Any]
+    ) -> Any:
+        """Note the end of an episode, and start the next. Gives its first observation."""
+        self.terminated[index], self.truncated[index], self._any_ended = terminated, truncated, True
+        self.encoder.write(final, self.final_observations[index])
+        self._episodes.append(
+            read_end(self._n_steps, self._first + index, info, self._info_keys, self._splits_games)
+        )
+        return self._reset_one(index, {})
+
+    def _reset_one(self, index: int, seeding: Mapping[str, Any]) -> Any:
+        try:
+            try:
+                result = self.envs[index].reset(**seeding)
+            except Exception as error:
+                checks.refuse_if_interface("reset", error)
+                raise
+            observation, info = checks.results_of("reset", result)
+            info = info if type(info) is dict else checks.as_info("reset", info)
+            self._expect_masks(self._mask_methods[index] is not None or MASK in info)
+            self.encoder.write(observation, self.observations[index])
+            self._read_mask(index, info)
+        except InterfaceError as error:
+            raise error.of(self._first + index, "reset") from None
+        return observation
+
+    def _read_mask(self, index: int, info: Mapping[str, Any]) -> None:
+        method = self._mask_methods[index]
+        given = method is not None or MASK in info
+        if given and self.masks is not None:
+            self.masks[index] = self.codec.flat_mask(method() if method else info[MASK])
+        elif self.masks is not None or (given and self.codec.mask_size):
+            raise InterfaceError(checks.MASK_COMES_AND_GOES)
+
+    def _check_bounds(self, method: str, observation: Any, again_in: int) -> None:
+        if self._next_bounds_check >= 0:
+            space = self.envs[-1].observation_space
+            warned = checks.warn_if_out_of_bounds(method, observation, space)
+            self._next_bounds_check = -1 if warned else self._n_steps + again_in
+
+    def _step_again_with_numpy(self, index: int, action: int) -> Any:
+        """Some envs need a Python int, and others call `action.item()`. Only a failure tells."""
+        self._give_numpy_actions(index)
+        if self._fresh_seed and self._fresh_seed[0] + 1 == self._n_steps:
+            self._reset_one(index, {"seed": self._fresh_seed[1] + index})  # undoes the half step
+        else:
+            warnings.warn(
+                "the env's step failed on a Python int, and was called again with a NumPy one. "
+                "If it had changed anything by then, begin it with action = np.int64(action)",
+                stacklevel=1,
             )
+        return self._steps[index](action)
+
+    def _give_numpy_actions(self, index: int) -> None:
+        self._steps[index] = _NumpyStep(self.envs[index])
 
     def save_state(self) -> Any:
-        if has_protocol(self.env):
-            return copy.deepcopy({"vector": self.env.save_state(), "ended": self._ended})
-        return None
+        states = [save_env(env) for env in self.envs]
+        for state, step in zip(states, self._steps, strict=True):
+            if state is not None and isinstance(step, _NumpyStep):
+                state["numpy_actions"] = True
+        return all_or_none(states)
 
     def load_state(self, state: Any) -> bool:
-        if not (has_protocol(self.env) and isinstance(state, dict) and "vector" in state):
+        if not (isinstance(state, list) and all(map(load_env, self.envs, state))):
             return False
-        self.env.load_state(state["vector"])
-        self._ended = state["ended"].copy()
+        self._fresh_seed = None
+        for index, each in enumerate(state):
+            if each.get("numpy_actions"):
+                self._give_numpy_actions(index)
         return True
 
 
-def _row(batch: Any, index: int) -> Any:
-    """One env's entry of a vector env's info, in which dicts are batched key by key."""
-    if isinstance(batch, dict):
-        return {key: _row(value, index) for key, value in batch.items()}
-    return batch[index]
+@dataclass
+class _NumpyStep:
+    env: gym.Env[Any, Any]
+
+    def __call__(self, action: int) -> Any:
+        return self.env.step(self.env.action_space.dtype.type(action))  # type: ignore[union-attr]
 
 
-def _mask_method(env: Any) -> Any:
-    """A function that gives every env's `action_masks()`, or None if they have no such method."""
-    base = env.unwrapped
-    if method := getattr(env, "action_masks", None) or getattr(base, "action_masks", None):
-        return method
-    if isinstance(base, SyncVectorEnv | AsyncVectorEnv) and all(
-        base.call("has_wrapper_attr", "action_masks")
-    ):
-        return lambda: base.call("action_masks")
-    return None
+def _is_about_int(error: AttributeError, action: Any) -> bool:
+    return type(action) is int and error.obj is action and hasattr(np.int64, error.name or "")

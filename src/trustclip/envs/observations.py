@@ -1,14 +1,19 @@
 """Observations as the arrays that a policy reads."""
 
+import warnings
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.spaces import Space, is_image, leaves
+from trustclip.envs.checks import InterfaceError, shown
+from trustclip.envs.spaces import Leaf, Space, is_image, leaves
 from trustclip.errors import UsageError
+
+_REAL_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]))
 
 
 class ObservationEncoder:
@@ -25,6 +30,11 @@ class ObservationEncoder:
         self.is_box = isinstance(space, spaces.Box)
         self.shape = (space.shape or (1,)) if keep_shape and self.is_box else (self.size,)
         self.dtype = np.dtype(np.uint8 if keep_shape and is_image(space) else np.float32)
+        safe = {self.dtype} if self.dtype == np.uint8 else _REAL_DTYPES
+        self.plain_dtypes = frozenset(safe if self.is_box else ())
+        """An array of one of these and of `plain_shape` is encoded by copying it."""
+        self.plain_shape = (space.shape or (1,)) if self.is_box else self.shape
+        self._n_children = len(space) if isinstance(space, spaces.Dict | spaces.Tuple) else None
 
     @property
     def continuous(self) -> Array:
@@ -50,25 +60,22 @@ class ObservationEncoder:
 
     def write(self, observation: Any, out: Array) -> None:
         """Encode one observation into `out`, which has this encoder's `shape`."""
-        if self.is_box and type(observation) is np.ndarray and observation.shape == self.shape:
-            out[...] = observation
-            return
         flat, start = out.reshape(-1), 0
         for leaf, choices, size in zip(self.leaves, self._choices, self._sizes, strict=True):
-            try:
-                values = np.asarray(leaf.pick(observation))
-            except (LookupError, TypeError) as error:
-                raise UsageError(f"the observation has no entry {leaf.name!r}") from error
-            if values.shape != leaf.space.shape and not values.size == leaf.size == 1:
-                raise UsageError(f"an observation of shape {values.shape} is not in {leaf.space}")
-            flat[start : start + size] = 0 if choices else values.ravel()
-            position = start
-            for (first, count), value in zip(choices, values.flat, strict=False):
-                if not (first <= value < first + count and value == int(value)):
-                    raise UsageError(f"the observation {values} is not in {leaf.space}")
-                flat[position + int(value) - first] = 1
-                position += count
+            values = _values_of(leaf, observation)
+            if choices:
+                _write_one_hot(values, leaf, choices, flat[start : start + size])
+            elif self.dtype == np.uint8 and values.dtype != np.uint8:
+                flat[start : start + size] = _as_bytes(values).ravel()
+            else:
+                flat[start : start + size] = values.ravel()
             start += size
+        if self._n_children is not None and len(observation) > self._n_children:
+            warnings.warn(
+                f"the observation has {len(observation)} entries, and the agent sees only the "
+                f"{self._n_children} in observation_space: declare the others, or leave them out",
+                stacklevel=1,
+            )
 
     def encode(self, observation: Any) -> Array:
         """One observation as a batch of one."""
@@ -77,3 +84,49 @@ class ObservationEncoder:
         batch = np.empty((1, *self.shape), self.dtype)
         self.write(observation, batch[0])
         return batch
+
+
+def _values_of(leaf: Leaf, observation: Any) -> Array:
+    """The leaf's part of an observation, as real numbers in the leaf's shape."""
+    try:
+        given = leaf.pick(observation)
+    except (LookupError, TypeError) as error:
+        raise InterfaceError(
+            f"the observation has no entry {leaf.name!r}: nest it as observation_space is nested"
+        ) from error
+    try:
+        values = np.asarray(given)
+        if values.dtype == object and all(isinstance(each, Real) for each in values.flat):
+            values = values.astype(float)
+    except ValueError:  # rows of different lengths
+        values = np.array(None)
+    if values.dtype.kind not in "biuf":
+        raise InterfaceError(f"the observation {shown(given)} is not in {leaf.space}: give numbers")
+    if values.shape != leaf.space.shape and not values.size == leaf.size == 1:
+        raise InterfaceError(
+            f"an observation of shape {values.shape} is not in {leaf.space}: reshape it, or "
+            "correct observation_space"
+        )
+    return values
+
+
+def _write_one_hot(values: Array, leaf: Leaf, choices: list[tuple[int, int]], out: Array) -> None:
+    out.fill(0)
+    position = 0
+    for (first, count), value in zip(choices, values.ravel().tolist(), strict=True):
+        if not (first <= value < first + count and value == int(value)):
+            raise InterfaceError(
+                f"the observation {values} is not in {leaf.space}: correct it or observation_space"
+            )
+        out[position + int(value) - first] = 1
+        position += count
+
+
+def _as_bytes(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        pixels = values.astype(np.uint8)
+    if (changed := values[pixels != values]).size:
+        raise InterfaceError(
+            f"the image holds {changed[0]}: give whole numbers from 0 to 255, or use a float Box"
+        )
+    return pixels

@@ -17,6 +17,7 @@ class Leaf(NamedTuple):
 
     path: tuple[Any, ...]
     space: Any
+    is_action: bool = False
 
     def pick(self, value: Any) -> Any:
         for key in self.path:
@@ -33,7 +34,13 @@ class Leaf(NamedTuple):
 
     @property
     def choices(self) -> list[tuple[int, int]]:
-        """(first value, number of values) of each entry of a Discrete or MultiDiscrete; else []."""
+        """(first value, number of values) of each entry of a Discrete or MultiDiscrete; else [].
+
+        As an action, a Box of whole numbers is such a choice too.
+        """
+        if self.is_action and isinstance(self.space, spaces.Box) and self.space.dtype.kind != "f":
+            bounds = zip(self.space.low.flat, self.space.high.flat, strict=True)
+            return [(int(low), int(high) - int(low) + 1) for low, high in bounds]
         if not isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete):
             return []
         counts = self.space.n if isinstance(self.space, spaces.Discrete) else self.space.nvec
@@ -56,7 +63,7 @@ def leaves(space: Space, role: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
             f"the {role} space holds {type(space).__name__}, which is not supported: wrap the env "
             "so that it uses non-empty Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict"
         )
-    return [Leaf(path, space)]
+    return [Leaf(path, space, role == "action")]
 
 
 def assemble(space: Space, values: Any) -> Any:
@@ -68,23 +75,32 @@ def assemble(space: Space, values: Any) -> Any:
     return nested if isinstance(space, spaces.Dict) else tuple(nested.values())
 
 
-def same_layout(first: Space, second: Space, bounds_matter: bool) -> bool:
-    """Whether the two encode alike. The order of Dict keys may differ."""
+def same_layout(found: Space, expected: Space, role: str) -> bool:
+    """Whether an env's space encodes as the agent's does. The order of Dict keys may differ."""
 
     def layout(leaf: Leaf) -> Any:
         space = leaf.space
-        bounded = bounds_matter and isinstance(space, spaces.Box)
+        bounded = leaf.is_action and isinstance(space, spaces.Box)
         bounds = (space.low.tolist(), space.high.tolist()) if bounded else None
-        return space.shape, leaf.choices, is_image(space), bounds
+        return space.shape, leaf.choices, bounds
 
-    one, other = (
-        {leaf.path: layout(leaf) for leaf in leaves(space, "env's")} for space in (first, second)
+    def fit(one: Space, other: Any) -> bool:
+        return role == "action" or not is_image(one) or other.dtype == np.uint8
+
+    ours, theirs = ({leaf.path: leaf for leaf in leaves(each, role)} for each in (expected, found))
+    return ours.keys() == theirs.keys() and all(
+        layout(one) == layout(other := theirs[path])
+        and fit(one.space, other.space)
+        and fit(other.space, one.space)
+        for path, one in ours.items()
     )
-    return one == other
 
 
 def is_image(space: Space) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and 2 <= len(space.shape) <= 4
+    """Bytes that use their whole range. A board of a few kinds of cell is not one."""
+    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8):
+        return False
+    return 2 <= len(space.shape) <= 4 and bool((space.high == 255).any())
 
 
 def describe(space: Any) -> dict[str, Any]:
@@ -94,7 +110,8 @@ def describe(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         return {"kind": "Box", "low": space.low, "high": space.high}
     if isinstance(space, spaces.Discrete):
-        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
+        own = {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), **own}
     if isinstance(space, spaces.MultiDiscrete):
         return {"kind": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
     return {"kind": "MultiBinary", "shape": list(space.shape)}
@@ -109,7 +126,8 @@ def rebuild(data: dict[str, Any]) -> Space:
         case "Box":
             return spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
         case "Discrete":
-            return spaces.Discrete(data["n"], start=data["start"])
+            own = {"dtype": data["dtype"]} if "dtype" in data else {}  # older Gymnasiums take none
+            return spaces.Discrete(data["n"], start=data["start"], **own)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
     return spaces.MultiBinary(data["shape"])

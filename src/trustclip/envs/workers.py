@@ -1,92 +1,199 @@
-"""Envs in worker processes, one each, that can be saved and are never left behind."""
+"""The driver that spreads envs over worker processes, which are never left behind."""
 
 import contextlib
-import copy
+import multiprocessing
 import multiprocessing.util
 import os
-import signal
-from collections.abc import Callable, Sequence
-from functools import partial
+import socket
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.drivers import VectorDriver
-from trustclip.envs.saving import all_or_none, load_env, save_env
+from trustclip.envs.actions import ActionCodec
+from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError
+from trustclip.envs.drivers import Driver, StepArrays
+from trustclip.envs.episodes import EpisodeEnd
+from trustclip.envs.observations import ObservationEncoder
+from trustclip.envs.worker import (
+    DONE,
+    MESSAGE,
+    SECONDS_TO_FINISH,
+    STEP,
+    Job,
+    Reply,
+    SharedArray,
+    serve,
+)
+
+_SECONDS_TO_CLOSE = 30.0
 
 
-class _InWorker(gym.Wrapper[Any, Any, Any, Any]):
-    """Lets `AsyncVectorEnv.call` reach the state of the env."""
-
-    trustclip_saved: dict[str, Any] | None = None
-
-    def __init__(self, make_env: Callable[[], Any], parent: int) -> None:
-        if os.getpid() != parent:
-            # A terminal or scheduler signals the whole group. Workers must outlive the save.
-            for number in signal.SIGINT, signal.SIGTERM:
-                signal.signal(number, signal.SIG_IGN)
-        super().__init__(make_env())
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        # The worker resets before it sends the final observation, and the env may reuse the array.
-        observation = copy.deepcopy(observation) if terminated or truncated else observation
-        return observation, np.asarray(reward).item(), terminated, truncated, info
-
-    def trustclip_save(self) -> dict[str, Any] | None:
-        return save_env(self.env)
-
-    def trustclip_load(self) -> bool:
-        return load_env(self.env, self.trustclip_saved)
+class WorkerDiedError(ChildProcessError):
+    """A worker ended without being told to. The message is all that is known."""
 
 
-class Workers(AsyncVectorEnv):
-    def __init__(self, make_env: Callable[[], Any], n_envs: int) -> None:
-        make = partial(_InWorker, make_env, os.getpid())
-        super().__init__([make] * n_envs, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
-        # At exit multiprocessing would send SIGTERM and wait for ever. A priority runs this first.
-        self._stop = multiprocessing.util.Finalize(
-            self, _stop_workers, (self.parent_pipes, self.processes), exitpriority=0
+class WorkerTracebackError(Exception):
+    """The cause of an exception that is raised again in the parent."""
+
+
+class _Worker:
+    """The parent's end of one worker."""
+
+    def __init__(self, job: Job, env_name: str) -> None:
+        self.rows, self._env_name, self.busy = job.rows, env_name, False
+        self._bell, their_bell = socket.socketpair()
+        self._pipe, their_pipe = multiprocessing.Pipe()
+        # Not a daemon, since those may not start processes, and simulators do.
+        self.process = multiprocessing.Process(
+            target=serve, args=(job, their_bell, their_pipe, os.getpid()), daemon=False
         )
+        with their_bell, their_pipe:
+            self.process.start()
+        self._bell.settimeout(0.5)
 
-    def close_extras(self, *args: Any, **kwargs: Any) -> None:
-        _stop_workers(getattr(self, "parent_pipes", ()), getattr(self, "processes", ()))
-
-
-def _stop_workers(pipes: Sequence[Any], processes: Sequence[Any]) -> None:
-    """Ask the workers to stop, and kill those that do not: after a failure some cannot answer."""
-    for pipe in filter(None, pipes):
-        with contextlib.suppress(OSError):
-            pipe.send(("close", None))
-    for process in processes:
-        process.join(timeout=2)
-        process.kill()
-        process.join()
-
-
-class WorkerDriver(VectorDriver):
-    def _warn_if_overwritten(self, before: Array) -> None:
-        """These workers copy final observations."""
-
-    def step(self, actions: Array) -> None:
+    def ask(self, method: str, *arguments: Any) -> None:
+        self.busy = True
         try:
-            super().step(actions)
-        except (EOFError, ConnectionError) as error:
-            self.env.close()
-            for index, process in enumerate(self.env.processes):
-                if process.exitcode:
-                    message = f"the process of env {index} died with exit code {process.exitcode}"
-                    raise ChildProcessError(message) from error
+            self._bell.send(STEP if method == "step" else MESSAGE)
+            if method != "step":
+                self._pipe.send((method, arguments))
+        except ConnectionError:
+            pass  # `answer` says that it died
+
+    def answer(self, method: str, warned: dict[Any, Any]) -> Any:
+        try:
+            if (signal := self._wait_for_bell()) == DONE:
+                self.busy = False
+                return None
+            reply: Reply | None = self._pipe.recv() if signal else None
+        except (EOFError, ConnectionError):
+            reply = None
+        if reply is None:
+            raise WorkerDiedError(self._describe_death(method))
+        self.busy = False
+        for warning in reply.warnings:
+            warnings.warn_explicit(*warning, registry=warned)
+        if reply.error is not None:
+            raise reply.error from WorkerTracebackError(f"in a worker process\n{reply.traceback}")
+        return reply.value
+
+    def _wait_for_bell(self) -> bytes:
+        while True:
+            try:
+                return self._bell.recv(1)
+            except TimeoutError:
+                # A process that the env started may keep a dead worker's socket open.
+                if not self.process.is_alive():
+                    return b""
+
+    def _describe_death(self, method: str) -> str:
+        self.process.join(SECONDS_TO_FINISH)
+        first, last = self.rows[0], self.rows[-1]
+        envs = f"env {first}" if first == last else f"envs {first} to {last}"
+        when = "as it started" if method == "open" else f"in {method}"
+        code = self.process.exitcode
+        return f"{self._env_name}: the process of {envs} died with exit code {code} {when}"
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bell.shutdown(socket.SHUT_RDWR)  # closing is not enough: forks hold copies
+        self._bell.close()
+        self._pipe.close()
+
+
+def _stop(workers: Sequence[_Worker]) -> None:
+    """Idle workers get time to close their envs. One that is still in a step may never return."""
+    started = time.monotonic()
+    try:
+        for worker in workers:
+            worker.hang_up()
+        for worker in workers:
+            patience = SECONDS_TO_FINISH if worker.busy else _SECONDS_TO_CLOSE
+            worker.process.join(max(0.0, started + patience - time.monotonic()))
+    finally:
+        for worker in workers:
+            worker.process.kill()
+        for worker in workers:
+            worker.process.join()
+
+
+class WorkerDriver(Driver):
+    """Its arrays are shared memory, and each worker's own driver writes its rows of them."""
+
+    def __init__(
+        self,
+        make_env: Callable[[], Any],
+        env_name: str,
+        n_envs: int,
+        n_workers: int,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        info_keys: Sequence[str],
+    ) -> None:
+        if multiprocessing.get_start_method(allow_none=True) == "loky":
+            # This is one of joblib's processes, whose way of starting others cannot share memory.
+            multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+        results = [_shared_like(each) for each in StepArrays.blank(n_envs, encoder, codec)]
+        super().__init__(n_envs, encoder, codec, StepArrays(*(each.view() for each in results)))
+        actions = _shared_like(np.zeros((n_envs, codec.action_size), np.float32))
+        self._actions = actions.view()
+        self._workers: list[_Worker] = []
+        self._warned: dict[Any, Any] = {}
+        # At exit multiprocessing waits for its children. With a priority, this runs before that.
+        stop = multiprocessing.util.Finalize(self, _stop, (self._workers,), exitpriority=0)
+        self.on_close.callback(stop)
+        try:
+            make_env = CloudpickleWrapper(make_env)
+            for edges in pairwise(n_envs * index // n_workers for index in range(n_workers + 1)):
+                job = Job(range(*edges), make_env, encoder, codec, info_keys, actions, results)
+                self._workers.append(_Worker(job, env_name))
+            self._call("open")
+        except BaseException:
+            self.close()
             raise
 
+    def _call(self, method: str, arguments: Iterable[Sequence[Any]] | None = None) -> list[Any]:
+        """Every worker's answer. The first to fail has the env that would in one process."""
+        for worker, own in zip(self._workers, arguments or [()] * len(self._workers), strict=True):
+            if worker.busy:
+                raise WorkerDiedError("the workers were interrupted, and can only be closed")
+            worker.ask(method, *own)
+        return [worker.answer(method, self._warned) for worker in self._workers]
+
+    def reset(self, seed: int | None) -> None:
+        masked = self._call("reset", [(seed,)] * len(self._workers))
+        for worker, has_masks in zip(self._workers, masked, strict=True):
+            if has_masks != masked[0]:
+                raise InterfaceError(MASK_COMES_AND_GOES).of(worker.rows[0], "reset")
+        self._expect_masks(masked[0])
+
+    def step(self, actions: Array) -> None:
+        self._actions[...] = actions
+        for worker in self._workers:
+            worker.ask("step")
+        for worker in self._workers:
+            worker.answer("step", self._warned)
+
+    def drain_episodes(self) -> list[EpisodeEnd]:
+        ends = chain.from_iterable(self._call("drain_episodes"))
+        return sorted(ends, key=lambda end: (end.step, end.env))
+
     def save_state(self) -> Any:
-        return all_or_none(list(self.env.call("trustclip_save")))
+        states = self._call("save_state")
+        return None if None in states else list(chain.from_iterable(states))
 
     def load_state(self, state: Any) -> bool:
-        if not isinstance(state, list):
+        if not (isinstance(state, list) and len(state) == self.n_envs):
             return False
-        self.env.set_attr("trustclip_saved", state)
-        return all(self.env.call("trustclip_load"))
+        shares = [(state[each.rows.start : each.rows.stop],) for each in self._workers]
+        return all(self._call("load_state", shares))
+
+
+def _shared_like(array: Array) -> SharedArray:
+    return SharedArray(multiprocessing.RawArray("b", array.nbytes), array.dtype, array.shape)

@@ -103,12 +103,12 @@ def _actions(graph: Graph, model: Model, outputs: str) -> None:
 
     for leaf in model.codec.leaves:
         space = leaf.space
-        if isinstance(space, spaces.Box):
+        if isinstance(space, spaces.Box) and not leaf.choices:
             value = graph.op("Max", graph.cast(take(leaf.size), space.low.dtype), space.low.ravel())
             value = graph.op("Min", value, space.high.ravel())
         elif leaf.choices:
             value = graph.join([best_legal(take(count), count) for _, count in leaf.choices])
-            value = graph.op("Add", value, np.ravel(space.start).astype(np.int64))
+            value = graph.op("Add", value, np.array([first for first, _ in leaf.choices]))
         else:  # a bit is a choice between the logits 0 and its own
             doubled = graph.columns(take(leaf.size), [at // 2 for at in range(2 * leaf.size)])
             pairs = graph.op("Mul", doubled, np.tile(np.array([0, 1], np.float32), leaf.size))

@@ -126,7 +126,13 @@ class PPOConfig(BaseModel):
     env_wrapper: Annotated[tuple[Wrapper, ...], BeforeValidator(_as_list)] = _about(
         (), "wrappers, innermost first: Name or {Name: {argument: value}}"
     )
-    async_envs: bool = _about(False, "run each env in a worker process")
+    n_workers: Count | Literal["auto"] | None = _about(
+        None, "processes to spread the envs over, or auto for one to a core"
+    )
+    async_envs: bool = _about(False, "run each env in a worker process of its own")
+    info_keys: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = _about(
+        ("is_success",), "keys of an episode's last info to log"
+    )
     feature_names: tuple[str, ...] | None = _about(None, "names of the observation's entries")
 
     @model_validator(mode="before")

@@ -21,8 +21,15 @@ class CompiledDriver(Driver):
         self.env = env
         self._expect_masks(env.mask_size > 0)
         masks = np.zeros((self.n_envs, 0), bool) if self.masks is None else self.masks
-        flat = self.both_observations.reshape(2, self.n_envs, -1)
-        self._results = (flat, self.rewards, self.flags, masks)
+        both, flags = (
+            np.zeros((2, *self.observations.shape), np.float32),
+            np.zeros((2, self.n_envs), bool),
+        )
+        (self.observations, self.final_observations), (self.terminated, self.truncated) = (
+            both,
+            flags,
+        )
+        self._results = (both.reshape(2, self.n_envs, -1), self.rewards, flags, masks)
 
     def reset(self, seed: int | None) -> None:
         self.env.restart(seed, self._results)

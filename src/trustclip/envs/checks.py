@@ -1,0 +1,145 @@
+"""The boundary: what an env returns, held against Gymnasium's interface and its own spaces.
+
+Drivers recognise the usual types by themselves, and bring everything else here. A value that
+would have to be guessed at is refused. One that is wrong but plain in meaning gets a warning.
+"""
+
+import numbers
+import traceback
+import warnings
+from collections.abc import Container, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from trustclip.envs.spaces import Space, leaves
+from trustclip.errors import UsageError
+
+MASK = "action_mask"
+MASK_COMES_AND_GOES = f'info["{MASK}"] must come with every reset and step, or with none'
+STEPS_BETWEEN_BOUNDS_CHECKS = 1000
+_RESULTS = {
+    "reset": ("observation", "info"),
+    "step": ("observation", "reward", "terminated", "truncated", "info"),
+}
+
+
+class InterfaceError(UsageError):
+    """A value breaks the interface. Whoever knows the env and the method adds them."""
+
+    def of(self, env: int | None, method: str) -> UsageError:
+        return UsageError(f"{'the env' if env is None else f'env {env}'}, in {method}: {self}")
+
+
+def shown(value: Any) -> str:
+    """A value on one short line."""
+    with np.printoptions(threshold=8, edgeitems=2):
+        text = " ".join(repr(value).split())
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _cure(method: str) -> str:
+    return f"return ({', '.join(_RESULTS[method])}), or wrap an old Gym env with Shimmy"
+
+
+def results_of(method: str, result: Any) -> Any:
+    """What `reset` or `step` gave, if that is the right number of values."""
+    if not isinstance(result, tuple | list):
+        raise InterfaceError(f"it gave {shown(result)}: {_cure(method)}")
+    if len(result) != len(_RESULTS[method]):
+        raise InterfaceError(f"it gave {len(result)} values: {_cure(method)}")
+    return result
+
+
+def refuse_if_interface(method: str, error: Exception) -> None:
+    """Wrappers meet a broken interface before we do. Reword what they raise about it."""
+    if isinstance(error, TypeError) and "reset() got an unexpected keyword" in str(error):
+        raise InterfaceError(f"{error}: declare reset(self, *, seed=None, options=None)") from error
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    in_checker = frame.f_globals.get("__name__") == "gymnasium.utils.passive_env_checker"
+    in_wrapper = frame.f_code.co_name == method and any(
+        # A wrapper of the user's also unpacks other things, so only Gymnasium's and SB3's count.
+        frame.f_globals.get("__name__", "").startswith(package)
+        for package in ("gymnasium.wrappers.", "gymnasium.core", "stable_baselines3.")
+    )
+    if in_checker or (in_wrapper and "unpack" in str(error)):
+        raise InterfaceError(f"{str(error).rstrip('.')}: {_cure(method)}") from error
+
+
+def _lone_number(value: Any) -> Any:
+    """The Python number in a number, or in an array, tensor or list of one. Otherwise None."""
+    if isinstance(value, numbers.Real):
+        return value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    is_number = isinstance(value, numbers.Number) and not isinstance(value, complex)
+    return value if is_number else None
+
+
+def as_reward(value: Any) -> float:
+    if (number := _lone_number(value)) is None:
+        raise InterfaceError(f"the reward is {shown(value)}: return one number")
+    return float(number)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    """`terminated` or `truncated`."""
+    if type(value) is bool or type(value) is np.bool_:
+        return bool(value)
+    number = _lone_number(value)
+    if number in (0, 1):
+        return bool(number)
+    problem = f"{name} is {shown(value)}: return True or False"
+    if number is None and value is not None and not _is_empty(value):
+        raise InterfaceError(problem)
+    warnings.warn(f"the env, in step: {problem}. It was read as {bool(number)}", stacklevel=1)
+    return bool(number)
+
+
+def as_info(method: str, value: Any) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if not isinstance(value, Container):
+        raise InterfaceError(f"info is {shown(value)}: return a dict as the last value, even {{}}")
+    warnings.warn(
+        f"the env, in {method}: info is a {type(value).__name__}, and was ignored: return a dict",
+        stacklevel=1,
+    )
+    return {}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple | str) and not value
+
+
+def warn_if_out_of_bounds(method: str, observation: Any, space: Space) -> bool:
+    """Gives whether it warned. Such values are used as they are, so a spot check is enough."""
+    for leaf in leaves(space, "observation"):
+        if leaf.choices:
+            continue  # the encoder checks each of these
+        is_box = isinstance(leaf.space, spaces.Box)
+        low, high = (leaf.space.low, leaf.space.high) if is_box else (0, 1)
+        values = np.reshape(leaf.pick(observation), leaf.space.shape)
+        with np.errstate(all="ignore"):
+            declared = values.astype(leaf.space.dtype)
+        outside = (declared < low) | (declared > high)
+        if leaf.space.dtype.kind != "f":
+            outside |= declared != values
+        if (strays := values[outside & np.isfinite(values)]).size:
+            warnings.warn(
+                f"the env, in {method}: the observation holds {strays[0]}, which is not in "
+                f"{shown(leaf.space)}. It is used as it is: correct observation_space or the value",
+                stacklevel=1,
+            )
+            return True
+    return False
+
+
+def check_declared_spaces(env: Any) -> None:
+    for name in "observation_space", "action_space":
+        name = f"single_{name}" if isinstance(env, gym.vector.VectorEnv) else name
+        if not isinstance(space := getattr(env, name, None), gym.Space):
+            raise UsageError(f"the env's {name} is {shown(space)}: set it to a Gymnasium space")

@@ -1,0 +1,48 @@
+"""What an env's last `info` tells about the episode that has just ended."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trustclip.envs.checks import InterfaceError, as_reward, shown
+
+DEFAULT_INFO_KEYS = ("is_success",)
+SPLITS_GAMES = "was_real_done"
+"""The attribute of the Atari wrappers, ours and SB3's, that end an episode at each lost life."""
+
+
+class EpisodeEnd(NamedTuple):
+    step: int
+    """Calls of the driver's `step` so far."""
+    env: int
+    whole: bool
+    """False if only a life was lost: the game goes on, and its score comes at a later end."""
+    score: float | None
+    """From `info["episode"]`, where a wrapper records the rewards before others change them."""
+    length: int | None
+    info: dict[str, float]
+    """Those of the chosen keys that were there."""
+
+
+def read_end(
+    step: int, env: int, info: Mapping[str, Any], keys: Sequence[str], splits_games: bool
+) -> EpisodeEnd:
+    recorded = info.get("episode")
+    recorded = recorded if isinstance(recorded, Mapping) else {}
+    score, length = _number(recorded, "r"), _number(recorded, "l")
+    life_lost = splits_games and score is None and info.get("lives", 0) > 0
+    chosen = {key: value for key in keys if (value := _number(info, key)) is not None}
+    return EpisodeEnd(step, env, not life_lost, score, int(length) if length else None, chosen)
+
+
+def _number(info: Mapping[str, Any], key: str) -> float | None:
+    if (value := info.get(key)) is None:
+        return None
+    try:
+        return as_reward(value)
+    except InterfaceError:
+        kind = type(value).__name__
+        warnings.warn(
+            f"info[{shown(key)}] is a {kind}, not a number, so it is not logged", stacklevel=1
+        )
+        return None

@@ -1,0 +1,78 @@
+"""Stable-Baselines3's `VecEnv` as a Gymnasium `VectorEnv`, without importing that library."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, iterate
+
+from trustclip.envs.checks import MASK, MASK_COMES_AND_GOES, InterfaceError
+from trustclip.envs.episodes import SPLITS_GAMES
+
+_PACKAGE = "stable_baselines3.common.vec_env."
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def is_vec_env(thing: Any) -> bool:
+    return _PACKAGE + "base_vec_env.VecEnv" in map(_full_name, type(thing).__mro__)
+
+
+class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
+    """A `VecEnv` resets in the step that ends an episode, and has a list of infos."""
+
+    def __init__(self, vec_env: Any) -> None:
+        self.layers = [vec_env]
+        """It, and what it wraps."""
+        while "venv" in vars(self.layers[-1]):
+            self.layers.append(self.layers[-1].venv)
+        is_plain = _full_name(type(vec_env)) == _PACKAGE + "dummy_vec_env.DummyVecEnv"
+        self.envs = vec_env.envs if is_plain else None
+        """The single envs, if nothing is lost by stepping them directly."""
+        self._vec_env, self.num_envs = vec_env, vec_env.num_envs
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = vec_env.observation_space
+        self.single_action_space = vec_env.action_space
+        self.observation_space = batch_space(vec_env.observation_space, self.num_envs)
+        self.action_space = batch_space(vec_env.action_space, self.num_envs)
+        if vec_env.has_attr("action_masks"):
+            self.action_masks = lambda: vec_env.env_method("action_masks")
+        if vec_env.has_attr(SPLITS_GAMES):
+            setattr(self, SPLITS_GAMES, True)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._vec_env.seed(seed)
+        observations = self._vec_env.reset()
+        return observations, _masks(self.layers[-1].reset_infos)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observations, rewards, dones, infos = self._vec_env.step(actions)
+        dones = np.asarray(dones, bool)
+        truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in infos]
+        # With no final observation nothing can be bootstrapped, and SB3 then does not either.
+        truncated &= ["terminal_observation" in info for info in infos]
+        each = iterate(self.observation_space, observations) if dones.any() else ()
+        finals = [
+            info.get("terminal_observation", first)
+            for info, first in zip(infos, each, strict=False)
+        ]
+        resets = self.layers[-1].reset_infos
+        acted_on = [resets[index] if done else infos[index] for index, done in enumerate(dones)]
+        info = {"final_obs": finals, "final_info": infos, **_masks(acted_on)}
+        return observations, rewards, dones & ~truncated, truncated, info
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._vec_env.close()
+
+    def __del__(self) -> None:
+        """Some Gymnasium versions close here, but the `VecEnv` may be the user's."""
+
+
+def _masks(infos: list[dict[str, Any]]) -> dict[str, Any]:
+    masks = [info[MASK] for info in infos if MASK in info]
+    if 0 < len(masks) < len(infos):
+        raise InterfaceError(MASK_COMES_AND_GOES)
+    return {MASK: masks} if masks else {}

@@ -1,0 +1,175 @@
+"""What runs in a worker process: a `SerialDriver` over its rows of the shared arrays.
+
+Parent and worker take turns, by one byte on a socket, the bell. STEP and DONE are all that a step
+needs. Anything else is rare, and is a MESSAGE whose pickled content follows on a pipe.
+"""
+
+import contextlib
+import functools
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.actions import ActionCodec
+from trustclip.envs.drivers import SerialDriver, StepArrays
+from trustclip.envs.observations import ObservationEncoder
+
+STEP, DONE, MESSAGE = b"s", b"d", b"m"
+SECONDS_TO_FINISH = 2.0
+"""How long a worker that must stop may go on with what it is doing."""
+# Waking a sleeping core costs as much as a few steps of a cheap env, so a worker stays awake for
+# about as long as the policy takes to act. During an update it sleeps.
+_SECONDS_AWAKE = 500e-6
+_yield_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
+
+
+class SharedArray(NamedTuple):
+    """An array that can be handed to a process as it starts. It has no name, so cannot leak."""
+
+    memory: Any
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def view(self) -> Array:
+        return np.ndarray(self.shape, self.dtype, self.memory)
+
+
+class Job(NamedTuple):
+    """One worker's share of the envs."""
+
+    rows: range
+    make_env: Callable[[], Any]
+    encoder: ObservationEncoder
+    codec: ActionCodec
+    info_keys: Sequence[str]
+    actions: SharedArray
+    results: Sequence[SharedArray]
+    """The fields of `StepArrays`."""
+
+
+class Reply(NamedTuple):
+    value: Any
+    warnings: list[tuple[str, type[Warning], str, int]]
+    error: BaseException | None = None
+    traceback: str = ""
+
+
+def serve(job: Job, bell: socket.socket, pipe: Any, parent: int) -> None:
+    """Answer the parent until it hangs up or dies."""
+    _leave_signals_to_parent()
+    threading.Thread(target=_outlive_no_parent, args=(parent, bell), daemon=True).start()
+    # Forked workers inherit NumPy's global generator, and envs that use it would move as one.
+    np.random.seed([np.random.randint(2**31), job.rows.start])  # noqa: NPY002
+    warned: list[tuple[str, type[Warning], str, int]] = []
+    warnings.showwarning = lambda text, kind, file, line, *_: warned.append(
+        (str(text), kind, file, line)
+    )
+    with contextlib.ExitStack() as closing, contextlib.suppress(EOFError, ConnectionError):
+        share = _Share(job, closing)
+        while order := _next_order(bell):
+            method, arguments = ("step", ()) if order == STEP else pipe.recv()
+            reply = _carry_out(getattr(share, method), arguments, warned)
+            if order == STEP and not (warned or reply.error):
+                bell.send(DONE)
+            else:
+                content = _pickled(reply)
+                bell.send(MESSAGE)
+                pipe.send_bytes(content)
+                warned.clear()
+
+
+class _Share:
+    """The methods that the parent calls."""
+
+    def __init__(self, job: Job, closing: contextlib.ExitStack) -> None:
+        self._job, self._closing, self._rows = job, closing, slice(job.rows.start, job.rows.stop)
+        self._actions = job.actions.view()[self._rows]
+
+    def open(self) -> None:
+        job, envs = self._job, []
+        for _ in job.rows:
+            envs.append(job.make_env())
+            self._closing.callback(envs[-1].close)
+        arrays = StepArrays(*(each.view()[self._rows] for each in job.results))
+        self._driver = SerialDriver(
+            envs, job.encoder, job.codec, job.info_keys, arrays, job.rows.start
+        )
+
+    def reset(self, seed: int | None) -> bool:
+        self._driver.reset(seed)
+        return self._driver.masks is not None
+
+    def step(self) -> None:
+        self._driver.step(self._actions)
+
+    def drain_episodes(self) -> Any:
+        return self._driver.drain_episodes()
+
+    def save_state(self) -> Any:
+        return self._driver.save_state()
+
+    def load_state(self, states: list[Any]) -> bool:
+        return self._driver.load_state(states)
+
+
+def _carry_out(method: Callable[..., Any], arguments: Sequence[Any], warned: list[Any]) -> Reply:
+    try:
+        return Reply(method(*arguments), warned)
+    except Exception as error:
+        return Reply(None, warned, error, traceback.format_exc())
+
+
+def _pickled(reply: Reply) -> bytes:
+    try:
+        content = pickle.dumps(reply)
+        pickle.loads(content)  # an exception with arguments of its own fails only here
+    except Exception as failure:
+        error = reply.error or failure
+        stand_in = RuntimeError(f"{type(error).__name__}: {error}")
+        warned = [(text, UserWarning, file, line) for text, _, file, line in reply.warnings]
+        return pickle.dumps(Reply(None, warned, stand_in, reply.traceback))  # type: ignore[arg-type]
+    return content
+
+
+def _next_order(bell: socket.socket) -> bytes:
+    """Empty once the parent has hung up."""
+    bell.setblocking(False)
+    until = time.perf_counter() + _SECONDS_AWAKE
+    while time.perf_counter() < until:
+        try:
+            return bell.recv(1)
+        except BlockingIOError:
+            _yield_core()
+    bell.setblocking(True)
+    return bell.recv(1)
+
+
+def _leave_signals_to_parent() -> None:
+    """A terminal or scheduler signals the whole group, and workers must outlive the save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(getattr(signal, "SIGHUP", signal.SIGINT), signal.SIG_IGN)
+    # Not SIG_IGN, which a simulator that the env starts would inherit and then never terminate.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+
+
+def _outlive_no_parent(parent: int, bell: socket.socket) -> None:
+    """The bell alone cannot tell: forked siblings hold the parent's end, and a step may hang."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.25)
+    with contextlib.suppress(OSError):
+        bell.shutdown(socket.SHUT_RD)
+    time.sleep(SECONDS_TO_FINISH)
+    os._exit(1)

@@ -1,0 +1,117 @@
+"""Stable-Baselines3's `VecEnv`s as envs, and its Atari preprocessing without it."""
+
+import sys
+from functools import partial
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+import pytest
+from driving import opened, play, weights
+from stable_baselines3.common import atari_wrappers, vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.monitor import Monitor
+from toy_envs import Counter, Masked
+
+import trustclip as tc
+from trustclip.envs.atari import AtariWrapper
+from trustclip.envs.making import imports_named
+
+gym.register_envs(ale_py)
+BREAKOUT = "BreakoutNoFrameskip-v4"
+ZOO_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+VEC_ENVS = {
+    "dummy": vec_env.DummyVecEnv,
+    "wrapped": lambda makers: vec_env.VecMonitor(vec_env.DummyVecEnv(makers)),
+    "subprocesses": partial(vec_env.SubprocVecEnv, start_method="fork"),
+}
+
+
+@pytest.mark.parametrize("kind", VEC_ENVS)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gym.make("CartPole-v1", max_episode_steps=14),
+        lambda: gym.make("Taxi-v4", max_episode_steps=5),
+        lambda: gym.make("Blackjack-v1"),
+        lambda: Masked(gym.make("FrozenLake-v1"), by_method=True),
+    ],
+)
+def test_a_vec_env_gives_the_transitions_of_its_envs(kind, make):
+    with opened(make) as driver:
+        expected = play(driver, 40)
+    env = VEC_ENVS[kind]([make] * 2)
+    with opened(env) as driver:
+        found = play(driver, 40)
+    env.close()
+    for step in *found, *expected:  # a VecEnv cannot say that both happened, which ends as one
+        step["truncated"] &= ~step["terminated"]
+    np.testing.assert_equal(found, expected)
+
+
+def test_a_vec_env_or_a_function_for_one_trains_as_the_id_does():
+    config = tc.PPOConfig(n_steps=32, n_epochs=1)
+    expected = weights(tc.PPO("CartPole-v1", config.replace(n_envs=3)).learn(192))
+    for env in make_vec_env("CartPole-v1", 3), partial(make_vec_env, "CartPole-v1", 3):
+        agent = tc.PPO(env, config).learn(192)
+        np.testing.assert_equal(weights(agent), expected)
+        assert agent.evaluate(4).episodes == 4
+
+
+def test_vec_normalize_is_pointed_out_and_the_monitors_return_is_kept():
+    env = vec_env.VecNormalize(make_vec_env(Counter, 2))
+    with pytest.warns(UserWarning, match="VecNormalize.*use the normalize"), opened(env) as driver:
+        history, ends = play(driver, 3), driver.drain_episodes()
+    assert sum(step["rewards"][0] for step in history) != 3
+    assert [(end.score, end.length) for end in ends] == [(3, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    ("game", "options"),
+    [
+        ("SpaceInvadersNoFrameskip-v4", {}),
+        (BREAKOUT, {"action_repeat_probability": 0.25, "screen_size": 42, "frame_skip": 3}),
+        (BREAKOUT, {"terminal_on_life_loss": False, "clip_reward": False, "noop_max": 0}),
+    ],
+)
+def test_atari_frames_rewards_and_scores_equal_sb3s(game, options):
+    ours = AtariWrapper(gym.make(game), **options)
+    theirs = atari_wrappers.AtariWrapper(Monitor(gym.make(game)), **options)
+    np.testing.assert_array_equal(ours.reset(seed=3)[0], theirs.reset(seed=3)[0])
+    rng, scores = np.random.default_rng(0), []
+    while not scores:
+        action = rng.integers(ours.action_space.n)
+        (frame, *found, info), (wanted, *expected, their_info) = (
+            env.step(action) for env in (ours, theirs)
+        )
+        assert (found, "episode" in info) == (expected, "episode" in their_info)
+        if "episode" in info:  # SB3's last frame of a game may be an old one
+            scores = [each["episode"]["r"] for each in (info, their_info)]
+        else:
+            np.testing.assert_array_equal(frame, wanted)
+        if any(found[1:]):
+            np.testing.assert_array_equal(ours.reset()[0], theirs.reset()[0])
+    assert scores[0] == scores[1]
+
+
+@pytest.mark.parametrize("driver", ["ours", "ours in workers", "SB3's"])
+def test_a_lost_life_ends_an_episode_for_training_but_not_the_game(driver):
+    env, settings = BREAKOUT, {"env_wrapper": ZOO_WRAPPER, "async_envs": "workers" in driver}
+    if driver == "SB3's":
+        env, settings = vec_env.VecFrameStack(make_atari_env(BREAKOUT), 2), {}
+    with opened(env, 1, **settings) as stepped:
+        history = play(stepped, 200)
+        ends = stepped.drain_episodes()[:5]
+    assert [end.whole for end in ends] == [False] * 4 + [True]
+    assert all(history[end.step - 1]["terminated"] for end in ends)
+    assert ends[-1].score == sum(step["rewards"][0] for step in history[: ends[-1].step])
+
+
+def test_zoos_atari_wrapper_needs_no_sb3(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("stable_baselines3")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert imports_named(BREAKOUT, [ZOO_WRAPPER]) == []
+    with opened(BREAKOUT, 1, env_wrapper={ZOO_WRAPPER: {"screen_size": 40}}) as driver:
+        assert play(driver, 1)[0]["observations"].shape == (1, 40, 40, 1)
+    with pytest.raises(ValueError, match="AtariWrapper: it needs an Atari game"):
+        opened("CartPole-v1", env_wrapper="AtariWrapper")
