@@ -1,4 +1,4 @@
-"""CartPole that computes for a millisecond in each step."""
+"""A wrapper that computes for a while in each step."""
 
 import time
 
@@ -6,8 +6,12 @@ import gymnasium as gym
 
 
 class Costly(gym.Wrapper):
+    def __init__(self, env, seconds=0.001):
+        super().__init__(env)
+        self.seconds = seconds
+
     def step(self, action):
-        until = time.thread_time() + 0.001
+        until = time.thread_time() + self.seconds
         while time.thread_time() < until:
             pass
         return super().step(action)

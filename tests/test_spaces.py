@@ -19,6 +19,16 @@ from trustclip.policies.heads import head_for
 
 POINT = spaces.Box(-1, 1, (1,))
 SHORT = tc.PPOConfig(n_envs=2, n_steps=64, n_epochs=2)
+GOALS = {
+    "discrete": (-1, 2),
+    "multi_discrete": (np.array([[0, 3], [-2, 1]]), np.array([[1, 1], [1, 0]])),
+    "multi_binary": ([1, 0, 1], [0, 1, 0]),
+    "box": ([[0.5, -0.5], [-0.5, 0.5]], [[-0.5, 0.5], [0.5, -0.5]]),
+    "mixed": (
+        {"move": -1, "rest": ([0.5, -0.5], [1, 0], np.array([0, 3]))},
+        {"move": 1, "rest": ([-0.5, 0.5], [0, 1], np.array([1, 0]))},
+    ),
+}
 
 
 def torch_distributions(parts, outputs, log_std):
@@ -79,21 +89,25 @@ def test_samples_follow_the_distribution():
 @pytest.mark.parametrize("vector", [False, True])
 @pytest.mark.parametrize("name", ACTION_SPACES)
 def test_each_action_space_learns_and_stays_in_bounds(name, vector):
-    space = ACTION_SPACES[name]
-    goal = spaces.flatten(space, (space.seed(3), space.sample())[1])
+    """A lamp says which of two opposite goals pays, so no fixed action can pass."""
+    space, goals = (
+        ACTION_SPACES[name],
+        [spaces.flatten(ACTION_SPACES[name], x) for x in GOALS[name]],
+    )
 
-    def make():
-        score = lambda _, action: -np.square(spaces.flatten(space, action) - goal).sum()  # noqa: E731
-        return Sampled(copy.deepcopy(NESTED_OBSERVATIONS), space, score)
+    def score(observation, action):
+        return -np.square(spaces.flatten(space, action) - goals[observation["lamps"][0]]).sum()
 
+    make = lambda: Sampled(copy.deepcopy(NESTED_OBSERVATIONS), space, score)  # noqa: E731
     config = tc.PPOConfig(
         n_envs=2, n_steps=64, learning_rate="lin_0.003", normalize=True, log_std_init=-1
     )
     wrapped = gym.vector.VectorWrapper(SyncVectorEnv([make] * 2, autoreset_mode="Disabled"))
-    agent = tc.PPO(wrapped if vector else make, config).learn(4000)
-    action = agent.predict(make().reset(seed=0)[0])
-    assert action in space
-    np.testing.assert_allclose(spaces.flatten(space, action), goal, atol=0.3)
+    agent = tc.PPO(wrapped if vector else make, config).learn(6000)
+    for lamp, goal in enumerate(goals):
+        action = agent.predict(make().reset(seed=0)[0] | {"lamps": np.array([lamp, 0])})
+        assert action in space
+        np.testing.assert_allclose(spaces.flatten(space, action), goal, atol=0.3)
 
 
 def test_a_discrete_start_is_honoured():
