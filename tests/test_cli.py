@@ -15,8 +15,8 @@ from processes import TRUSTCLIP, environment, output_of, run
 import trustclip as tc
 from trustclip.agent.checkpoint import read_checkpoint
 from trustclip.cli import main
-from trustclip.cli.progress import Progress
 from trustclip.runs.logs import read_metrics
+from trustclip.runs.progress import Progress
 
 
 def test_train_then_eval(tmp_path):
@@ -48,7 +48,7 @@ def test_a_terminal_gets_a_bar(tmp_path):
 
 
 def test_compiling_is_announced_once(capsys):
-    with Progress(1):
+    with Progress(visible=True).following(1):
         assert capsys.readouterr().out == ""
         for _ in range(2):
             with event.trigger_event("numba:compile"):

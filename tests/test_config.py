@@ -5,7 +5,7 @@ import pytest
 import trustclip as tc
 from trustclip.cli.main import run
 from trustclip.errors import UsageError
-from trustclip.runs.run import read_config
+from trustclip.runs.folder import read_config
 from trustclip.settings import config as config_module
 from trustclip.settings.config import RunConfig
 from trustclip.settings.yaml_files import read_mapping
@@ -69,7 +69,7 @@ def test_files_as_people_write_them(resolved, encoding):
 
 def test_flags_override_the_file_which_overrides_the_preset(resolved):
     zoo = b"base: &base {gamma: 0.5, n_epochs: 3}\n"
-    zoo += b"CartPole-v1: {<<: *base, policy: MlpPolicy, normalize: true}"
+    zoo += b"CartPole-v1: {<<: *base, policy: mlp, normalize: true}"
     flags = [
         "--n_epochs",
         "4",

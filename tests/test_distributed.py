@@ -1,5 +1,6 @@
 """Two ranks under torchrun, on the loopback address."""
 
+import signal
 import socket
 import sys
 
@@ -22,7 +23,7 @@ def test_ranks_stay_identical_and_equal_one_process_on_the_joined_batch():
     assert output_of(*torchrun(), TESTS / "two_ranks.py", **LOOPBACK).count("of 2 agrees") == 2
 
 
-def test_killing_a_rank_ends_the_job_which_then_resumes_exactly(tmp_path):
+def test_a_signal_to_one_rank_resumes_exactly_and_a_killed_rank_loses_no_iteration(tmp_path):
     train = [
         "-m",
         "trustclip",
@@ -47,15 +48,18 @@ def test_killing_a_rank_ends_the_job_which_then_resumes_exactly(tmp_path):
     output = output_of(*torchrun(), *train, "--out", tmp_path / "whole", **LOOPBACK)
     assert output.count("finished at 3,840 steps") == 1
 
-    with started(*torchrun(), *train, "--out", tmp_path / "killed", **LOOPBACK) as job:
-        wait_for_rows(tmp_path / "killed", 5, job)
-        next(
-            each for each in psutil.Process(job.pid).children() if each.environ().get("RANK") == "1"
-        ).kill()
-        job.communicate(timeout=25)  # torchrun would wait 30 s for a rank that hangs
-    assert job.returncode != 0
-    assert 0 < tc.PPO.load(tmp_path / "killed").steps < 3840
-    output_of(
-        *torchrun(), "-m", "trustclip", "resume", tmp_path / "killed", "--allow-import", **LOOPBACK
-    )
-    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+    def end_rank_1(number, folder):
+        with started(*torchrun(), *train, "--out", folder, **LOOPBACK) as job:
+            wait_for_rows(folder, 5, job)
+            ranks = {
+                each.environ().get("RANK"): each for each in psutil.Process(job.pid).children()
+            }
+            ranks["1"].send_signal(number)
+            job.communicate(timeout=25)  # torchrun would wait 30 s for a rank that hangs
+        assert job.returncode != 0
+        assert 0 < tc.PPO.load(folder).steps == tc.Run(folder).metrics["steps"][-1] < 3840
+
+    end_rank_1(signal.SIGKILL, tmp_path / "killed")
+    end_rank_1(signal.SIGTERM, stopped := tmp_path / "stopped")
+    output_of(*torchrun(), "-m", "trustclip", "resume", stopped, "--allow-import", **LOOPBACK)
+    assert_same_run(stopped, tmp_path / "whole")

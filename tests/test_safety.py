@@ -123,7 +123,7 @@ def test_resume_without_the_last_checkpoint_changes_nothing(tmp_path, uninterrup
 def test_divergence_is_named_and_leaves_the_last_checkpoint(tmp_path):
     with pytest.raises(FloatingPointError, match="training diverged"):
         main.run(["train", "Pendulum-v1", "--learning-rate", "1e3", "--out", str(tmp_path)])
-    assert tc.PPO.load(tmp_path).steps == 0
+    assert tc.PPO.load(tmp_path).steps == read_metrics(tmp_path)["steps"].max(initial=0)
 
 
 def test_two_processes_cannot_train_one_run(tmp_path):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trustclip.ppo.buffer import RolloutBuffer
     from trustclip.ppo.gae import compute_gae
     from trustclip.ppo.metrics import Metrics
+    from trustclip.runs.run import Run, train
     from trustclip.settings.config import PPOConfig
 
 __all__ = [
@@ -34,9 +35,11 @@ __all__ = [
     "PolicyGradientLoss",
     "RolloutBuffer",
     "RowOp",
+    "Run",
     "compute_gae",
     "get_backend",
     "log_probs",
+    "train",
 ]
 
 _HOMES = {
@@ -48,6 +51,8 @@ _HOMES = {
     "PPOConfig": "settings.config",
     "compute_gae": "ppo.gae",
     "Metrics": "ppo.metrics",
+    "Run": "runs.run",
+    "train": "runs.run",
 }
 
 if not TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Errors whose message is all that a user needs."""
 
 import importlib.util
+import traceback
 
 
 class UsageError(ValueError):
@@ -9,6 +10,22 @@ class UsageError(ValueError):
 
 class BadValueError(ValueError):
     """A loss was given a value that it cannot use, or it overflowed."""
+
+
+def needs_traceback(error: BaseException) -> bool:
+    """Whether the message is not enough, as for anything that an env raised."""
+    if isinstance(error, UsageError | ChildProcessError):
+        return False
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    from_env = any(name.startswith("trustclip.envs.") for name in modules)
+    return from_env or not isinstance(error, OSError | FloatingPointError | MemoryError)
+
+
+def printable(text: object) -> str:
+    """`text` with escapes for control characters, and for the bytes of a name that is not UTF-8."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

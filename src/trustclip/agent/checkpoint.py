@@ -1,9 +1,11 @@
 """A tree of arrays and JSON values as one safetensors file. `docs/runs.md` gives the format."""
 
+import contextlib
 import json
 import os
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.numpy
@@ -14,6 +16,9 @@ from trustclip.errors import UsageError
 FORMAT_VERSION = 1
 LAST, BEST = "last.safetensors", "best.safetensors"
 _TENSOR = "$tensor"
+# Safetensors refuses a header of over 100 MB, so a long tree is stored as a tensor of this name.
+_TREE, _LONG_TREE, _LONGEST_HEADER = "$state", 10_000_000, 100_000_000
+_REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -24,10 +29,21 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while another process reads `path`."""
+    for pause in _REPLACE_PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(partial, path)
+        time.sleep(pause)
+    os.replace(partial, path)
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
@@ -44,9 +60,18 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
             return [extract(each, f"{name}/{index}") for index, each in enumerate(value)]
         return value.item() if isinstance(value, np.generic) else value
 
-    tree = json.dumps(extract(state, ""))
-    metadata = {"format": "trustclip", "format_version": str(FORMAT_VERSION), "state": tree}
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    try:
+        tree = json.dumps(extract(state, ""))
+        metadata = {"format": "trustclip", "format_version": str(FORMAT_VERSION), "state": tree}
+        if len(tree) > _LONG_TREE:
+            tensors[_TREE] = np.frombuffer(metadata.pop("state").encode(), np.uint8)
+        content = safetensors.numpy.save(tensors, metadata)
+    except (TypeError, safetensors.SafetensorError) as error:
+        raise UsageError(
+            f"{path} cannot be written ({error}): an env's save_state must give "
+            "JSON values and arrays of numbers, and under a million arrays"
+        ) from error
+    write_atomically(path, content)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -55,27 +80,47 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UsageError(f"there is no checkpoint at {path}")
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            version = (
-                int(metadata["format_version"]) if metadata.get("format") == "trustclip" else None
-            )
+        # One read, not a memory map: training may want to replace the file.
+        with path.open("rb") as file:
+            metadata = _metadata(file)
+            _version(metadata, path)
+            file.seek(0)
+            tensors = safetensors.numpy.load(file.read())
 
-            def restore(value: dict[str, Any]) -> Any:
-                return np.array(file.get_tensor(value[_TENSOR])) if _TENSOR in value else value
+        def restore(value: dict[str, Any]) -> Any:
+            # Each tensor is given out once, so a small file cannot stand for a huge tree.
+            return np.array(tensors.pop(value[_TENSOR])) if _TENSOR in value else value
 
-            if version == FORMAT_VERSION:
-                return dict(json.loads(metadata["state"], object_hook=restore))
+        tree = metadata["state"] if "state" in metadata else tensors[_TREE].tobytes()
+        state = dict(json.loads(tree, object_hook=restore))
+    except UsageError:
+        raise
     except (
         safetensors.SafetensorError,
+        AttributeError,
         LookupError,
         TypeError,
         ValueError,
         RecursionError,
     ) as error:
-        raise UsageError(f"{path} is damaged or is not a checkpoint ({error})") from error
-    if version is None:
+        raise UsageError(f"{path} is damaged or is not a checkpoint ({error!s:.200})") from error
+    return state
+
+
+def _metadata(file: BinaryIO) -> dict[str, str]:
+    """Safetensors' own reader of the header takes only paths that are UTF-8."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > _LONGEST_HEADER:
+        raise ValueError("it has no safetensors header")
+    return dict(json.loads(file.read(length)).get("__metadata__") or {})
+
+
+def _version(metadata: dict[str, str], path: Path) -> int:
+    if metadata.get("format") != "trustclip":
         raise UsageError(f"{path} is a safetensors file, but not a trustclip checkpoint")
-    raise UsageError(
-        f"{path} has format version {version}, newer than {FORMAT_VERSION}: upgrade trustclip"
-    )
+    version = int(metadata["format_version"])
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, newer than {FORMAT_VERSION}: upgrade trustclip"
+        )
+    return version

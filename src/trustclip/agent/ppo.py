@@ -2,13 +2,14 @@
 
 import operator
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import numpy as np
 
+from trustclip.agent.changes import changed_config
 from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
 from trustclip.agent.trainer import Trainer, derived_seed
@@ -113,21 +114,26 @@ class PPO:
         Schedules span the longest run asked for so far. With no `steps`, this finishes that run.
         `callback` is called after each iteration, and stops training by returning False.
         """
-        trainer, source = self._trainer, self._env_source()
+        trainer = self._trainer
+        self._env_source()
         if steps is None and not trainer.planned_steps:
             raise UsageError("there is no run to finish: pass the number of steps")
         goal = trainer.planned_steps if steps is None else self.steps + _at_least(0, "steps", steps)
         trainer.planned_steps = max(trainer.planned_steps, goal)
         while self.steps < goal:
-            envs = trainer.open(source)
-            try:
-                metrics = trainer.iterate(envs)
-            except BaseException:
-                trainer.abandon(source)  # they stopped mid-step, so their state cannot be trusted
-                raise
+            metrics = self._iterate()
             if callback and (verdict := callback(metrics)) is not None and not verdict:
                 break
         return self
+
+    def _iterate(self) -> Metrics:
+        trainer, source = self._trainer, self._env_source()
+        envs = trainer.open(source)
+        try:
+            return trainer.iterate(envs)
+        except BaseException:
+            trainer.abandon(source)  # they stopped mid-step, so their state cannot be trusted
+            raise
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation, as `env.step` takes it."""
@@ -189,7 +195,7 @@ class PPO:
         return {
             "env": self._env_id,
             "seed": self._trainer.seed,
-            "config": self.config.model_dump(),
+            "config": self.config.stored(),
             "policy_kind": model.kind,
             "observation_space": spaces.describe(model.encoder.space),
             "action_space": spaces.describe(model.codec.space),
@@ -208,6 +214,7 @@ class PPO:
         path: str | PathLike[str],
         env: EnvLike | None = None,
         *,
+        settings: Mapping[str, Any] | None = None,
         policy: Any = None,
         device: str | None = None,
         allow_import: bool = False,
@@ -217,13 +224,16 @@ class PPO:
 
         Args:
             env: replaces the saved env id. Needed to train or evaluate if there was none.
+            settings: replace saved ones. A change that cannot fit the weights is refused.
             policy: a module like the one that was trained, if that was passed as `policy`.
             device: replaces the saved device of a torch policy.
             allow_import: whether modules that the file names may be imported.
         """
         state, agent = read_checkpoint(Path(path)), cls.__new__(cls)
         try:
-            config = PPOConfig.checked(state["config"] | ({"device": device} if device else {}))
+            config = changed_config(
+                state, {**(settings or {}), **({"device": device} if device else {})}
+            )
             chosen = state["env"] if env is None else env
             agent._env_id = chosen if isinstance(chosen, str) else None
             agent._source = (

@@ -9,17 +9,15 @@ from pathlib import Path
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT
 from trustclip.agent.ppo import PPO
 from trustclip.cli.main import Parser
-from trustclip.errors import UsageError, require_extra
+from trustclip.errors import UsageError, printable, require_extra
 from trustclip.nn import AlphaBeta, Epsilon, Gamma
-from trustclip.runs.run import SEEDS
+from trustclip.runs.folder import one_run
 
 _RULES = {"epsilon": Epsilon, "gamma": Gamma, "alpha-beta": AlphaBeta}
 
 
 def _load(path: Path, allow_import: bool, env: str | None = None) -> PPO:
-    if (path / SEEDS).exists():
-        raise UsageError(f"{path} holds several seeds: name one of its seed-N folders")
-    return PPO.load(path, env, device="auto", allow_import=allow_import)
+    return PPO.load(one_run(path), env, device="auto", allow_import=allow_import)
 
 
 def _add_episode_flags(parser: Parser, episodes: int) -> None:
@@ -31,7 +29,7 @@ def _add_episode_flags(parser: Parser, episodes: int) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def eval_command(parser: Parser, arguments: Sequence[str]) -> int:
+def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
     _add_episode_flags(parser, episodes=100)
     parser.add_argument(
         "--stochastic", action="store_true", help="sample actions, not the likeliest"
@@ -51,10 +49,9 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> int:
     score = f"{result.mean_return:.2f} +/- {result.std_return:.2f}"
     text = f"mean return {score} over {result.episodes} episodes"
     print(json.dumps(dataclasses.asdict(result)) if options.json else text)
-    return 0
 
 
-def explain_command(parser: Parser, arguments: Sequence[str]) -> int:
+def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
     from trustclip.explain.episodes import rank_features
 
     _add_episode_flags(parser, episodes=5)
@@ -81,15 +78,14 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> int:
     )
     if options.json:
         print(json.dumps(dataclasses.asdict(ranking)))
-        return 0
+        return
     print(f"{ranking.target}, by {ranking.method}, over {ranking.steps:,} steps")
     for name, share in list(ranking.shares.items())[: options.top]:
-        print(f"{share:7.1%}  {name}")
+        print(f"{share:7.1%}  {printable(name)}")
     print(f"{ranking.bias_share:7.1%}  (biases: no feature's)")
-    return 0
 
 
-def report_command(parser: Parser, arguments: Sequence[str]) -> int:
+def report_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_run("run folders, or folders of seeds", nargs="+")
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="(default: report.html in the first RUN)"
@@ -107,10 +103,9 @@ def report_command(parser: Parser, arguments: Sequence[str]) -> int:
     )
     _output(out, ".html").write_text(page, encoding="utf-8")
     print(f"wrote {out}")
-    return 0
 
 
-def export_command(parser: Parser, arguments: Sequence[str]) -> int:
+def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_run()
     parser.add_argument("--out", type=Path, metavar="FILE.onnx", required=True)
     options = parser.parse_all(arguments)
@@ -120,7 +115,6 @@ def export_command(parser: Parser, arguments: Sequence[str]) -> int:
     model = to_onnx(_load(options.run, options.allow_import))
     _output(options.out, ".onnx").write_bytes(model.SerializeToString())
     print(f"wrote {options.out}: inputs {', '.join(each.name for each in model.graph.input)}")
-    return 0
 
 
 def _output(path: Path, suffix: str) -> Path:

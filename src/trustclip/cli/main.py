@@ -1,9 +1,11 @@
 """Parses the command line, and turns a user's mistake into one line."""
 
 import argparse
+import contextlib
 import difflib
 import gc
 import importlib
+import os
 import re
 import sys
 import warnings
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trustclip import __version__
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, needs_traceback, printable
 
 # Command -> (its module in this package, what it does). Only the chosen one is imported.
 _COMMANDS = {
@@ -32,10 +34,11 @@ class Parser(argparse.ArgumentParser):
     def parse_all(self, arguments: Sequence[str]) -> argparse.Namespace:
         options, unknown = self.parse_known_args(arguments)
         for word in unknown[:1]:
-            nearest = difflib.get_close_matches(word, self._option_string_actions, n=1, cutoff=0)
-            self.error(
-                f"unknown argument {word}" + f"; the nearest is {nearest[0]}" * word.startswith("-")
+            near = difflib.get_close_matches(
+                word.partition("=")[0], self._option_string_actions, 1, 0.7
             )
+            hint = f"; the nearest is {near[0]}" if near and word.startswith("-") else ""
+            self.error(f"unknown argument {word}{hint}")
         return options
 
     def add_run(self, about: str = "a run folder or a checkpoint", **options: Any) -> None:
@@ -61,15 +64,14 @@ def run(arguments: Sequence[str]) -> int:
     name = parser.parse_args(arguments[:1] or ["--help"]).command
     module, about = _COMMANDS[name]
     command = getattr(importlib.import_module(f"trustclip.cli.{module}"), f"{name}_command")
-    status: int = command(
-        Parser(prog=f"trustclip {name}", description=about, allow_abbrev=False), arguments[1:]
-    )
-    return status
+    command(Parser(prog=f"trustclip {name}", description=about, allow_abbrev=False), arguments[1:])
+    return 0
 
 
 def _say(label: str, message: object) -> None:
     uncoloured = re.sub(r"\x1b\[[\d;]*m", "", str(message))
-    print(f"{label}:", *uncoloured.split(), file=sys.stderr)
+    with contextlib.suppress(OSError):  # a closed pipe must not end an iteration
+        print(f"{label}:", *map(printable, uncoloured.split()), file=sys.stderr)
 
 
 def _show_warning(message: object, category: type[Warning], *_: Any, **__: Any) -> None:
@@ -84,10 +86,17 @@ def main() -> NoReturn:
     warnings.showwarning = _show_warning
     try:
         status = run(sys.argv[1:])
-    except (UsageError, OSError, FloatingPointError, MemoryError) as error:
-        _say("error", error)
-        status = 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         status = 130
+    except Exception as error:
+        if needs_traceback(error):
+            raise
+        _say("error", ". ".join([str(error), *getattr(error, "__notes__", ())]))
+        status = 2 if isinstance(error, UsageError) else 1
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     gc.freeze()
     sys.exit(status)

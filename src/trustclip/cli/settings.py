@@ -1,26 +1,32 @@
-"""A flag for every setting, and the merging of preset, file and flags."""
+"""A flag for every setting."""
 
 import argparse
+import ast
+import contextlib
 import re
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-from trustclip.agent.ppo import modules_named, refuse_imports
 from trustclip.cli.main import Parser
 from trustclip.errors import UsageError
-from trustclip.settings.config import PPOConfig, RunConfig, preset_values
-from trustclip.settings.yaml_files import parse, read_mapping
+from trustclip.settings.config import RunConfig
+from trustclip.settings.yaml_files import parse
 
+_NOT_FLAGS = ("env", "start_from")
 _LISTS = ("net_arch", "env_wrapper", "feature_names", "info_keys", "env_kwargs")
 _MOST_SEEDS = 10_000
 
 
-def add_setting_flags(parser: Parser) -> None:
-    group = parser.add_argument_group(
-        "settings (defaults apply where neither preset nor file has one)"
-    )
-    for name, field in RunConfig.model_fields.items():
-        if name == "env":
+def add_setting_flags(
+    parser: Parser,
+    title: str,
+    names: Iterable[str] = RunConfig.model_fields,
+    defaults: bool = False,
+) -> None:
+    group = parser.add_argument_group(title)
+    for name in names:
+        field = RunConfig.model_fields.get(name)
+        if field is None or name in _NOT_FLAGS:
             continue
         flags = ["--steps"] * (name == "n_timesteps") + ["--" + name.replace("_", "-")]
         options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "X"}
@@ -41,9 +47,8 @@ def add_setting_flags(parser: Parser) -> None:
                 default=argparse.SUPPRESS,
                 help=argparse.SUPPRESS,
             )
-        group.add_argument(
-            *flags, help=f"{field.description} (default: {field.default})", **options
-        )
+        about = f"{field.description}" + f" (default: {field.default})" * defaults
+        group.add_argument(*flags, help=about, **options)
         if "_" in name:
             group.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
 
@@ -52,6 +57,10 @@ def _flag_value(name: str, words: Any) -> Any:
     """Flags are read as YAML, so that they mean what they would in a file."""
 
     def read(word: str) -> Any:
+        if word.startswith("("):  # YAML has no tuples
+            with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError):
+                if isinstance(value := ast.literal_eval(word), tuple):
+                    return value
         return None if word.lower() == "none" else parse(word, "--" + name.replace("_", "-"))
 
     if name in ("feature_names", "info_keys"):
@@ -63,58 +72,28 @@ def _flag_value(name: str, words: Any) -> Any:
     if name not in _LISTS:
         return read(words)
     values = [read(f"[{word}]" if re.fullmatch(r"\d+(,\s*\d+)+", word) else word) for word in words]
-    whole = len(values) == 1 and isinstance(values[0], list | dict)
+    whole = len(values) == 1 and isinstance(values[0], list | tuple | dict)
     return values[0] if whole else values
 
 
-def _file_values(path: Path, env: str) -> dict[str, Any]:
-    """A file holds settings or, like RL Zoo's, a section of them for each env."""
-    values = read_mapping(path)
-    if isinstance(values.get(env), dict):
-        if stray := [key for key in values if key in RunConfig.model_fields]:
-            raise UsageError(f"{path}: {stray[0]} stands outside the section for {env}")
-        return dict(values[env])
-    if values.get("env", env) != env:
-        raise UsageError(f"{path} is for the env {values['env']}, not {env}: remove its 'env' line")
-    return values
-
-
-def resolve(options: argparse.Namespace) -> tuple[RunConfig, bool]:
-    """The run's config, and whether it started from a preset."""
-    preset = None if options.no_preset else preset_values(options.env)
-    from_file = _file_values(options.config, options.env) if options.config else {}
-    typed = {
+def typed_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were given as flags."""
+    return {
         name: _flag_value(name, words)
         for name, words in vars(options).items()
-        if name in RunConfig.model_fields and name != "env"
+        if name in RunConfig.model_fields and name not in _NOT_FLAGS
     }
-    if preset and "env_wrapper" in from_file | typed:
-        preset.pop("feature_names", None)  # other wrappers may give other features
-    layers = [preset or {}, from_file, typed]
-    values = {name: value for layer in layers for name, value in layer.items()}
-    kwargs = [layer.get("env_kwargs", {}) for layer in layers]
-    if all(isinstance(each, dict) for each in kwargs):
-        values["env_kwargs"] = {key: value for each in kwargs for key, value in each.items()}
-    config = RunConfig.checked(values | {"env": options.env})
-    if not options.allow_import:
-        only_file: dict[str, Any] = {
-            name: values[name]
-            for name in ("policy", "env_wrapper")
-            if name in from_file.keys() - typed
-        }
-        refuse_imports(modules_named(None, PPOConfig.checked(only_file)), options.config)
-    return config, preset is not None
 
 
 def parse_seeds(text: str) -> list[int]:
     """Such as "0-9" or "1,4,10-12"."""
     seeds: dict[int, None] = {}
     for part in text.split(","):
-        match = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
+        match = re.fullmatch(r"\s*(\d{1,70})(?:-(\d{1,70}))?\s*", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not 0 < span.stop - span.start <= _MOST_SEEDS:
+        if not 0 < span.stop - span.start <= _MOST_SEEDS - len(seeds):
             raise UsageError(
-                f"--seeds takes up to {_MOST_SEEDS:,} seeds, such as 0-9 or 1,4,7, not {text!r}"
+                f"--seeds takes up to {_MOST_SEEDS:,} seeds, such as 0-9 or 1,4,7, not {text!r:.80}"
             )
         seeds |= dict.fromkeys(span)
     return list(seeds)

@@ -1,11 +1,12 @@
 """What one iteration reports."""
 
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 
-class Metrics(NamedTuple):
-    """Losses and their statistics are means over the update's minibatches. NaN means not known."""
-
+class _Figures(NamedTuple):
     iteration: int
     steps: int
     episodes: int
@@ -25,3 +26,15 @@ class Metrics(NamedTuple):
     learning_rate: float
     clip_range: float
     ent_coef: float
+
+
+class Metrics(_Figures):
+    """Losses and their statistics are means over the update's minibatches. NaN means not known.
+
+    It is a tuple of numbers, which a logger can loop over. The two names below are not part of it.
+    """
+
+    info: Mapping[str, float] = MappingProxyType({})
+    """The mean of each of `info_keys`, over the last 100 training episodes that gave it."""
+    eval_return: float = math.nan
+    """In a run, the mean return of the evaluation that followed this iteration."""

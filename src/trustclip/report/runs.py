@@ -7,9 +7,8 @@ from typing import Any
 
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
+from trustclip.runs.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.logs import METRICS, read_metrics
-from trustclip.runs.run import SEEDS, read_config
-from trustclip.runs.seeds import seed_folders
 from trustclip.settings.config import PPOConfig, RunConfig
 
 

@@ -1,36 +1,44 @@
 """`metrics.csv`, and TensorBoard's copy of it."""
 
 import contextlib
+import csv
+import io
 import math
 import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from trustclip.agent.checkpoint import write_atomically
+from trustclip.agent.evaluation import Evaluation
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 
 METRICS = "metrics.csv"
-COLUMNS = (*Metrics._fields, "eval_return")
+INFO, EVAL_INFO = "info/", "eval_info/"
+_COLUMNS = (*Metrics._fields, "eval_return")
 
 
 class MetricsLog(contextlib.ExitStack):
     """Appends a row for each iteration. Opening it drops what came after `iteration`."""
 
-    def __init__(self, folder: Path, iteration: int, tensorboard: bool) -> None:
+    def __init__(
+        self, folder: Path, iteration: int, info_keys: Sequence[str], tensorboard: bool
+    ) -> None:
         super().__init__()
-        self._file = self.enter_context((folder / METRICS).open("a+b"))
-        self._file.seek(0)
-        kept = 0
-        for line in self._file:
-            first = line.partition(b",")[0]
-            if not line.endswith(b"\n") or (first.isdigit() and int(first) > iteration):
-                break
-            kept += len(line)
-        self._file.truncate(kept)
-        if not kept:
-            self._write(COLUMNS)
+        path = folder / METRICS
+        names, rows = _read_cells(path) if path.exists() else ([], [])
+        wanted = [*_COLUMNS, *(prefix + key for key in info_keys for prefix in (INFO, EVAL_INFO))]
+        self._columns = list(dict.fromkeys([*names, *wanted]))
+        padding = [""] * (len(self._columns) - len(names))
+        rows = [row + padding for row in rows if not (row[0].isdigit() and int(row[0]) > iteration)]
+        write_atomically(path, _lines([self._columns, *rows]))
+
+        self._file = self.enter_context(path.open("r+b", buffering=0))
+        self._row = rows[-1] if rows and rows[-1][0] == str(iteration) else []
+        self._row_start = self._file.seek(0, os.SEEK_END) - len(_lines([self._row]))
         self._board = None
         if tensorboard:
             from tensorboard.summary import Writer
@@ -39,33 +47,76 @@ class MetricsLog(contextlib.ExitStack):
                 contextlib.closing(Writer(str(folder / "tensorboard")))
             )
 
-    def _write(self, cells: tuple[str, ...] | list[str]) -> None:
-        self._file.write(f"{','.join(cells)}\n".encode())
-        self._file.flush()
+    def append(self, metrics: Metrics) -> None:
+        self._row, self._row_start = [""] * len(self._columns), self._file.tell()
+        info = {INFO + key: value for key, value in metrics.info.items()}
+        self._fill(metrics._asdict() | info, metrics.steps)
 
-    def append(self, metrics: Metrics, eval_return: float) -> None:
-        values = (*metrics, eval_return)
-        self._write(
-            [str(x) if type(x) is int else "" if math.isnan(x) else f"{x:.7g}" for x in values]
-        )
+    def add_evaluation(self, score: float, means: Mapping[str, float], steps: int) -> None:
+        """Complete the latest row, which is written before the evaluation starts."""
+        if self._row:
+            info = {EVAL_INFO + key: value for key, value in means.items()}
+            self._file.seek(self._row_start)
+            self._fill({"eval_return": score} | info, steps)
+            self._file.truncate()
+
+    def _fill(self, values: Mapping[str, float], steps: int) -> None:
+        known = {name: value for name, value in values.items() if not math.isnan(value)}
+        self._row = [
+            _cell(known[name]) if name in known else cell
+            for name, cell in zip(self._columns, self._row, strict=True)
+        ]
+        line = f"{','.join(self._row)}\n".encode()
+        while line:  # a full disk takes a part, and refuses the rest
+            line = line[self._file.write(line) :]
         if self._board:
-            for name, value in zip(COLUMNS, values, strict=True):
-                if not math.isnan(value):
-                    self._board.add_scalar(name, value, metrics.steps)
+            for name, value in known.items():
+                self._board.add_scalar(name, value, steps)
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
 
 
-def read_metrics(folder: Path) -> dict[str, Array]:
-    """Each column, with NaN for empty cells. A row that is still being written is left out."""
-    path = folder / METRICS
-    header, *lines = path.read_text(encoding="utf-8-sig").split("\n")
-    names = header.split(",")
+def mean_info(evaluation: Evaluation) -> dict[str, float]:
+    """The mean of each info key, over the episodes that gave it."""
+    given = {key: each[~np.isnan(each)] for key, each in getattr(evaluation, "info", {}).items()}
+    return {key: float(each.mean()) for key, each in given.items() if len(each)}
+
+
+def _cell(value: float) -> str:
+    return str(value) if type(value) is int else f"{value:.7g}"
+
+
+def _lines(rows: Iterable[Sequence[str]]) -> bytes:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
+
+
+def _read_cells(path: Path) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows. A row that is still being written is left out."""
     try:
-        if missing := [name for name in COLUMNS if name not in names]:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1]
+        names, *rows = [row for row in csv.reader(lines) if row] or [list(_COLUMNS)]
+        if missing := [name for name in _COLUMNS if name not in names]:
             raise ValueError(f"it has no column {missing[0]}")
-        rows = [[float(cell or "nan") for cell in line.split(",")] for line in lines[:-1] if line]
-        return dict(zip(names, np.reshape(rows, (len(rows), len(names))).T, strict=True))
-    except ValueError as error:
+        if any(len(row) != len(names) for row in rows):
+            raise ValueError("a row is not as long as the header")
+    except (ValueError, csv.Error) as error:
         raise UsageError(f"{path} is not as trustclip wrote it: {error}") from error
+    return names, rows
+
+
+def has_rows(folder: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
+        return bool(file.readline() and file.readline())
+    return False
+
+
+def read_metrics(folder: Path) -> dict[str, Array]:
+    """Each column, with NaN for empty cells."""
+    names, rows = _read_cells(folder / METRICS)
+    try:
+        values = [[float(cell or "nan") for cell in row] for row in rows]
+    except ValueError as error:
+        raise UsageError(f"{folder / METRICS} is not as trustclip wrote it: {error}") from error
+    return dict(zip(names, np.reshape(values, (len(rows), len(names))).T, strict=True))

@@ -1,209 +1,238 @@
-"""A run: an agent that trains in a folder, with logs, evaluations and checkpoints."""
+"""`train` and `Run`: all that the `train` and `resume` commands do."""
 
-import contextlib
-import math
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
+import operator
+import shlex
+from collections.abc import Callable, Iterable
+from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, Self
 
-import filelock
-import numpy as np
-
-from trustclip.agent.checkpoint import (
-    BEST,
-    LAST,
-    read_checkpoint,
-    write_atomically,
-    write_checkpoint,
-)
 from trustclip.agent.ppo import PPO, modules_named, refuse_imports
-from trustclip.errors import UsageError, require_extra
+from trustclip.backends.tensors import Array
+from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
-from trustclip.ppo.ranks import Ranks
-from trustclip.runs.logs import METRICS, MetricsLog
+from trustclip.ppo.ranks import Ranks, launched_ranks
+from trustclip.runs.agents import Given, new_agent, refuse_changes
+from trustclip.runs.configure import configure
+from trustclip.runs.folder import (
+    CONFIG,
+    SEEDS,
+    begin_run,
+    claimed,
+    free_folder,
+    one_run,
+    read_config,
+    refuse_existing,
+    write_config,
+)
+from trustclip.runs.logs import read_metrics
+from trustclip.runs.progress import Progress
+from trustclip.runs.training import Training
 from trustclip.settings.config import PPOConfig, RunConfig
-from trustclip.settings.yaml_files import dump, read_mapping
 
-CONFIG, SEEDS = "config.yml", "seeds.yml"
-_MOST_SECONDS_UNSAVED = 300
-_EVAL_EVERY_FOR_TARGET = 10_000
+Backend = Literal["loky", "ray"]
 
 
-class Outcome(NamedTuple):
-    status: Literal["finished", "reached its target", "interrupted"]
-    steps: int
-    eval_return: float | None
-    """Of the evaluation at `steps`, if there was one."""
+def train(
+    env: EnvLike | None = None,
+    config: PPOConfig | str | PathLike[str] | None = None,
+    *,
+    steps: int | None = None,
+    out: str | PathLike[str] | None = None,
+    start_from: str | PathLike[str] | None = None,
+    policy: Any = None,
+    eval_env: EnvLike | None = None,
+    callback: Callable[[Metrics], Any] | None = None,
+    progress: bool = True,
+    preset: bool = True,
+    section: str | None = None,
+    seeds: Iterable[int] | None = None,
+    jobs: int | None = None,
+    backend: Backend | None = None,
+    allow_import: bool = False,
+    **settings: Any,
+) -> "Run":
+    """Train in a new run folder, with logs, evaluations and checkpoints: see `docs/runs.md`.
 
+    After Ctrl-C, SIGTERM or SIGHUP, this saves the run and raises KeyboardInterrupt.
 
-def refuse_existing(folder: Path) -> None:
-    if any((folder / name).exists() for name in (CONFIG, SEEDS, METRICS, LAST, BEST)):
-        raise UsageError(f"{folder} already holds a run: resume it, or choose another --out")
+    Args:
+        env: an id, a function that makes an env, or a ready env. None is that of `start_from`.
+        config: a `PPOConfig`, or a YAML file. A file, or None, starts from the env's preset.
+        out: the run folder. None is runs/ENV-N.
+        start_from: a run or a checkpoint, whose weights, normalisers and settings are the start.
+        policy: a `torch.nn.Module`, or the setting of that name.
+        eval_env: the env of evaluations, if it is not one like `env`.
+        callback: is given the `Metrics` of each iteration, and stops the run by returning False.
+        progress: False prints nothing.
+        preset: False starts from the defaults.
+        section: the file's section to read, if it is not the env's own.
+        seeds: trains each in a folder of its own, `jobs` at a time, on `backend`.
+        allow_import: whether modules that files name may be imported.
+        settings: any of the agent's or the run's, such as `eval_every`. They override `config`.
+    """
+    keywords = _keywords(settings, steps, policy)
+    keywords |= {} if start_from is None else {"start_from": start_from}
+    chosen = None if seeds is None else _checked_seeds(seeds, keywords)
+    run_config, origin = configure(env, config, keywords, section, preset, allow_import)
+    given = Given(env, None if isinstance(policy, str) else policy, eval_env, callback)
+    name = run_config.env or getattr(env, "__name__", type(env).__name__)
+    run = Run.__new__(Run)
+    run.folder, run._allow_import = Path(free_folder(name) if out is None else out), True
 
-
-def write_config(folder: Path, config: RunConfig) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    values = {"env": config.env} | config.model_dump()
-    write_atomically(folder / CONFIG, dump(values))
-
-
-def read_config(folder: Path, allow_import: bool) -> RunConfig:
-    if not (folder / CONFIG).is_file():
-        raise UsageError(f"{folder} is not a run folder: it has no {CONFIG}")
-    config = RunConfig.checked(read_mapping(folder / CONFIG))
-    refuse_imports([] if allow_import else modules_named(config.env, config), folder / CONFIG)
-    return config
-
-
-def new_agent(config: RunConfig, ranks: Ranks) -> PPO:
-    """Building the agent checks the env and the settings, before any file is written."""
-    if config.tensorboard:
-        require_extra("tensorboard", "TensorBoard logging", "tensorboard")
-    agent = PPO(config.env, config.algorithm(), config.seed, _ranks=ranks)
-    if config.feature_names is not None:
-        agent._model.encoder.features(config.feature_names)
-    return agent
-
-
-@contextlib.contextmanager
-def on_stop_signal(action: Callable[[], None]) -> Iterator[None]:
-    """Run `action` on Ctrl-C or SIGTERM. A second Ctrl-C, a second or more later, interrupts."""
-    first = math.inf
-
-    def handle(number: int, _: Any) -> None:
-        nonlocal first
-        # Launchers pass on the terminal's signal, so one key press can arrive twice.
-        if number == signal.SIGINT and time.monotonic() > first + 1:
-            raise KeyboardInterrupt
-        first = min(first, time.monotonic())
-        action()
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                stack.callback(signal.signal, number, signal.signal(number, handle))
-        yield
+    with launched_ranks() as ranks:
+        _check_parallel(chosen is not None, given, jobs, backend, ranks)
+        shown = Progress(visible=progress and ranks.rank == 0)
+        if ranks.rank == 0:
+            refuse_existing(run.folder)
+        shown.say(f"training in {run.folder}, starting from {origin}")
+        if chosen is None:
+            return run._train_one(run_config, given, ranks, shown, new=True)
+        new_agent(run_config, given, ranks).close()  # one error now, not one for each seed
+        with claimed(run.folder):
+            begin_run(run.folder, run_config, chosen)
+            return run._train_many(run_config, given, shown, jobs, backend)
 
 
 class Run:
-    """Trains the run in `folder` to its end, from its last checkpoint if it has one.
+    """A run folder, or a folder of seeds.
 
-    Every rank makes one. Only rank 0 evaluates and writes.
+    Args:
+        allow_import: whether modules that the folder's files name may be imported.
     """
 
-    def __init__(
+    _agent: PPO | None = None
+
+    def __init__(self, folder: str | PathLike[str], *, allow_import: bool = False) -> None:
+        self.folder, self._allow_import = Path(folder), allow_import
+        read_config(self.folder, allow_import=True)  # only read here, never imported
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def agent(self) -> PPO:
+        """The agent that has just trained, or else that of the last checkpoint."""
+        if self._agent is None:
+            self._agent = PPO.load(one_run(self.folder), allow_import=self._allow_import)
+        return self._agent
+
+    @property
+    def metrics(self) -> dict[str, Array]:
+        """Each column of `metrics.csv` as it is now, with NaN for unknown values."""
+        return read_metrics(one_run(self.folder))
+
+    def resume(
         self,
-        folder: Path,
+        env: EnvLike | None = None,
+        *,
+        steps: int | None = None,
+        policy: Any = None,
+        eval_env: EnvLike | None = None,
+        callback: Callable[[Metrics], Any] | None = None,
+        progress: bool = True,
+        jobs: int | None = None,
+        backend: Backend | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Carry on from the last checkpoint. The arguments are those of `train`.
+
+        What no file can hold must be given again: an env without an id, a torch module, a function
+        as a schedule. `steps` is a new total, and the run's own settings may change too.
+        """
+        saved, many = read_config(self.folder, allow_import=True), (self.folder / SEEDS).exists()
+        if not self._allow_import:
+            named = modules_named(saved.env if env is None else None, saved)
+            refuse_imports(named, self.folder / CONFIG)
+        keywords = _keywords(settings, steps, policy)
+        config = saved.replace(**keywords | ({"env": env} if isinstance(env, str) else {}))
+        given = Given(env, None if isinstance(policy, str) else policy, eval_env, callback)
+        with launched_ranks() as ranks:
+            _check_parallel(many, given, jobs, backend, ranks)
+            shown = Progress(visible=progress and ranks.rank == 0)
+            if not many:
+                return self._train_one(config, given, ranks, shown, new=False)
+            refuse_changes(saved.stored(), config)
+            with claimed(self.folder):
+                if keywords:
+                    write_config(self.folder, config)
+                return self._train_many(config, given, shown, jobs, backend)
+
+    def _train_one(
+        self, config: RunConfig, given: Given, ranks: Ranks, shown: Progress, new: bool
+    ) -> Self:
+        training = Training(self.folder, config, given, ranks, shown)
+        outcome, self._agent = training.run(new), training.agent
+        shown.say(outcome.summary)
+        if outcome.status == "interrupted":
+            shown.say(f"saved; {self._how_to_resume(config, given)}")
+            raise KeyboardInterrupt
+        return self
+
+    def _train_many(
+        self,
         config: RunConfig,
-        ranks: Ranks,
-        observe: Callable[[Metrics, float], None] = lambda *_: None,
-        should_stop: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self.folder, self.config, self.ranks = folder, config, ranks
-        self._observe, self._should_stop = observe, should_stop
-        self._signalled = threading.Event()
-        self._best = -math.inf
-        self._log: MetricsLog | None = None
+        given: Given,
+        shown: Progress,
+        jobs: int | None,
+        backend: Backend | None,
+    ) -> Self:
+        from trustclip.runs.seeds import train_seeds
 
-    def train(self, new: bool) -> Outcome:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(on_stop_signal(self._signalled.set))
-            agent = new_agent(self.config, self.ranks) if new else None
-            if self.ranks.rank == 0:
-                self._claim_folder(stack, new)
-            resuming, score = not new and (self.folder / LAST).exists(), None
-            if resuming:
-                agent, score = self._load()
-            elif not new and any((self.folder / name).exists() for name in (BEST, METRICS)):
-                raise UsageError(
-                    f"{self.folder} has no {LAST}; to go on from {BEST}, copy it to that name"
-                )
-            self._agent = agent = agent or new_agent(self.config, self.ranks)
-            if outcome := self._ended(agent.steps, score):
-                return outcome
-
-            trainer = agent._trainer
-            stack.callback(trainer.abandon, agent._env_source())
-            self._outcome = Outcome("interrupted", agent.steps, None)
-            self._saved_at, trainer.planned_steps = time.monotonic(), self.config.n_timesteps
-            if not resuming:
-                self._save([LAST])  # before the log exists: a log always has a checkpoint
-            if self.ranks.rank == 0:
-                if not new and read_config(self.folder, allow_import=True) != self.config:
-                    write_config(self.folder, self.config)
-                log = MetricsLog(self.folder, trainer.iteration, self.config.tensorboard)
-                self._log = stack.enter_context(log)
-            agent.learn(callback=self._after_iteration)
-            return self._outcome
-
-    def _claim_folder(self, stack: contextlib.ExitStack, new: bool) -> None:
-        if new:
-            refuse_existing(self.folder)
-            self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        except filelock.Timeout as error:
-            raise UsageError(f"another process is training in {self.folder}") from error
-        if new:
-            write_config(self.folder, self.config)
-
-    def _load(self) -> tuple[PPO, float | None]:
-        """The agent of the last checkpoint, and its evaluation if it had one."""
-        config, state = self.config, read_checkpoint(self.folder)
-        saved = PPOConfig.checked(state["config"] | {"device": config.device})
-        # The config's imports were approved, so this check also vouches for the checkpoint's.
-        for name, value in {"env": state["env"], "seed": state["seed"], **dict(saved)}.items():
-            if getattr(config, name) != value:
-                raise UsageError(
-                    f"{name} cannot change mid-run: set it back to {value!r} in {CONFIG}"
-                )
-        if (self.folder / BEST).exists():
-            self._best = read_checkpoint(self.folder / BEST)["eval_return"]
-        agent = PPO.load(self.folder, device=config.device, allow_import=True, _ranks=self.ranks)
-        return agent, state.get("eval_return")
-
-    def _ended(self, steps: int, score: float | None) -> Outcome | None:
-        target = self.config.target_return
-        if score is not None and target is not None and score >= target:
-            return Outcome("reached its target", steps, score)
-        return Outcome("finished", steps, score) if steps >= self.config.n_timesteps else None
-
-    def _after_iteration(self, metrics: Metrics) -> bool:
-        config, steps, before = self.config, metrics.steps, self._outcome.steps
-
-        def passed(interval: int | None) -> bool:
-            return interval is not None and steps // interval > before // interval
-
-        for_target = None if config.target_return is None else _EVAL_EVERY_FOR_TARGET
-        evaluates = config.eval_episodes and (
-            steps >= config.n_timesteps or passed(config.eval_every or for_target)
+        failed, interrupted = train_seeds(
+            self.folder, config, given, shown, jobs or -1, backend or "loky"
         )
-        # Only one rank evaluates, and a signal or the clock may reach only one: all must agree.
-        overdue = time.monotonic() > self._saved_at + _MOST_SECONDS_UNSAVED
-        news = np.array([0.0, 0.0, overdue, self._signalled.is_set() or self._should_stop()])
-        if evaluates and self.ranks.rank == 0:
-            news[0] = self._agent.evaluate(config.eval_episodes).mean_return
-            news[1], self._best = news[0] > self._best, max(self._best, news[0])
-        self.ranks.add_up(news)
-        score, improved, overdue, stopping = news.tolist()
+        if failed or interrupted:
+            shown.say(f"some seeds are unfinished; {self._how_to_resume(config, given)}")
+        if interrupted:
+            raise KeyboardInterrupt
+        if failed:
+            raise ChildProcessError(f"these seeds failed: {', '.join(map(str, failed))}")
+        return self
 
-        ended = self._ended(steps, score if evaluates else None)
-        self._outcome = ended or Outcome("interrupted", steps, score if evaluates else None)
-        if self._log:
-            self._log.append(metrics, score if evaluates else math.nan)
-            self._observe(metrics, score if evaluates else math.nan)
-        if improved or ended or stopping or overdue or passed(config.checkpoint_every):
-            self._save([BEST, LAST] if improved else [LAST])
-        return not (ended or stopping)
+    def _how_to_resume(self, config: RunConfig, given: Given) -> str:
+        imports = bool(modules_named(config.env, config))
+        if config.env is None or given.policy is not None or not config.is_storable():
+            run = f"Run({str(self.folder)!r}{', allow_import=True' * imports})"
+            return f"to carry on: trustclip.{run}.resume(...), with the objects that it was given"
+        command = f"trustclip resume {shlex.quote(str(self.folder))}"
+        return f"to carry on: {command}{' --allow-import' * imports}"
 
-    def _save(self, names: list[str]) -> None:
-        state = self._agent._state() | {"eval_return": self._outcome.eval_return}
-        if self._log:
-            self._log.sync()  # a checkpoint must never be ahead of the log
-        if self.ranks.rank == 0:
-            for name in names:
-                write_checkpoint(self.folder / name, state)
-        self._saved_at = time.monotonic()
+
+def _keywords(settings: dict[str, Any], steps: int | None, policy: Any) -> dict[str, Any]:
+    if steps is not None and "n_timesteps" in settings:
+        raise UsageError("give steps or n_timesteps, not both")
+    total = {} if steps is None else {"n_timesteps": steps}
+    return settings | total | ({"policy": policy} if isinstance(policy, str) else {})
+
+
+def _checked_seeds(seeds: Iterable[int], keywords: dict[str, Any]) -> list[int]:
+    if "seed" in keywords:
+        raise UsageError("give --seed or --seeds, not both")
+    chosen = list(dict.fromkeys(map(operator.index, seeds)))
+    if not chosen or min(chosen) < 0:
+        raise UsageError("seeds must be whole numbers of 0 or more, such as range(5)")
+    return chosen
+
+
+def _check_parallel(
+    many: bool, given: Given, jobs: int | None, backend: str | None, ranks: Ranks
+) -> None:
+    if many and ranks.size > 1:
+        raise UsageError("torchrun trains one seed on several ranks; --seeds does not need it")
+    if not many and (jobs is not None or backend):
+        raise UsageError("--jobs and --backend apply only to several seeds")
+    if jobs is not None and not 1 <= jobs <= 10_000:
+        raise UsageError("--jobs must be from 1 to 10,000")
+    if backend not in (None, "loky", "ray"):
+        raise UsageError(f"backend must be loky or ray, not {backend!r}")
+    ready = any(env is not None and EnvSource(env).is_ready for env in (given.env, given.eval_env))
+    if many and (ready or given.policy is not None):
+        raise UsageError(
+            "seeds cannot share a ready env or a torch module: give an id or a function as the "
+            "env, and module:function as the policy"
+        )

@@ -1,5 +1,6 @@
 """Many seeds of one config, each in a run folder of its own, trained in parallel by joblib."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
@@ -8,64 +9,83 @@ from typing import Any
 import joblib
 import numpy as np
 
-from trustclip.agent.checkpoint import write_atomically
-from trustclip.errors import UsageError, require_extra
+from trustclip.errors import needs_traceback, require_extra
 from trustclip.ppo.ranks import Ranks
-from trustclip.runs.run import CONFIG, SEEDS, Outcome, Run, on_stop_signal, write_config
+from trustclip.runs.agents import Given
+from trustclip.runs.folder import is_free, seed_folders
+from trustclip.runs.progress import Progress
+from trustclip.runs.signals import StopSignals
+from trustclip.runs.training import Outcome, Training
 from trustclip.settings.config import RunConfig
-from trustclip.settings.yaml_files import dump, read_mapping
 
 
-def write_seeds(folder: Path, config: RunConfig, seeds: Sequence[int]) -> None:
-    write_config(folder, config)
-    write_atomically(folder / SEEDS, dump({"seeds": list(seeds)}))
+def train_seeds(
+    folder: Path, config: RunConfig, given: Given, progress: Progress, jobs: int, backend: str
+) -> tuple[list[int], bool]:
+    """Train what is missing of each seed. Gives those that failed, and if any was interrupted."""
+    # Workers may be on other machines, so a signal reaches them as a file.
+    stop = folder.resolve() / ".stop"
+    stop.unlink(missing_ok=True)
+    tasks = {
+        seed: joblib.delayed(_train_seed)(each, config.replace(seed=seed), given, stop)
+        for seed, each in seed_folders(folder.resolve()).items()
+    }
+    scores, failed, interrupted = [], [], False
+    with StopSignals(stop.touch):
+        for seed, outcome in _outcomes(tasks, jobs, backend):
+            if isinstance(outcome, str):
+                progress.say(f"seed {seed} failed: {' '.join(outcome.split())}")
+                failed.append(seed)
+            else:
+                progress.say(f"seed {seed} {outcome.summary}")
+                interrupted |= outcome.status == "interrupted"
+                if outcome.status != "interrupted" and outcome.eval_return is not None:
+                    scores.append(outcome.eval_return)
+            if progress.reader_left:
+                stop.touch()
+    stop.unlink(missing_ok=True)
+    if scores:
+        mean, low, high = interquartile_mean(sorted(scores))
+        progress.say(
+            f"interquartile mean of {len(scores)} seeds: {mean:.2f} "
+            f"(95% bootstrap interval {low:.2f} to {high:.2f})"
+        )
+    return sorted(failed), interrupted
 
 
-def seed_folders(folder: Path) -> dict[int, Path]:
-    seeds = read_mapping(folder / SEEDS).get("seeds")
-    if not (isinstance(seeds, list) and all(type(seed) is int and seed >= 0 for seed in seeds)):
-        raise UsageError(f"{folder / SEEDS} must hold 'seeds:' and a list of whole numbers")
-    return {seed: folder / f"seed-{seed}" for seed in seeds}
-
-
-def _train_seed(folder: Path, config: RunConfig, stop: Path) -> tuple[int, Outcome | str]:
+def _train_seed(
+    folder: Path, config: RunConfig, given: Given, stop: Path
+) -> tuple[int, Outcome | str]:
     """The seed and its outcome, or what went wrong: one failure must not end the others."""
     try:
         if stop.exists():
-            return config.seed, Outcome("interrupted", 0, None)
-        run = Run(folder, config, Ranks(), should_stop=stop.exists)
-        outcome = run.train(new=not (folder / CONFIG).exists())
+            return config.seed, Outcome("interrupted", None, "interrupted before its turn")
+        training = Training(folder, config, given, Ranks(), Progress(visible=False), stop.exists)
+        outcome = training.run(new=is_free(folder))
         if outcome.status == "interrupted":
             stop.touch()  # with one job, the run has taken the signal that was meant for all
         return config.seed, outcome
     except Exception as error:
+        if needs_traceback(error):
+            traceback.print_exc()
         return config.seed, f"{type(error).__name__}: {error}"
 
 
-def train_seeds(
-    folder: Path, config: RunConfig, jobs: int, backend: str
+def _outcomes(
+    tasks: dict[int, Any], jobs: int, backend: str
 ) -> Iterator[tuple[int, Outcome | str]]:
-    """Train what is missing of each seed, and give the results as they come."""
-    # Workers may be on other machines, so a signal reaches them as a file.
-    stop = folder.resolve() / ".stop"
-    stop.unlink(missing_ok=True)
-    pending = {
-        seed: joblib.delayed(_train_seed)(each, config.model_copy(update={"seed": seed}), stop)
-        for seed, each in seed_folders(folder.resolve()).items()
-    }
-    with on_stop_signal(stop.touch):
-        try:
-            for seed, outcome in _in_parallel(list(pending.values()), jobs, backend):
-                del pending[seed]
-                yield seed, outcome
-        except BrokenExecutor:
-            # A worker that dies takes its pool with it. Alone, each seed can only lose itself.
-            for seed, task in pending.items():
-                try:
-                    yield from _in_parallel([task], 2, backend)
-                except BrokenExecutor:
-                    yield seed, "its process died"
-    stop.unlink(missing_ok=True)
+    pending = dict(tasks)
+    try:
+        for seed, outcome in _in_parallel(list(tasks.values()), jobs, backend):
+            del pending[seed]
+            yield seed, outcome
+    except BrokenExecutor:
+        # A worker that dies takes its pool with it. Alone, each seed can only lose itself.
+        for seed, task in pending.items():
+            try:
+                yield from _in_parallel([task], 2, backend)
+            except BrokenExecutor:
+                yield seed, "its process died"
 
 
 def _in_parallel(tasks: list[Any], jobs: int, backend: str) -> Any:

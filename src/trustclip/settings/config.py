@@ -1,86 +1,44 @@
 """Settings of the algorithm and of a run. Names, defaults and meanings are Stable-Baselines3's."""
 
-import contextlib
 import difflib
 import fnmatch
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from trustclip.errors import UsageError
+from trustclip.settings.kinds import (
+    AS_LIST,
+    NUMBER,
+    Activation,
+    ClipRange,
+    Count,
+    Positive,
+    Real,
+    Schedule,
+    Share,
+    Whole,
+    Wrapper,
+)
+from trustclip.settings.kinds import scheduled as scheduled
+from trustclip.settings.stored import first_gap, from_plain, to_plain
 from trustclip.settings.yaml_files import read_mapping
 
+SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
+MOST_EPISODES = 10**7
 _PRESETS = Path(__file__).with_name("presets.yml")
-_LINEAR = "lin_"
-_POLICY_ALIASES = {"MlpPolicy": "mlp", "CnnPolicy": "cnn", "MultiInputPolicy": "mlp"}
-
-
-def _number(value: Any) -> Any:
-    """A number may be given as text, but not as a truth value, which is how YAML reads `no`."""
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    with contextlib.suppress(ValueError):
-        return float(value) if isinstance(value, str) and not value.isdigit() else value
-    return value
-
-
-def _schedule(value: Any) -> float | str:
-    linear = isinstance(value, str) and value.startswith(_LINEAR)
-    with contextlib.suppress(TypeError, ValueError):
-        start = float(value.removeprefix(_LINEAR) if linear else _number(value))
-        if 0 <= start < math.inf:
-            return value if linear else start
-    raise ValueError("expected a number of 0 or more, or a schedule such as lin_0.001")
-
-
-def scheduled(setting: float | str, remaining: float) -> float:
-    """A setting's value when the share `remaining` of the run is still to come."""
-    return float(setting.removeprefix(_LINEAR)) * remaining if isinstance(setting, str) else setting
-
-
-def _clip_range(setting: float | str) -> float | str:
-    if not 0 < scheduled(setting, 1.0) < 1:
-        raise ValueError("expected a value between 0 and 1")
-    return setting
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | dict) else value
-
-
-def _activation(name: Any) -> Any:
-    """Torch's class names, such as LeakyReLU, are accepted too."""
-    return name.lower().replace("leakyrelu", "leaky_relu") if isinstance(name, str) else name
-
-
-_NUMBER = BeforeValidator(_number)
-Count = Annotated[int, Field(ge=1), _NUMBER]
-Whole = Annotated[int, Field(ge=0), _NUMBER]
-Real = Annotated[float, Field(allow_inf_nan=False), _NUMBER]
-Positive = Annotated[float, Field(gt=0), _NUMBER]
-Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
-Schedule = Annotated[float | str, BeforeValidator(_schedule)]
-Activation = Annotated[
-    Literal["tanh", "relu", "gelu", "elu", "leaky_relu"], BeforeValidator(_activation)
-]
-Wrapper = str | Annotated[dict[str, dict[str, JsonValue]], Field(min_length=1, max_length=1)]
+_POLICY_ALIASES = {"MlpPolicy": "mlp", "CnnPolicy": "cnn", "MultiInputPolicy": "auto"}
 
 
 def _about(default: Any, description: str) -> Any:
     return Field(default, description=description)
+
+
+def _listed(value: Any) -> Any:
+    """A setting that is itself a tuple needs no mark: validation makes it one again."""
+    return list(value) if isinstance(value, tuple) else value
 
 
 class PPOConfig(BaseModel):
@@ -88,16 +46,14 @@ class PPOConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    n_envs: Count = _about(1, "envs stepped together")
+    n_envs: Annotated[int, Field(ge=1, le=2**20), NUMBER] = _about(1, "envs stepped together")
     n_steps: Count = _about(2048, "steps of each env in a rollout")
     batch_size: Count = _about(64, "rows in a minibatch")
     n_epochs: Count = _about(10, "passes over each rollout")
     gamma: Share = _about(0.99, "discount")
     gae_lambda: Share = _about(0.95, "decay of the advantage trace")
     learning_rate: Schedule = _about(3e-4, "Adam's step size; lin_X falls linearly from X")
-    clip_range: Annotated[Schedule, AfterValidator(_clip_range)] = _about(
-        0.2, "PPO's epsilon, or lin_X"
-    )
+    clip_range: ClipRange = _about(0.2, "PPO's epsilon, or lin_X")
     clip_range_vf: Positive | None = _about(None, "bound on the change of a value")
     ent_coef: Schedule = _about(0.0, "weight of the entropy bonus, or lin_X")
     vf_coef: Annotated[Real, Field(ge=0)] = _about(0.5, "weight of the value loss")
@@ -115,15 +71,15 @@ class PPOConfig(BaseModel):
     ortho_init: bool = _about(True, "orthogonal first weights; false gives torch's default ones")
     log_std_init: Real = _about(0.0, "first log-deviation of continuous actions")
     use_sde: bool = _about(False, "explore with state-dependent noise (gSDE)")
-    sde_sample_freq: Annotated[int, Field(ge=-1), _NUMBER] = _about(
+    sde_sample_freq: Annotated[int, Field(ge=-1, le=2**62), NUMBER] = _about(
         -1, "steps between draws of gSDE's noise; -1 or 0 for once a rollout"
     )
     frame_stack: Count = _about(1, "how many of the latest observations the policy sees")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _about(
         "auto", "of a torch policy: auto, cpu, cuda or cuda:N"
     )
-    env_kwargs: dict[str, JsonValue] = _about({}, "keyword arguments of the env")
-    env_wrapper: Annotated[tuple[Wrapper, ...], BeforeValidator(_as_list)] = _about(
+    env_kwargs: dict[str, Any] = _about({}, "keyword arguments of the env")
+    env_wrapper: Annotated[tuple[Wrapper, ...], AS_LIST] = _about(
         (), "wrappers, innermost first: Name or {Name: {argument: value}}"
     )
     n_workers: Count | Literal["auto"] | None = _about(
@@ -140,10 +96,9 @@ class PPOConfig(BaseModel):
     def _refuse_unknown(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)[0]
-                raise ValueError(
-                    f"unknown or unsupported setting {key!r}; the nearest is {nearest!r}"
-                )
+                near = difflib.get_close_matches(str(key).lower(), cls.model_fields, 1, cutoff=0.7)
+                hint = f"; the nearest is {near[0]!r}" if near else ""
+                raise ValueError(f"unknown or unsupported setting {key!r:.80}{hint}")
         return values
 
     @field_validator("policy")
@@ -177,6 +132,29 @@ class PPOConfig(BaseModel):
         """A validated copy, with `changes` on top."""
         return self.checked({name: getattr(self, name) for name in self.model_fields_set} | changes)
 
+    def stored(self) -> dict[str, Any]:
+        """Every setting as plain data, with a mark in place of each function or other object."""
+        values = {name: _listed(value) for name, value in self}
+        values["net_arch"] = self.model_dump(mode="json", include={"net_arch"})["net_arch"]
+        return {name: to_plain(value) for name, value in values.items()}
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        return cls.checked(from_plain(dict(values)))
+
+    def is_storable(self) -> bool:
+        """Whether a file can hold all of it."""
+        return first_gap(from_plain(self.stored()), "") is None
+
+    def require(self, *names: str) -> None:
+        """Stop if one of these settings lost a function or an object when it was stored."""
+        for name in names:
+            if gap := first_gap(getattr(self, name), name):
+                raise UsageError(
+                    f"{gap}, which is not stored: give it again in Python, with "
+                    f"PPO.load(path, settings={{{name!r}: ...}}) or Run(folder).resume({name}=...)"
+                )
+
     @classmethod
     def preset(cls, env_id: str, **changes: Any) -> Self:
         """Tuned settings for an env, with `changes` on top."""
@@ -192,12 +170,18 @@ class PPOConfig(BaseModel):
 class RunConfig(PPOConfig):
     """What a run folder's `config.yml` holds."""
 
-    env: str = Field(description="the env's id")
-    seed: Whole = _about(0, "seed of the weights, the sampling and the envs")
+    env: str | None = _about(None, "the env's id, if it has one")
+    start_from: str | None = _about(None, "a run or checkpoint whose weights this run starts from")
+    seed: Annotated[int, Field(ge=0, lt=2**256), NUMBER] = _about(
+        0, "seed of the weights, the sampling and the envs"
+    )
     n_timesteps: Count = _about(100_000, "env steps to train for, rounded up to whole rollouts")
     checkpoint_every: Count = _about(100_000, "steps between checkpoints; at most 5 minutes pass")
+    keep_checkpoints: Whole = _about(0, "how many of the latest such checkpoints to keep")
     eval_every: Count | None = _about(None, "steps between evaluations; one always ends the run")
-    eval_episodes: Whole = _about(20, "episodes in an evaluation; 0 for none")
+    eval_episodes: Annotated[int, Field(ge=0, le=MOST_EPISODES), NUMBER] = _about(
+        20, "episodes in an evaluation; 0 for none"
+    )
     target_return: Real | None = _about(None, "stop once an evaluation reaches this")
     tensorboard: bool = _about(False, "also write TensorBoard logs")
 
@@ -208,11 +192,15 @@ class RunConfig(PPOConfig):
         return self
 
     def algorithm(self) -> PPOConfig:
-        return PPOConfig(**self.model_dump(include=set(PPOConfig.model_fields)))
+        given = self.model_fields_set & PPOConfig.model_fields.keys()
+        return PPOConfig(**{name: getattr(self, name) for name in given})
+
+
+def plain_id(env_id: str) -> str:
+    """The id without its module. A compiled env's is that of the env that it mirrors."""
+    return env_id.rpartition(":")[2].removeprefix("trustclip/")
 
 
 def preset_values(env_id: str) -> dict[str, Any] | None:
-    """The preset's settings. A compiled env has the preset of the env that it mirrors."""
-    name = env_id.rpartition(":")[2].removeprefix("trustclip/")
-    presets = read_mapping(_PRESETS)
+    name, presets = plain_id(env_id), read_mapping(_PRESETS)
     return next((presets[key] for key in presets if fnmatch.fnmatchcase(name, key)), None)

@@ -8,7 +8,7 @@ import yaml
 
 from trustclip.errors import UsageError
 
-MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**18, 16, 100_000
+MAX_BYTES, MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 2**18, 16, 100_000, 2**20
 
 
 class _Loader(yaml.SafeLoader):
@@ -26,19 +26,22 @@ yaml.add_implicit_resolver(
 )
 
 
+def _tuple(loader: _Loader, node: Any) -> tuple[Any, ...]:
+    return tuple(loader.construct_sequence(node, deep=True))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # stays text
+
+
 def dump(values: dict[str, Any]) -> bytes:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
 
 
 def parse(text: str | bytes, origin: str) -> Any:
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise yaml.YAMLError(f"nested more than {MAX_DEPTH} levels deep")
-        _check_nodes(yaml.compose(text, yaml.SafeLoader))
+        _check_size(text)
+        _check_keys(yaml.compose(text, yaml.SafeLoader))
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -51,9 +54,34 @@ def parse(text: str | bytes, origin: str) -> Any:
         raise UsageError(f"{origin}{place}: {problem}") from error
 
 
-def _check_nodes(root: yaml.Node | None) -> None:
-    """Refuse a repeated key, which would silently win, and aliases that expand without bound."""
-    pending, n_values = [root], 0
+def _check_size(text: str | bytes) -> None:
+    """Measure the text as it will be with its aliases expanded, and stop as soon as it is large."""
+    n_values = n_characters = 0
+    unfinished: list[tuple[str | None, int, int]] = []
+    sizes: dict[str | None, tuple[int, int]] = {}
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, *_ in unfinished):
+                raise yaml.YAMLError(f"*{event.anchor} stands inside itself")
+            more_values, more_characters = sizes.get(event.anchor, (0, 0))
+            n_values, n_characters = n_values + more_values, n_characters + more_characters
+        elif isinstance(event, yaml.NodeEvent):
+            unfinished.append((event.anchor, n_values, n_characters))
+            n_values, n_characters = n_values + 1, n_characters + len(getattr(event, "value", ""))
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = unfinished.pop()
+            sizes[anchor] = n_values - values_before, n_characters - characters_before
+        if len(unfinished) > MAX_DEPTH:
+            raise yaml.YAMLError(f"nested more than {MAX_DEPTH} levels deep")
+        if n_values > MAX_VALUES or n_characters > MAX_CHARACTERS:
+            raise yaml.YAMLError(
+                f"expands to more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
+            )
+
+
+def _check_keys(root: yaml.Node | None) -> None:
+    """Refuse a repeated key, which would silently win."""
+    pending = [root]
     while pending:
         node = pending.pop()
         if isinstance(node, yaml.SequenceNode):
@@ -70,9 +98,6 @@ def _check_nodes(root: yaml.Node | None) -> None:
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
                 pending.append(value)
-        n_values += 1
-        if n_values + len(pending) > MAX_VALUES:
-            raise yaml.YAMLError(f"expands to more than {MAX_VALUES:,} values")
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

@@ -1,0 +1,38 @@
+"""Which settings may change under weights that were trained already."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trustclip.errors import UsageError
+from trustclip.settings.config import PPOConfig
+
+_SHAPES, _STARTS = "the weights were trained for it", "it only sets the first weights"
+
+
+def _built_in(config: PPOConfig) -> dict[str, tuple[Any, str]]:
+    """The settings that are part of the weights, each in one spelling and with the reason."""
+    widths = config.net_arch
+    both = widths if isinstance(widths, dict) else {"pi": widths, "vf": widths}
+    norm_obs = config.normalize if config.norm_obs is None else config.norm_obs
+    return {
+        "net_arch": (list(both["pi"]) if both["pi"] == both["vf"] else both, _SHAPES),
+        "activation": (config.activation, _SHAPES),
+        "use_sde": (config.use_sde, _SHAPES),
+        "frame_stack": (config.frame_stack, _SHAPES),
+        "norm_obs (which follows normalize)": (norm_obs, _SHAPES),
+        "ortho_init": (config.ortho_init, _STARTS),
+        "log_std_init": (config.log_std_init, _STARTS),
+    }
+
+
+def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPOConfig:
+    """A checkpoint's config, with `settings` on top."""
+    saved = PPOConfig.from_stored(state["config"])
+    config = saved.replace(**settings)
+    if config.policy not in ("auto", saved.policy, state["policy_kind"]):
+        raise UsageError(f"policy cannot change from {state['policy_kind']}: {_SHAPES}")
+    wanted = _built_in(config)
+    for name, (value, reason) in _built_in(saved).items():
+        if wanted[name][0] != value:
+            raise UsageError(f"{name} cannot change from {value} to {wanted[name][0]}: {reason}")
+    return config.replace(policy=saved.policy)

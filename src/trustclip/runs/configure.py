@@ -1,0 +1,98 @@
+"""Lays a new run's settings over each other: a preset or another run's, a config, then keywords."""
+
+import secrets
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.agent.ppo import modules_named, refuse_imports
+from trustclip.envs.source import EnvLike
+from trustclip.errors import UsageError
+from trustclip.runs.folder import one_run
+from trustclip.settings.config import PPOConfig, RunConfig, preset_values
+from trustclip.settings.files import read_settings
+
+Settings = dict[str, Any]
+
+
+def configure(
+    env: EnvLike | None,
+    config: PPOConfig | str | PathLike[str] | None,
+    keywords: Settings,
+    section: str | None,
+    use_preset: bool,
+    allow_import: bool,
+) -> tuple[RunConfig, str]:
+    """The run's config, and in words what it starts from."""
+    env_id, origin = env if isinstance(env, str) else None, "the default settings"
+    base: Settings = {}
+    if start := keywords.get("start_from"):
+        source_id, base = _saved_settings(Path(start))
+        if env is None:
+            env_id = source_id
+            refuse_imports([] if allow_import else modules_named(env_id, PPOConfig()), start)
+    if env is None and env_id is None:
+        raise UsageError(f"name the env: {start} has no env id" if start else "name the env")
+
+    own: Settings = {}
+    if isinstance(config, PPOConfig):
+        own = {name: getattr(config, name) for name in config.model_fields_set}
+        origin, use_preset = "the config given", False
+    elif isinstance(config, str | PathLike):
+        own, zoo_section = read_settings(Path(config), env_id, section, _is_atari(env_id))
+        if zoo_section:
+            origin, use_preset = f"the default settings and the section {zoo_section}", False
+        if not allow_import:
+            _refuse_imports_of(own, keywords, config)
+    elif config is not None:
+        raise TypeError(f"config must be a PPOConfig or a path, not {type(config).__name__}")
+    if section is not None and not isinstance(config, str | PathLike):
+        raise UsageError("a section needs a config file")
+
+    if start:
+        origin, keywords["start_from"] = f"the weights of {start}", str(Path(start).absolute())
+        if not allow_import:
+            _refuse_imports_of(base, own | keywords, start)
+        if base["env_kwargs"] and env_id != source_id and "env_kwargs" not in own | keywords:
+            warnings.warn(f"the env_kwargs of {start} apply: {base['env_kwargs']}", stacklevel=3)
+    elif use_preset and env_id and (preset := preset_values(env_id)):
+        base, origin = preset, f"the preset for {env_id}"
+        if "env_wrapper" in own | keywords:
+            base.pop("feature_names", None)  # other wrappers may give other features
+    if "seed" in keywords and keywords["seed"] is None:
+        keywords["seed"] = secrets.randbits(32)
+    return RunConfig.checked(_merged(base, own, keywords) | {"env": env_id}), origin
+
+
+def _merged(*layers: Settings) -> Settings:
+    """The last layer wins. `env_kwargs` add up key by key, and empty ones clear those below."""
+    values: Settings = {}
+    for layer in layers:
+        below, above = values.get("env_kwargs"), layer.get("env_kwargs")
+        values |= layer
+        if isinstance(below, dict) and isinstance(above, dict) and above:
+            values["env_kwargs"] = below | above
+    return values
+
+
+def _saved_settings(path: Path) -> tuple[str | None, Settings]:
+    state = read_checkpoint(one_run(path))
+    return state["env"], dict(PPOConfig.from_stored(state["config"]))
+
+
+def _refuse_imports_of(layer: Settings, above: Settings, origin: object) -> None:
+    """A module that the user names is imported. One that only a file names needs consent."""
+    shown: Settings = {
+        name: layer[name] for name in ("policy", "env_wrapper") if name in layer.keys() - above
+    }
+    refuse_imports(modules_named(None, PPOConfig.checked(shown)), origin)
+
+
+def _is_atari(env_id: str | None) -> bool:
+    name = (env_id or "").rpartition(":")[2]
+    entry_point = gym.registry[name].entry_point if name in gym.registry else ""
+    return name.startswith("ALE/") or "NoFrameskip-" in name or "AtariEnv" in str(entry_point)

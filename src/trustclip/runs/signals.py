@@ -1,0 +1,55 @@
+"""Turns the signals that end a process into a request to stop."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+# Launchers pass on the terminal's signal, so one key press can arrive twice.
+_ECHO_SECONDS = 0.25
+_HANG_UP = getattr(signal, "SIGHUP", None)
+
+
+class StopSignals(contextlib.ExitStack):
+    """Notes a Ctrl-C, SIGTERM or SIGHUP. A second Ctrl-C or SIGTERM raises KeyboardInterrupt."""
+
+    def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self._on_signal, self._first_at, self._patient = on_signal, math.inf, True
+
+    def __enter__(self) -> Self:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if _HANG_UP and signal.getsignal(_HANG_UP) is not signal.SIG_IGN:  # as nohup leaves it
+            numbers.append(_HANG_UP)
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                before = signal.signal(number, self._handle)
+                self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+        return self
+
+    @property
+    def received(self) -> bool:
+        return self._first_at < math.inf
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work that can be done again: even the first signal interrupts it."""
+        self._patient = False
+        try:
+            if self.received:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._patient = True
+
+    def _handle(self, number: int, _: Any) -> None:
+        now = time.monotonic()
+        insists = number != _HANG_UP and now > self._first_at + _ECHO_SECONDS
+        self._first_at = min(self._first_at, now)
+        self._on_signal()
+        if insists or not self._patient:
+            self._patient = True
+            raise KeyboardInterrupt

@@ -1,0 +1,268 @@
+"""Trains one agent in a run folder. Whatever ends that, the last finished iteration is saved."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from trustclip.agent.checkpoint import BEST, LAST, read_checkpoint, write_checkpoint
+from trustclip.agent.evaluation import Evaluation
+from trustclip.errors import UsageError
+from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.ranks import Ranks
+from trustclip.runs.agents import Given, new_agent, resumed_agent
+from trustclip.runs.folder import (
+    begin_run,
+    claimed,
+    keep_checkpoint,
+    read_config,
+    write_config,
+)
+from trustclip.runs.logs import MetricsLog, has_rows, mean_info
+from trustclip.runs.progress import Progress, describe_info
+from trustclip.runs.signals import StopSignals
+from trustclip.settings.config import RunConfig
+
+_MOST_SECONDS_UNSAVED = 300
+_EVAL_EVERY_FOR_TARGET = 10_000
+_WITHOUT_EVALUATING = (
+    "This was in an evaluation, which makes envs of its own; the run is saved. To do without "
+    "evaluations, resume it with --eval-episodes 0 (in Python, eval_episodes=0, or give eval_env=)."
+)
+
+Status = Literal["finished", "reached its target", "stopped", "interrupted"]
+
+
+class Outcome(NamedTuple):
+    status: Status
+    eval_return: float | None
+    """Of the evaluation after the last iteration, if there was one."""
+    summary: str
+
+
+class Training:
+    """One sitting of a run. Every rank makes one, and only rank 0 evaluates and writes."""
+
+    def __init__(
+        self,
+        folder: Path,
+        config: RunConfig,
+        given: Given,
+        ranks: Ranks,
+        progress: Progress,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.folder = folder.absolute()  # a simulator may change the working directory
+        self.config, self.given, self.ranks = config, given, ranks
+        self._progress, self._should_stop, self._signals = progress, should_stop, StopSignals()
+        self._log: MetricsLog | None = None
+        self._best = -math.inf
+        self._score: float | None = None
+        """Of the evaluation after the latest iteration."""
+        self._info: dict[str, float] = {}
+        self._evaluation_due = self._unsaved = False
+        self._saved_at = time.monotonic()
+
+    def run(self, new: bool) -> Outcome:
+        """Train to the end: from the start, or from the folder's last checkpoint."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._signals)
+            stack.enter_context(self._progress.following(self.config.n_timesteps))
+            if new:
+                self._start(stack)
+            else:
+                self._resume(stack)
+            try:
+                status = self._ending() or self._train(stack)
+                self._save_if_needed()
+                self.agent.close()
+            except BaseException as error:
+                self._rescue(error)
+                if self._unsaved or not isinstance(error, KeyboardInterrupt):
+                    raise
+                status = "interrupted"
+        summary = f"{status} at {self.agent.steps:,} steps"
+        if self._score is not None:
+            summary += f": mean return {self._score:.2f} over {self.config.eval_episodes} episodes"
+            summary += describe_info(self._info)
+        return Outcome(status, self._score, summary)
+
+    def _start(self, stack: contextlib.ExitStack) -> None:
+        # Building the agent checks the env and the settings, before any file is written.
+        self.agent = new_agent(self.config, self.given, self.ranks)
+        self.config = self.config.replace(n_envs=self.agent.config.n_envs)
+        self._unsaved = True
+        if self.ranks.rank == 0:
+            stack.enter_context(claimed(self.folder))
+            begin_run(self.folder, self.config)
+
+    def _resume(self, stack: contextlib.ExitStack) -> None:
+        if self.ranks.rank == 0:
+            stack.enter_context(claimed(self.folder))
+        if (self.folder / LAST).exists():
+            state = read_checkpoint(self.folder)
+            self.agent = resumed_agent(self.folder, state, self.config, self.given, self.ranks)
+            self._score = state.get("eval_return")
+            self._evaluation_due = bool(state.get("evaluation_due") and self.config.eval_episodes)
+            if (self.folder / BEST).exists():
+                self._best = read_checkpoint(self.folder / BEST)["eval_return"]
+        elif (self.folder / BEST).exists() or has_rows(self.folder):
+            raise UsageError(
+                f"{self.folder} has no {LAST}; to go on from {BEST}, copy it to that name"
+            )
+        else:
+            self.agent, self._unsaved = new_agent(self.config, self.given, self.ranks), True
+
+    def _ending(self) -> Status | None:
+        target = self.config.target_return
+        if self._score is not None and target is not None and self._score >= target:
+            return "reached its target"
+        finished = self.agent.steps >= self.config.n_timesteps and not self._evaluation_due
+        return "finished" if finished else None
+
+    def _train(self, stack: contextlib.ExitStack) -> Status:
+        config, trainer = self.config, self.agent._trainer
+        trainer.planned_steps = config.n_timesteps
+        self._save_if_needed()
+        if self.ranks.rank == 0:
+            if read_config(self.folder, allow_import=True).stored() != config.stored():
+                write_config(self.folder, config)
+            self._log = stack.enter_context(
+                MetricsLog(
+                    self.folder,
+                    trainer.iteration,
+                    config.info_keys,
+                    config.tensorboard,
+                )
+            )
+        if self._evaluation_due:
+            self._evaluate()
+        status = self._ending() or ("interrupted" if self._evaluation_due else None)
+        while status is None:
+            status = self._iterate()
+        return status
+
+    def _iterate(self) -> Status | None:
+        """One iteration, and what follows it. Gives the reason to end, if there is one."""
+        config, before = self.config, self.agent.steps
+        metrics = self.agent._iterate()
+
+        def passed(interval: int | None) -> bool:
+            return interval is not None and metrics.steps // interval > before // interval
+
+        for_target = None if config.target_return is None else _EVAL_EVERY_FOR_TARGET
+        self._score, self._unsaved = None, True
+        self._evaluation_due = config.eval_episodes > 0 and (
+            metrics.steps >= config.n_timesteps or passed(config.eval_every or for_target)
+        )
+        if self._log:
+            self._log.append(metrics)
+        self._progress.show(metrics)
+        if passed(config.checkpoint_every):
+            with self._skippable():
+                self._save([LAST])
+                if config.keep_checkpoints and self.ranks.rank == 0:
+                    keep_checkpoint(self.folder, metrics.steps, config.keep_checkpoints)
+        if self._evaluation_due:
+            self._evaluate()
+
+        # A signal, the clock or a callback may speak to only one rank: all must agree.
+        interrupted, stopped, overdue = self._agreed(
+            self._signals.received or self._progress.reader_left or self._should_stop(),
+            self._callback_stops(metrics),
+            time.monotonic() > self._saved_at + _MOST_SECONDS_UNSAVED,
+        )
+        if overdue:
+            with self._skippable():
+                self._save_if_needed()
+        if interrupted or self._evaluation_due:
+            return self._ending() or "interrupted"
+        return self._ending() or ("stopped" if stopped else None)
+
+    def _callback_stops(self, metrics: Metrics) -> bool:
+        if self._score is not None:
+            metrics.eval_return = self._score
+        verdict = self.given.callback(metrics) if self.given.callback else None
+        return verdict is not None and not verdict
+
+    def _agreed(self, *values: float) -> list[float]:
+        sums = np.array(values, float)
+        self.ranks.add_up(sums)
+        return list(sums.tolist())
+
+    def _evaluate(self) -> None:
+        """A signal cuts it short and leaves it due, so that a resumed run starts with it."""
+        steps = self.agent.steps
+        with self._skippable():
+            self._save_if_needed()  # an evaluation's envs can crash too
+        if steps >= self.config.n_timesteps:
+            self.agent.close()  # some simulators serve one client at a time
+        evaluation = self._play() if self.ranks.rank == 0 else None
+        played, score = self._agreed(bool(evaluation), evaluation.mean_return if evaluation else 0)
+        if not played:
+            return
+        if self._log and evaluation:
+            self._info = mean_info(evaluation)
+            self._log.add_evaluation(score, self._info, steps)
+        if steps < self.config.n_timesteps:
+            info = describe_info(self._info)
+            self._progress.say(f"evaluation at {steps:,} steps: {score:.2f}{info}")
+        self._score, self._evaluation_due, self._unsaved = score, False, True
+        if score > self._best:
+            with self._skippable():
+                self._save([BEST, LAST])
+                self._best = score
+
+    def _play(self) -> Evaluation | None:
+        try:
+            with self._signals.at_once():
+                return self.agent.evaluate(self.config.eval_episodes, env=self.given.eval_env)
+        except KeyboardInterrupt:
+            return None
+        except Exception as error:
+            error.add_note(_WITHOUT_EVALUATING)
+            raise
+
+    @contextlib.contextmanager
+    def _skippable(self) -> Iterator[None]:
+        """Windows refuses to replace a file that another program holds. Another save will come."""
+        try:
+            yield
+        except PermissionError as error:
+            if self.ranks.size > 1:  # the others take it for saved
+                raise
+            warnings.warn(f"a checkpoint was skipped, and training goes on: {error}", stacklevel=1)
+
+    def _save_if_needed(self) -> None:
+        if self._unsaved:
+            self._save([LAST])
+
+    def _save(self, names: list[str]) -> None:
+        state = self.agent._state()
+        state |= {"eval_return": self._score, "evaluation_due": self._evaluation_due}
+        self._saved_at = time.monotonic()
+        if self._log:
+            self._log.sync()  # a checkpoint must never be ahead of the log
+        if self.ranks.rank == 0:
+            for name in names:
+                write_checkpoint(self.folder / name, state)
+        self._unsaved = False
+
+    def _rescue(self, error: BaseException) -> None:
+        """Save with the envs' state if they can give it, and only then close them."""
+        if self.ranks.size == 1:  # other ranks may be gone, or waiting somewhere else
+            with contextlib.suppress(Exception, KeyboardInterrupt):
+                self._save_if_needed()
+        self.agent._trainer.abandon(self.agent._env_source())
+        try:
+            self._save_if_needed()
+        except Exception as failure:
+            if str(failure) != str(error):
+                error.add_note(f"The last iterations could not be saved: {failure}")
+        with contextlib.suppress(Exception):  # the first error is the one to show
+            self.agent.close()

@@ -1,0 +1,82 @@
+"""The kinds of value that settings take, and how each is read."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
+
+from trustclip.errors import UsageError
+from trustclip.settings.stored import NotStored
+
+_LINEAR = "lin_"
+_MOST = 2**63 - 1
+
+
+def _number(value: Any) -> Any:
+    """A number may be given as text, but not as a truth value, which is how YAML reads `no`."""
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) and not value.isdigit() else value
+    return value
+
+
+def _schedule(value: Any) -> Any:
+    if isinstance(value, NotStored):
+        return value
+    if callable(value):
+        scheduled(value, 1.0)
+        return value
+    linear = isinstance(value, str) and value.startswith(_LINEAR)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        start = float(value.removeprefix(_LINEAR) if linear else _number(value))
+        if 0 <= start < math.inf:
+            return value if linear else start
+    raise ValueError("expected a number of 0 or more, a function, or a schedule such as lin_0.001")
+
+
+def scheduled(setting: Any, remaining: float) -> float:
+    """A setting's value when the share `remaining` of the run is still to come."""
+    if isinstance(setting, str):
+        return float(setting.removeprefix(_LINEAR)) * remaining
+    if not callable(setting):
+        return float(setting)
+    value = setting(remaining)
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise UsageError(f"a schedule must give a number of 0 or more: {remaining:.4g} gave {value!r}")
+
+
+def _clip_range(setting: Any) -> Any:
+    if not isinstance(setting, NotStored) and not 0 < scheduled(setting, 1.0) < 1:
+        raise ValueError("expected a value between 0 and 1")
+    return setting
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | dict) else value
+
+
+def _activation(value: Any) -> Any:
+    """Torch's classes and their names, such as LeakyReLU, are accepted too."""
+    name = value.__name__ if isinstance(value, type) else value
+    return name.lower().replace("leakyrelu", "leaky_relu") if isinstance(name, str) else name
+
+
+NUMBER, AS_LIST = BeforeValidator(_number), BeforeValidator(_as_list)
+Count = Annotated[int, Field(ge=1, le=_MOST), NUMBER]
+Whole = Annotated[int, Field(ge=0, le=_MOST), NUMBER]
+Real = Annotated[float, Field(allow_inf_nan=False), NUMBER]
+Positive = Annotated[float, Field(gt=0), NUMBER]
+Share = Annotated[float, Field(ge=0, le=1), NUMBER]
+Schedule = Annotated[
+    float | str | Callable[[float], float] | InstanceOf[NotStored], BeforeValidator(_schedule)
+]
+ClipRange = Annotated[Schedule, AfterValidator(_clip_range)]
+Activation = Annotated[
+    Literal["tanh", "relu", "gelu", "elu", "leaky_relu"], BeforeValidator(_activation)
+]
+Wrapper = str | Annotated[dict[str, dict[str, Any]], Field(min_length=1, max_length=1)]

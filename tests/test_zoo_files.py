@@ -1,0 +1,104 @@
+"""Files in the form of RL Zoo's, read as Zoo reads them."""
+
+import pytest
+
+import trustclip as tc
+from trustclip.errors import UsageError
+from trustclip.runs.configure import configure
+
+FILE = """
+default:
+  n_timesteps: !!float 3e4
+  policy: 'MlpPolicy'
+
+atari:
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper:
+        noop_max: 5
+  frame_stack: 3
+  policy: 'CnnPolicy'
+  learning_rate: lin_1.5e-4
+
+Pendulum-v1: &swing
+  policy: 'MlpPolicy'
+  n_steps: 16
+  n_timesteps: !!float 3.2e1
+  normalize: "{'norm_obs': True, 'norm_reward': False}"
+  policy_kwargs: "dict(log_std_init=-1.5,
+                       activation_fn=nn.ReLU,
+                       net_arch=dict(pi=[8, 4], vf=[6]),
+                       )"
+
+MountainCarContinuous-v0:
+  <<: *swing
+  use_sde: True
+  normalize: dict(norm_obs=False)
+  policy_kwargs: dict(ortho_init=False, activation_fn=th.nn.LeakyReLU, net_arch=[dict(pi=[5])])
+  env_wrapper:
+    - gymnasium.wrappers.transform_action.ClipAction
+    - gym.wrappers.FlattenObservation:
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(env, text=FILE, section=None):
+        (tmp_path / "ppo.yml").write_text(text)
+        return configure(env, tmp_path / "ppo.yml", {}, section, True, True)[0]
+
+    return read
+
+
+def test_a_section_starts_from_sb3s_defaults_and_trains(read, tmp_path):
+    assert read("Pendulum-v1").algorithm() == tc.PPOConfig(
+        policy="mlp", n_steps=16, normalize=True, norm_obs=True, norm_reward=False,
+        log_std_init=-1.5, activation="relu", net_arch={"pi": [8, 4], "vf": [6]},
+    )  # fmt: skip
+    run = tc.train("Pendulum-v1", tmp_path / "ppo.yml", out=tmp_path / "run", eval_episodes=0)
+    assert run.metrics["steps"].tolist() == [16, 32]
+
+
+def test_merges_and_older_spellings(read):
+    assert read("MountainCarContinuous-v0").algorithm() == tc.PPOConfig(
+        policy="mlp", n_steps=16, use_sde=True, normalize=True, norm_obs=False, ortho_init=False,
+        activation="leaky_relu", net_arch={"pi": [5], "vf": []},
+        env_wrapper=["ClipAction", {"FlattenObservation": {}}],
+    )  # fmt: skip
+
+
+def test_other_envs_fall_back_on_atari_or_default(read):
+    for env in "ALE/Pong-v5", "BreakoutNoFrameskip-v4":
+        assert (read(env).frame_stack, read(env).n_envs, read(env).env_kwargs) == (3, 1, {})
+    assert (read("CartPole-v1").n_timesteps, read("CartPole-v1").n_steps) == (30_000, 2048)
+    assert read("trustclip/Pendulum-v1").n_steps == 16
+    with pytest.warns(UserWarning, match="--section Pendulum-v1"):
+        assert read("Pendulum-v2").n_steps == 2048
+    assert read("Pendulum-v2", section="Pendulum-v1").n_steps == 16
+    with pytest.raises(UsageError, match="no section for CartPole-v1"):
+        read("CartPole-v1", "Taxi-v4: {gamma: 0.5}")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("policy_kwargs: dict(net_arch=open('MARKER', 'w'))", "never run"),
+        ("normalize: dict(norm_obs=open('MARKER', 'w'))", "never run"),
+        ("env_kwargs: dict(g=open('MARKER', 'w'))", "never run"),
+        ("policy_kwargs: dict(activation_fn=nn.ReLU())", "never run"),
+        ("policy_kwargs: dict(**{})", "never run"),
+        ("policy_kwargs: dict(net_arch=[8] * 2)", "never run"),
+        ("policy_kwargs: dict(net_arch=[8]", "policy_kwargs: .*never closed"),
+        ("policy_kwargs: dict(activation_fn=nn.SiLU)", "activation: .*silu"),
+        ("policy_kwargs: dict(squash_output=True)", "squash_output is not supported"),
+        ("policy_kwargs: dict(net_arch=[8, dict(pi=[4])])", "cannot share layers"),
+        ("policy_kwargs: dict(net_arch=[8])\nnet_arch: [4]", "net_arch is given twice"),
+        ("normalize: dict(clip_obs=5)", "clip_obs is not supported"),
+        ("policy: MlpLstmPolicy", "recurrent"),
+        ("policy_kwargs: dict(lstm_hidden_size=64)", "recurrent"),
+    ],
+)
+def test_anything_else_is_refused_and_never_run(read, tmp_path, monkeypatch, line, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=message):
+        read("CartPole-v1", line)
+    assert not (tmp_path / "MARKER").exists()
