@@ -14,6 +14,7 @@ from trustclip.settings.kinds import (
     NUMBER,
     Activation,
     ClipRange,
+    ColumnName,
     Count,
     Positive,
     Real,
@@ -86,7 +87,7 @@ class PPOConfig(BaseModel):
         None, "processes to spread the envs over, or auto for one to a core"
     )
     async_envs: bool = _about(False, "run each env in a worker process of its own")
-    info_keys: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = _about(
+    info_keys: Annotated[tuple[ColumnName, ...], AS_LIST] = _about(
         ("is_success",), "keys of an episode's last info to log"
     )
     feature_names: tuple[str, ...] | None = _about(None, "names of the observation's entries")

@@ -66,6 +66,12 @@ def _activation(value: Any) -> Any:
     return name.lower().replace("leakyrelu", "leaky_relu") if isinstance(name, str) else name
 
 
+def _printable(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError("expected a name without control characters")
+    return name
+
+
 NUMBER, AS_LIST = BeforeValidator(_number), BeforeValidator(_as_list)
 Count = Annotated[int, Field(ge=1, le=_MOST), NUMBER]
 Whole = Annotated[int, Field(ge=0, le=_MOST), NUMBER]
@@ -79,4 +85,5 @@ ClipRange = Annotated[Schedule, AfterValidator(_clip_range)]
 Activation = Annotated[
     Literal["tanh", "relu", "gelu", "elu", "leaky_relu"], BeforeValidator(_activation)
 ]
+ColumnName = Annotated[str, AfterValidator(_printable)]
 Wrapper = str | Annotated[dict[str, dict[str, Any]], Field(min_length=1, max_length=1)]
