@@ -4,13 +4,17 @@ import os
 import re
 import shutil
 
+import imageio.v3 as imageio
 import numpy as np
 import pytest
 from PIL import Image
 from processes import output_of
+from toy_envs import Counter
 
+import trustclip as tc
 from trustclip.cli import main
 from trustclip.envs.actions import ActionPart
+from trustclip.report import write_report, write_video
 from trustclip.report.charts import spread_over_seeds
 from trustclip.report.health import findings
 from trustclip.report.runs import Group, LoggedRun, load_groups
@@ -114,3 +118,53 @@ def test_only_an_unhealthy_figure_gets_a_sentence(metric, values, kind, words):
     found = findings(logged(**healthy | {metric: values}), [ActionPart(kind, 2)])
     assert list(found) == ([metric] if words else [])
     assert not words or words in found[metric]
+
+
+def test_names_with_control_characters_stay_text(tmp_path, capsys):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    names = ["\x1b[2Jred", "two\nlines", "c", "d"]
+    brief = ["--steps", "256", "--eval-episodes", "1", "--feature-names", *names]
+    main.run(["train", "CartPole-v1", *brief, "--out", str(folder)])
+    main.run(["explain", str(folder), "--episodes", "1"])
+    main.run(["report", str(folder)])
+    for text in capsys.readouterr().out, (folder / "report.html").read_text():
+        assert all(each in text for each in (r"\x1b[2Jred", r"two\nlines", r"caf\udce9"))
+        assert "\x1b" not in text
+
+
+class Lamp(Counter):
+    """Each frame's brightness is 50 times the step."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, screen=True):
+        super().__init__(length=4)
+        self.render_mode, self.screen = render_mode, screen
+
+    def render(self):
+        if not self.screen:
+            raise RuntimeError("no OpenGL context")
+        return np.full((15, 21, 3), 50 * self.array[0], np.uint8)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".gif", ".webp"])
+def test_a_video_holds_each_step_of_each_episode(tmp_path, suffix):
+    path = write_video(tc.PPO(Lamp), tmp_path / f"video{suffix}", episodes=2)
+    brightness = imageio.imread(path, index=None if suffix == ".mp4" else ...).mean(axis=(1, 2, 3))
+    np.testing.assert_allclose(brightness, [0, 50, 100, 150] * 2, atol=3)
+
+
+def test_the_video_command(runs):
+    main.run(["video", str(runs[0]), "--max-episode-steps", "5"])
+    assert imageio.imread(runs[0] / "video.mp4").shape == (5, 400, 600, 3)
+
+
+def test_an_env_that_cannot_draw_gets_a_page_with_the_reason_and_no_video(tmp_path):
+    run = tc.train(Lamp, steps=4, n_steps=4, env_kwargs={"screen": False}, out=tmp_path)
+    with pytest.warns(UserWarning, match="no animation"):
+        page = write_report(run).read_text()
+    assert "No animation: the env could not draw itself (RuntimeError: no OpenGL context)" in page
+    assert "Feature relevance over the episode" in page
+    with pytest.raises(ValueError, match="no OpenGL context"):
+        write_video(run, tmp_path / "video.gif")
+    assert not (tmp_path / "video.gif").exists()

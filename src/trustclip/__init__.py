@@ -58,7 +58,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("envs", "nn", "torch"):
+        if name in ("envs", "nn", "report", "torch"):
             return importlib.import_module(f"trustclip.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'trustclip' has no attribute {name!r}")

@@ -46,6 +46,14 @@ def _replace(partial: Path, path: Path) -> None:
     os.replace(partial, path)
 
 
+def write_output(path: Path, suffix: str, content: bytes) -> None:
+    """Write a report or the like, but never over a file of another kind, such as a checkpoint."""
+    if path.exists() and path.suffix != suffix:
+        raise UsageError(f"{path} exists and is not a {suffix} file, so it is left alone")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path.resolve(), content)
+
+
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     tensors: dict[str, Array] = {}
 

@@ -1,23 +1,38 @@
-"""The commands that read a run: `eval`, `explain`, `report` and `export`."""
+"""The commands that read a run: `eval`, `explain`, `report`, `video` and `export`."""
 
+import argparse
 import dataclasses
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from trustclip.agent.checkpoint import read_checkpoint, write_output
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT
 from trustclip.agent.ppo import PPO
 from trustclip.cli.main import Parser
-from trustclip.errors import UsageError, printable, require_extra
+from trustclip.cli.settings import add_setting_flags, typed_settings
+from trustclip.errors import printable, require_extra
 from trustclip.nn import AlphaBeta, Epsilon, Gamma
+from trustclip.report import write_report, write_video
 from trustclip.runs.folder import one_run
+from trustclip.settings.config import PPOConfig
 
 _RULES = {"epsilon": Epsilon, "gamma": Gamma, "alpha-beta": AlphaBeta}
 
 
-def _load(path: Path, allow_import: bool, env: str | None = None) -> PPO:
-    return PPO.load(one_run(path), env, device="auto", allow_import=allow_import)
+def _add_env_flags(parser: Parser) -> None:
+    parser.add_argument("--env", help="play on this env id instead of the saved one")
+    title = "settings (env_kwargs add to the saved ones; the bare flag clears those)"
+    add_setting_flags(parser, title, ["env_kwargs", "info_keys"])
+
+
+def _load(options: argparse.Namespace) -> PPO:
+    path, settings = one_run(options.run), typed_settings(options)
+    if settings.get("env_kwargs"):
+        saved = PPOConfig.from_stored(read_checkpoint(path)["config"])
+        settings["env_kwargs"] = saved.env_kwargs | settings["env_kwargs"]
+    env, allow_import = getattr(options, "env", None), options.allow_import
+    return PPO.load(path, env, settings=settings, device="auto", allow_import=allow_import)
 
 
 def _add_episode_flags(parser: Parser, episodes: int) -> None:
@@ -25,7 +40,7 @@ def _add_episode_flags(parser: Parser, episodes: int) -> None:
     parser.add_argument(
         "--episodes", type=int, default=episodes, metavar="N", help="(default: %(default)s)"
     )
-    parser.add_argument("--env", help="play on this env id instead of the saved one")
+    _add_env_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -40,7 +55,7 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
         help="cut longer episodes, and say so (default: %(default)s)",
     )  # fmt: skip
     options = parser.parse_all(arguments)
-    result = _load(options.run, options.allow_import, options.env).evaluate(
+    result = _load(options).evaluate(
         options.episodes,
         deterministic=not options.stochastic,
         seed=options.seed,
@@ -71,7 +86,7 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
         "--top", type=int, default=20, metavar="N", help="features to list (default: %(default)s)"
     )
     options = parser.parse_all(arguments)
-    agent = _load(options.run, options.allow_import, options.env)
+    agent = _load(options)
     rule = _RULES[options.rule]() if options.rule else None
     ranking = rank_features(
         agent, options.episodes, options.target, options.part, rule, options.feature_names
@@ -79,7 +94,7 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
     if options.json:
         print(json.dumps(dataclasses.asdict(ranking)))
         return
-    print(f"{ranking.target}, by {ranking.method}, over {ranking.steps:,} steps")
+    print(f"{printable(ranking.target)}, by {ranking.method}, over {ranking.steps:,} steps")
     for name, share in list(ranking.shares.items())[: options.top]:
         print(f"{share:7.1%}  {printable(name)}")
     print(f"{ranking.bias_share:7.1%}  (biases: no feature's)")
@@ -91,18 +106,31 @@ def report_command(parser: Parser, arguments: Sequence[str]) -> None:
         "--out", type=Path, metavar="FILE", help="(default: report.html in the first RUN)"
     )
     options = parser.parse_all(arguments)
-    require_extra("report", "The report", "matplotlib", "jinja2", "imageio")
-    from trustclip.report.page import render_report
+    out = write_report(options.run, options.out, allow_import=options.allow_import)
+    print(f"wrote {printable(out)}")
 
-    # Frames are only drawn into memory; without these, pygame complains where there is no screen.
-    for name in "SDL_VIDEODRIVER", "SDL_AUDIODRIVER":
-        os.environ.setdefault(name, "dummy")
-    page, out = (
-        render_report(options.run, options.allow_import),
-        options.out or options.run[0] / "report.html",
+
+def video_command(parser: Parser, arguments: Sequence[str]) -> None:
+    parser.add_run()
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help=".mp4, .gif or .webp (default: video.mp4 in RUN)"
     )
-    _output(out, ".html").write_text(page, encoding="utf-8")
-    print(f"wrote {out}")
+    parser.add_argument("--episodes", type=int, default=1, metavar="N", help="(default: 1)")
+    parser.add_argument("--seed", type=int, default=0, help="of the first episode")
+    parser.add_argument(
+        "--max-episode-steps", type=int, default=1000, metavar="N", help="(default: %(default)s)"
+    )
+    _add_env_flags(parser)
+    options = parser.parse_all(arguments)
+    folder = options.run if options.run.is_dir() else options.run.parent
+    out = write_video(
+        _load(options),
+        options.out or folder / "video.mp4",
+        episodes=options.episodes,
+        seed=options.seed,
+        max_episode_steps=options.max_episode_steps,
+    )
+    print(f"wrote {printable(out)}")
 
 
 def export_command(parser: Parser, arguments: Sequence[str]) -> None:
@@ -112,13 +140,7 @@ def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     require_extra("onnx", "Export", "onnx", "onnxscript")
     from trustclip.export.model import to_onnx
 
-    model = to_onnx(_load(options.run, options.allow_import))
-    _output(options.out, ".onnx").write_bytes(model.SerializeToString())
-    print(f"wrote {options.out}: inputs {', '.join(each.name for each in model.graph.input)}")
-
-
-def _output(path: Path, suffix: str) -> Path:
-    if path.exists() and path.suffix != suffix:
-        raise UsageError(f"{path} exists and is not a {suffix} file, so it is left alone")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+    model = to_onnx(_load(options))
+    write_output(options.out, ".onnx", model.SerializeToString())
+    inputs = ", ".join(each.name for each in model.graph.input)
+    print(printable(f"wrote {options.out}: inputs {inputs}"))

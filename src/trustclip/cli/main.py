@@ -23,6 +23,7 @@ _COMMANDS = {
     "eval": ("inspect", "play episodes and print the mean return"),
     "explain": ("inspect", "rank the features that drive an agent's decisions"),
     "report": ("inspect", "write one self-contained HTML page about runs"),
+    "video": ("inspect", "film an agent's episodes"),
     "export": ("inspect", "write an agent as an ONNX model"),
 }
 

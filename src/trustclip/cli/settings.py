@@ -12,6 +12,7 @@ from trustclip.errors import UsageError
 from trustclip.settings.config import RunConfig
 from trustclip.settings.yaml_files import parse
 
+_PREFIX = "setting:"  # keeps them apart from a command's own flags, such as the seed of `eval`
 _NOT_FLAGS = ("env", "start_from")
 _LISTS = ("net_arch", "env_wrapper", "feature_names", "info_keys", "env_kwargs")
 _MOST_SEEDS = 10_000
@@ -25,11 +26,15 @@ def add_setting_flags(
 ) -> None:
     group = parser.add_argument_group(title)
     for name in names:
-        field = RunConfig.model_fields.get(name)
-        if field is None or name in _NOT_FLAGS:
+        if name in _NOT_FLAGS:
             continue
+        field = RunConfig.model_fields[name]
         flags = ["--steps"] * (name == "n_timesteps") + ["--" + name.replace("_", "-")]
-        options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "X"}
+        options: dict[str, Any] = {
+            "dest": _PREFIX + name,
+            "default": argparse.SUPPRESS,
+            "metavar": "X",
+        }
         if name in _LISTS:
             options |= {
                 "nargs": "*",
@@ -41,7 +46,7 @@ def add_setting_flags(
             negation = "--no-" + name.replace("_", "-")
             group.add_argument(
                 negation,
-                dest=name,
+                dest=_PREFIX + name,
                 action="store_const",
                 const="false",
                 default=argparse.SUPPRESS,
@@ -79,9 +84,9 @@ def _flag_value(name: str, words: Any) -> Any:
 def typed_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given as flags."""
     return {
-        name: _flag_value(name, words)
-        for name, words in vars(options).items()
-        if name in RunConfig.model_fields and name not in _NOT_FLAGS
+        name: _flag_value(name, getattr(options, _PREFIX + name))
+        for name in RunConfig.model_fields
+        if _PREFIX + name in options
     }
 
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from trustclip.backends.tensors import Array
+from trustclip.errors import printable
 from trustclip.report.runs import Group
 
 _COLOURS = ["#1f6fb2", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#a6761d", "#666666"]
@@ -27,7 +28,8 @@ def data_uri(content: bytes, kind: str) -> str:
 def _new(width: float, height: float, x_label: str, y_label: str) -> tuple[Figure, Any]:
     figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
     axes = figure.subplots()
-    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.set_xlabel(x_label)
+    axes.set_ylabel(y_label, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
@@ -43,11 +45,11 @@ def spread_over_seeds(group: Group, metric: str) -> tuple[Array, Array]:
     grid = longest[np.unique(np.linspace(0, len(longest) - 1, _POINTS).round().astype(int))]
     curves = []
     for run in group.runs:
-        known = np.isfinite(run.metrics[metric])
+        known = np.isfinite(run.column(metric))
         bins = np.searchsorted(grid, run.metrics["steps"][known])
         with np.errstate(invalid="ignore"):
             curves.append(
-                np.bincount(bins, run.metrics[metric][known], len(grid))
+                np.bincount(bins, run.column(metric)[known], len(grid))
                 / np.bincount(bins, None, len(grid))
             )
     seen = np.isfinite(curves).any(axis=0)
@@ -101,6 +103,6 @@ def relevance_over_time(steps: Sequence[int], relevance: Array, names: Sequence[
     extent = (steps[0] - 0.5, steps[-1] + 0.5, len(names) - 0.5, -0.5)
     image = axes.imshow(relevance, "RdBu_r", aspect="auto", interpolation="nearest", extent=extent)
     image.set_clim(-limit, limit)
-    axes.set_yticks(range(len(names)), [name[:40] for name in names], parse_math=False)
+    axes.set_yticks(range(len(names)), [printable(name)[:40] for name in names], parse_math=False)
     figure.colorbar(image, label="relevance")
     return _png(figure)

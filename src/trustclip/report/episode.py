@@ -1,8 +1,7 @@
 """Plays one episode for the report: its animation, and feature relevance over time."""
 
-import contextlib
-import dataclasses
 import itertools
+import warnings
 from typing import Any
 
 import imageio.v3 as imageio
@@ -11,43 +10,32 @@ from PIL import Image
 
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
-from trustclip.envs.drivers import SerialDriver
-from trustclip.envs.source import EnvSource
 from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
 from trustclip.explain.episodes import play
 from trustclip.report import charts
+from trustclip.report.camera import camera_on
 
 _MOST_STEPS, _MOST_FRAMES, _MOST_FEATURES, _FRAME_SIZE = 1000, 100, 10, 360
 
 
-def _rendering_source(source: EnvSource) -> tuple[EnvSource, bool]:
-    """The agent's envs in this process, drawing if they can."""
-    source = dataclasses.replace(source, in_workers=False)
-    if "rgb_array" not in source.render_modes():
-        return source, False
-    return EnvSource(
-        source.env, {**source.kwargs, "render_mode": "rgb_array"}, source.wrappers
-    ), True
-
-
 def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
     """What the page shows of the episode. The animation takes at most `n_bytes`."""
-    model, (source, draws) = agent._model, _rendering_source(agent._env_source())
-    with contextlib.ExitStack() as stack:
-        driver = source.open(1, model.encoder, model.codec)
-        stack.callback(source.close, driver)
+    model = agent._model
+    with camera_on(agent) as camera:
         seen, frames, stride = [], [], 1
-        for step, envs in enumerate(itertools.islice(play(model, driver, 0), _MOST_STEPS)):
+        for step, envs in enumerate(itertools.islice(play(model, camera.driver, 0), _MOST_STEPS)):
             seen.append((envs.observations[:1], None if envs.masks is None else envs.masks[:1]))
-            if draws and isinstance(driver, SerialDriver) and step % stride == 0:
-                frame = driver.envs[0].render()
-                frames += [] if frame is None else [_small(frame)]
+            if step % stride == 0 and (frame := camera.picture()) is not None:
+                frames.append(_small(frame))
             if len(frames) > _MOST_FRAMES:
                 frames, stride = frames[::2], 2 * stride
 
     shown: dict[str, Any] = {"length": len(seen), "cut": len(seen) == _MOST_STEPS}
     shown["animation"] = _animation(frames, stride, n_bytes) if frames else None
+    if camera.failed:
+        warnings.warn(f"the report has no animation: {camera.problem}", stacklevel=1)
+    shown["no_animation"] = camera.problem or "even one frame is too large"
     try:
         explainer = Explainer(model)
     except UsageError as error:
@@ -66,8 +54,8 @@ def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
     }
 
 
-def _small(frame: Any) -> Array:
-    image = Image.fromarray(np.asarray(frame, np.uint8)).convert("RGB")
+def _small(frame: Array) -> Array:
+    image = Image.fromarray(frame).convert("RGB")
     image.thumbnail((_FRAME_SIZE, _FRAME_SIZE))
     return np.asarray(image)
 

@@ -1,6 +1,7 @@
 """Gathers what the page shows, and fills in the template."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,15 @@ import jinja2
 import numpy as np
 
 from trustclip.agent.checkpoint import read_checkpoint
-from trustclip.agent.ppo import PPO
 from trustclip.envs.actions import ActionCodec, ActionPart
 from trustclip.envs.spaces import rebuild
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, printable
 from trustclip.report import charts
 from trustclip.report.episode import describe_episode
 from trustclip.report.health import findings
 from trustclip.report.runs import Group, load_groups
+from trustclip.runs.logs import EVAL_INFO, INFO
+from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
 
 _DIAGNOSTICS = {
@@ -28,9 +30,11 @@ _DIAGNOSTICS = {
 _ANIMATION_BYTES = 2_000_000
 
 
-def render_report(paths: Sequence[Path], allow_import: bool = False) -> str:
+def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = False) -> str:
     groups = load_groups(paths)
-    sections = [_section(group, allow_import, _ANIMATION_BYTES // len(groups)) for group in groups]
+    info = _info_columns(groups)
+    n_bytes = _ANIMATION_BYTES // len(groups)
+    sections = [_section(group, info, allow_import, n_bytes) for group in groups]
     diagnostics = [
         {
             "label": label,
@@ -41,7 +45,7 @@ def render_report(paths: Sequence[Path], allow_import: bool = False) -> str:
         }
         for metric, label in _DIAGNOSTICS.items()
     ]
-    defaults = PPOConfig().model_dump()
+    defaults = PPOConfig().stored() | {"start_from": None}
     settings = {
         name: [group.settings[name] for group in groups]
         for name in sorted(groups[0].settings.keys() - {"feature_names"})
@@ -50,26 +54,40 @@ def render_report(paths: Sequence[Path], allow_import: bool = False) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("trustclip.report", "."),
         autoescape=True,
+        finalize=printable,
         undefined=jinja2.StrictUndefined,
     )
     return templates.get_template("template.html").render(
         sections=sections,
         colour=charts.colour,
         learning=charts.curves(groups, "mean_return", "return in training", wide=True),
+        info_charts={label: charts.curves(groups, column, label) for column, label in info.items()},
         diagnostics=diagnostics,
         settings=settings,
     )
 
 
-def _section(group: Group, allow_import: bool, animation_bytes: int) -> dict[str, Any]:
+def _info_columns(groups: Sequence[Group]) -> dict[str, str]:
+    """Column -> label, for the info keys that some env gave."""
+    return {
+        column: f"{column.removeprefix(prefix)} in {phase}"
+        for group in groups
+        for run in group.runs
+        for column, values in run.metrics.items()
+        for prefix, phase in ((INFO, "training"), (EVAL_INFO, "evaluation"))
+        if column.startswith(prefix) and np.isfinite(values).any()
+    }
+
+
+def _section(
+    group: Group, info: Iterable[str], allow_import: bool, animation_bytes: int
+) -> dict[str, Any]:
     """One config. Its furthest run stands for it where a single agent is needed."""
     shown = max(group.runs, key=lambda run: run.metrics["steps"][-1])
-    state = read_checkpoint(shown.folder)
+    state = read_checkpoint(Path(shown.source))
     parts = ActionCodec(rebuild(state["action_space"])).parts
     try:
-        episode = describe_episode(
-            PPO.load(shown.folder, device="auto", allow_import=allow_import), animation_bytes
-        )
+        episode = describe_episode(agent_of(shown.source, allow_import), animation_bytes)
     except (UsageError, gym.error.DependencyNotInstalled) as error:
         episode = {"missing": str(error)}
     return {
@@ -80,6 +98,7 @@ def _section(group: Group, allow_import: bool, animation_bytes: int) -> dict[str
         "planned": group.settings["n_timesteps"],
         "training": _latest(group, "mean_return"),
         "evaluation": _latest(group, "eval_return"),
+        "info": [_latest(group, column) for column in info],
         "findings": _findings(group, parts),
         "shown": shown.name,
         "checkpoint_steps": state["progress"]["steps"],
@@ -98,7 +117,7 @@ def _findings(group: Group, parts: list[ActionPart]) -> dict[str, list[tuple[str
 
 
 def _latest(group: Group, metric: str) -> str:
-    columns = [run.metrics[metric][np.isfinite(run.metrics[metric])] for run in group.runs]
+    columns = [run.column(metric)[np.isfinite(run.column(metric))] for run in group.runs]
     scores = [column[-1] for column in columns if len(column)]
     if len(scores) < 2:
         return f"{scores[0]:.4g}" if scores else "-"

@@ -1,7 +1,9 @@
 """Finds runs, and groups those that differ only in their seed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,20 @@ from trustclip.runs.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.logs import METRICS, read_metrics
 from trustclip.settings.config import PPOConfig, RunConfig
 
+_DEFINING = ("env", "n_timesteps", "start_from", *PPOConfig.model_fields)
+
 
 @dataclass(frozen=True)
 class LoggedRun:
-    folder: Path
+    source: str | PathLike[str]
+    """Its folder, or a `Run`, which may know an env that no file can name."""
     name: str
     config: RunConfig
     metrics: dict[str, Array]
+
+    def column(self, name: str) -> Array:
+        """Runs may have logged different info keys."""
+        return self.metrics.get(name, self.metrics["steps"] * math.nan)
 
 
 @dataclass(frozen=True)
@@ -27,11 +36,12 @@ class Group:
     settings: dict[str, Any]
 
 
-def _load(paths: Sequence[Path]) -> list[tuple[str, LoggedRun]]:
+def _load(sources: Sequence[str | PathLike[str]]) -> list[tuple[str, LoggedRun]]:
     """Each run that has logged something, with the name of the path that led to it."""
     found: dict[Path, tuple[str, LoggedRun]] = {}
-    names = [path.resolve().name for path in paths]
-    for path, short in zip(paths, names, strict=True):
+    names = [Path(source).resolve().name for source in sources]
+    for source, short in zip(sources, names, strict=True):
+        path = Path(source)
         label = short if names.count(short) == 1 else str(path)
         many = (path / SEEDS).exists()
         for folder in seed_folders(path).values() if many else [path]:
@@ -40,17 +50,30 @@ def _load(paths: Sequence[Path]) -> list[tuple[str, LoggedRun]]:
             config = read_config(folder, allow_import=True)  # only read here, never imported
             if (folder / METRICS).exists() and len((metrics := read_metrics(folder))["steps"]):
                 name = f"{label}/{folder.name}" if many else label
-                found[folder.resolve()] = label, LoggedRun(folder, name, config, metrics)
+                found[folder.resolve()] = (
+                    label,
+                    LoggedRun(folder if many else source, name, config, metrics),
+                )
     if not found:
         raise UsageError("nothing to report yet: no run has finished an iteration")
     return list(found.values())
 
 
-def load_groups(paths: Sequence[Path]) -> list[Group]:
+def load_groups(paths: Sequence[str | PathLike[str]]) -> list[Group]:
     groups: list[Group] = []
     for label, run in _load(paths):
-        settings = run.config.model_dump(include={"env", "n_timesteps", *PPOConfig.model_fields})
-        same = next((group for group in groups if group.settings == settings), None)
+        stored = run.config.stored()
+        settings = {name: stored[name] for name in _DEFINING}
+        # Two functions or two envs without an id look alike in a file, so only seeds are trusted.
+        known = run.config.env is not None and run.config.is_storable()
+        same = next(
+            (
+                each
+                for each in groups
+                if each.settings == settings and (known or each.name == label)
+            ),
+            None,
+        )
         if same is None:
             groups.append(Group(label, [run], settings))
         else:

@@ -43,6 +43,8 @@ class MetricsLog(contextlib.ExitStack):
         if tensorboard:
             from tensorboard.summary import Writer
 
+            if os.fsencode(folder).decode(errors="replace") != str(folder):
+                raise UsageError(f"TensorBoard needs a folder whose name is UTF-8, not {folder}")
             self._board = self.enter_context(
                 contextlib.closing(Writer(str(folder / "tensorboard")))
             )

@@ -117,8 +117,7 @@ class Run:
     @property
     def agent(self) -> PPO:
         """The agent that has just trained, or else that of the last checkpoint."""
-        if self._agent is None:
-            self._agent = PPO.load(one_run(self.folder), allow_import=self._allow_import)
+        self._agent = agent_of(self, self._allow_import)
         return self._agent
 
     @property
@@ -201,6 +200,15 @@ class Run:
             return f"to carry on: trustclip.{run}.resume(...), with the objects that it was given"
         command = f"trustclip resume {shlex.quote(str(self.folder))}"
         return f"to carry on: {command}{' --allow-import' * imports}"
+
+
+def agent_of(run: str | PathLike[str], allow_import: bool) -> PPO:
+    """The agent of a checkpoint or a run folder, or the one that a `Run` holds."""
+    if isinstance(run, Run):
+        if run._agent is not None:
+            return run._agent
+        allow_import |= run._allow_import
+    return PPO.load(one_run(Path(run)), device="auto", allow_import=allow_import)
 
 
 def _keywords(settings: dict[str, Any], steps: int | None, policy: Any) -> dict[str, Any]:

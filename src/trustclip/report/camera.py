@@ -1,0 +1,73 @@
+"""Plays an agent on one env in this process, and takes pictures of it."""
+
+import contextlib
+import dataclasses
+import inspect
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trustclip.agent.ppo import PPO
+from trustclip.backends.tensors import Array
+from trustclip.envs.drivers import SerialDriver
+from trustclip.envs.source import EnvSource
+
+_NO_FRAMES = "this env gives no frames: it must be made with render_mode='rgb_array'"
+_NO_SCREEN = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
+
+
+class Camera:
+    def __init__(self, driver: Any) -> None:
+        self.driver = driver
+        self._env = driver.envs[0] if isinstance(driver, SerialDriver) else None
+        self.problem = (
+            None if getattr(self._env, "render_mode", None) == "rgb_array" else _NO_FRAMES
+        )
+        """Why there are no pictures, or no more."""
+        self.failed = False
+        self.fps = getattr(self._env, "metadata", {}).get("render_fps") or 30
+
+    def picture(self) -> Array | None:
+        if self.problem or self._env is None:
+            return None
+        try:
+            with warnings.catch_warnings(action="ignore"):  # GLFW warns of what is then raised
+                frame: Any = self._env.render()
+        except Exception as error:  # renderers have errors of their own, and all mean the same
+            cure = f"; {_NO_SCREEN}" if "mujoco" in type(self._env.unwrapped).__module__ else ""
+            self.problem = f"the env could not draw itself ({type(error).__name__}: {error}){cure}"
+            self.failed = True
+            return None
+        self.problem = _NO_FRAMES if frame is None else None
+        return None if frame is None else np.array(frame, np.uint8)
+
+
+@contextlib.contextmanager
+def camera_on(agent: PPO) -> Iterator[Camera]:
+    # Frames are only drawn into memory; without these, pygame complains where there is no screen.
+    unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
+    with contextlib.ExitStack() as stack:
+        for name in unset:
+            os.environ[name] = "dummy"
+            stack.callback(os.environ.pop, name)
+        source, model = _drawing(agent._env_source()), agent._model
+        if source.is_ready:
+            agent.close()  # training's episodes cannot go on in an env that has been borrowed
+        driver = source.open(1, model.encoder, model.codec)
+        stack.callback(driver.close)
+        yield Camera(driver)
+
+
+def _drawing(source: EnvSource) -> EnvSource:
+    """The same envs in this process, asked to draw if there is a way to ask."""
+    source = dataclasses.replace(source, in_workers=False)
+    asks = isinstance(source.env, str) or (
+        callable(source.env) and "render_mode" in inspect.signature(source.env).parameters
+    )
+    if not (asks and "rgb_array" in source.render_modes()):
+        return source
+    source.close_probe()
+    return dataclasses.replace(source, kwargs={**source.kwargs, "render_mode": "rgb_array"})

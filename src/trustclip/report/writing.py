@@ -1,0 +1,61 @@
+"""`write_report` and `write_video`. They import their extras only when called."""
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+
+from trustclip.agent.checkpoint import write_output
+from trustclip.agent.ppo import PPO
+from trustclip.errors import UsageError, require_extra
+from trustclip.runs.run import Run, agent_of
+
+PathName = str | PathLike[str]
+_VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
+
+
+def write_report(
+    runs: PathName | Iterable[PathName], out: PathName | None = None, *, allow_import: bool = False
+) -> Path:
+    """Write one HTML page about runs, and give its path.
+
+    Args:
+        runs: one or several of: a `Run`, a run folder, a folder of seeds.
+        out: None is report.html in the first of them.
+        allow_import: whether modules that the runs' files name may be imported.
+    """
+    require_extra("report", "The report", "matplotlib", "jinja2", "imageio")
+    from trustclip.report.page import render_report
+
+    listed = [runs] if isinstance(runs, str | PathLike) else list(runs)
+    page = render_report(listed, allow_import)
+    path = Path(listed[0], "report.html") if out is None else Path(out)
+    write_output(path, ".html", page.encode())
+    return path
+
+
+def write_video(
+    run: PPO | Run | PathName,
+    out: PathName,
+    *,
+    episodes: int = 1,
+    seed: int = 0,
+    max_episode_steps: int = 1000,
+    allow_import: bool = False,
+) -> Path:
+    """Film greedy episodes of an agent, a `Run`, a run folder or a checkpoint.
+
+    Args:
+        out: its ending chooses the format: .mp4, .gif or .webp.
+    """
+    path = Path(out)
+    if path.suffix not in _VIDEO_SUFFIXES:
+        raise UsageError(f"a video's name must end in {' or '.join(_VIDEO_SUFFIXES)}, not {path}")
+    if min(episodes, max_episode_steps) < 1 or seed < 0:
+        raise UsageError("episodes and max_episode_steps must be at least 1, and seed at least 0")
+    require_extra("video", "A video", "imageio", *["imageio_ffmpeg"] * (path.suffix == ".mp4"))
+    from trustclip.report.video import film
+
+    agent = run if isinstance(run, PPO) else agent_of(run, allow_import)
+    seeds = range(seed, seed + episodes)
+    write_output(path, path.suffix, film(agent, seeds, max_episode_steps, path.suffix))
+    return path
