@@ -47,3 +47,11 @@ class Target:
 @pytest.fixture(scope="module", params=["numpy", "torch", "cuda"])
 def target(request):
     return Target(request.param)
+
+
+@pytest.fixture(params=["torch", "cuda"])
+def torch_target(request, monkeypatch):
+    """A `Target` whose backend `trustclip.torch` uses, whatever device the tensors are on."""
+    target = Target(request.param)
+    monkeypatch.setattr("trustclip.torch.kernels.backend_for", lambda tensor: target.backend)
+    return target

@@ -22,6 +22,11 @@ def clipped_terms(log_probs, old, advantages, low=0.2, high=None, dual=None):
     return -objective
 
 
+def kl_estimate(log_probs, reference):
+    ratio = (reference - log_probs).exp()
+    return ratio - ratio.log() - 1
+
+
 def ppo(logits, actions, old, advantages, epsilon, entropy_coef=0.0):
     log_probs, entropy = log_probs_and_entropy(logits, actions)
     return (clipped_terms(log_probs, old, advantages, epsilon) - entropy_coef * entropy).mean()

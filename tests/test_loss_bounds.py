@@ -10,7 +10,7 @@ from oracle import ppo_inputs
 
 import trustclip as tc
 from trustclip.backends.cpu import backend
-from trustclip.backends.ops import OPERANDS
+from trustclip.backends.ops import EXTRAS_OPS, OPERANDS, RowExtras
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 SHAPES = [*itertools.product([1, 7, 17, 33], [1, 2, 3, 4, 5, 63, 64, 65, 81]), (2, 70_001)]
@@ -55,6 +55,21 @@ def test_no_operation_leaves_its_arrays(guard, dtype):
             expected = run(op, *operands, table=table)
             found = run(op, *guard(operands), table=guard([table])[0])
             np.testing.assert_equal(found, expected)
+            if op in EXTRAS_OPS:
+                extras = [actions % 2 == 0, *rows[::-1]]
+                expected = run(op, *operands, extras=RowExtras(*extras))
+                found = run(op, *guard(operands), extras=RowExtras(*guard(extras)))
+                np.testing.assert_equal(found, expected)
+
+
+def test_extras_that_are_too_short_never_reach_a_kernel():
+    logits, actions, *rows = ppo_inputs(9, 3)
+    run = tc.get_backend("cpu").rl_rows
+    for name in "mask", "weights", "ref_log_probs":
+        with pytest.raises(ValueError, match=rf"{name} must have shape \(9,\)"):
+            run(tc.RowOp.PpoGrad, logits, actions, *rows, extras=RowExtras(**{name: np.ones(8)}))
+    with pytest.raises(TypeError, match="takes no extras"):
+        run(tc.RowOp.CrossEntropyGrad, logits, actions, extras=RowExtras())
 
 
 @pytest.mark.parametrize("width", [3, 100])

@@ -3,11 +3,11 @@
 from functools import cache
 
 from trustclip.backends.base import DeviceBackend
-from trustclip.backends.ops import RowOp, RowOptions, RowResult
+from trustclip.backends.ops import RowExtras, RowOp, RowOptions, RowResult
 from trustclip.backends.tensors import Tensor, device_of
 from trustclip.errors import require_extra
 
-__all__ = ["DeviceBackend", "RowOp", "RowOptions", "RowResult", "get_backend"]
+__all__ = ["DeviceBackend", "RowExtras", "RowOp", "RowOptions", "RowResult", "get_backend"]
 
 
 @cache

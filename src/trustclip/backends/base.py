@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trustclip.backends.ops import OPERANDS, TABLE_FIELDS, RowOp, RowOptions, RowResult
+from trustclip.backends.ops import (
+    EXTRAS_OPS,
+    OPERANDS,
+    TABLE_FIELDS,
+    RowExtras,
+    RowOp,
+    RowOptions,
+    RowResult,
+)
 from trustclip.backends.tensors import Tensor, device_of, is_torch
 
 _DEFAULT_OPTIONS = RowOptions()
@@ -25,15 +33,17 @@ class DeviceBackend(ABC):
         options: RowOptions = _DEFAULT_OPTIONS,
         table: Tensor = None,
         spare: Tensor = None,
+        extras: RowExtras | None = None,
     ) -> RowResult:
         """Run `op` with one lane per row.
 
         Logits are (N, K), or (B, T, K) for N = B * T rows that are not evenly spaced. Per-row
         operands are (N,) or (N, 1). Results are of the first operand's kind and on its device.
-        `spare` is an earlier gradient that the backend may overwrite instead of allocating.
+        `spare` is an earlier gradient that the backend may overwrite instead of allocating. For
+        an operation that takes a softmax, it may be the logits themselves.
         """
         op = op if type(op) is RowOp else RowOp(op)  # the checks below tell ops apart by identity
-        if result := self._shortcut(op, operands, options):
+        if extras is None and (result := self._shortcut(op, operands, options)):
             return result
         names = OPERANDS[op]
         if len(operands) != len(names):
@@ -42,13 +52,20 @@ class DeviceBackend(ABC):
             if type(operand) is not np.ndarray:
                 operands = _on_one_device(names, operands)
                 break
+        if extras is not None and op not in EXTRAS_OPS:
+            raise TypeError(f"{op.name} takes no extras")
         if op is _MSE:
             _check_same_shape(names, operands)
         else:
             n_rows = _check_rows(names, operands, has_columns=op is not _CLIP)
             if op is _FROM_TABLE and getattr(table, "shape", None) != (TABLE_FIELDS, n_rows):
                 raise ValueError("LogProbsGrad needs the table that LogProbs gave for these rows")
-        return self._run(op, operands, options, table if op is _FROM_TABLE else None, spare)
+        if extras is not None and (given := extras.tensors()):
+            names = (names[0], *given)
+            tensors = _on_one_device(names, (operands[0], *given.values()))
+            _check_rows(names, tensors, has_columns=True)
+            extras = extras._replace(**dict(zip(given, tensors[1:], strict=True)))
+        return self._run(op, operands, options, table if op is _FROM_TABLE else None, spare, extras)
 
     def _shortcut(
         self, op: RowOp, operands: Sequence[Tensor], options: RowOptions
@@ -64,6 +81,7 @@ class DeviceBackend(ABC):
         options: RowOptions,
         table: Tensor,
         spare: Tensor,
+        extras: RowExtras | None,
     ) -> RowResult:
         """Run `op` on operands whose shapes agree. Their values are still unchecked."""
 

@@ -35,14 +35,22 @@ OPERANDS = {
 TABLE_OPS = frozenset({RowOp.LogProbs, RowOp.PpoTerms})
 """These give a per-row table and no gradient. `LogProbsGrad` takes the table back."""
 
+EXTRAS_OPS = frozenset({RowOp.PpoGrad, RowOp.PpoTerms, RowOp.LogProbs})
+"""These take `RowExtras`. Give `LogProbs` only a mask."""
+
 ELEMENTWISE_OPS = frozenset({RowOp.PpoClipGrad, RowOp.MseGrad})
 """These have no column per action: all their operands are alike."""
 
 # Fields of the float64 table, of shape (TABLE_FIELDS, N). With z = (logits - PEAK) / temperature:
 # EXCESS is sum(exp(z)) - 1, which keeps its digits when one action has nearly all the probability;
-# MEAN is the mean of z under the softmax; SLOPE is the derivative of TERM by LOG_PROB.
-LOG_PROB, ENTROPY, TERM, SLOPE, PEAK, EXCESS, MEAN = range(7)
-TABLE_FIELDS = 7
+# MEAN is the mean of z under the softmax; SLOPE and ENTROPY_SLOPE are the derivatives of TERM by
+# LOG_PROB and by ENTROPY. The TERM of `LogProbs` is the entropy.
+LOG_PROB, ENTROPY, TERM, SLOPE, PEAK, EXCESS, MEAN, ENTROPY_SLOPE, ACTION = range(9)
+TABLE_FIELDS = 9
+
+# Entries of `RowResult.means`. Only a call with `RowExtras` gives the last two.
+LOSS, MEAN_ENTROPY, APPROX_KL, CLIP_FRACTION, REF_KL, KEPT = range(6)
+PLAIN_MEANS, ALL_MEANS = 4, 6
 
 # A ratio this close to a clip bound is on it, as far as the inputs' type can tell.
 BOUND_SLACK_FLOAT32 = 2.0**-23
@@ -61,11 +69,31 @@ class RowOptions(NamedTuple):
     temperature: float = 1.0
 
 
-class RowResult(NamedTuple):
-    """What an operation gives. Bad input makes its row of the table, and `means[0]`, NaN.
+class RowExtras(NamedTuple):
+    """Optional inputs. Each tensor holds one value per row."""
 
-    `means` holds the loss, the entropy, the approximate KL and the clip fraction. On a GPU it
-    is a tensor there, so nothing waits for the device until it is read.
+    mask: Tensor = None
+    """0 drops a row, whatever it holds. Its results, its slopes and its gradient are 0."""
+    weights: Tensor = None
+    """Multiplies each row's term."""
+    ref_log_probs: Tensor = None
+    kl_coef: float = 0.0
+    """Adds this much of the KL estimate against `ref_log_probs` to each row's term."""
+    on_policy: bool = False
+    """Takes each row's own log-probability for the old one."""
+    divisor: float = 0.0
+    """What `means` and the gradient are divided by. 0 stands for the number of rows."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The per-row inputs that were given, by name."""
+        given = {"mask": self.mask, "weights": self.weights, "ref_log_probs": self.ref_log_probs}
+        return {name: tensor for name, tensor in given.items() if tensor is not None}
+
+
+class RowResult(NamedTuple):
+    """What an operation gives. Bad input makes its row of the table, and the loss, NaN.
+
+    On a GPU `means` is a tensor there, so nothing waits for the device until it is read.
     """
 
     gradient: Tensor

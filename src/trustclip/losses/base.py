@@ -7,7 +7,7 @@ import numpy as np
 
 from trustclip.backends import DeviceBackend, RowOp, RowOptions, RowResult, backend_for, get_backend
 from trustclip.backends.diagnosis import raise_for_bad_rows
-from trustclip.backends.ops import ELEMENTWISE_OPS, OPERANDS
+from trustclip.backends.ops import ELEMENTWISE_OPS, LOSS, OPERANDS
 from trustclip.backends.tensors import Tensor, is_torch
 
 COPY_LIMIT_BYTES = 8 * 2**20
@@ -37,7 +37,7 @@ def run_checked(
         with sys.modules["torch"].inference_mode(False):
             result = (backend or backend_for(first)).rl_rows(op, *operands, options=options)
     means = result.means.tolist()
-    if not math.isfinite(means[0]):
+    if not math.isfinite(means[LOSS]):
         raise_for_bad_rows(op, operands)
     return result, means
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from trustclip.backends import RowOp, RowOptions
+from trustclip.backends.ops import LOSS
 from trustclip.backends.tensors import Tensor
 from trustclip.losses.base import Loss
 
@@ -43,7 +44,7 @@ class PPOClippedLoss(Loss):
         self._means = self._forward(
             _FROM_LOGITS, new_logits, actions, old_log_probs, advantages, options=options
         )
-        return self._means[0]
+        return self._means[LOSS]
 
     def forward_log_probs(
         self, log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip_epsilon: float
@@ -54,7 +55,7 @@ class PPOClippedLoss(Loss):
         self._means = self._forward(
             _FROM_LOG_PROBS, log_probs, old_log_probs, advantages, options=options
         )
-        return self._means[0]
+        return self._means[LOSS]
 
     @property
     def stats(self) -> LossStats:

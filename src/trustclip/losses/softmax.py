@@ -1,7 +1,7 @@
 """Log-probabilities of a softmax, and the losses that are linear in them."""
 
 from trustclip.backends import RowOp, RowOptions
-from trustclip.backends.ops import LOG_PROB
+from trustclip.backends.ops import LOG_PROB, LOSS
 from trustclip.backends.tensors import Tensor, is_torch, to_numpy
 from trustclip.losses.base import Loss, run_checked
 
@@ -24,11 +24,11 @@ class PolicyGradientLoss(Loss):
     """REINFORCE: mean(-returns * log p[action])."""
 
     def forward(self, logits: Tensor, actions: Tensor, returns: Tensor) -> float:
-        return self._forward(RowOp.PolicyGradientGrad, logits, actions, returns)[0]
+        return self._forward(RowOp.PolicyGradientGrad, logits, actions, returns)[LOSS]
 
 
 class CrossEntropyLoss(Loss):
     """mean(-log p[target]), with the softmax fused."""
 
     def forward(self, logits: Tensor, targets: Tensor) -> float:
-        return self._forward(RowOp.CrossEntropyGrad, logits, targets)[0]
+        return self._forward(RowOp.CrossEntropyGrad, logits, targets)[LOSS]

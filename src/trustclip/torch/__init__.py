@@ -5,5 +5,14 @@ from trustclip.errors import require_extra
 require_extra("torch", "trustclip.torch", "torch")
 
 from trustclip.torch.functional import log_probs_and_entropy, ppo_clipped_loss  # noqa: E402
+from trustclip.torch.linear import (  # noqa: E402
+    linear_log_probs_and_entropy,
+    linear_ppo_clipped_loss,
+)
 
-__all__ = ["log_probs_and_entropy", "ppo_clipped_loss"]
+__all__ = [
+    "linear_log_probs_and_entropy",
+    "linear_ppo_clipped_loss",
+    "log_probs_and_entropy",
+    "ppo_clipped_loss",
+]

@@ -1,33 +1,43 @@
-"""The public functions: shapes, options and the reduction around the operators."""
+"""The public functions on logits: shapes, options and the reduction around the operators."""
 
-import math
-from typing import Literal
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from trustclip.torch import operators
+from trustclip.torch import one_pass, operators
+from trustclip.torch.arguments import (
+    Options,
+    check_floats,
+    flat_rows,
+    loss_options,
+    pack,
+    result_type,
+)
+from trustclip.torch.reduction import Denominator, Reduction, check_reduction, divide, stats_from
 
 
 def log_probs_and_entropy(
-    logits: Tensor, actions: Tensor, temperature: float = 1.0
+    logits: Tensor, actions: Tensor, temperature: float = 1.0, *, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """log p[action] and the entropy of p = softmax(logits / temperature). Both differentiable.
 
-    Logits are (..., K); `actions` and both results have the leading shape.
+    Logits are (..., K); `actions`, `mask` and both results have the leading shape. Where `mask` is
+    0 or False, both results and the gradient are 0, whatever the row holds.
     """
-    kind = _result_type(logits)
-    options = _pack(0.2, 0.2, math.inf, 0.0, temperature)
+    check_floats("logits", logits, "(..., K)")
+    rows = flat_rows("logits", logits, {"actions": actions}, mask=mask)
     log_probs, entropy, _ = operators.log_probs_and_entropy(
-        logits, _flat("actions", actions, logits), options
+        logits, rows.actions, rows.mask, pack(Options(temperature=temperature))
     )
-    return log_probs.to(kind).view(logits.shape[:-1]), entropy.to(kind).view(logits.shape[:-1])
+    if logits.ndim == 2:
+        return log_probs, entropy
+    return log_probs.view(logits.shape[:-1]), entropy.view(logits.shape[:-1])
 
 
 def ppo_clipped_loss(
     logits: Tensor,
     actions: Tensor,
-    old_log_probs: Tensor,
+    old_log_probs: Tensor | None,
     advantages: Tensor,
     clip_epsilon: float = 0.2,
     *,
@@ -37,74 +47,45 @@ def ppo_clipped_loss(
     temperature: float = 1.0,
     mask: Tensor | None = None,
     weights: Tensor | None = None,
-    reduction: Literal["mean", "sum", "none"] = "mean",
-    denominator: float | Tensor | None = None,
-) -> Tensor:
+    ref_log_probs: Tensor | None = None,
+    kl_coef: float = 0.0,
+    reduction: Reduction = "mean",
+    denominator: Denominator = None,
+    return_stats: bool = False,
+) -> Any:
     """PPO's clipped surrogate loss, differentiable by the (..., K) logits and nothing else.
 
     Args:
+        old_log_probs: None says that these logits are the old policy's, so every ratio is 1.
+        advantages: one for each row or, with shape (B, 1), for each sequence.
         clip_epsilon_high: makes the upper bound 1 + this, instead of 1 + clip_epsilon.
         dual_clip: where the advantage is negative, holds the ratio at this value (above 1).
         entropy_coef: subtracts this much entropy from each row's term.
         temperature: divides the logits.
         mask: 0 or False drops a row, whatever it holds.
-        weights: multiplies each row's term.
+        weights: multiplies each row's term or, with shape (B, 1), each sequence's.
+        kl_coef: adds this much of exp(d) - d - 1 to each row's term, where d is `ref_log_probs`
+            less the row's log-probability (Shao et al. 2024, arXiv:2402.03300).
         denominator: what "mean" divides by, instead of the number of rows kept.
+        return_stats: returns (loss, stats), with `approx_kl`, `clip_fraction`, `entropy` and
+            `ref_kl` from the same pass.
     """
-    kind = _result_type(logits)
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    if denominator is not None and reduction != "mean":
-        raise ValueError(f"denominator applies to reduction='mean', not {reduction!r}")
-    if isinstance(denominator, int | float) and not denominator > 0:
-        raise ValueError(f"denominator must be positive, not {denominator}")
-    high = clip_epsilon if clip_epsilon_high is None else clip_epsilon_high
-    dual = math.inf if dual_clip is None else dual_clip
-    terms: Tensor = operators.ppo_terms(
-        logits,
-        _flat("actions", actions, logits),
-        _flat("old_log_probs", old_log_probs, logits),
-        _flat("advantages", advantages, logits),
-        None if mask is None else _flat("mask", mask, logits),
-        None if weights is None else _flat("weights", weights, logits),
-        _pack(clip_epsilon, high, dual, entropy_coef, temperature),
-    )[0]
-    if reduction == "none":
-        return terms.to(kind).view(logits.shape[:-1])
-    if reduction == "sum":
-        return terms.sum().to(kind)
-    if denominator is None:
-        if mask is None:
-            return terms.mean().to(kind)
-        denominator = mask.count_nonzero()
-    if mask is not None and isinstance(denominator, Tensor):
-        denominator = torch.where(mask.count_nonzero() > 0, denominator, 1)
-    return (terms.sum() / denominator).to(kind)
-
-
-def _pack(*options: float) -> Tensor:
-    """Options travel in a host tensor: torch.compile would compile again for each new float."""
-    if not torch.compiler.is_compiling():
-        return torch.tensor(options, dtype=torch.float64, device="cpu")
-    one = torch.ones((), dtype=torch.float64, device="cpu")
-    return torch.stack([one * option for option in options])
-
-
-def _result_type(logits: Tensor) -> torch.dtype:
-    if not isinstance(logits, Tensor) or not logits.is_floating_point() or logits.ndim == 0:
-        raise ValueError("logits must be a floating-point tensor of shape (..., K)")
-    return torch.float64 if logits.dtype == torch.float64 else torch.float32
-
-
-def _flat(name: str, rows: Tensor, logits: Tensor) -> Tensor:
-    leading = logits.shape[:-1]
-    if not isinstance(rows, Tensor):
-        raise ValueError(f"{name} must be a torch tensor, not {type(rows).__name__}")
-    if rows.shape != leading and rows.shape != (*leading, 1):
-        raise ValueError(
-            f"{name} must have the logits' leading shape {tuple(leading)}, not {tuple(rows.shape)}"
-        )
-    if rows.device != logits.device:
-        raise ValueError(f"mixed devices: {name} is on {rows.device}, logits on {logits.device}")
-    rows = rows.detach() if rows.requires_grad else rows
-    return rows if rows.ndim == 1 else rows.reshape(-1)
+    check_floats("logits", logits, "(..., K)")
+    check_reduction(reduction, denominator)
+    rows = flat_rows(
+        "logits", logits, {"actions": actions, "advantages": advantages},
+        old_log_probs=old_log_probs, mask=mask, weights=weights, ref_log_probs=ref_log_probs,
+    )  # fmt: skip
+    options = loss_options(
+        clip_epsilon, clip_epsilon_high, dual_clip, entropy_coef, kl_coef, temperature
+    )
+    dtype = result_type(logits.dtype)
+    if reduction != "none" and one_pass.suits(logits):
+        loss, sums = one_pass.reduced_loss(logits, rows, options, reduction, denominator)
+    else:
+        terms, _, sums = operators.ppo_terms(logits, *rows, pack(options))
+        if reduction == "none":
+            loss = terms.to(dtype).view(logits.shape[:-1])
+        else:
+            loss = divide(terms.sum(), sums, reduction, denominator).to(dtype)
+    return (loss, stats_from(sums, dtype)) if return_stats else loss

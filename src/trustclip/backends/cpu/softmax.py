@@ -1,10 +1,17 @@
 """The passes over the logits of one block of at most LANES rows.
 
 A wide row is vectorised along itself. Narrow rows would leave most lanes idle, so their block is
-transposed into `columns`, where each lane is one row.
+transposed into `columns`, where each lane is one row:
+
+    source, rows `stride` apart          columns, vectors LANES apart
+    row 0:  a0 a1 a2                     column 0:  a0 b0 c0 ...
+    row 1:  b0 b1 b2             ->      column 1:  a1 b1 c1 ...
+    row 2:  c0 c1 c2                     column 2:  a2 b2 c2 ...
 
 With z = (logit - peak) * scale and e = 2**z, a summary is (peak, sum(e) - 1, sum(e * z), the
 taken action's logit), and a gradient is e * (base + tilt * z), but `at_action` in that column.
+Its coefficients are (peak, base, tilt, at_action, silent). Silent rows get zeros, whatever they
+hold. The rows of `target` are `width` apart, and it may be `source` itself.
 """
 
 from typing import Any
@@ -66,7 +73,12 @@ def _accumulate(logits: Any, peak: Any, scale: Any, ties: Any, rest: Any, moment
     z = exp2_floor((logits - peak) * scale)
     e = exp2(z)
     at_peak = z == 0.0
-    return where(at_peak, ties + 1.0, ties), where(at_peak, rest, rest + e), moment + e * z
+    return (
+        e,
+        ties + where(at_peak, like(e, 1.0), 0.0),
+        rest + where(at_peak, 0.0, e),
+        moment + e * z,
+    )
 
 
 @inlined
@@ -87,24 +99,17 @@ def narrow_summary(columns: Any, width: int, actions: Any, scale: Any, upcoming:
     for column in range(width):
         prefetch(upcoming + column * LANES)
         logits = load(columns + column * LANES, LANES)
-        ties, rest, moment = _accumulate(logits, peak, scale, ties, rest, moment)
+        _, ties, rest, moment = _accumulate(logits, peak, scale, ties, rest, moment)
     return doubles(peak), doubles(ties - 1.0) + doubles(rest), doubles(moment), doubles(taken)
 
 
 @inlined
 def narrow_gradient(
-    columns: Any,
-    target: Any,
-    rows: int,
-    width: int,
-    actions: Any,
-    scale: Any,
-    shape: Any,
-    silent: Any,
+    columns: Any, target: Any, rows: int, width: int, actions: Any, scale: Any, coefficients: Any
 ) -> None:
-    """Write the gradient of `columns`. Rows marked `silent` get zeros, whatever they hold."""
-    peak, base, tilt = like(scale, shape[0]), like(scale, shape[1]), like(scale, shape[2])
-    at_action, chosen = like(scale, shape[3]), like(scale, actions)
+    peaks, bases, tilts, at_actions, silent = coefficients
+    peak, base, tilt = like(scale, peaks), like(scale, bases), like(scale, tilts)
+    at_action, chosen = like(scale, at_actions), like(scale, actions)
     for column in range(width):
         prefetch(target + (2 * LANES * width + column * LANES))
         gradient = _gradient(load(columns + column * LANES, LANES), peak, scale, base, tilt)
@@ -135,17 +140,30 @@ def wide_taken(source: Any, stride: int, rows: int, actions: Any) -> Any:
 
 
 @inlined
-def wide_summary(source: Any, stride: int, rows: int, width: int, actions: Any, scale: Any) -> Any:
+def wide_summary(
+    source: Any,
+    stride: int,
+    target: Any,
+    rows: int,
+    width: int,
+    actions: Any,
+    scale: Any,
+    keeps_exps: bool,
+) -> Any:
+    """With `keeps_exps`, this also leaves each e in `target`."""
+    taken = wide_taken(source, stride, rows, actions)
     peaks = excesses = moments = doubles(0.0)
     nothing, whole = zeros(source, LANES), width - width % LANES
     in_tail, highest = first_lanes(width - whole), load(source, LANES)
     for column in range(LANES, whole, LANES):
         highest = _larger(load(source + column, LANES), highest)
     for row in range(rows):
-        start = source + row * stride
+        start, out = source + row * stride, target + row * width
         tail = where(in_tail, load(start + whole, width - whole), -np.inf)
         peak = like(tail, largest(_larger(tail, highest)))
-        ties, rest, moment = _accumulate(tail, peak, scale, nothing, nothing, nothing)
+        e, ties, rest, moment = _accumulate(tail, peak, scale, nothing, nothing, nothing)
+        if keeps_exps:
+            store(out + whole, e, width - whole)
         all_rest, all_moment = np.float64(0.0), np.float64(0.0)
         # This pass is bound by arithmetic, so it also finds the next row's peak and fetches more.
         following = start + stride if row + 1 < rows else start
@@ -155,13 +173,16 @@ def wide_summary(source: Any, stride: int, rows: int, width: int, actions: Any, 
                 prefetch(following + (stride + column))
                 highest = _larger(load(following + column, LANES), highest)
                 logits = load(start + column, LANES)
-                ties, rest, moment = _accumulate(logits, peak, scale, ties, rest, moment)
+                e, ties, rest, moment = _accumulate(logits, peak, scale, ties, rest, moment)
+                if keeps_exps:
+                    prefetch(out + (column + _AHEAD))
+                    store(out + column, e, LANES)
             all_rest, all_moment = all_rest + total(rest), all_moment + total(moment)
             rest = moment = nothing
         peaks = with_lane(peaks, row, lane(peak, 0))
         excesses = with_lane(excesses, row, (np.float64(total(ties)) - 1.0) + all_rest)
         moments = with_lane(moments, row, all_moment)
-    return peaks, excesses, moments, wide_taken(source, stride, rows, actions)
+    return peaks, excesses, moments, taken
 
 
 @inlined
@@ -173,9 +194,10 @@ def wide_gradient(
     width: int,
     actions: Any,
     scale: Any,
-    shape: Any,
-    silent: Any,
+    coefficients: Any,
+    has_exps: bool,
 ) -> None:
+    peaks, bases, tilts, at_actions, silent = coefficients
     whole = width - width % LANES
     for row in range(rows):
         start, out = source + row * stride, target + row * width
@@ -183,13 +205,18 @@ def wide_gradient(
             for column in range(0, width, LANES):
                 store(out + column, like(scale, 0.0), width - column)
             continue
-        peak = like(scale, lane(shape[0], row))
-        base, tilt = like(scale, lane(shape[1], row)), like(scale, lane(shape[2], row))
-        for column in range(0, whole, LANES):
-            prefetch(start + (column + _AHEAD))
-            prefetch(out + (column + _AHEAD))
-            logits = load(start + column, LANES)
-            store(out + column, _gradient(logits, peak, scale, base, tilt), LANES)
-        tail = load(start + whole, width - whole)
-        store(out + whole, _gradient(tail, peak, scale, base, tilt), width - whole)
-        store(out + np.int64(lane(actions, row)), like(scale, lane(shape[3], row)), 1)
+        peak = like(scale, lane(peaks, row))
+        base, tilt = like(scale, lane(bases, row)), like(scale, lane(tilts, row))
+        if has_exps:
+            for column in range(0, whole, LANES):
+                store(out + column, load(out + column, LANES) * base, LANES)
+            tail = load(out + whole, width - whole) * base
+        else:
+            for column in range(0, whole, LANES):
+                prefetch(start + (column + _AHEAD))
+                prefetch(out + (column + _AHEAD))
+                logits = load(start + column, LANES)
+                store(out + column, _gradient(logits, peak, scale, base, tilt), LANES)
+            tail = _gradient(load(start + whole, width - whole), peak, scale, base, tilt)
+        store(out + whole, tail, width - whole)
+        store(out + np.int64(lane(actions, row)), like(scale, lane(at_actions, row)), 1)

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,20 +11,33 @@ import triton.language as tl
 from trustclip.backends.base import DeviceBackend
 from trustclip.backends.cuda import kernels
 from trustclip.backends.ops import (
+    ALL_MEANS,
     BOUND_SLACK_FLOAT32,
     BOUND_SLACK_FLOAT64,
     OPERANDS,
+    PLAIN_MEANS,
     TABLE_FIELDS,
     TABLE_OPS,
     WHOLE_NUMBER_TOLERANCE,
+    RowExtras,
     RowOp,
     RowOptions,
     RowResult,
 )
 from trustclip.backends.tensors import Tensor, device_of, is_torch
 
-# A program works on a tile of at most this many logits: part of one wide row, or many narrow ones.
-_TILE_SIZE, _MOST_ROWS = 8192, 128
+
+class Tiling(NamedTuple):
+    """A program's tile has at most `size` logits: part of one wide row, or many narrow ones."""
+
+    size: int
+    warps: int
+
+
+TILING = Tiling(size=8192, warps=8)
+"""Not tuned on any card. `make gpu-check` searches it."""
+
+_MOST_ROWS = 128
 
 
 class CudaBackend(DeviceBackend):
@@ -37,8 +50,11 @@ class CudaBackend(DeviceBackend):
         options: RowOptions,
         table: Tensor,
         spare: Tensor,
+        extras: RowExtras | None,
     ) -> RowResult:
-        for name, operand in zip(OPERANDS[op], operands, strict=True):
+        n_means = PLAIN_MEANS if extras is None else ALL_MEANS
+        extras = RowExtras() if extras is None else extras
+        for name, operand in [*zip(OPERANDS[op], operands, strict=True), *extras.tensors().items()]:
             if not (is_torch(operand) and (operand.is_cuda or triton.knobs.runtime.interpret)):
                 raise ValueError(
                     f"mixed devices: {name} is on {device_of(operand)}, the backend on cuda"
@@ -47,19 +63,22 @@ class CudaBackend(DeviceBackend):
                 raise ValueError(f"{name} must hold real numbers, not {operand.dtype}")
         values = operands[0].detach()
         values = values if values.is_floating_point() else values.double()
-        rest = [operand.detach().reshape(-1).contiguous() for operand in operands[1:]]
+        rest = [_flat(operand) for operand in operands[1:]]
         n_rows = len(rest[0])
-        gradient = None if op in TABLE_OPS else values.new_empty(values.shape)
         if op in TABLE_OPS:
-            table = values.new_empty((TABLE_FIELDS, n_rows), dtype=torch.float64)
-        elif table is not None:
+            gradient, table = None, values.new_empty((TABLE_FIELDS, n_rows), dtype=torch.float64)
+        elif spare is operands[0] and values.is_contiguous():
+            gradient = values
+        else:
+            gradient = values.new_empty(values.shape)
+        if op is RowOp.LogProbsGrad:
             table = table.to(values.device, torch.float64).contiguous()
         # Kernels write per-row values and torch takes the means: no atomics, so runs repeat.
-        n_stats = 1 if op in (RowOp.DqnGrad, RowOp.MseGrad) else 4
+        n_stats = 1 if op in (RowOp.DqnGrad, RowOp.MseGrad) else ALL_MEANS
         stats = values.new_zeros((n_stats, n_rows), dtype=torch.float64)
         with torch.cuda.device_of(values):
-            _launch(op, values, rest, gradient, table, stats, options)
-        return RowResult(gradient, table, stats.mean(dim=1))
+            _launch(op, values, rest, gradient, table, stats, options, extras)
+        return RowResult(gradient, table, stats[:n_means].sum(dim=1) / (extras.divisor or n_rows))
 
 
 def _launch(
@@ -70,6 +89,7 @@ def _launch(
     table: Tensor,
     stats: Tensor,
     options: RowOptions,
+    extras: RowExtras,
 ) -> None:
     n_rows, double = stats.shape[1], values.dtype == torch.float64
     compute = tl.float64 if double else tl.float32
@@ -104,21 +124,40 @@ def _launch(
         values, _indices(rest[0]), floats[0], floats[-1],
         values.new_empty(1) if gradient is None else gradient,
         stats if table is None else table, stats,
-        int(op), *layout, *_bits(options.entropy_coef, options.temperature), *clip, *limits,
+        int(op), *layout, *_extra_arguments(extras, stats),
+        *_bits(options.entropy_coef, options.temperature), *clip, *limits,
         COMPUTE=compute, **tile,
     )  # fmt: skip
 
 
+def _extra_arguments(extras: RowExtras, stats: Tensor) -> tuple[Any, ...]:
+    """Three pointers, whether each is real, and the scalars. `stats` stands in for the absent."""
+    mask, weights, reference = extras.mask, extras.weights, extras.ref_log_probs
+    return (
+        (stats if mask is None else _flat(mask).bool()).view(torch.int8),
+        stats if weights is None else _flat(weights).double(),
+        stats if reference is None else _flat(reference).double(),
+        *(int(rows is not None) for rows in (mask, weights, reference)),
+        int(extras.on_policy),
+        *_bits(extras.kl_coef, extras.divisor or stats.shape[1]),
+    )
+
+
 def tile_for(width: int) -> dict[str, Any]:
-    columns = min(triton.next_power_of_2(width), _TILE_SIZE)
-    rows = max(1, min(_MOST_ROWS, _TILE_SIZE // 2 // columns))
+    columns = min(triton.next_power_of_2(width), TILING.size)
+    rows = max(1, min(_MOST_ROWS, TILING.size // 2 // columns))
     # The loops' bound is a constant: Triton 3.6's interpreter cannot loop up to an argument.
-    span, warps = triton.cdiv(width, columns) * columns, 8 if rows * columns >= 4096 else 4
+    span = triton.cdiv(width, columns) * columns
+    warps = TILING.warps if rows * columns >= TILING.size // 2 else 4
     return {"ROWS": rows, "COLUMNS": columns, "SPAN": span, "num_warps": warps}
 
 
 def _bits(*numbers: float) -> tuple[int, ...]:
     return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
+def _flat(rows: Tensor) -> Tensor:
+    return rows.detach().reshape(-1).contiguous()
 
 
 def _doubles(tensors: list[Tensor]) -> list[Tensor]:

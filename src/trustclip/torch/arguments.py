@@ -1,0 +1,145 @@
+"""Checks the public functions' arguments, and puts them in the form that the operators take."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trustclip.backends import RowOptions
+
+_PER_SEQUENCE = ("advantages", "weights")
+
+
+class Options(NamedTuple):
+    """The scalar options, by their public names. Infinity turns `dual_clip` and `softcap` off."""
+
+    clip_epsilon: float = 0.2
+    clip_epsilon_high: float = 0.2
+    dual_clip: float = math.inf
+    entropy_coef: float = 0.0
+    kl_coef: float = 0.0
+    temperature: float = 1.0
+    softcap: float = math.inf
+
+    def for_kernels(self) -> RowOptions:
+        return RowOptions(
+            1 - self.clip_epsilon,
+            1 + self.clip_epsilon_high,
+            self.dual_clip,
+            self.entropy_coef,
+            self.temperature,
+        )
+
+
+def loss_options(
+    clip_epsilon: float,
+    clip_epsilon_high: float | None,
+    dual_clip: float | None,
+    entropy_coef: float,
+    kl_coef: float,
+    temperature: float,
+    softcap: float | None = None,
+) -> Options:
+    high = clip_epsilon if clip_epsilon_high is None else clip_epsilon_high
+    dual_clip, softcap = or_infinity(dual_clip), or_infinity(softcap)
+    return Options(clip_epsilon, high, dual_clip, entropy_coef, kl_coef, temperature, softcap)
+
+
+def or_infinity(limit: float | None) -> float:
+    return math.inf if limit is None else limit
+
+
+def pack(options: Options) -> Tensor:
+    """Options travel in a host tensor: torch.compile would compile again for each new float."""
+    if not torch.compiler.is_compiling():
+        return torch.tensor(options, dtype=torch.float64, device="cpu")
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    return torch.stack([one * option for option in options])
+
+
+def unpack(packed: Tensor) -> Options:
+    return checked(Options._make(packed.tolist()))
+
+
+def checked(options: Options) -> Options:
+    """Only operators call this, since a compiler would specialise on the values that it reads."""
+    for name, value, low, high in (
+        ("clip_epsilon", options.clip_epsilon, 0, 1),
+        ("clip_epsilon_high", options.clip_epsilon_high, 0, math.inf),
+        ("entropy_coef", options.entropy_coef, -math.inf, math.inf),
+        ("temperature", options.temperature, 0, math.inf),
+    ):
+        if not low < value < high:
+            raise ValueError(f"{name} must be between {low} and {high}, not {value}")
+    if not options.dual_clip > 1:
+        raise ValueError(f"dual_clip must be above 1, not {options.dual_clip}")
+    if not options.softcap > 0:
+        raise ValueError(f"softcap must be above 0, or None, not {options.softcap}")
+    if not 0 <= options.kl_coef < math.inf:
+        raise ValueError(f"kl_coef must be finite and at least 0, not {options.kl_coef}")
+    return options
+
+
+class Rows(NamedTuple):
+    """The per-row tensors, flat. Without advantages there is no loss, only log-probabilities."""
+
+    actions: Tensor
+    mask: Tensor | None = None
+    old_log_probs: Tensor | None = None
+    advantages: Tensor | None = None
+    weights: Tensor | None = None
+    ref_log_probs: Tensor | None = None
+
+    def select(self, index: Tensor) -> "Rows":
+        return Rows._make(None if each is None else each[index] for each in self)
+
+
+def flat_rows(
+    owner: str, values: Tensor, required: dict[str, Tensor], **optional: Tensor | None
+) -> Rows:
+    """`Rows` from tensors that have the leading shape of `values`, which is called `owner`."""
+    leading, device = values.shape[:-1], values.device
+    given = required | {name: rows for name, rows in optional.items() if rows is not None}
+    flat = {}
+    for name, rows in given.items():
+        check_tensor(name, rows)
+        if rows.device != device:
+            raise ValueError(f"mixed devices: {name} is on {rows.device}, {owner} on {device}")
+        if rows.shape != leading and rows.shape != (*leading, 1):
+            rows = _for_each_token(name, rows, owner, leading)
+        rows = rows.detach() if rows.requires_grad else rows
+        flat[name] = rows if rows.ndim == 1 else rows.reshape(-1)
+    return Rows(**flat)
+
+
+def _for_each_token(name: str, rows: Tensor, owner: str, leading: torch.Size) -> Tensor:
+    """A bare (B,) is refused: whenever B equals T, it could mean either axis."""
+    expected = f"the leading shape of {owner}, {tuple(leading)}"
+    if name in _PER_SEQUENCE and len(leading) > 1:
+        if rows.shape == (*leading[:-1], 1):
+            return rows.expand(leading)
+        expected += f", or {(*leading[:-1], 1)} for one value a sequence"
+    raise ValueError(f"{name} must have {expected}, not {tuple(rows.shape)}")
+
+
+def check_tensor(name: str, tensor: Tensor) -> None:
+    if type(tensor) is torch.Tensor:
+        return
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+    if hasattr(tensor, "device_mesh"):
+        raise ValueError(
+            f"{name} is a DTensor: pass its full_tensor(), or to_local() if only rows are sharded"
+        )
+
+
+def check_floats(name: str, tensor: Tensor, shape: str) -> None:
+    check_tensor(name, tensor)
+    if not tensor.is_floating_point() or tensor.ndim == 0:
+        raise ValueError(f"{name} must be a floating-point tensor of shape {shape}")
+
+
+def result_type(dtype: torch.dtype) -> torch.dtype:
+    """What is computed from `dtype` is summed and returned in this."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

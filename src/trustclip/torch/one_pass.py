@@ -1,0 +1,86 @@
+"""A reduced loss whose forward also computes the gradient, so that backward only scales it.
+
+On the CPU this halves the work on narrow rows and the Python around small ones. On a GPU the
+scaling could not be skipped without waiting for the device, and costs what a second pass does.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trustclip.backends import RowOp
+from trustclip.backends.ops import LOSS
+from trustclip.backends.tensors import to_numpy
+from trustclip.torch import kernels
+from trustclip.torch.arguments import Options, Rows, checked, result_type
+from trustclip.torch.reduction import Denominator, Reduction, divide
+from trustclip.torch.registration import is_plain, refuse_second_derivative
+
+
+def suits(logits: Tensor) -> bool:
+    """A float16 gradient has to wait for backward: it would underflow before loss scaling."""
+    return (
+        is_plain(logits)
+        and logits.requires_grad
+        and torch.is_grad_enabled()
+        and logits.dtype != torch.float16
+        and kernels.backend_name(logits) == "cpu"
+    )
+
+
+def reduced_loss(
+    logits: Tensor, rows: Rows, options: Options, reduction: Reduction, denominator: Denominator
+) -> tuple[Tensor, Tensor]:
+    """The loss, and sums for its statistics. The kernel divides, unless a tensor says by what."""
+    options = checked(Options._make(map(float, options)))
+    if reduction == "sum" or isinstance(denominator, Tensor):
+        total, _, sums = _one_pass(logits, rows, options, 1.0)
+        return divide(total, sums, reduction, denominator).to(total.dtype), sums
+    if denominator is None:
+        n_kept = len(rows.actions) if rows.mask is None else np.count_nonzero(to_numpy(rows.mask))
+        denominator = max(1, int(n_kept))
+    loss, _, sums = _one_pass(logits, rows, options, float(denominator))
+    return loss, sums
+
+
+class _OnePass(torch.autograd.Function):
+    """The gradient is an output only so that differentiating it again arrives here."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, rows: Rows, options: Options, divisor: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        gradient, _, sums = kernels.score(RowOp.PpoGrad, logits, rows, options, divisor)
+        gradient = gradient if gradient.ndim == logits.ndim else gradient.view(logits.shape)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(sums)
+        ctx.save_for_backward(gradient)
+        return sums[LOSS].to(result_type(logits.dtype), copy=True), gradient, sums
+
+    @staticmethod
+    def backward(ctx: Any, by_loss: Tensor | None, by_gradient: Tensor | None, _: None) -> Any:
+        if by_gradient is not None:
+            refuse_second_derivative()
+        (gradient,) = ctx.saved_tensors
+        return scaled(gradient, by_loss, gradient.dtype), None, None, None
+
+
+_one_pass: Any = _OnePass.apply
+
+
+def scaled(gradient: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """A saved gradient times the loss's own. It is used up, unless backward may run again."""
+    if factor is None:
+        return None
+    if (
+        torch.is_grad_enabled()
+        or not is_plain(factor)
+        or torch._C._autograd._get_current_graph_task_keep_graph()
+    ):
+        return (gradient * factor).to(dtype)
+    gradient = gradient.detach()
+    if dtype != gradient.dtype:
+        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+    return gradient if factor.is_cpu and factor.item() == 1 else gradient.mul_(factor)
