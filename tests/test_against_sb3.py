@@ -8,8 +8,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 import trustclip as tc
-from trustclip.ppo import loop
+from trustclip.ppo.learner import Losses, Rates
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rollout import Rollout
 
 
 def paired_parameters(theirs, ours):
@@ -22,18 +23,21 @@ def paired_parameters(theirs, ours):
         for layer, (weight, bias) in zip(layers, network.layers(), strict=True):
             yield from [(layer.weight, weight.T), (layer.bias, bias)]
     if hasattr(theirs, "log_std"):
-        yield theirs.log_std, ours.head.parameters
+        yield theirs.log_std, ours.log_std.T if theirs.use_sde else ours.log_std[:, 0]
 
 
-class TheirOrder:
+def their_order(n_steps, n_envs, n_epochs):
     """SB3 permutes with NumPy's global generator, and lays out rows env by env."""
+    rows, state = (
+        np.arange(n_steps * n_envs).reshape(n_steps, -1).T.ravel(),
+        np.random.RandomState(0),
+    )
+    return np.stack([rows[state.permutation(len(rows))] for _ in range(n_epochs)])
 
-    def __init__(self, n_steps, n_envs):
-        self.rows = np.arange(n_steps * n_envs).reshape(n_steps, n_envs).T.ravel()
-        self.permutation = lambda n, state=np.random.RandomState(0): self.rows[state.permutation(n)]  # noqa: B008
 
-
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.parametrize(
+    ("env", "use_sde"), [("CartPole-v1", False), ("Pendulum-v1", False), ("Pendulum-v1", True)]
+)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -49,8 +53,8 @@ class TheirOrder:
         {"learning_rate": 3e-3, "target_kl": 0.002, "normalize_advantage": False, "vf_coef": 0.01},
     ],
 )
-def test_one_update_gives_the_same_parameters(env, settings):
-    settings = {"n_steps": 64, **settings}
+def test_one_update_gives_the_same_parameters(env, use_sde, settings):
+    settings = {"n_steps": 64, "use_sde": use_sde, **settings}
     model = sb3.PPO("MlpPolicy", make_vec_env(env, 4, seed=0), seed=0, **settings)
     model.set_logger(Logger(None, []))
     _, callback = model._setup_learn(256)
@@ -58,32 +62,30 @@ def test_one_update_gives_the_same_parameters(env, settings):
     rollout = model.rollout_buffer
 
     config = tc.PPOConfig(n_envs=4, **settings)
-    policy = tc.PPO(env, config)._model.policy
+    trainer = tc.PPO(env, config)._trainer
+    policy = trainer.policy
     for theirs, ours in paired_parameters(model.policy, policy):
         ours[...] = theirs.detach().numpy()
     before = policy.parameters.copy()
-    buffer = tc.RolloutBuffer(64, 4, rollout.obs_shape, (1,), action_dtype=policy.head.action_dtype)
+    ours = Rollout(policy, 64, 4, 0)
+    ours.inputs[...], ours.actions[...] = rollout.observations, rollout.actions
+    ours.log_probs[...], ours.values[...] = rollout.log_probs, rollout.values
     ended = np.concatenate([rollout.episode_starts[1:], [model._last_episode_starts]])
-    for step in range(64):
-        actions = rollout.actions[step].astype(policy.head.action_dtype)
-        buffer.add(rollout.observations[step], actions, rollout.rewards[step], ended[step], False)
     last_values = model.policy.predict_values(torch.tensor(model._last_obs)).detach().numpy().T
-    buffer.finish(
-        rollout.log_probs, rollout.values, np.concatenate([rollout.values[1:], last_values])
+    next_values = np.concatenate([rollout.values[1:], last_values])
+    ours.advantages[...], ours.returns[...] = tc.compute_gae(
+        rollout.rewards, rollout.values, next_values, ended, np.zeros_like(ended)
     )
-    np.testing.assert_allclose(
-        buffer.rows.advantages, rollout.advantages.ravel(), rtol=1e-5, atol=1e-5
-    )
+    np.testing.assert_allclose(ours.advantages, rollout.advantages, rtol=1e-5, atol=1e-5)
 
-    history = loop.update(
-        policy, buffer, config, loop.Rates.at(config, 1.0), TheirOrder(64, 4), Ranks()
-    )
+    order = their_order(64, 4, config.n_epochs)
+    history = trainer.learner.update(ours, order, Rates.at(config, 1.0), Ranks())
     np.random.seed(0)  # noqa: NPY002
     model.train()
     assert np.abs(policy.parameters - before).max() > 5e-3
     for theirs, ours in paired_parameters(model.policy, policy):
         np.testing.assert_allclose(ours, theirs.detach().numpy(), rtol=0, atol=1e-4)
-    logged, means = model.logger.name_to_value, loop.Losses(*np.mean(history, axis=0))
+    logged, means = model.logger.name_to_value, Losses(*np.mean(history, axis=0))
     assert means.value_loss == pytest.approx(logged["train/value_loss"], rel=1e-4)
     assert means.entropy == pytest.approx(-logged["train/entropy_loss"], rel=1e-4)
     assert means.policy_loss == pytest.approx(logged["train/policy_gradient_loss"], rel=1e-3)

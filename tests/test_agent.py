@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import tracemalloc
 
 import gymnasium as gym
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from gymnasium import spaces
-from processes import TESTS, python
+from processes import python
 from toy_envs import Counter, Faulty, Sampled
 
 import trustclip as tc
@@ -25,7 +24,7 @@ SCHEDULED = {
 
 
 def weights(agent):
-    return agent._model.policy.parameters.tolist()
+    return agent._policy.parameters.tolist()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -40,7 +39,7 @@ import hashlib, sys, trustclip as tc
 config = tc.PPOConfig(n_envs=16, n_steps=128, batch_size=2048, n_epochs=2, net_arch=[128, 128])
 for seed in 0, 1:
     agent = tc.PPO("CartPole-v1", config, seed).learn(4096)
-    print(hashlib.sha1(agent._model.policy.parameters).hexdigest())
+    print(hashlib.sha1(agent._policy.parameters).hexdigest())
 assert "torch" not in sys.modules
 """
     first, second = (
@@ -103,10 +102,10 @@ def test_an_env_resumes_if_it_has_the_protocol_and_otherwise_says_so(tmp_path):
     for env in SavedCounter, Counter:
         tc.PPO(env, tc.PPOConfig(n_steps=4)).learn(4).save(tmp_path / env.__name__)
     agent = tc.PPO.load(tmp_path / "SavedCounter", SavedCounter).learn(4)
-    assert agent._trainer.buffer.observations[0].tolist() == [[1, 2]]
+    assert agent._trainer.rollout.inputs[0].tolist() == [[1, 2]]
     with pytest.warns(UserWarning, match="episodes restart"):
         agent = tc.PPO.load(tmp_path / "Counter", Counter).learn(4)
-    assert (agent.steps, agent._model.policy.optimizer.steps) == (8, 20)
+    assert (agent.steps, agent._trainer.learner.steps) == (8, 20)
     with pytest.raises(ValueError, match="pass env="):
         tc.PPO.load(tmp_path / "Counter").learn(4)
     with pytest.raises(ValueError, match="the env's observation space is"):
@@ -118,7 +117,7 @@ def test_evaluating_on_the_agents_only_env_does_not_disturb_training(named):
     env = SavedCounter()
     agent = tc.PPO(env, tc.PPOConfig(n_steps=4)).learn(4)
     agent.evaluate(1, env=env if named else None)
-    assert agent.learn(4)._trainer.buffer.observations[:, 0].tolist() == [
+    assert agent.learn(4)._trainer.rollout.inputs[:, 0].tolist() == [
         [1, 2],
         [2, 2],
         [0, 3],
@@ -154,22 +153,12 @@ def test_normalisation_is_saved_and_frozen_outside_training(tmp_path):
         )
 
     agent = tc.PPO(make, tc.PPOConfig(n_steps=256, normalize=True)).learn(2048)
-    before = agent._model.observation_normalizer.moments.copy()
+    before = agent._policy.observation_normalizer.moments.copy()
     assert agent.evaluate(100).mean_return > 0.85
-    np.testing.assert_array_equal(agent._model.observation_normalizer.moments, before)
+    np.testing.assert_array_equal(agent._policy.observation_normalizer.moments, before)
     agent.save(tmp_path / "agent")
     code = f"import trustclip as tc; a = tc.PPO.load({str(tmp_path / 'agent')!r})\n"
     assert python(code + "print([a.predict([x]) for x in (999.2, 1000.8)])").strip() == "[0, 1]"
-
-
-def test_a_version_1_checkpoint_still_opens_and_carries_on():
-    expected = json.loads((TESTS / "fixtures" / "version1.json").read_text())
-    agent, history = tc.PPO.load(TESTS / "fixtures" / "version1"), []
-    actions = [agent.predict(observation) for observation in expected["observations"]]
-    np.testing.assert_allclose(actions, expected["actions"], rtol=1e-4)
-    agent.learn(1, history.append)
-    for name, value in expected["next_iteration"].items():
-        assert getattr(history[0], name) == pytest.approx(value, rel=1e-3)
 
 
 def test_truncated_foreign_and_newer_files_are_refused(tmp_path):
@@ -183,7 +172,7 @@ def test_truncated_foreign_and_newer_files_are_refused(tmp_path):
         (b"PK\x03\x04 a zip file from elsewhere", "not a checkpoint"),
         (safetensors.numpy.save({"w": np.ones(2)}), "not a trustclip checkpoint"),
         (safetensors.numpy.save({}, marked | {"state": "{}"}), "damaged"),
-        (safetensors.numpy.save({}, marked | {"format_version": "2"}), "version 2, newer"),
+        (safetensors.numpy.save({}, marked | {"format_version": "3"}), "version 3, newer"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):

@@ -1,6 +1,7 @@
 """Compiled envs, step for step against Gymnasium's, and as standard vector envs."""
 
 import dataclasses
+import sys
 
 import gymnasium as gym
 import numba
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode
+from numba.core import event
 from processes import python
 
 import trustclip as tc
@@ -122,3 +124,62 @@ print(len(recorder.buffer))
 """
     python(code)
     assert python(code).strip() == "0"
+
+
+@numba.njit
+def poke(state, index):
+    state[index] = 1.0
+
+
+@numba.njit("void(float64[:], int64)")
+def poke_through(state, index):
+    poke(state, index)
+
+
+@pytest.mark.parametrize("route", ["global", "module", "closure"])
+def test_helpers_are_bounds_checked_too(route):
+    this, helper = sys.modules[__name__], poke_through
+    steps = {
+        "global": lambda state, action, rng: (poke(state, 3 + action), (0.0, False))[1],
+        "module": lambda state, action, rng: (this.poke(state[1:], 2 + action), (0.0, False))[1],
+        "closure": lambda state, action, rng: (helper(state, 3.0 + action), (0.0, False))[1],
+    }
+    env = dataclasses.replace(ENVS["CartPole-v1"], step=numba.njit(steps[route])).make_vec(2)
+    env.reset(seed=np.int64(0))
+    env.step(np.array([0, 0]))
+    neighbour = env.states[1].copy()
+    with pytest.raises(IndexError):
+        env.step(np.array([1, 0]))
+    np.testing.assert_array_equal(env.states[1], neighbour)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        gym.spaces.Discrete(3, start=-1),
+        gym.spaces.Box(-0.25, 0.5, (2,)),
+        gym.spaces.MultiDiscrete([2, 3], start=[5, -1]),
+        gym.spaces.MultiBinary(2),
+    ],
+)
+def test_a_users_env_gets_decoded_actions_and_compiles_only_itself(space):
+    def remember(state, action, rng):
+        state[0] = np.asarray(action).sum()
+        return state[0], False
+
+    env = dataclasses.replace(ENVS["CartPole-v1"], step=remember, action_space=space)
+    config = tc.PPOConfig(n_steps=50)
+    tc.PPO(env.make_vec(1), config).learn(1)
+    with event.install_recorder("numba:compile") as recorder:
+        agent = tc.PPO(dataclasses.replace(env, max_episode_steps=7).make_vec(1), config).learn(1)
+    compiled = {each.data["dispatcher"].py_func.__name__ for _, each in recorder.buffer}
+    assert compiled == {"remember"}
+    rows = agent._trainer.rollout.rows
+    decoded = np.reshape(agent._policy.codec.batch(rows.actions), (50, -1))
+    np.testing.assert_array_equal(agent._trainer.rollout.rewards[:, 0], decoded.sum(1))
+
+
+def test_a_vector_env_draws_each_env():
+    env = gym.make_vec("trustclip/CartPole-v1", 2, render_mode="rgb_array")
+    env.reset()
+    assert [frame.shape for frame in env.render()] == [(400, 600, 3)] * 2

@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from gymnasium import spaces
@@ -15,7 +16,7 @@ from trustclip.export.model import to_onnx
 
 
 def assert_same_actions(agent, model_bytes):
-    model, session = agent._model, onnxruntime.InferenceSession(model_bytes)
+    model, session = agent._policy, onnxruntime.InferenceSession(model_bytes)
     space, rng = copy.deepcopy(model.encoder.space), np.random.default_rng(0)
     space.seed(0)
     observations, masks = [space.sample() for _ in range(1000)], [None] * 1000
@@ -48,9 +49,9 @@ def assert_same_actions(agent, model_bytes):
 def test_each_action_space(name, masked):
     config = tc.PPOConfig(n_steps=64, normalize=True, activation="relu" if masked else "tanh")
     agent = tc.PPO(Sampled(NESTED_OBSERVATIONS, ACTION_SPACES[name]), config).learn(64)
-    randomised(agent._model.policy.actor)
-    agent._model.masked = masked
-    assert_same_actions(agent, to_onnx(agent).SerializeToString())
+    randomised(agent._policy.actor)
+    agent._policy.masked = masked
+    assert_same_actions(agent, to_onnx(agent._policy).SerializeToString())
 
 
 @pytest.mark.parametrize("env", ["Taxi-v4", "Blackjack-v1", "Pendulum-v1"])
@@ -58,10 +59,42 @@ def test_the_command(tmp_path, env):
     main.run(["train", env, "--steps", "1", "--eval-episodes", "0", "--out", str(tmp_path)])
     main.run(["export", str(tmp_path), "--out", str(tmp_path / "agent.onnx")])
     agent = tc.PPO.load(tmp_path)
-    assert agent._model.masked == (env == "Taxi-v4")
+    assert agent._policy.masked == (env == "Taxi-v4")
     assert_same_actions(agent, (tmp_path / "agent.onnx").read_bytes())
 
 
 def test_a_torch_policy():
     agent = tc.PPO(Sampled(FindTheSquare.observation_space, spaces.Box(-1, 1, (2,))))
-    assert_same_actions(agent, to_onnx(agent).SerializeToString())
+    assert_same_actions(agent, to_onnx(agent._policy).SerializeToString())
+
+
+def exported(agent, folder, **options):
+    agent.export(folder / "agent.onnx", **options)
+    assert onnx.load(folder / "agent.onnx").ir_version == 8
+    return onnxruntime.InferenceSession(folder / "agent.onnx")
+
+
+@pytest.mark.parametrize("activation", ["gelu", "elu", "leaky_relu"])
+def test_probabilities_and_values(tmp_path, activation):
+    space = spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([3, 2])])
+    agent = tc.PPO(Sampled(spaces.Box(-3, 3, (4,)), space), tc.PPOConfig(activation=activation))
+    randomised(agent._policy.actor), randomised(agent._policy.critic)
+    agent._policy.masked = True
+    observations = np.random.default_rng(0).standard_normal((6, 4), np.float32)
+    masks = np.resize([[1, 0, 1, 1, 1, 0, 1, 1, 1], [1, 1, 0, 1, 1, 1, 1, 0, 1]], (6, 9)) == 1
+    found = exported(agent, tmp_path, probabilities=True, values=True).run(
+        ["probabilities", "value"], {"observation": observations, "action_mask": masks}
+    )
+    expected = agent.predict_batch(observations, action_masks=masks)
+    np.testing.assert_allclose(found[0], expected.probabilities, atol=1e-5)
+    np.testing.assert_allclose(found[1], expected.values, atol=1e-5)
+    with pytest.raises(ValueError, match="no probabilities"):
+        exported(tc.PPO("Pendulum-v1"), tmp_path, probabilities=True)
+
+
+def test_stacked_frames_are_a_state_that_the_caller_carries(tmp_path):
+    agent = tc.PPO("Pendulum-v1", tc.PPOConfig(n_steps=64, frame_stack=3, normalize=True)).learn(64)
+    session, player, state = exported(agent, tmp_path), agent.player(), np.zeros((1, 6), "f4")
+    for observation in np.random.default_rng(0).standard_normal((5, 3), np.float32):
+        action, state = session.run(None, {"observation": observation[None], "state": state})
+        np.testing.assert_allclose(action[0], player(observation), atol=1e-6)

@@ -8,13 +8,16 @@ from recorded import CASES, three_updates
 from safetensors.numpy import load_file
 
 
+def flat(tensors):
+    return np.concatenate([tensor.ravel() for tensor in tensors.values()])
+
+
 def figures(case):
     agent, history = three_updates(case)
-    policy = agent._model.policy
-    parts = policy.actor, policy.critic, policy.head
+    policy = agent._policy
     return {
-        "weights": np.concatenate([part.parameters for part in parts]),
-        "gradients": np.concatenate([part.gradients for part in parts]),
+        "weights": flat(policy.named(policy.parameters)),
+        "gradients": flat(policy.named(policy.gradients)),
         "metrics": np.array([m._replace(seconds=0, steps_per_second=0) for m in history]),
     }
 

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TransformObservation
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Counter, Faulty
@@ -104,11 +105,9 @@ def test_every_autoreset_mode_gives_the_same_transitions(mode, vector, ends):
     env = vector([make] * 2, autoreset_mode=mode)
     agent, history = trained(env, 24, n_steps=6)
     env.close()
-    assert agent._trainer.buffer.observations[:, 0].tolist() == [
-        [n % 3, 3 + n // 3] for n in range(6)
-    ]
+    assert agent._trainer.rollout.inputs[:, 0].tolist() == [[n % 3, 3 + n // 3] for n in range(6)]
     assert [(m.steps, m.episodes, m.mean_return) for m in history] == [(12, 4, 3.0), (24, 8, 3.0)]
-    np.testing.assert_array_equal(agent._model.policy.parameters, expected._model.policy.parameters)
+    np.testing.assert_array_equal(agent._policy.parameters, expected._policy.parameters)
 
 
 @pytest.mark.parametrize(
@@ -122,11 +121,10 @@ def test_the_idle_step_of_next_step_mode_reaches_nothing(make):
     env = make()
     agent, history = trained(env, 12, n_steps=7, normalize=True, norm_obs=False)
     env.close()
-    assert agent._trainer.buffer.rows.observations[::2].tolist() == [
-        [n % 3, 1 + n // 3] for n in range(6)
-    ]
+    rollout = agent._trainer.rollout
+    assert rollout.inputs[rollout.valid][::2].tolist() == [[n % 3, 1 + n // 3] for n in range(6)]
     assert [(m.steps, m.episodes, m.mean_return, m.mean_length) for m in history] == [(12, 4, 3, 3)]
-    assert agent._model.reward_normalizer.moments[0] == pytest.approx(12, abs=1e-3)
+    assert agent._policy.reward_normalizer.moments[0] == pytest.approx(12, abs=1e-3)
 
 
 @pytest.mark.parametrize("driver", ["serial", "workers", "NextStep", "SameStep"])
@@ -136,8 +134,8 @@ def test_truncation_bootstraps_from_the_final_observation_of_a_mutated_array(dri
     settings = {"gae_lambda": 0, "gamma": 0.9, "learning_rate": 0}
     agent, _ = trained(env, 4, n_steps=4, async_envs=driver == "workers", **settings)
     next_observations = np.array([[1, 1], [2, 1], [3, 1], [1, 2]], np.float32)
-    expected = 1 + 0.9 * agent._model.policy.forward(next_observations)[1]
-    np.testing.assert_allclose(agent._trainer.buffer.rows.returns, expected, atol=1e-6)
+    expected = 1 + 0.9 * agent.predict_batch(next_observations).values
+    np.testing.assert_allclose(agent._trainer.rollout.rows.returns, expected, atol=1e-6)
 
 
 def test_what_a_users_vector_env_spoils_is_pointed_out():
@@ -160,7 +158,14 @@ def test_a_reward_may_be_an_array_of_one(in_workers):
 def test_gymnasiums_numpy_cartpole_learns():
     agent = tc.PPO(gym.make_vec("CartPole-v1", 8), tc.PPOConfig.preset("CartPole-v1")).learn(30_000)
     assert agent.evaluate(8).mean_return > 150
-    assert agent._trainer.buffer.rows.observations[:, 2].max() < 0.21  # no row is a fallen pole
+
+
+def test_no_row_of_gymnasiums_numpy_cartpole_is_a_fallen_pole():
+    agent, _ = trained(gym.make_vec("CartPole-v1", 8), 1, n_steps=64)
+    rollout = agent._trainer.rollout
+    fallen = np.abs(rollout.inputs[..., 2]) > np.radians(12)
+    assert fallen.sum() > 8
+    np.testing.assert_array_equal(rollout.valid, ~fallen)
 
 
 @pytest.mark.parametrize("length", [1, 3])
@@ -168,7 +173,7 @@ def test_a_minibatch_of_one_row_or_of_equal_advantages_stays_finite(length):
     constant = lambda: gym.wrappers.TransformObservation(Counter(length), np.zeros_like, None)  # noqa: E731
     agent, history = trained(constant, 65, n_steps=65)
     assert history[0].minibatches == 20
-    assert np.isfinite(agent._model.policy.parameters).all()
+    assert np.isfinite(agent._policy.parameters).all()
 
 
 @pytest.mark.parametrize("fault", ["nan", "inf", "-inf", "observation"])
@@ -197,7 +202,7 @@ def test_a_failing_env_gives_its_error_and_leaves_no_process(fault, in_workers, 
 
 def test_evaluation_cuts_an_endless_episode_and_says_so():
     agent = tc.PPO("CliffWalking-v1")
-    agent._model.policy.actor.layers()[-1][1][0] = 100.0  # always up
+    agent._policy.actor.layers()[-1][1][0] = 100.0  # always up
     with pytest.warns(UserWarning, match="cut 2 of 2 episodes"):
         result = agent.evaluate(2)
     assert (result.cut_episodes, result.mean_return) == (2, -10_000)
@@ -215,8 +220,50 @@ def test_normalisation_equals_stable_baselines3s():
     makers = [partial(Counter, 3), partial(Counter, 5)]
     theirs, ours = VecNormalize(DummyVecEnv(makers), gamma=0.9), iter(makers)
     agent = tc.PPO(lambda: next(ours)(), tc.PPOConfig(n_envs=2, gamma=0.9, normalize=True))
-    envs, observations = agent._trainer.open(agent._source), theirs.reset()
-    for _ in range(20):
-        np.testing.assert_allclose(envs.observations, observations, atol=1e-5)
+    rollout, observations = agent.learn(1)._trainer.rollout, theirs.reset()
+    for step in range(20):
+        np.testing.assert_allclose(rollout.inputs[step], observations, atol=1e-5)
         observations, rewards, *_ = theirs.step(np.zeros(2, int))
-        np.testing.assert_allclose(envs.step(np.zeros((2, 1), int)).rewards, rewards, rtol=1e-6)
+        np.testing.assert_allclose(rollout.rewards[step], rewards, rtol=1e-6)
+
+
+def test_stacked_frames_equal_stable_baselines3s():
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+
+    makers = [partial(Counter, 2), lambda: TransformObservation(Counter(5, (0, 1)), np.copy, None)]
+    theirs, ours = VecFrameStack(VecNormalize(DummyVecEnv(makers)), 3), iter(makers)
+    config = tc.PPOConfig(n_envs=2, n_steps=12, normalize=True, frame_stack=3, learning_rate=0)
+    agent = tc.PPO(lambda: next(ours)(), config).learn(1)
+    rollout, observations = agent._trainer.rollout, theirs.reset()
+    for step in range(12):
+        np.testing.assert_allclose(rollout.inputs[step], observations, atol=1e-5)
+        observations, _, ended, infos = theirs.step(np.zeros(2, int))
+        following = infos[1]["terminal_observation"] if ended[1] else observations[1]
+        (value,) = agent._policy.critic.forward([following])[0]
+        assert rollout.next_values[step, 1] == pytest.approx(value, abs=1e-5)
+    assert rollout.truncated[:, 1].sum() == 2
+
+
+def test_a_stack_holds_whole_colour_frames():
+    class Brightening(Counter):
+        observation_space = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+
+        def reset(self, **options):
+            return np.full((8, 8, 3), 1 + super().reset(**options)[0][0], np.uint8), {}
+
+        def step(self, action):
+            (count, _), *rest = super().step(action)
+            return np.full((8, 8, 3), 1 + count, np.uint8), *rest
+
+    agent, _ = trained(Brightening, 4, n_steps=4, frame_stack=2)
+    stacks = agent._trainer.rollout.inputs.reshape(4, 2, -1)
+    assert (stacks == np.reshape([0, 1, 1, 2, 2, 3, 0, 1], (4, 2, 1))).all()
+
+
+def test_the_buffer_forgets_masks_when_cleared():
+    buffer = tc.RolloutBuffer(1, 1, (1,))
+    for masks in np.array([[True, False]]), None:
+        buffer.clear()
+        buffer.add([[0.0]], [0], [0.0], [True], [False], masks=masks)
+        buffer.finish(*np.zeros((3, 1, 1)))
+        np.testing.assert_equal(buffer.rows.masks, masks)

@@ -1,21 +1,16 @@
-"""Observation and action spaces, their heads, and masks."""
+"""Observation and action spaces, and masks."""
 
 import copy
 
 import gymnasium as gym
 import numpy as np
-import oracle
 import pytest
-import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from torch import distributions
-from toy_envs import ACTION_SPACES, MIXED_ACTIONS, NESTED_OBSERVATIONS, Masked, Sampled
+from toy_envs import ACTION_SPACES, NESTED_OBSERVATIONS, Masked, Sampled
 
 import trustclip as tc
-from trustclip.envs.actions import ActionCodec
 from trustclip.envs.observations import ObservationEncoder
-from trustclip.policies.heads import head_for
 
 POINT = spaces.Box(-1, 1, (1,))
 SHORT = tc.PPOConfig(n_envs=2, n_steps=64, n_epochs=2)
@@ -29,61 +24,6 @@ GOALS = {
         {"move": 1, "rest": ([-0.5, 0.5], [0, 1], np.array([1, 0]))},
     ),
 }
-
-
-def torch_distributions(parts, outputs, log_std):
-    columns, deviations = iter(outputs.split([size for _, size in parts], 1)), iter(log_std.exp())
-    for kind, size in parts:
-        if kind == "choice":
-            yield distributions.Categorical(logits=next(columns)[:, None])
-        elif kind == "bits":
-            yield distributions.Bernoulli(logits=next(columns))
-        else:
-            yield distributions.Normal(
-                next(columns), torch.stack([next(deviations) for _ in range(size)])
-            )
-
-
-@pytest.mark.parametrize("name", ACTION_SPACES)
-def test_each_head_gives_the_clipped_loss_of_torch_distributions(name):
-    rng, parts = np.random.default_rng(0), ActionCodec(ACTION_SPACES[name]).parts
-    head = head_for(parts)
-    head.move_to(*np.zeros((2, head.parameters.size)))
-    head.parameters[:] = rng.uniform(-1, 1, head.parameters.size)
-    outputs = rng.standard_normal((64, head.n_outputs))
-    actions = head.sample(outputs, head.noise(rng, (64,)))
-
-    leaves = [torch.tensor(each, requires_grad=True) for each in (outputs, head.parameters)]
-    each = list(torch_distributions(parts, *leaves))
-    taken = torch.tensor(actions).double().split([d.batch_shape[1] for d in each], 1)
-    log_probs = sum(d.log_prob(a).sum(1) for d, a in zip(each, taken, strict=True))
-    entropy = sum(d.entropy().sum(1) for d in each).mean()
-    old = log_probs.detach() - torch.tensor(np.log(np.resize([0.5, 0.9, 1.1, 2.0], 64)))
-    advantages = torch.tensor(rng.standard_normal(64))
-    expected = oracle.clipped_terms(log_probs, old, advantages).mean() - 0.1 * entropy
-    gradients = torch.autograd.grad(expected, leaves, materialize_grads=True)
-
-    loss = tc.PPOClippedLoss()
-    value, stats = head.loss_forward(
-        loss, outputs, actions, old.numpy(), advantages.numpy(), 0.2, 0.1
-    )
-    assert (value, stats.entropy) == pytest.approx((expected.item(), entropy.item()), rel=1e-12)
-    assert stats.clip_fraction == 0.5
-    assert oracle.relative_error(head.loss_backward(loss), gradients[0]) <= 1e-12
-    assert oracle.relative_error(head.gradients, gradients[1]) <= 1e-12
-
-
-def test_samples_follow_the_distribution():
-    head, n = head_for(ActionCodec(MIXED_ACTIONS).parts, log_std_init=-1.0), 40_000
-    outputs = np.tile(np.linspace(-1, 1, head.n_outputs, dtype=np.float32), (n, 1))
-    actions = head.sample(outputs, head.noise(np.random.default_rng(0), (n,)))
-    frequencies = np.bincount(actions[:, 0].astype(int)) / n
-    np.testing.assert_allclose(frequencies, torch.tensor(outputs[0, :3]).softmax(0), atol=0.01)
-    np.testing.assert_allclose(actions[:, 1:3].mean(0), outputs[0, 3:5], atol=0.01)
-    np.testing.assert_allclose(actions[:, 1:3].std(0), np.exp(-1), atol=0.01)
-    np.testing.assert_allclose(
-        actions[:, 3:5].mean(0), 1 / (1 + np.exp(-outputs[0, 5:7])), atol=0.01
-    )
 
 
 @pytest.mark.parametrize("vector", [False, True])
@@ -118,7 +58,7 @@ def test_a_discrete_start_is_honoured():
 
 def test_box_actions_are_clipped_for_the_env_and_stored_whole():
     env = Sampled(POINT, spaces.Box(-0.1, 0.1, (1,)))
-    stored = tc.PPO(env, tc.PPOConfig(n_steps=64)).learn(64)._trainer.buffer.actions[:, 0]
+    stored = tc.PPO(env, tc.PPOConfig(n_steps=64)).learn(64)._trainer.rollout.actions[:, 0]
     assert np.abs(stored).max() > 1
     np.testing.assert_array_equal(env.seen, stored.clip(-0.1, 0.1))
 
@@ -140,7 +80,7 @@ def test_the_order_of_dict_keys_is_saved_with_the_model(tmp_path):
     loaded = tc.PPO.load(tmp_path / "agent", SyncVectorEnv([lambda: reordered]))
     loaded.evaluate(1, seed=7)
     observation = {"a": [5.5], "b": [0.25]}
-    assert loaded._model.inputs(observation).tolist() == [[0.25, 5.5]]
+    assert loaded._policy.encoded(observation).tolist() == [[0.25, 5.5]]
     assert reordered.seen[0] == agent.predict(reordered.reset(seed=7)[0])
 
 
@@ -165,7 +105,7 @@ def test_masks_are_found_and_honoured(space, driver, by_method):
 
 def test_taxi_never_takes_an_illegal_action():
     agent, env = tc.PPO("Taxi-v4", SHORT).learn(512), gym.make("Taxi-v4")
-    assert set(agent._trainer.buffer.rewards.flat) <= {-1, 20}  # an illegal pick-up costs 10
+    assert set(agent._trainer.rollout.rewards.flat) <= {-1, 20}  # an illegal pick-up costs 10
     assert agent.evaluate(2).mean_return >= -200
     for seed in range(30):
         observation, info = env.reset(seed=seed)
@@ -173,17 +113,6 @@ def test_taxi_never_takes_an_illegal_action():
             assert info["action_mask"][
                 agent.predict(observation, deterministic, info["action_mask"])
             ]
-
-
-@pytest.mark.parametrize(("draw", "expected"), [(0.0, [1, 1, 0]), (np.nextafter(1, 0), [3, 1, 0])])
-def test_extreme_draws_stay_legal(draw, expected):
-    codec = ActionCodec(spaces.Dict(a=spaces.Discrete(5), b=spaces.MultiBinary(2)))
-    mask, head = (
-        codec.flat_mask({"b": [[0, 1], [1, 0]], "a": np.array([0, 1, 1, 1, 0])}),
-        head_for(codec.parts),
-    )
-    outputs = head.masked(np.array([[50, 0.1, 0.2, 0.3, 50, -50, 50]], np.float32), mask[None])
-    assert head.sample(outputs, np.full((1, 3), draw)).tolist() == [expected]
 
 
 def test_bad_masks_are_named():

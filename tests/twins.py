@@ -3,6 +3,14 @@
 import numpy as np
 import torch
 
+ACTIVATIONS = {
+    "tanh": torch.nn.Tanh,
+    "relu": torch.nn.ReLU,
+    "leaky_relu": torch.nn.LeakyReLU,
+    "elu": torch.nn.ELU,
+    "gelu": torch.nn.GELU,
+}
+
 
 def randomised(network, seed=0):
     """Give every weight and bias of an MLP a random value."""
@@ -18,7 +26,7 @@ def torch_twin(network):
     for weight, bias in network.layers():
         linear = torch.nn.Linear(*weight.shape, dtype=torch.float64)
         linear.load_state_dict({"weight": torch.tensor(weight.T), "bias": torch.tensor(bias)})
-        layers += [linear, torch.nn.Tanh() if network.activation == "tanh" else torch.nn.ReLU()]
+        layers += [linear, ACTIVATIONS[network.activation]()]
     return torch.nn.Sequential(*layers[:-1])
 
 

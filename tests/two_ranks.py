@@ -1,32 +1,50 @@
 """Run by torchrun: trains on two ranks, and repeats their first update in one process."""
 
+import gymnasium as gym
 import numpy as np
 import torch
 from twins import TwoNetworks
 
 import trustclip as tc
-from trustclip.ppo import loop
-from trustclip.ppo.buffer import Batch
+from trustclip.ppo.learner import Rates
 from trustclip.ppo.ranks import Ranks, launched_ranks
+from trustclip.ppo.rollout import Rollout, Rows
 
 
-class JoinedBuffer:
-    """Replays the ranks' epochs, with each pair of their minibatches joined into one."""
-
-    def __init__(self, epochs_by_rank, batch_size):
-        self.epochs, self.batch_size = zip(*epochs_by_rank, strict=True), batch_size
-
-    def shuffled(self, rng):
-        pairs = zip(*(epoch.split(self.batch_size) for epoch in next(self.epochs)), strict=True)
-        columns = zip(*(batch[:-1] for pair in pairs for batch in pair), strict=True)
-        return Batch(*map(np.concatenate, columns), None)
+def joined(policy, updates, batch_size):
+    """Both ranks' rollouts as one, and an order that joins each pair of their minibatches."""
+    (first, first_order), (second, second_order) = updates
+    n_rows = len(first["inputs"])
+    rollout = Rollout(policy, 2 * n_rows, 1, 0)
+    for name in first:
+        getattr(rollout.rows, name)[...] = np.concatenate([first[name], second[name]])
+    pieces = [
+        order[:, start : start + batch_size]
+        for start in range(0, n_rows, batch_size)
+        for order in (first_order, second_order + n_rows)
+    ]
+    return rollout, np.hstack(pieces)
 
 
 def weights(agent):
-    policy = agent._model.policy
-    if hasattr(policy, "network"):
-        return np.concatenate([p.detach().flatten() for p in policy._trained])
-    return policy.parameters.copy()
+    return np.concatenate([tensor.ravel() for tensor in agent._policy.weights().values()])
+
+
+def recording(raw, env):
+    """Makes envs that note every observation that the policy acts on."""
+
+    class Recorded(gym.Wrapper):
+        def reset(self, **options):
+            observation, info = super().reset(**options)
+            raw.append(observation)
+            return observation, info
+
+        def step(self, action):
+            observation, reward, terminated, truncated, info = super().step(action)
+            raw.extend([] if terminated or truncated else [observation])
+            return observation, reward, terminated, truncated, info
+
+    return lambda: Recorded(gym.make(env))
 
 
 def check(ranks, env, use_torch, **settings):
@@ -34,30 +52,25 @@ def check(ranks, env, use_torch, **settings):
         config = tc.PPOConfig(
             n_envs=2, n_steps=40, n_epochs=4, batch_size=batch_size, normalize=True, **settings
         )
-        module = TwoNetworks(tc.PPO(env, seed=torch_seed)._model.policy) if use_torch else None
-        return tc.PPO(env, config, policy=module, _ranks=ranks)
+        module = TwoNetworks(tc.PPO(env, seed=torch_seed)._policy) if use_torch else None
+        return tc.PPO(recording(raw, env), config, policy=module, _ranks=ranks)
 
-    agent, epochs, history, raw = make(32, ranks, torch_seed=ranks.rank), [], [], []
-    envs = agent._trainer.open(agent._source)
-    buffer, step = agent._trainer.buffer, envs.step
-    raw.append(envs.driver.observations.copy())
+    updates, history, raw = [], [], []
+    agent = make(32, ranks, torch_seed=ranks.rank)
+    update = agent._trainer.learner.update
 
-    def shuffled_and_recorded(rng):
-        epoch = type(buffer).shuffled(buffer, rng)
-        epochs.append(epoch._replace(advantages=epoch.advantages.copy()))
-        return epoch
+    def recorded(rollout, order, *rest):
+        rows = {name: getattr(rollout.rows, name).copy() for name in Rows.__annotations__}
+        updates.append((rows, order))
+        return update(rollout, order, *rest)
 
-    buffer.shuffled = shuffled_and_recorded
-    envs.step = lambda actions: (step(actions), raw.append(envs.driver.observations.copy()))[0]
+    agent._trainer.learner.update = recorded
     agent.learn(160, history.append)
 
-    alone, all_epochs = make(64, Ranks()), ranks.gather(epochs)
-    assert not np.array_equal(*(each[0].observations for each in all_epochs))
-    config, start = alone.config, weights(alone)
-    rates = loop.Rates.at(config, 1.0)
-    losses = loop.update(
-        alone._model.policy, JoinedBuffer(all_epochs, 32), config, rates, None, Ranks()
-    )
+    alone, both = make(64, Ranks()), ranks.gather(updates[0])
+    assert not np.array_equal(*(rows["inputs"] for rows, _ in both))
+    start, rates = weights(alone), Rates.at(alone.config, 1.0)
+    losses = alone._trainer.learner.update(*joined(alone._policy, both, 32), rates, Ranks())
     assert len(losses) == history[0].minibatches
     assert (len(losses) < 12) == ("target_kl" in settings)
     assert np.abs(weights(alone) - start).max() > 1e-3
@@ -66,15 +79,15 @@ def check(ranks, env, use_torch, **settings):
     agent.learn(480)
     assert agent.steps == 640
     normalizer, seen = (
-        agent._model.observation_normalizer,
-        np.concatenate(np.concatenate(ranks.gather(raw))),
+        agent._policy.observation_normalizer,
+        np.concatenate(ranks.gather(raw)),
     )
     np.testing.assert_allclose(normalizer.mean, seen.mean(0, dtype=float), rtol=1e-5)
     np.testing.assert_allclose(
         normalizer.moments[2] / len(seen), seen.var(0, dtype=float), rtol=1e-3
     )
     np.testing.assert_equal(
-        *ranks.gather([weights(agent), normalizer.moments, agent._model.reward_normalizer.moments])
+        *ranks.gather([weights(agent), normalizer.moments, agent._policy.reward_normalizer.moments])
     )
 
 

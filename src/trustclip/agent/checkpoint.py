@@ -10,10 +10,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors.numpy
 
+from trustclip.agent.migrations import upgrade
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LAST, BEST = "last.safetensors", "best.safetensors"
 _TENSOR = "$tensor"
 # Safetensors refuses a header of over 100 MB, so a long tree is stored as a tensor of this name.
@@ -91,7 +92,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         # One read, not a memory map: training may want to replace the file.
         with path.open("rb") as file:
             metadata = _metadata(file)
-            _version(metadata, path)
+            version = _version(metadata, path)
             file.seek(0)
             tensors = safetensors.numpy.load(file.read())
 
@@ -100,7 +101,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             return np.array(tensors.pop(value[_TENSOR])) if _TENSOR in value else value
 
         tree = metadata["state"] if "state" in metadata else tensors[_TREE].tobytes()
-        state = dict(json.loads(tree, object_hook=restore))
+        state = upgrade(dict(json.loads(tree, object_hook=restore)), version)
     except UsageError:
         raise
     except (

@@ -1,15 +1,16 @@
 """Plays whole episodes without learning from them."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from trustclip.envs.batch import EnvBatch
+from trustclip.backends.tensors import Array
+from trustclip.envs.batch import EnvBatch, Episode
 from trustclip.envs.drivers import Driver
-from trustclip.policies.model import Model
-
-DEFAULT_STEP_LIMIT = 10_000
+from trustclip.policies.base import Policy
+from trustclip.policies.player import DEFAULT_STEP_LIMIT as DEFAULT_STEP_LIMIT
+from trustclip.policies.player import Player
 
 
 @dataclass(frozen=True)
@@ -20,31 +21,58 @@ class Evaluation:
     mean_length: float
     cut_episodes: int
     """How many episodes had not ended at the step limit. Their returns so far are counted."""
+    returns: Array = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
+    lengths: Array = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
+    info: dict[str, Array] = field(default_factory=dict, repr=False, compare=False)
+    """For each chosen key of `info`, its value at each episode's end; NaN where it was missing."""
 
 
 def evaluate(
-    model: Model, driver: Driver, episodes: int, deterministic: bool, seed: int, step_limit: int
+    policy: Policy, driver: Driver, episodes: int, deterministic: bool, seed: int, step_limit: int
 ) -> Evaluation:
     """Each env plays one episode a round. Taking episodes as they end would favour short ones."""
-    envs = EnvBatch(driver, model.observation_normalizer, frozen=True)
-    rng = None if deterministic else np.random.default_rng(seed)
-    returns, lengths = np.zeros((2, -(-episodes // envs.n_envs), envs.n_envs))
+    envs = EnvBatch(driver, seed)
+    envs.begin()
+    player = Player(policy, envs.seen, None if deterministic else np.random.default_rng(seed))
+    played: list[Episode] = []
     n_cut = 0
-    for round_ in range(len(returns)):
-        envs.reset(seed + round_ * envs.n_envs)
-        playing = np.arange(envs.n_envs) < episodes - round_ * envs.n_envs
-        for _ in range(step_limit):
-            step = envs.step(model.choose(envs.observations, envs.masks, rng))
-            returns[round_] += step.rewards * playing
-            lengths[round_] += playing
-            playing &= ~(step.terminated | step.truncated)
-            if not playing.any():
-                break
-        n_cut += int(playing.sum())
+    while len(played) < episodes:
+        if played:
+            envs.reset(seed + len(played))
+        n_playing = min(envs.n_envs, episodes - len(played))
+        ended, cut = _play_round(player, envs, n_playing, step_limit)
+        played, n_cut = played + sorted(ended + cut), n_cut + len(cut)
     if n_cut:
         message = f"evaluation cut {n_cut} of {episodes} episodes at {step_limit:,} steps"
         warnings.warn(message, stacklevel=3)
-    returns, lengths = returns.ravel()[:episodes], lengths.ravel()[:episodes]
+    returns, lengths = np.array([e.score for e in played]), np.array([e.length for e in played])
+    keys = dict.fromkeys(key for episode in played for key in episode.info)
     return Evaluation(
-        float(returns.mean()), float(returns.std()), episodes, float(lengths.mean()), n_cut
+        mean_return=float(returns.mean()),
+        std_return=float(returns.std()),
+        episodes=episodes,
+        mean_length=float(lengths.mean()),
+        cut_episodes=n_cut,
+        returns=returns,
+        lengths=lengths,
+        info={key: np.array([e.info.get(key, np.nan) for e in played]) for key in keys},
     )
+
+
+def _play_round(
+    player: Player, envs: EnvBatch, n_playing: int, step_limit: int
+) -> tuple[list[Episode], list[Episode]]:
+    """The first episode of each of the first envs: those that ended, and those that were cut."""
+    ended: dict[int, Episode] = {}
+    so_far = np.zeros(envs.n_envs)  # unlike the envs' own sums, this outlasts a lost life
+    for _ in range(step_limit):
+        player.observe()
+        player.step(envs)
+        so_far += envs.raw_rewards
+        for episode in envs.drain_episodes():
+            if episode.env < n_playing:
+                ended.setdefault(episode.env, episode)
+        if len(ended) == n_playing:
+            break
+    going = [env for env in range(n_playing) if env not in ended]
+    return [*ended.values()], [Episode(env, so_far[env], step_limit, {}) for env in going]

@@ -5,25 +5,28 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
+from trustclip.agent.acting import AgentPlayer, Prediction, Predictor, refuse_if_stateful
 from trustclip.agent.changes import changed_config
-from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint
+from trustclip.agent.checkpoint import read_checkpoint, write_atomically, write_checkpoint
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
+from trustclip.agent.migrations import name_tensors
 from trustclip.agent.trainer import Trainer, derived_seed
 from trustclip.envs import spaces
 from trustclip.envs.source import EnvLike, EnvSource, imports_named
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, require_extra
+from trustclip.explain.decision import Explainer, Explanation
 from trustclip.nn.relevance import Rule
-from trustclip.policies.model import Model, refuse_if_too_large
+from trustclip.policies.base import Policy
+from trustclip.policies.choose import make_policy, policy_kind
+from trustclip.policies.limits import refuse_if_too_large
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rollout import rollout_bytes
 from trustclip.settings.config import PPOConfig
-
-if TYPE_CHECKING:
-    from trustclip.explain.decision import Explanation
 
 _ALONE = Ranks()
 
@@ -78,18 +81,19 @@ class PPO:
                 )
             config = config.model_copy(update={"n_envs": n_envs})
         seed = secrets.randbits(32) if seed is None else _at_least(0, "seed", seed)
-        self._build(
-            Model(observation_space, action_space, config, policy, seed, _ranks.rank), seed, _ranks
-        )
+        kind = policy_kind(observation_space, config, policy)
+        built = make_policy(kind, observation_space, action_space, config, policy, seed)
         refuse_if_too_large(
-            self._model.rollout_bytes(config.n_envs), "the rollout buffers", "n_envs or n_steps"
+            rollout_bytes(built, config.n_envs), "the rollout buffers", "n_envs or n_steps"
         )
         if _ranks.size > 1:
-            self._model.policy.load_state(_ranks.gather(self._model.policy.save_state())[0])
+            built.load_weights(_ranks.gather(built.weights())[0])
+        self._build(built, seed, _ranks)
 
-    def _build(self, model: Model, seed: int, ranks: Ranks) -> None:
-        self._model, self._trainer = model, Trainer(model, seed, ranks)
+    def _build(self, policy: Policy, seed: int, ranks: Ranks) -> None:
+        self._policy, self._trainer = policy, Trainer(policy, seed, ranks)
         self._predict_rng = np.random.default_rng([seed, 0, 2])
+        self._predictor = Predictor(policy, self._predict_rng)
 
     def _env_source(self) -> EnvSource:
         if self._source is None:
@@ -99,7 +103,7 @@ class PPO:
 
     @property
     def config(self) -> PPOConfig:
-        return self._model.config
+        return self._policy.config
 
     @property
     def steps(self) -> int:
@@ -137,10 +141,21 @@ class PPO:
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation, as `env.step` takes it."""
-        model, rng = self._model, None if deterministic else self._predict_rng
-        return model.codec.each(
-            model.choose(model.inputs(observation), model.masks(action_mask), rng)
-        )[0]
+        return self._predictor.one(observation, deterministic, action_mask)
+
+    def predict_batch(
+        self, observations: Any, deterministic: bool = True, action_masks: Any = None
+    ) -> Prediction:
+        """Actions, values and probabilities for a list of observations, or a vector env's batch."""
+        return self._predictor.batch(observations, deterministic, action_masks)
+
+    def player(self, deterministic: bool = True, n_envs: int | None = None) -> AgentPlayer:
+        """A function from observations to actions that remembers the episode so far.
+
+        Call its `reset` when an episode starts. With `n_envs`, it takes and gives batches.
+        """
+        n_envs = None if n_envs is None else _at_least(1, "n_envs", n_envs)
+        return AgentPlayer(self._policy, None if deterministic else self._predict_rng, n_envs)
 
     def evaluate(
         self,
@@ -167,11 +182,11 @@ class PPO:
         if source.is_ready and self._source and source.env is self._source.env:
             self._trainer.pause(self._source)
         n_envs = min(episodes, 128 if source.is_compiled else self.config.n_envs)
-        driver = source.open(n_envs, self._model.encoder, self._model.codec)
+        driver = source.open(n_envs, self._policy.encoder, self._policy.codec)
         try:
-            return evaluate(self._model, driver, episodes, deterministic, seed, step_limit)
+            return evaluate(self._policy, driver, episodes, deterministic, seed, step_limit)
         finally:
-            source.close(driver)
+            driver.close()
 
     def explain(
         self,
@@ -182,23 +197,32 @@ class PPO:
         part: int = 0,
         rule: Rule | None = None,
         feature_names: Sequence[str] | None = None,
-    ) -> "Explanation":
+    ) -> Explanation:
         """Each feature's share of the chosen action or of the value: see `docs/explaining.md`."""
-        # The one import that points up: this method is a shortcut to the `explain` package.
-        from trustclip.explain.decision import Explainer
+        refuse_if_stateful(self._policy, "explain", "`trustclip explain`")
+        explainer = Explainer(self._policy, target, part, rule, feature_names)
+        return explainer.of_observation(observation, action_mask)
 
-        inputs, masks = self._model.inputs(observation), self._model.masks(action_mask)
-        return Explainer(self._model, target, part, rule, feature_names)(inputs, masks)
+    def export(
+        self, path: str | PathLike[str], *, probabilities: bool = False, values: bool = False
+    ) -> None:
+        """Write deterministic `predict` as an ONNX model: see `docs/explaining.md`."""
+        require_extra("onnx", "Export", "onnx", "onnxscript")
+        from trustclip.export.model import to_onnx
+
+        content = to_onnx(self._policy, probabilities, values).SerializeToString()
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(Path(path), content)
 
     def _state(self) -> dict[str, Any]:
-        model = self._model
+        policy = self._policy
         return {
             "env": self._env_id,
             "seed": self._trainer.seed,
             "config": self.config.stored(),
-            "policy_kind": model.kind,
-            "observation_space": spaces.describe(model.encoder.space),
-            "action_space": spaces.describe(model.codec.space),
+            "policy_kind": policy.kind,
+            "observation_space": spaces.describe(policy.encoder.space),
+            "action_space": spaces.describe(policy.codec.space),
             "predict_random": self._predict_rng.bit_generator.state,
             **self._trainer.save_state(),
         }
@@ -253,12 +277,10 @@ class PPO:
             if policy is not None and state["policy_kind"] == "mlp":
                 raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
             both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
-            agent._build(
-                Model(both[0], both[1], config, policy, state["seed"], _ranks.rank),
-                state["seed"],
-                _ranks,
-            )
-            agent._trainer.load_state(state)
+            kind = state["policy_kind"] if policy is None else "module"
+            built = make_policy(kind, both[0], both[1], config, policy, seed=None)
+            agent._build(built, state["seed"], _ranks)
+            agent._trainer.load_state(name_tensors(state, built))
             agent._predict_rng.bit_generator.state = state["predict_random"]
         except UsageError:
             raise

@@ -7,14 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.envs.batch import EnvBatch
+from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.tensors import Array
+from trustclip.envs.batch import EnvBatch, Episode
+from trustclip.envs.compiled.driver import CompiledDriver
+from trustclip.envs.drivers import Driver
 from trustclip.envs.source import EnvSource
-from trustclip.errors import BadValueError, UsageError
-from trustclip.policies.model import Model, refuse_if_too_large
-from trustclip.ppo import loop
-from trustclip.ppo.buffer import RolloutBuffer
+from trustclip.errors import UsageError
+from trustclip.policies.base import Policy
+from trustclip.policies.limits import refuse_if_too_large
+from trustclip.policies.mlp import MlpPolicy
+from trustclip.policies.player import Player
+from trustclip.ppo.compiled_learner import CompiledLearner
+from trustclip.ppo.learner import Learner, Losses, Rates, standardise_advantages
+from trustclip.ppo.loop import Collector, shuffled_epochs
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rollout import Rollout, rollout_bytes
 
 _COUNTERS = ("iteration", "steps", "episodes", "seconds", "planned_steps")
 _MOST_PLOTTED_ROWS = 2048
@@ -26,56 +35,63 @@ def derived_seed(*keys: int) -> int:
 
 
 class Trainer:
-    def __init__(self, model: Model, seed: int, ranks: Ranks) -> None:
-        self.model, self.config, self.seed, self.ranks = model, model.config, seed, ranks
+    def __init__(self, policy: Policy, seed: int, ranks: Ranks) -> None:
+        self.policy, self.config, self.seed, self.ranks = policy, policy.config, seed, ranks
         self.iteration = self.steps = self.episodes = self.planned_steps = 0
         self.seconds = 0.0
-        self.rng = np.random.default_rng([seed, ranks.rank, 1])
+        self.rng, self.partner = np.random.default_rng([seed, ranks.rank, 1]), Partner()
+        self.learner = _learner_for(policy, self.partner, seed + (ranks.rank << 40))
         self.envs: EnvBatch | None = None
+        self.last_episodes: list[Episode] = []
+        """Those that ended in this rank's last iteration."""
         self._paused: list[dict[str, Any]] = []
-        """Each rank's saved envs and generator, while no envs are open."""
+        """Each rank's saved envs, player and generator, while no envs are open."""
         self._last_update: dict[str, Any] | None = None
-        self._rates: loop.Rates | None = None
-        """Those of the update on the buffer's rollout, once that is complete."""
+        self._rates: Rates | None = None
+        """Those of the update on `rollout`, once that is complete."""
 
     def open(self, source: EnvSource) -> EnvBatch:
         """Start the envs, or carry on with saved ones."""
         if self.envs is not None:
             return self.envs
-        model, config, rank = self.model, self.config, self.ranks.rank
-        n_envs = source.probe()[2] or config.n_envs
-        refuse_if_too_large(model.rollout_bytes(n_envs), "the rollout buffers", "n_envs or n_steps")
-        driver = source.open(n_envs, model.encoder, model.codec)
+        policy, n_envs = self.policy, source.probe()[2] or self.config.n_envs
+        refuse_if_too_large(
+            rollout_bytes(policy, n_envs), "the rollout buffers", "n_envs or n_steps"
+        )
+        driver = source.open(n_envs, policy.encoder, policy.codec)
         try:
-            if driver.skips_steps and self.ranks.size > 1:
-                raise UsageError(
-                    "several ranks need envs that reset in the step that ends an episode"
-                )
-            envs = EnvBatch(driver, model.observation_normalizer, model.reward_normalizer)
-            seed = derived_seed(self.seed, rank, self.iteration)
-            if len(self._paused) != self.ranks.size or self._paused[rank]["envs"] is None:
-                envs.reset(seed)
-                exact = not self._paused
-            else:
-                exact = envs.load_state(self._paused[rank]["envs"], seed)
+            envs, exact = self._start(driver)
         except BaseException:
-            source.close(driver)
+            driver.close()
             raise
+        self.envs, self._paused, policy.masked = envs, [], driver.masks is not None
         if not exact:
             warnings.warn(
                 "the envs' state could not be restored, so their episodes restart", stacklevel=3
             )
-        head, self._rates = model.policy.head, None
-        self.buffer = RolloutBuffer(
-            config.n_steps,
-            n_envs,
-            model.encoder.shape,
-            (head.action_size,),
-            observation_dtype=model.encoder.dtype,
-            action_dtype=head.action_dtype,
-        )
-        self.envs, self._paused, model.masked = envs, [], envs.masks is not None
         return envs
+
+    def _start(self, driver: Driver) -> tuple[EnvBatch, bool]:
+        """The envs, and whether they carry on exactly where training stopped."""
+        policy, config, ranks = self.policy, self.config, self.ranks
+        if driver.skips_steps and ranks.size > 1:
+            raise UsageError("several ranks need envs that reset in the step that ends an episode")
+        seed = derived_seed(self.seed, ranks.rank, self.iteration)
+        envs = EnvBatch(driver, seed, policy.normalizers, config.gamma)
+        saved = self._paused[ranks.rank] if len(self._paused) == ranks.size else {"envs": None}
+        if saved["envs"] is None:
+            envs.begin()
+        restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
+
+        # With a Python env, the second core would only wait, and workers may want it.
+        self._acts_on_two_cores = isinstance(driver, CompiledDriver) and policy.kind == "mlp"
+        self.player = Player(policy, envs.seen, self.rng, config.n_steps, self.partner)
+        self.player.observe()
+        if restored and saved["player"]:
+            self.player.load_state(saved["player"])
+        self.rollout = Rollout(policy, config.n_steps, envs.n_envs, envs.seen.masks.shape[1])
+        self.collector, self._rates = Collector(self.player, envs, self.rollout), None
+        return envs, restored or not self._paused
 
     def pause(self, source: EnvSource) -> None:
         """Close the envs, keeping their state where they can give it."""
@@ -87,70 +103,90 @@ class Trainer:
         """Close the envs and forget their state."""
         if self.envs is not None:
             driver, self.envs = self.envs.driver, None
-            self._paused = [{"envs": None, "random": self.rng.bit_generator.state}]
-            source.close(driver)
+            self._paused = [{"envs": None, "player": None, "random": self.rng.bit_generator.state}]
+            driver.close()
 
     def iterate(self, envs: EnvBatch) -> Metrics:
-        started, policy = time.perf_counter(), self.model.policy
-        rates = loop.Rates.at(self.config, 1 - self.steps / self.planned_steps)
-        steps, episodes, self._rates = envs.steps, envs.episodes, None
-
-        loop.collect(policy, envs, self.buffer, self.config, self.rng)
-        if self.ranks.size > 1:
-            for normalizer in self.model.normalizers.values():
-                normalizer.agree(self.ranks.add_up)
-            envs.observe(update=False)
+        """If this raises, the weights, Adam and the normalisers are as they were."""
+        started, steps = time.perf_counter(), envs.steps
+        rates = Rates.at(self.config, 1 - self.steps / self.planned_steps)
+        moments = [(each, each.moments.copy()) for each in self.policy.normalizers.values()]
+        self._rates = None
         try:
-            history = loop.update(policy, self.buffer, self.config, rates, self.rng, self.ranks)
-        except (BadValueError, FloatingPointError) as error:
-            raise FloatingPointError(
-                f"training diverged; lower learning_rate or set normalize ({error})"
-            ) from error
-
+            history = self._collect_and_update(envs, rates)
+        except BaseException:
+            for normalizer, before in moments:
+                normalizer.load(before)
+            raise
         self._rates = rates
-        rows, recent = self.buffer.rows, envs.recent
-        errors, returns = rows.advantages.astype(float), rows.returns.astype(float)
-        counts = [envs.steps - steps, envs.episodes - episodes, len(recent), len(history)]
-        spreads = [
-            np.square(each - each.sum() / max(1, len(each))).sum() for each in (errors, returns)
-        ]
-        losses = [sum(column) for column in zip(*history, strict=True)] or [0.0] * 5
-        sums = np.array([*counts, *spreads, *recent.sum(axis=0), *losses])
+        return self._count_iteration(envs, envs.steps - steps, history, rates, started)
+
+    def _collect_and_update(self, envs: EnvBatch, rates: Rates) -> Array:
+        with self.partner.awake(self._acts_on_two_cores):
+            self.collector.collect(self.config)
+        self.last_episodes = envs.drain_episodes()
+        if self.ranks.size > 1:
+            for normalizer in self.policy.normalizers.values():
+                normalizer.agree(self.ranks.add_up)
+            self.player.renormalise()
+        order = shuffled_epochs(self.rollout, self.config, self.rng)
+        return self.learner.update(self.rollout, order, rates, self.ranks)
+
+    def _count_iteration(
+        self, envs: EnvBatch, steps: int, history: Array, rates: Rates, started: float
+    ) -> Metrics:
+        rollout, (scores, lengths) = self.rollout, envs.recent.sum(axis=0)
+        own = {
+            "steps": steps,
+            "episodes": len(self.last_episodes),
+            "n_recent": len(envs.recent),
+            "scores": scores,
+            "lengths": lengths,
+            "unexplained": _squared_deviations(rollout.advantages[rollout.valid]),
+            "spread": _squared_deviations(rollout.returns[rollout.valid]),
+            "minibatches": len(history),
+            **dict(zip(Losses._fields, history.sum(axis=0), strict=True)),
+        }
+        sums = np.array([*own.values()], float)
         self.ranks.add_up(sums)
-        new_steps, new_episodes, n_recent, n_batches, unexplained, spread, *rest = sums.tolist()
+        total = dict(zip(own, sums.tolist(), strict=True))
 
         seconds = time.perf_counter() - started
         self.iteration, self.seconds = self.iteration + 1, self.seconds + seconds
-        self.steps, self.episodes = self.steps + int(new_steps), self.episodes + int(new_episodes)
-        return Metrics._make([
-            self.iteration, self.steps, self.episodes, self.seconds, new_steps / seconds,
-            *(_quotient(each, n_recent) for each in rest[:2]),
-            *(_quotient(each, n_batches) for each in rest[2:]),
-            1 - _quotient(unexplained, spread), len(history), *rates,
-        ])  # fmt: skip
+        self.steps += int(total["steps"])
+        self.episodes += int(total["episodes"])
+        return Metrics(
+            iteration=self.iteration,
+            steps=self.steps,
+            episodes=self.episodes,
+            seconds=self.seconds,
+            steps_per_second=total["steps"] / seconds,
+            mean_return=_quotient(total["scores"], total["n_recent"]),
+            mean_length=_quotient(total["lengths"], total["n_recent"]),
+            explained_variance=1 - _quotient(total["unexplained"], total["spread"]),
+            minibatches=len(history),
+            **{name: _quotient(total[name], total["minibatches"]) for name in Losses._fields},
+            **rates._asdict(),
+        )
 
     def _rank_states(self) -> list[dict[str, Any]]:
         if self.envs is None:
             return self._paused
-        return self.ranks.gather(
-            {"envs": self.envs.save_state(), "random": self.rng.bit_generator.state}
-        )
+        own = {"envs": self.envs.save_state(), "player": self.player.save_state()}
+        return self.ranks.gather(own | {"random": self.rng.bit_generator.state})
 
     def _sample_last_update(self) -> dict[str, Any] | None:
         """Ratios after the last update, against its advantages, for the report."""
-        if self._rates and len(self.buffer.rows.actions):
-            rows = self.buffer.rows
-            at = slice(None, None, math.ceil(len(rows.actions) / _MOST_PLOTTED_ROWS))
-            masks = None if rows.masks is None else rows.masks[at]
-            new, _ = loop.assess(
-                self.model.policy, rows.observations[at], rows.actions[at], masks, self.config
-            )
-            advantages = rows.advantages.copy()
+        if self._rates and self.rollout.valid.any():
+            rows, valid = self.rollout.rows, np.flatnonzero(self.rollout.valid)
+            stride = math.ceil(len(valid) / _MOST_PLOTTED_ROWS)
+            at, advantages = valid[::stride], rows.advantages[valid][None]
+            new, _ = self.policy.assess(rows.inputs[at], rows.actions[at], rows.masks[at])
             if self.config.normalize_advantage:
-                loop.standardise_advantages(advantages, len(advantages), Ranks())
+                standardise_advantages(advantages, len(valid), Ranks())
             self._last_update = {
                 "log_ratios": new - rows.log_probs[at],
-                "advantages": advantages[at],
+                "advantages": advantages[0, ::stride],
                 "clip_range": self._rates.clip_range,
             }
         return self._last_update
@@ -159,9 +195,10 @@ class Trainer:
         """Every rank must call this."""
         return {
             "progress": {name: getattr(self, name) for name in _COUNTERS},
-            "policy": self.model.policy.save_state(),
-            "normalizers": {name: each.moments for name, each in self.model.normalizers.items()},
-            "masked": self.model.masked,
+            "policy": self.policy.weights(),
+            "optimizer": self.learner.save_state(),
+            "normalizers": {name: each.moments for name, each in self.policy.normalizers.items()},
+            "masked": self.policy.masked,
             "ranks": self._rank_states(),
             "last_update": self._sample_last_update(),
         }
@@ -169,13 +206,26 @@ class Trainer:
     def load_state(self, state: dict[str, Any]) -> None:
         for name in _COUNTERS:
             setattr(self, name, state["progress"][name])
-        self.model.policy.load_state(state["policy"])
-        for name, normalizer in self.model.normalizers.items():
+        self.policy.load_weights(state["policy"])
+        self.learner.load_state(state["optimizer"])
+        for name, normalizer in self.policy.normalizers.items():
             normalizer.load(state["normalizers"][name])
-        self.model.masked, self._paused = state["masked"], state["ranks"]
+        self.policy.masked, self._paused = state["masked"], state["ranks"]
         self._last_update = state["last_update"]
         if self.ranks.rank < len(self._paused):
             self.rng.bit_generator.state = self._paused[self.ranks.rank]["random"]
+
+
+def _learner_for(policy: Any, partner: Partner, seed: int) -> Learner:
+    if isinstance(policy, MlpPolicy):
+        return CompiledLearner(policy, partner)
+    from trustclip.ppo.torch_learner import TorchLearner
+
+    return TorchLearner(policy, seed)
+
+
+def _squared_deviations(values: Array) -> float:
+    return float(np.square(values - values.sum(dtype=float) / max(1, len(values))).sum())
 
 
 def _quotient(total: float, count: float) -> float:

@@ -89,7 +89,13 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
     agent = _load(options)
     rule = _RULES[options.rule]() if options.rule else None
     ranking = rank_features(
-        agent, options.episodes, options.target, options.part, rule, options.feature_names
+        agent._policy,
+        agent._env_source(),
+        options.episodes,
+        options.target,
+        options.part,
+        rule,
+        options.feature_names,
     )
     if options.json:
         print(json.dumps(dataclasses.asdict(ranking)))
@@ -136,11 +142,13 @@ def video_command(parser: Parser, arguments: Sequence[str]) -> None:
 def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_run()
     parser.add_argument("--out", type=Path, metavar="FILE.onnx", required=True)
+    parser.add_argument("--probabilities", action="store_true", help="also give probabilities")
+    parser.add_argument("--values", action="store_true", help="also give the critic's values")
     options = parser.parse_all(arguments)
     require_extra("onnx", "Export", "onnx", "onnxscript")
     from trustclip.export.model import to_onnx
 
-    model = to_onnx(_load(options))
+    model = to_onnx(_load(options)._policy, options.probabilities, options.values)
     write_output(options.out, ".onnx", model.SerializeToString())
     inputs = ", ".join(each.name for each in model.graph.input)
     print(printable(f"wrote {options.out}: inputs {inputs}"))

@@ -34,7 +34,7 @@ class ActionCodec:
         self.parts = [part for leaf in self.leaves for part in _parts(leaf)]
         groups = [[n] if kind == "choice" else [2] * n for kind, n in self.parts if kind != "reals"]
         widths = [width for group in groups for width in group]
-        self.mask_size, self._mask_starts = sum(widths), np.cumsum([0, *widths])[:-1]
+        self.mask_size, self.mask_starts = sum(widths), np.cumsum([0, *widths])[:-1]
         self.action_size = sum(leaf.size for leaf in self.leaves)
         self._is_plain_choice = isinstance(space, spaces.Discrete) and space.start == 0
         self._is_leaf = not self.leaves[0].path
@@ -88,7 +88,7 @@ class ActionCodec:
 
     def rows_without_action(self, masks: Array) -> Array:
         """Indices of the flat masks that leave some choice or bit with no legal value."""
-        possible = np.logical_or.reduceat(masks, self._mask_starts, axis=1)
+        possible = np.logical_or.reduceat(masks, self.mask_starts, axis=1)
         return np.flatnonzero(~possible.all(axis=1))
 
 

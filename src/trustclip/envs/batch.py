@@ -1,142 +1,257 @@
-"""Clean batched transitions from a driver: checked, normalised and counted."""
+"""Clean batched transitions from a driver: checked, counted and, in training, normalised."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trustclip.backends.cpu.training import track_episodes
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.memory import address, load, zeros
+from trustclip.backends.cpu.moments import add_sample, scaled
+from trustclip.backends.cpu.simd import LANES, total
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
-from trustclip.envs.normalize import ObservationNormalizer, RewardNormalizer
+from trustclip.envs.normalize import RunningMoments
 from trustclip.errors import UsageError
 
 RECENT_EPISODES = 100
+_LARGEST_REWARD = 3.4e38
 
 
-class Transition(NamedTuple):
-    """One step of every env. The arrays are reused by the next step."""
+class Episode(NamedTuple):
+    env: int
+    score: float
+    """Its return, before any normalisation."""
+    length: int
+    info: dict[str, float]
 
+
+class Observed(Bundle):
+    """What a player is shown of each env. Observations are flat, and not normalised."""
+
+    observations: Array
+    masks: Array  # with no columns if there are none
+    starts: Array  # the observation is an episode's first
+    cut: Array  # the last step ended an episode by truncation alone
+    final_observations: Array  # of those episodes
+
+    def __init__(self, observations: Array, masks: Array | None, finals: Array | None) -> None:
+        n_envs = len(observations)
+        self.observations = observations.reshape(n_envs, -1)
+        self.final_observations = (observations if finals is None else finals).reshape(n_envs, -1)
+        self.masks = np.zeros((n_envs, 0), bool) if masks is None else masks
+        self.starts, self.cut = np.ones(n_envs, bool), np.zeros(n_envs, bool)
+
+
+class EnvBatch(Bundle):
+    """Write `actions` and call `step`. Before that, call `begin` or `load_state`."""
+
+    actions: Array
+    step_driver: Task
+    seen: Observed
+    raw_rewards: Array
     rewards: Array
     terminated: Array
     truncated: Array
-    real: Array
-    cut_observations: Array | None
-    """The last observations of the episodes that were truncated and not terminated, if any."""
-
-
-class EnvBatch:
-    """`observations` and `masks` are new arrays after each step, for the policy to act on."""
+    valid: Array
+    skips_steps: bool
+    # For the checks.
+    floats: Array
+    final_floats: Array
+    mask_bounds: Array
+    refuse: Task
+    # Statistics, which have no columns where nothing is to be normalised.
+    observation_moments: Array
+    reward_moments: Array
+    gamma: float
+    discounted: Array
+    # Counts, each env's (return, length) so far, and (env, return, length) of ended episodes.
+    calls: int
+    steps: int
+    running: Array
+    ended: Array
+    n_ended: int
+    take_ended: Task
 
     def __init__(
         self,
         driver: Driver,
-        observation_normalizer: ObservationNormalizer | None,
-        reward_normalizer: RewardNormalizer | None = None,
-        frozen: bool = False,
+        seed: int | None,
+        normalizers: dict[str, RunningMoments] | None = None,
+        gamma: float = 1.0,
     ) -> None:
-        self.driver, self.n_envs, self._frozen = driver, driver.n_envs, frozen
-        self._normalize, self._scale = observation_normalizer, reward_normalizer
-        self._running = np.zeros((self.n_envs, 2))
-        self._discounted = np.zeros((self.n_envs, 1))
+        """Resets the driver. The `normalizers` are updated by every step."""
+        driver.reset(seed)
+        self.driver, self.n_envs = driver, (n_envs := driver.n_envs)
+        self.actions = np.zeros((n_envs, driver.codec.action_size), np.float32)
+        self.step_driver, self.skips_steps = driver.stepper(self.actions), driver.skips_steps
+        self.seen = seen = Observed(driver.observations, driver.masks, driver.final_observations)
+        self.raw_rewards, self.rewards = driver.rewards, np.zeros(n_envs, np.float32)
+        self.terminated, self.truncated = driver.terminated, driver.truncated
+        self.valid = driver.valid
+
+        both, no_floats = (seen.observations, seen.final_observations), np.zeros((n_envs, 0), "f4")
+        self.floats, self.final_floats = (x if x.dtype == np.float32 else no_floats for x in both)
+        bounds = [] if driver.masks is None else [*driver.codec.mask_starts, driver.codec.mask_size]
+        self.mask_bounds, self.refuse = np.array(bounds, np.int64), self._refuse
+
+        moments = {name: each.moments for name, each in (normalizers or {}).items()}
+        self.observation_moments = moments.get("observations", np.zeros((3, 0)))
+        self.reward_moments = moments.get("rewards", np.zeros((3, 0)))
+        self.gamma, self.discounted = gamma, np.zeros(n_envs)
+
+        self.running, self.ended = np.zeros((n_envs, 2)), np.zeros((n_envs + 1024, 3))
+        self.take_ended, self.episodes = self._take_ended, 0
         self._recent = np.zeros((RECENT_EPISODES, 2))
-        self._counts, self._calls = np.zeros(2, np.int64), 0
-        self._plain = Transition(
-            driver.rewards, driver.terminated, driver.truncated, driver.valid, None
-        )
-
-    @property
-    def steps(self) -> int:
-        return int(self._counts[0])
-
-    @property
-    def episodes(self) -> int:
-        return int(self._counts[1])
-
-    @property
-    def recent(self) -> Array:
-        """(return, length) of the last episodes, before any normalisation."""
-        return self._recent[: self.episodes]
+        self._undrained: list[Episode] = []
 
     def reset(self, seed: int | None) -> None:
         self.driver.reset(seed)
-        self.driver.terminated[:] = self.driver.truncated[:] = False
-        self.driver.valid[:] = True
-        self._running[:] = self._discounted[:] = self.driver.final_observations[:] = 0
-        self._check_finite(0.0)
-        self.observe(update=not self._frozen)
+        self.begin()
 
-    def step(self, actions: Array) -> Transition:
-        driver, transition = self.driver, self._plain
-        self._calls += 1
-        driver.step(actions)
-        flags = np.array([driver.terminated, driver.truncated, driver.valid])
-        both = np.array([driver.observations, driver.final_observations])
-        checked = both.reshape(-1) if both.dtype == np.float32 else np.zeros(0, np.float32)
-        n_cut = track_episodes(
-            checked, driver.rewards, flags, self._running, self._recent, self._counts
-        )
-        if n_cut < 0:
-            self._check_finite(driver.rewards)
-        self.observe(update=not self._frozen)
-        if self._scale:
-            rewards = self._scale(driver.rewards, flags, self._discounted)
-            transition = Transition(rewards, *transition[1:])
-        if n_cut:
-            cut = driver.final_observations[driver.truncated & ~driver.terminated]
-            transition = Transition(
-                *transition[:4], self._normalize(cut) if self._normalize else cut
+    def begin(self) -> None:
+        """Take the observations of a reset."""
+        self.terminated[:] = self.truncated[:] = self.seen.cut[:] = False
+        self.valid[:] = self.seen.starts[:] = True
+        self.running[:] = self.discounted[:] = self.raw_rewards[:] = self.n_ended = 0
+        self._check()
+        self._update_observation_moments()
+
+    @compiled
+    def step(self) -> None:
+        self.calls += 1
+        self.step_driver()
+        self._check()
+        self._update_observation_moments()
+        self._scale_rewards()
+        seen, running = self.seen, self.running
+        for env in range(len(running)):
+            ends = self.terminated[env] or self.truncated[env]
+            seen.starts[env] = ends or not self.valid[env]
+            seen.cut[env] = ends and not self.terminated[env]
+            if self.valid[env]:
+                self.steps += 1
+                running[env, 0] += self.raw_rewards[env]
+                running[env, 1] += 1.0
+            if ends:
+                record = self.ended[self.n_ended]
+                record[0], record[1], record[2] = env, running[env, 0], running[env, 1]
+                running[env, 0] = running[env, 1] = 0.0
+                self.n_ended += 1
+        if self.n_ended + len(running) > len(self.ended):
+            self.take_ended()
+
+    @compiled
+    def _check(self) -> None:
+        bounds = self.mask_bounds
+        for env in range(len(self.floats)):
+            is_sound = (
+                _is_finite(self.floats[env]) and abs(self.raw_rewards[env]) <= _LARGEST_REWARD
             )
-        return transition
+            if self.terminated[env] or self.truncated[env]:
+                is_sound &= _is_finite(self.final_floats[env])
+            for choice in range(len(bounds) - 1):
+                has_legal = False
+                for at in range(bounds[choice], bounds[choice + 1]):
+                    has_legal |= self.seen.masks[env, at]
+                is_sound &= has_legal
+            if not is_sound:
+                self.refuse(env)
 
-    def observe(self, update: bool) -> None:
-        """Set `observations` and `masks` from the driver's, under the current statistics."""
-        driver = self.driver
-        if self._normalize and update:
+    def _refuse(self, env: int) -> None:
+        ends = self.terminated[env] or self.truncated[env]
+        if not np.isfinite([self.floats[env], self.final_floats[env]][: 1 + ends]).all():
+            problem = "a NaN or infinite observation"
+        elif not abs(self.raw_rewards[env]) <= _LARGEST_REWARD:
+            problem = "a NaN or infinite reward"
+        else:
+            problem = "a mask with no legal action"
+        raise UsageError(f"env {env} gave {problem} at its step {self.calls}")
+
+    @compiled
+    def _update_observation_moments(self) -> None:
+        moments, observations = self.observation_moments, self.seen.observations
+        for env in range(len(observations) if moments.shape[1] else 0):
             # An observation that only an idle step follows is not one that the policy acts on.
-            acted_on = (
-                ~(driver.terminated | driver.truncated) if driver.skips_steps else driver.valid
-            )
-            self._normalize.update(driver.observations, acted_on)
-        raw = driver.observations
-        self.observations = self._normalize(raw) if self._normalize else raw.copy()
-        self.masks = None if driver.masks is None else driver.masks.copy()
-        if self.masks is not None:
-            self._refuse(
-                driver.codec.rows_without_action(self.masks), "a mask with no legal action"
-            )
+            if not (self.skips_steps and (self.terminated[env] or self.truncated[env])):
+                for column in range(moments.shape[1]):
+                    add_sample(moments, column, observations[env, column])
 
-    def _check_finite(self, rewards: Array | float) -> None:
-        both = [self.driver.observations, self.driver.final_observations]
-        finite = np.isfinite(both).reshape(2, self.n_envs, -1).all((0, 2))
-        self._refuse(np.flatnonzero(~finite), "a NaN or infinite observation")
-        self._refuse(np.flatnonzero(~(np.abs(rewards) <= 3.4e38)), "a NaN or infinite reward")
+    @compiled
+    def _scale_rewards(self) -> None:
+        """By the running deviation of the discounted return, as Stable-Baselines3 does."""
+        moments, raw, discounted = self.reward_moments, self.raw_rewards, self.discounted
+        for env in range(len(raw) if moments.shape[1] else 0):
+            discounted[env] = discounted[env] * self.gamma + raw[env]
+            if self.valid[env]:
+                add_sample(moments, 0, discounted[env])
+            if self.terminated[env] or self.truncated[env] or not self.valid[env]:
+                discounted[env] = 0.0
+        for env in range(len(raw)):
+            self.rewards[env] = scaled(moments, 0, raw[env]) if moments.shape[1] else raw[env]
 
-    def _refuse(self, envs: Array, problem: str) -> None:
-        if len(envs):
-            raise UsageError(f"env {envs[0]} gave {problem} at its step {self._calls}")
+    def _take_ended(self) -> None:
+        counted, self.n_ended = self.ended[: self.n_ended].tolist(), 0
+        episodes = [Episode(int(env), score, int(length), {}) for env, score, length in counted]
+        if told := self.driver.drain_episodes():
+            episodes = [
+                Episode(
+                    episode.env,
+                    episode.score if end.score is None else end.score,
+                    end.length or episode.length,
+                    end.info,
+                )
+                for episode, end in zip(episodes, told, strict=True)
+                if end.whole
+            ]
+        for number, episode in list(enumerate(episodes, self.episodes))[-RECENT_EPISODES:]:
+            self._recent[number % RECENT_EPISODES] = episode.score, episode.length
+        self.episodes += len(episodes)
+        self._undrained += episodes
+
+    def drain_episodes(self) -> list[Episode]:
+        """The whole episodes since the last call. This also updates `episodes` and `recent`."""
+        if self.n_ended:
+            self._take_ended()
+        episodes, self._undrained = self._undrained, []
+        return episodes
+
+    @property
+    def recent(self) -> Array:
+        """(return, length) of the last episodes."""
+        return self._recent[: self.episodes]
 
     def save_state(self) -> dict[str, Any]:
+        driver = self.driver
         return {
-            "counts": self._counts.copy(),
+            "counts": np.array([self.steps, self.episodes]),
             "recent": self._recent.copy(),
-            "running": self._running.copy(),
-            "discounted": self._discounted.copy(),
-            "observations": self.driver.observations.copy(),
-            "masks": self.masks,
-            "envs": self.driver.save_state(),
+            "running": self.running.copy(),
+            "discounted": self.discounted[:, None].copy(),
+            "observations": driver.observations.copy(),
+            "masks": None if driver.masks is None else driver.masks.copy(),
+            "envs": driver.save_state(),
         }
 
     def load_state(self, state: dict[str, Any], seed: int) -> bool:
         """Carry on from `state`. If the envs cannot, episodes restart and this gives False."""
-        self._counts[:], self._recent[:] = state["counts"], state["recent"]
-        self._calls = self.steps // self.n_envs
-        self.driver.reset(seed)
+        self.steps, self.episodes = state["counts"].tolist()
+        self._recent[:], self.calls = state["recent"], self.steps // self.n_envs
         if not (len(state["running"]) == self.n_envs and self.driver.load_state(state["envs"])):
             self.reset(seed)
             return False
-        self._running[:], self._discounted[:] = state["running"], state["discounted"]
+        self.running[:], self.discounted[:] = state["running"], state["discounted"][:, 0]
+        self.seen.starts[:] = self.running[:, 1] == 0
         self.driver.observations[...] = state["observations"]
         if self.driver.masks is not None:
             self.driver.masks[...] = state["masks"]
-        self.observe(update=False)
         return True
+
+
+@inlined
+def _is_finite(values: Array) -> bool:
+    probe = zeros(address(values), LANES)
+    for at in range(0, len(values), LANES):
+        probe += load(address(values) + at, len(values) - at) * 0.0
+    return bool(total(probe) == 0.0)

@@ -9,11 +9,13 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
 
+from trustclip.backends.cpu.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.actions import ActionCodec
@@ -86,6 +88,10 @@ class Driver(ABC):
     @abstractmethod
     def load_state(self, state: Any) -> bool:
         """Restore what `save_state` gave, after a reset. Gives whether that worked."""
+
+    def stepper(self, actions: Array) -> Task:
+        """A task that steps by whatever `actions` holds at the time."""
+        return partial(self.step, actions)
 
     def drain_episodes(self) -> list[EpisodeEnd]:
         """Every end since the last call or reset, by step and then env. Compiled envs give none."""

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trustclip.backends.cpu.training import scale_rewards, standardise, update_moments
+from trustclip.backends.cpu.moments import EPSILON, LIMIT
 from trustclip.backends.tensors import Array
 
-EPSILON, LIMIT = 1e-8, 10.0
 _PRIOR_COUNT = 1e-4
 
 
@@ -49,25 +48,7 @@ class ObservationNormalizer(RunningMoments):
         super().__init__(len(chosen))
         self.chosen = chosen
 
-    def update(self, observations: Array, real: Array) -> None:
-        update_moments(observations.reshape(len(observations), -1), real, self.moments)
-
     def __call__(self, observations: Array) -> Array:
-        flat = observations.reshape(len(observations), -1)
-        result = np.empty_like(flat)
-        standardise(flat, self.moments, self.chosen, EPSILON, LIMIT, result)
-        return result.reshape(observations.shape)
-
-
-class RewardNormalizer(RunningMoments):
-    """Divides rewards by the running deviation of the discounted return."""
-
-    def __init__(self, gamma: float) -> None:
-        super().__init__(1)
-        self.gamma = gamma
-
-    def __call__(self, rewards: Array, flags: Array, returns: Array) -> Array:
-        """Also updates the statistics, and each env's discounted return in `returns`."""
-        scaled = np.empty_like(rewards)
-        scale_rewards(rewards, flags, returns, self.moments, self.gamma, EPSILON, LIMIT, scaled)
-        return scaled
+        """Flat rows, as the player's kernel would normalise them."""
+        scaled = ((observations - self.mean) / self.spread).clip(-LIMIT, LIMIT)
+        return np.where(self.chosen, scaled, observations).astype(np.float32)

@@ -131,9 +131,6 @@ class EnvSource:
             driver.on_close.push(made.pop_all())
         return driver
 
-    def close(self, driver: Driver) -> None:
-        driver.close()
-
     def _take_probe(self, made: contextlib.ExitStack) -> Any:
         env, self._probe = self._probe, None
         if not self.is_ready:

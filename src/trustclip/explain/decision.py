@@ -10,8 +10,8 @@ from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError, require_extra
 from trustclip.nn import MLP, Epsilon
 from trustclip.nn.relevance import Rule
+from trustclip.policies.base import Policy
 from trustclip.policies.mlp import MlpPolicy
-from trustclip.policies.model import Model
 
 _INTEGRATION_STEPS = 32
 
@@ -36,18 +36,19 @@ class Explainer:
 
     def __init__(
         self,
-        model: Model,
+        policy: Policy,
         target: str = "action",
         part: int = 0,
         rule: Rule | None = None,
         feature_names: Sequence[str] | None = None,
     ) -> None:
-        self._model, self._of_value, self._part = model, target == "value", part
+        self._policy, self._runner = policy, policy.runner(1)
+        self._of_value, self._part = target == "value", part
         if target not in ("action", "value"):
             raise UsageError(f"target must be 'action' or 'value', not {target!r}")
         # (kind, the network's output columns) of each entry of an action.
         self._entries, start = [], 0
-        for kind, size in model.codec.parts:
+        for kind, size in policy.codec.parts:
             columns = np.arange(start, start := start + size)
             self._entries += [
                 (kind, each) for each in ([columns] if kind == "choice" else columns[:, None])
@@ -58,34 +59,41 @@ class Explainer:
         which = f" (entry {part})" if len(self._entries) > 1 else ""
         self.target = "the value" if self._of_value else f"the action's {quantity}{which}"
 
-        given = model.config.feature_names if feature_names is None else feature_names
-        self.feature_names, self._feature_of_input = model.encoder.features(given)
+        given = policy.config.feature_names if feature_names is None else feature_names
+        self.feature_names, self._feature_of_input = policy.encoder.features(given)
 
         self._rule = rule or Epsilon()
         self.method = f"layer-wise relevance propagation, {self._rule}"
-        if not isinstance(model.policy, MlpPolicy):
+        if not isinstance(policy, MlpPolicy):
             if rule is not None:
                 raise UsageError("relevance rules apply to the built-in MLP, not to a torch policy")
             require_extra("torch", "Explaining a torch policy", "captum")
             self.method = "integrated gradients (Captum)"
 
-    def __call__(self, inputs: Array, masks: Array | None) -> Explanation:
+    def of_observation(self, observation: Any, action_mask: Any) -> Explanation:
+        policy, normalizer = self._policy, self._policy.observation_normalizer
+        encoded = policy.encoded(observation)
+        return self(normalizer(encoded) if normalizer else encoded, policy.masks(action_mask))
+
+    def __call__(self, inputs: Array, masks: Array) -> Explanation:
         """`inputs` and `masks` are a batch of one, as the policy reads them."""
-        policy = self._model.policy
-        outputs, values = policy.forward(inputs)
-        masked = policy.head.masked(outputs, masks)
-        action = policy.head.mode(masked)
-        contrast = (
-            np.ones(1) if self._of_value else self._contrast(outputs[0], masked[0], action[0])
-        )
-        output = float((values if self._of_value else outputs[0]) @ contrast)
+        policy, runner, distribution = self._policy, self._runner, self._runner.distribution
+        runner.inputs[...], distribution.arrays.masks = inputs, np.array(masks)
+        runner.run()
+        outputs = distribution.arrays.outputs[0].copy()
+        distribution.mask(1)
+        distribution.choose(1, 0)
+        masked, action = distribution.arrays.outputs[0], distribution.arrays.actions
+        contrast = np.ones(1) if self._of_value else self._contrast(outputs, masked, action[0])
+        output = float((runner.values if self._of_value else outputs) @ contrast)
         if isinstance(policy, MlpPolicy):
             network = policy.critic if self._of_value else policy.actor
             by_input = self._propagate(network, inputs, contrast, output)
         else:
             by_input = self._integrate(policy, inputs, contrast)
-        relevance = np.bincount(self._feature_of_input, by_input.ravel())
-        absorbed, chosen = output - float(relevance.sum()), self._model.codec.each(action)[0]
+        by_input = by_input.reshape(policy.n_frames, -1).sum(axis=0)
+        relevance = np.bincount(self._feature_of_input, by_input)
+        absorbed, chosen = output - float(relevance.sum()), policy.codec.each(action)[0]
         return Explanation(
             relevance, self.feature_names, output, absorbed, self.target, self.method, chosen
         )
@@ -124,9 +132,9 @@ class Explainer:
         weights = torch.tensor(contrast, dtype=torch.float32, device=policy.device)
 
         def explained(batch: torch.Tensor) -> Any:
-            outputs, values = policy.network(batch)
+            outputs, values, _ = policy.network(batch)
             return values if self._of_value else outputs @ weights
 
-        start = policy.network.as_input(torch.tensor(inputs, device=policy.device))
+        start = policy.network.as_input(policy.as_tensor(inputs))
         shares = IntegratedGradients(explained).attribute(start, n_steps=_INTEGRATION_STEPS)
         return np.array(shares.double().numpy(force=True))

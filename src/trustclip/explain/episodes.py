@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT
-from trustclip.agent.ppo import PPO
+from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
+from trustclip.envs.source import EnvSource
 from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
 from trustclip.nn.relevance import Rule
-from trustclip.policies.model import Model
+from trustclip.policies.base import Policy
+from trustclip.policies.player import DEFAULT_STEP_LIMIT, Player
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,20 @@ class Ranking:
     method: str
 
 
-def play(model: Model, driver: Driver, seed: int) -> Iterator[EnvBatch]:
-    """The envs before each greedy step, until the first env's episode ends."""
-    envs = EnvBatch(driver, model.observation_normalizer, frozen=True)
-    envs.reset(seed)
-    while True:
-        yield envs
-        step = envs.step(model.choose(envs.observations, envs.masks, None))
-        if step.terminated[0] or step.truncated[0]:
-            return
+def play(policy: Policy, driver: Driver, seed: int) -> Iterator[tuple[Array, Array]]:
+    """The first env's inputs and mask before each greedy step, until its episode ends."""
+    envs = EnvBatch(driver, seed)
+    envs.begin()
+    player = Player(policy, envs.seen, None)
+    while not any(episode.env == 0 for episode in envs.drain_episodes()):
+        player.observe()
+        yield player.inputs[:1].copy(), envs.seen.masks[:1].copy()
+        player.step(envs)
 
 
 def rank_features(
-    agent: PPO,
+    policy: Policy,
+    source: EnvSource,
     episodes: int,
     target: str = "action",
     part: int = 0,
@@ -48,20 +50,15 @@ def rank_features(
 ) -> Ranking:
     if episodes < 1:
         raise UsageError(f"episodes must be at least 1, not {episodes}")
-    model, source = agent._model, agent._env_source()
-    explainer = Explainer(model, target, part, rule, feature_names)
+    explainer = Explainer(policy, target, part, rule, feature_names)
     totals, absorbed, steps = np.zeros(len(explainer.feature_names)), 0.0, 0
-    with contextlib.ExitStack() as stack:
-        driver = source.open(1, model.encoder, model.codec)
-        stack.callback(source.close, driver)
+    with contextlib.closing(source.open(1, policy.encoder, policy.codec)) as driver:
         for seed in range(episodes):
-            for length, envs in enumerate(play(model, driver, seed)):
+            for length, decision in enumerate(play(policy, driver, seed)):
                 if length == DEFAULT_STEP_LIMIT:
                     warnings.warn(f"an episode was cut after {length:,} steps", stacklevel=2)
                     break
-                found = explainer(
-                    envs.observations[:1], None if envs.masks is None else envs.masks[:1]
-                )
+                found = explainer(*decision)
                 totals, absorbed = totals + np.abs(found.relevance), absorbed + abs(found.absorbed)
                 steps += 1
     whole = float(totals.sum() + absorbed) or 1.0

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from trustclip import __version__
 
-OPSET, _IR_VERSION = 18, 10
+OPSET, _IR_VERSION = 18, 8  # the oldest that go together, so that old runtimes load the model
 BATCH = "batch"
 
 
@@ -62,13 +62,13 @@ class Graph:
     def join(self, values: Sequence[str]) -> str:
         return self.op("Concat", *values, axis=1)
 
-    def splice(self, model: onnx.ModelProto, value: str) -> str:
-        """Run another model, of one input and one output, on `value`."""
+    def splice(self, model: onnx.ModelProto, value: str) -> list[str]:
+        """The outputs of another model, of one input, on `value`."""
         inner = onnx.compose.add_prefix(model, "policy/").graph
         self._graph.node.append(helper.make_node("Identity", [value], [inner.input[0].name]))
         self._graph.node.extend(inner.node)
         self._graph.initializer.extend(inner.initializer)
-        return str(inner.output[0].name)
+        return [str(each.name) for each in inner.output]
 
     def model(self) -> onnx.ModelProto:
         model = helper.make_model(

@@ -6,23 +6,39 @@ import numpy as np
 import onnx
 from gymnasium import spaces
 
-from trustclip.agent.ppo import PPO
-from trustclip.envs.normalize import LIMIT
+from trustclip.backends.cpu.activations import LEAK
+from trustclip.backends.cpu.moments import LIMIT
 from trustclip.envs.spaces import Leaf
+from trustclip.errors import UsageError
 from trustclip.export.graph import BATCH, OPSET, Graph
+from trustclip.nn import MLP
+from trustclip.policies.base import Policy
 from trustclip.policies.mlp import MlpPolicy
-from trustclip.policies.model import Model
 
 
-def to_onnx(agent: PPO) -> onnx.ModelProto:
+def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -> onnx.ModelProto:
     """Takes each leaf of the observation, then a mask if training had one. Gives the action."""
-    model, graph = agent._model, Graph()
-    inputs = _normalised(graph, model, _encoded(graph, model))
-    if isinstance(model.policy, MlpPolicy):
-        outputs = _mlp(graph, model.policy, inputs)
+    if probabilities and policy.layout.n_reals:
+        raise UsageError("continuous actions have no probabilities to export")
+    graph, size = Graph(), policy.encoder.size
+    inputs = _normalised(graph, policy, _encoded(graph, policy))
+    mask = graph.input("action_mask", bool, [policy.codec.mask_size]) if policy.masked else None
+    if n_kept := policy.input_size - size:
+        inputs = graph.join([graph.input("state", policy.encoder.dtype, [n_kept]), inputs])
+
+    if isinstance(policy, MlpPolicy):
+        outputs = _mlp(graph, policy.actor, inputs)
+        value = _mlp(graph, policy.critic, inputs) if values else ""
     else:
-        outputs = graph.splice(_torch_actor(model), graph.reshape(inputs, model.encoder.shape))
-    _actions(graph, model, outputs)
+        outputs, value = _torch_network(graph, policy, inputs)
+    shares = _actions(graph, policy, outputs, mask, probabilities)
+    if probabilities:
+        graph.output("probabilities", graph.join(shares), np.float32, [policy.layout.n_outputs])
+    if values:
+        graph.output("value", value, np.float32, [])
+    if n_kept:
+        kept = graph.op("Slice", inputs, *np.array([[size], [policy.input_size], [1]]))
+        graph.output("next_state", kept, policy.encoder.dtype, [n_kept])
     return graph.model()
 
 
@@ -30,9 +46,9 @@ def _leaf_name(stem: str, leaf: Leaf) -> str:
     return f"{stem}.{leaf.name}" if leaf.path else stem
 
 
-def _encoded(graph: Graph, model: Model) -> str:
+def _encoded(graph: Graph, policy: Policy) -> str:
     pieces = []
-    for leaf in model.encoder.leaves:
+    for leaf in policy.encoder.leaves:
         given = graph.input(_leaf_name("observation", leaf), leaf.space.dtype, leaf.space.shape)
         flat = graph.reshape(given, [leaf.size])
         if leaf.choices:
@@ -41,12 +57,12 @@ def _encoded(graph: Graph, model: Model) -> str:
                 [np.arange(first, first + count) for first, count in leaf.choices]
             )
             flat = graph.op("Equal", graph.columns(graph.cast(flat, np.int64), entries), values)
-        pieces.append(graph.cast(flat, model.encoder.dtype))
+        pieces.append(graph.cast(flat, policy.encoder.dtype))
     return graph.join(pieces)
 
 
-def _normalised(graph: Graph, model: Model, inputs: str) -> str:
-    if (normalizer := model.observation_normalizer) is None:
+def _normalised(graph: Graph, policy: Policy, inputs: str) -> str:
+    if (normalizer := policy.observation_normalizer) is None:
         return inputs
     # In float64, as in training: in float32, observations far from 0 would lose their digits.
     centred = graph.op("Sub", graph.cast(inputs, np.float64), normalizer.mean)
@@ -55,38 +71,51 @@ def _normalised(graph: Graph, model: Model, inputs: str) -> str:
     return graph.op("Where", normalizer.chosen, clipped, inputs)
 
 
-def _mlp(graph: Graph, policy: MlpPolicy, value: str) -> str:
-    for index, (weight, bias) in enumerate(policy.actor.layers()):
-        value = graph.op(policy.actor.activation.capitalize(), value) if index else value
+def _mlp(graph: Graph, network: MLP, value: str) -> str:
+    for index, (weight, bias) in enumerate(network.layers()):
+        value = _activated(graph, network.activation, value) if index else value
         value = graph.op("Gemm", value, weight, bias)
     return value
 
 
-def _torch_actor(model: Model) -> onnx.ModelProto:
+def _activated(graph: Graph, activation: str, value: str) -> str:
+    if activation == "leaky_relu":
+        return graph.op("LeakyRelu", value, alpha=LEAK)
+    if activation != "gelu":
+        return graph.op(activation.capitalize(), value)
+    erf = graph.op("Erf", graph.op("Mul", value, np.float32(0.5**0.5)))
+    return graph.op(
+        "Mul", graph.op("Mul", value, np.float32(0.5)), graph.op("Add", erf, np.float32(1))
+    )
+
+
+def _torch_network(graph: Graph, policy: Any, inputs: str) -> list[str]:
     import torch
 
-    policy: Any = model.policy
-
-    class Actor(torch.nn.Module):
+    class OutputsAndValues(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.network = policy.network
 
         def forward(self, observations: torch.Tensor) -> Any:
-            return self.network(observations)[0]
+            return tuple(self.network(observations)[:2])
 
-    example = torch.tensor(
-        np.zeros((2, *model.encoder.shape), model.encoder.dtype), device=policy.device
-    )
+    example = policy.as_tensor(np.zeros((2, policy.input_size), policy.encoder.dtype))
     program: Any = torch.onnx.export(
-        Actor().eval(), (example,), dynamic_shapes=({0: BATCH},), opset_version=OPSET, verbose=False
+        OutputsAndValues().eval(),
+        (example,),
+        dynamic_shapes=({0: BATCH},),
+        opset_version=OPSET,
+        verbose=False,
     )
-    proto: onnx.ModelProto = program.model_proto
-    return proto
+    return graph.splice(program.model_proto, graph.reshape(inputs, policy.input_shape))
 
 
-def _actions(graph: Graph, model: Model, outputs: str) -> None:
-    mask = graph.input("action_mask", bool, [model.codec.mask_size]) if model.masked else None
+def _actions(
+    graph: Graph, policy: Policy, outputs: str, mask: str | None, probabilities: bool
+) -> list[str]:
+    """Add an output for each leaf of the action. Gives each part's probabilities, if asked."""
+    shares = []
     used = mask_used = 0
 
     def take(count: int) -> str:
@@ -99,9 +128,12 @@ def _actions(graph: Graph, model: Model, outputs: str) -> None:
         if mask is not None:
             legal = graph.columns(mask, range(mask_used, mask_used := mask_used + groups * count))
             logits = graph.op("Where", legal, logits, np.float32(-np.inf))
-        return graph.op("ArgMax", graph.reshape(logits, [groups, count]), axis=2, keepdims=0)
+        grouped = graph.reshape(logits, [groups, count])
+        if probabilities:
+            shares.append(graph.reshape(graph.op("Softmax", grouped, axis=2), [groups * count]))
+        return graph.op("ArgMax", grouped, axis=2, keepdims=0)
 
-    for leaf in model.codec.leaves:
+    for leaf in policy.codec.leaves:
         space = leaf.space
         if isinstance(space, spaces.Box) and not leaf.choices:
             value = graph.op("Max", graph.cast(take(leaf.size), space.low.dtype), space.low.ravel())
@@ -113,4 +145,7 @@ def _actions(graph: Graph, model: Model, outputs: str) -> None:
             doubled = graph.columns(take(leaf.size), [at // 2 for at in range(2 * leaf.size)])
             pairs = graph.op("Mul", doubled, np.tile(np.array([0, 1], np.float32), leaf.size))
             value = best_legal(pairs, 2, leaf.size)
+            if probabilities:
+                shares.append(graph.columns(shares.pop(), range(1, 2 * leaf.size, 2)))
         graph.output(_leaf_name("action", leaf), value, space.dtype, space.shape)
+    return shares

@@ -2,9 +2,9 @@
 
 import math
 
-from trustclip.backends.cpu.training import adam_step
+from trustclip.backends.cpu.adam import adam_step, squared_norm
 from trustclip.backends.tensors import aligned_zeros
-from trustclip.nn.module import Parameterised
+from trustclip.nn.module import Module
 
 
 class Adam:
@@ -12,7 +12,7 @@ class Adam:
 
     def __init__(
         self,
-        module: Parameterised,
+        module: Module,
         learning_rate: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         epsilon: float = 1e-8,
@@ -25,22 +25,16 @@ class Adam:
 
     def step(self, max_grad_norm: float = math.inf) -> float:
         """Scale the gradient down to `max_grad_norm` and step. Gives the norm before scaling."""
-        (beta1, beta2), steps, module = self.betas, self.steps + 1, self.module
-        if not module.parameters.shape == module.gradients.shape == self.mean.shape:
-            raise ValueError("the module's parameters are not the ones this optimiser was made for")
-        norm: float = adam_step(
-            module.parameters,
-            module.gradients,
-            self.mean,
-            self.square,
-            self.learning_rate / (1 - beta1**steps),
-            math.sqrt(1 - beta2**steps),
-            beta1,
-            beta2,
-            self.epsilon,
-            float(max_grad_norm),
-        )
+        parameters, gradients = self.module.parameters, self.module.gradients
+        for array in parameters, gradients:
+            if array.shape != self.mean.shape or not array.flags.c_contiguous:
+                raise ValueError(
+                    "the module's parameters are not the ones this optimiser was made for"
+                )
+        norm = math.sqrt(squared_norm(gradients))
         if not math.isfinite(norm):
             raise FloatingPointError("the gradient is not finite; the parameters were left alone")
-        self.steps = steps
+        self.steps += 1
+        settings = tuple(map(float, (self.learning_rate, *self.betas, self.epsilon, max_grad_norm)))
+        adam_step(parameters, gradients, self.mean, self.square, self.steps, norm, settings)
         return norm

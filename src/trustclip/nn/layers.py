@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from trustclip.backends.cpu import dense
-from trustclip.backends.cpu.partner import BoundKernel
+from trustclip.backends.cpu.activations import ACTIVATIONS
 from trustclip.backends.tensors import Array, aligned_zeros
-from trustclip.nn.module import Module
+from trustclip.nn.initial import orthogonal
+from trustclip.nn.module import Module, fitted
 from trustclip.nn.relevance import Rule
 
 _NO_FORWARD = "this needs a forward() before it"
@@ -21,41 +22,75 @@ class MLP(Module):
     """Linear layers with an activation between them, as one kernel call each way.
 
     Weights start orthogonal, with gain sqrt(2), or `output_gain` in the last layer. With
-    `input_gradient=False`, `backward` skips that product and gives an empty array.
+    `input_gradient=False`, `backward` skips that product and gives an empty array. The activation
+    is tanh, relu, leaky_relu, elu or gelu; gelu is good to 1e-7, in float64 too.
     """
 
     def __init__(
         self,
         sizes: Sequence[int],
-        activation: Literal["tanh", "relu"] = "tanh",
+        activation: str = "tanh",
         *,
         output_gain: float = 1.0,
         input_gradient: bool = True,
         rng: np.random.Generator | int | None = None,
         dtype: DTypeLike = np.float32,
+        _zeros: Array | None = None,
     ) -> None:
+        """`_zeros` is a (2, size) home for the parameters and gradients, which is left as it is."""
         if len(sizes) < 2 or min(sizes) < 1:
             raise ValueError(f"sizes must be two or more positive widths, not {sizes}")
-        if activation not in ("tanh", "relu") or np.dtype(dtype) not in (np.float32, np.float64):
-            raise ValueError("activation must be 'tanh' or 'relu', and dtype float32 or float64")
+        if activation not in ACTIVATIONS or np.dtype(dtype) not in (np.float32, np.float64):
+            raise ValueError(
+                f"activation must be one of {ACTIVATIONS}, and dtype float32 or float64"
+            )
         self.sizes, self.activation = tuple(map(int, sizes)), activation
-        self._sizes = np.array(self.sizes, np.int64)
-        self._activation = dense.TANH if activation == "tanh" else dense.RELU
-        self._input_gradient, self._hidden_width = input_gradient, sum(self.sizes[1:-1])
+        self._widths = np.array(self.sizes, np.int64)
+        self._activation, self._input_gradient = ACTIVATIONS.index(activation), input_gradient
         self._input: Array | None = None
-        size = sum((n_in + 1) * n_out for n_in, n_out in pairwise(self.sizes))
-        self.move_to(aligned_zeros(size, dtype), aligned_zeros(size, dtype))
-        rng, layers = np.random.default_rng(rng), self.layers()
-        for index, (weight, _) in enumerate(layers, start=1):
-            gain = output_gain if index == len(layers) else math.sqrt(2)
-            weight[...] = gain * _orthogonal(len(weight), weight.shape[1], rng)
+        self._hidden = self._workspace = np.zeros((0, 0, 0), dtype)
+        size = n_parameters(self.sizes)
+        home = (
+            [aligned_zeros(size, dtype), aligned_zeros(size, dtype)] if _zeros is None else _zeros
+        )
+        self._parameters: Array = home[0]
+        self._gradients: Array = home[1]
+        if _zeros is None:
+            self.start_orthogonal(output_gain, np.random.default_rng(rng))
+
+    def start_orthogonal(self, output_gain: float, rng: np.random.Generator) -> None:
+        for index, (weight, _) in enumerate(self.layers(), start=2):
+            gain = output_gain if index == len(self.sizes) else math.sqrt(2)
+            weight[...] = gain * orthogonal(len(weight), weight.shape[1], rng)
+
+    @property
+    def parameters(self) -> Array:
+        return self._parameters
+
+    @parameters.setter
+    def parameters(self, given: Array) -> None:
+        self._parameters = fitted("parameters", given, self._parameters)
+
+    @property
+    def gradients(self) -> Array:
+        return self._gradients
+
+    @gradients.setter
+    def gradients(self, given: Array) -> None:
+        self._gradients = fitted("gradients", given, self._gradients)
 
     def move_to(self, parameters: Array, gradients: Array) -> None:
-        if self.parameters.size:
-            parameters[:] = self.parameters
-        self.parameters, self.gradients, self._input = parameters, gradients, None
-        self._hidden = np.empty(0, parameters.dtype)
-        self._workspace = aligned_zeros(dense.workspace_size(self.sizes), parameters.dtype)
+        parameters[:], gradients[:] = self._parameters, self._gradients
+        if parameters.dtype != self._parameters.dtype:
+            self._input = None
+            self._hidden = self._workspace = np.zeros((0, 0, 0), parameters.dtype)
+        self._parameters, self._gradients = parameters, gradients
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copied array starts anywhere, and the kernels are faster from a cache line's start."""
+        vars(self).update(state)
+        size, dtype = self._parameters.size, self._parameters.dtype
+        self.move_to(aligned_zeros(size, dtype), aligned_zeros(size, dtype))
 
     def layers(self, flat: Array | None = None) -> list[tuple[Array, Array]]:
         """Views of each (inputs, outputs) weight and its bias, in `parameters` or in `flat`."""
@@ -66,51 +101,40 @@ class MLP(Module):
         return views
 
     def forward(self, x: Array) -> Array:
-        dtype = self.parameters.dtype
+        dtype = self._parameters.dtype
         x = np.ascontiguousarray(x, dtype)
         if x.ndim != 2 or x.shape[1] != self.sizes[0] or not len(x):
             raise ValueError(f"x must have shape (N, {self.sizes[0]}), not {x.shape}")
-        if self._hidden.size < len(x) * self._hidden_width:
-            self._hidden = aligned_zeros(len(x) * self._hidden_width, dtype)
+        if self._hidden.shape[1] < len(x):
+            self._hidden = dense.new_hidden(self.sizes, self._activation, len(x), dtype)
         self._input, output = x, np.empty((len(x), self.sizes[-1]), dtype)
-        dense.mlp_forward(self.parameters, self._sizes, self._activation, x, self._hidden, output)
+        dense.mlp_forward(self._parameters, self._widths, self._activation, x, self._hidden, output)
         return output
 
     def backward(self, grad: Array) -> Array:
-        x, grad = self._last_input(grad), np.ascontiguousarray(grad, self.parameters.dtype)
+        x, grad = self._last_input(grad), np.ascontiguousarray(grad, self._parameters.dtype)
         grad_input = np.empty(x.shape if self._input_gradient else (0, 0), x.dtype)
+        if not self._workspace.size:
+            self._workspace = dense.new_workspace(self.sizes, x.dtype)
         dense.mlp_backward(
-            self.parameters,
-            self._sizes,
+            self._parameters,
+            self._widths,
             self._activation,
             x,
             self._hidden,
             grad,
-            self.gradients,
+            self._gradients,
             grad_input,
             self._workspace,
         )
         return grad_input
 
-    def bound_passes(
-        self, inputs: Array, outputs: Array, grad_outputs: Array
-    ) -> tuple[BoundKernel, BoundKernel]:
-        """The forward and backward kernels, bound to these arrays, for another thread to call."""
-        hidden = aligned_zeros(len(inputs) * self._hidden_width, inputs.dtype)
-        shared = (self.parameters, self._sizes, self._activation, inputs, hidden)
-        results = (self.gradients, np.empty((0, 0), inputs.dtype), self._workspace)
-        return (dense.mlp_forward, (*shared, outputs)), (
-            dense.mlp_backward,
-            (*shared, grad_outputs, *results),
-        )
-
     def layer_inputs(self) -> list[Array]:
         """What each linear layer was given in the last `forward`."""
         if self._input is None:
             raise RuntimeError(_NO_FORWARD)
-        n_rows = len(self._input)
-        pieces = np.split(self._hidden, np.cumsum(self._sizes[1:-1]) * n_rows)[:-1]
-        return [self._input, *(piece.reshape(n_rows, -1) for piece in pieces)]
+        hidden = dense.hidden_outputs(self.sizes, self._hidden)
+        return [self._input, *(outputs[: len(self._input)] for outputs in hidden)]
 
     def propagate_relevance(self, relevance: Array, rule: Rule) -> Array:
         self._last_input(relevance)
@@ -183,14 +207,5 @@ class ReLU(_Activation):
         return output
 
 
-def _orthogonal(n_in: int, n_out: int, rng: np.random.Generator) -> Array:
-    """A uniformly random orthogonal matrix, by Gram-Schmidt.
-
-    LAPACK's QR would round differently with the number of BLAS threads, and so change a seed's run.
-    """
-    basis = rng.standard_normal((min(n_in, n_out), max(n_in, n_out)))
-    for index, vector in enumerate(basis):
-        earlier = basis[:index]
-        vector -= np.einsum("i,ij->j", np.einsum("ij,j->i", earlier, vector), earlier)
-        vector /= math.sqrt(np.square(vector).sum())
-    return basis if n_in <= n_out else basis.T
+def n_parameters(widths: Sequence[int]) -> int:
+    return sum((n_in + 1) * n_out for n_in, n_out in pairwise(widths))

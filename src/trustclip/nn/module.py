@@ -1,8 +1,6 @@
 """The module interface, and the flat buffers in which parameters live."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,41 +9,18 @@ from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.nn.relevance import Rule
 
 
-class Parameterised:
-    """Anything whose parameters, and their gradients, are two flat arrays."""
+class Module(ABC):
+    """A function of (N, features) arrays. `backward` and relevance refer to the last `forward`."""
 
     parameters: Array = np.zeros(0, np.float32)
     gradients: Array = parameters
 
     def move_to(self, parameters: Array, gradients: Array) -> None:
-        """Keep the current values, but in these arrays from now on."""
+        """Keep the current values, but in these flat arrays from now on."""
         parameters[:] = self.parameters
+        if self.gradients.shape == gradients.shape:
+            gradients[:] = self.gradients
         self.parameters, self.gradients = parameters, gradients
-
-
-class Composite(Parameterised):
-    """Its parts' parameters lie end to end in its own, each at a multiple of `alignment`."""
-
-    def __init__(self, parts: Sequence[Parameterised], alignment: int = 1) -> None:
-        sizes = [-(-part.parameters.size // alignment) * alignment for part in parts]
-        self._starts = list(zip(parts, accumulate(sizes, initial=0), strict=False))
-        dtype = np.result_type(np.float32, *(part.parameters for part in parts))
-        self.move_to(aligned_zeros(sum(sizes), dtype), aligned_zeros(sum(sizes), dtype))
-
-    def move_to(self, parameters: Array, gradients: Array) -> None:
-        for part, start in self._starts:
-            span = slice(start, start + part.parameters.size)
-            part.move_to(parameters[span], gradients[span])
-        self.parameters, self.gradients = parameters, gradients
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Copying or pickling separates views from their buffer, so join them again."""
-        vars(self).update(state)
-        self.move_to(self.parameters, self.gradients)
-
-
-class Module(Parameterised, ABC):
-    """A function of (N, features) arrays. `backward` and relevance refer to the last `forward`."""
 
     @abstractmethod
     def forward(self, x: Array) -> Array:
@@ -60,14 +35,63 @@ class Module(Parameterised, ABC):
         """Share the output's relevance among the inputs (Bach et al. 2015)."""
 
 
-class Sequential(Composite, Module):
+def fitted(name: str, given: Array, current: Array) -> Array:
+    """`given` as an array that kernels can use in place of `current`. They check no bounds."""
+    if np.shape(given) != current.shape:
+        raise ValueError(f"{name} must have shape {current.shape}, not {np.shape(given)}")
+    return np.require(given, current.dtype, ["C", "A"])
+
+
+class Sequential(Module):
     """Modules in a row. Their parameters move into this module's flat buffer."""
 
     def __init__(self, *layers: Module) -> None:
         if len(set(map(id, layers))) < len(layers):
             raise ValueError("a layer remembers one forward pass, so it can appear only once")
         self.layers = layers
-        super().__init__(layers)
+        self._make_buffers()
+
+    def _make_buffers(self) -> None:
+        arrays = [layer.parameters for layer in self.layers]
+        size, dtype = sum(array.size for array in arrays), np.result_type(np.float32, *arrays)
+        self.move_to(aligned_zeros(size, dtype), aligned_zeros(size, dtype))
+
+    def move_to(self, parameters: Array, gradients: Array) -> None:
+        self._parameters, self._gradients, self._homes = parameters, gradients, []
+        start = 0
+        for layer in self.layers:
+            span = slice(start, start := start + layer.parameters.size)
+            self._homes.append((layer, parameters[span], gradients[span]))
+        self._gather()
+
+    def _gather(self) -> None:
+        """Bring back any layer that the user, or a `Sequential` that shares it, has moved out."""
+        for layer, parameters, gradients in self._homes:
+            if layer.parameters is not parameters or layer.gradients is not gradients:
+                layer.move_to(parameters, gradients)
+
+    @property
+    def parameters(self) -> Array:
+        self._gather()
+        return self._parameters
+
+    @parameters.setter
+    def parameters(self, given: Array) -> None:
+        self.parameters[:] = fitted("parameters", given, self._parameters)
+
+    @property
+    def gradients(self) -> Array:
+        self._gather()
+        return self._gradients
+
+    @gradients.setter
+    def gradients(self, given: Array) -> None:
+        self.gradients[:] = fitted("gradients", given, self._gradients)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Copying or pickling separates views from their buffer, so join them again."""
+        vars(self).update(state)
+        self._make_buffers()
 
     def forward(self, x: Array) -> Array:
         for layer in self.layers:

@@ -1,40 +1,112 @@
-"""What the PPO loop needs of a policy. It sees NumPy arrays, whatever the device."""
+"""What every policy has: networks, and the encoding and normalisation around them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from trustclip.backends.tensors import Array, Tensor
-from trustclip.policies.heads import ActionHead
+import numpy as np
 
-ADAM_EPSILON = 1e-5
+from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.tensors import Array
+from trustclip.envs.actions import ActionCodec
+from trustclip.envs.normalize import ObservationNormalizer, RunningMoments
+from trustclip.envs.observations import ObservationEncoder
+from trustclip.errors import UsageError
+from trustclip.policies.distribution import Distribution
+from trustclip.policies.layout import ActionLayout
+from trustclip.settings.config import PPOConfig
+
+
+class Runner(NamedTuple):
+    """A policy's networks, bound to arrays with a row for each env."""
+
+    inputs: Array
+    distribution: Distribution
+    values: Array
+    run: Task
+    """From `inputs` to the distribution's outputs and to `values`."""
+    next_inputs: Array
+    wanted: Array
+    next_values: Array
+    run_critic: Task
+    """From the `wanted` rows of `next_inputs` to `next_values`."""
 
 
 class Policy(ABC):
-    """An actor, a critic, an action head and their optimiser."""
+    """Weights, and no optimiser. It reads flat rows of `n_frames` encoded observations."""
 
-    head: ActionHead
+    def __init__(
+        self, encoder: ObservationEncoder, codec: ActionCodec, config: PPOConfig, kind: str
+    ) -> None:
+        self.encoder, self.codec, self.config, self.kind = encoder, codec, config, kind
+        self.layout, self.n_frames = ActionLayout(codec.parts, config.use_sde), config.frame_stack
+        if config.use_sde and not self.layout.n_reals:
+            raise UsageError(f"use_sde needs continuous actions, not {codec.space}")
+        self.input_size = self.n_frames * encoder.size
+        self.masked = False
+        """Whether the env gave action masks in training."""
 
-    @abstractmethod
-    def act(self, observations: Array) -> Array:
-        """The actor's outputs alone, with nothing kept for `backward`."""
-
-    @abstractmethod
-    def forward(self, observations: Array, training: bool = False) -> tuple[Array, Array]:
-        """(N, n_outputs) outputs and (N,) values. `backward` may follow only if `training`."""
-
-    @abstractmethod
-    def backward(self, grad_outputs: Array, grad_values: Array) -> None: ...
-
-    @abstractmethod
-    def average_gradients(self, average: Callable[[Tensor], None]) -> None:
-        """Pass the gradients through `average`, which replaces a flat tensor in place."""
-
-    @abstractmethod
-    def step(self, learning_rate: float, max_grad_norm: float) -> None: ...
-
-    @abstractmethod
-    def save_state(self) -> dict[str, Any]: ...
+        self.observation_normalizer = self.reward_normalizer = None
+        if config.normalize if config.norm_obs is None else config.norm_obs:
+            if encoder.dtype == np.uint8:
+                raise UsageError(
+                    "images are scaled, not normalised: set norm_reward, not normalize"
+                )
+            self.observation_normalizer = ObservationNormalizer(encoder.continuous)
+        if config.normalize if config.norm_reward is None else config.norm_reward:
+            self.reward_normalizer = RunningMoments(1)
 
     @abstractmethod
-    def load_state(self, state: dict[str, Any]) -> None: ...
+    def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
+        """`partner` is a second core, for a policy that can use one."""
+
+    @abstractmethod
+    def weights(self) -> dict[str, Array]:
+        """Every tensor by its name, on the host."""
+
+    @abstractmethod
+    def load_weights(self, weights: dict[str, Any]) -> None: ...
+
+    @property
+    def normalizers(self) -> dict[str, RunningMoments]:
+        both = {"observations": self.observation_normalizer, "rewards": self.reward_normalizer}
+        return {name: each for name, each in both.items() if each is not None}
+
+    def activation_bytes(self) -> int:
+        """What a pass keeps for each row, as far as that is known."""
+        return 0
+
+    def assess(self, inputs: Array, actions: Array, masks: Array) -> tuple[Array, Array]:
+        """The log-probability of each action, and the value of each input."""
+        # Activations then take about as much memory as in an update.
+        size = min(len(inputs), max(self.config.batch_size, 256))
+        runner, (log_probs, values) = self.runner(size), np.zeros((2, len(inputs)), np.float32)
+        distribution = runner.distribution
+        for start in range(0, len(inputs), size):
+            at, n_rows = slice(start, start + size), min(size, len(inputs) - start)
+            runner.inputs[:n_rows], distribution.arrays.actions[:n_rows] = inputs[at], actions[at]
+            distribution.arrays.masks = np.ascontiguousarray(masks[at])
+            runner.run()
+            distribution.mask(n_rows)
+            distribution.score(n_rows)
+            log_probs[at], values[at] = (
+                distribution.arrays.log_probs[:n_rows],
+                runner.values[:n_rows],
+            )
+        return log_probs, values
+
+    def encoded(self, observation: Any) -> Array:
+        """One observation as a checked, flat batch of one."""
+        batch = self.encoder.encode(observation).reshape(1, -1)
+        if not np.isfinite(batch).all():
+            raise UsageError("the observation holds NaN or infinity")
+        return batch
+
+    def masks(self, action_mask: Any) -> Array:
+        """One env's mask as a checked batch of one, which has no columns if there is no mask."""
+        if action_mask is None:
+            return np.zeros((1, 0), bool)
+        masks = self.codec.flat_mask(action_mask)[None]
+        if len(self.codec.rows_without_action(masks)):
+            raise UsageError("the action mask leaves no legal action")
+        return masks

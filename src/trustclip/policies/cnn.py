@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from trustclip.policies.torch_policy import orthogonal
+from trustclip.policies.torch_network import orthogonal
 
 # (channels, kernel, stride, padding). The first is that of Mnih et al. 2015, and needs 36 pixels.
 _LARGE = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
@@ -17,19 +17,18 @@ class ImageFeatures(nn.Module):
     fourth axis, it is a stack of such frames.
     """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], ortho_init: bool = True) -> None:
         super().__init__()
         self.channels_last = len(shape) > 2 and shape[-1] < shape[-3]
         example = self._channels_first(torch.zeros(1, *shape))
         large = min(example.shape[2:]) >= 36
         self.layers, channels = nn.Sequential(), example.shape[1]
         for width, kernel, stride, padding in _LARGE if large else _SMALL:
-            self.layers.extend(
-                [orthogonal(nn.Conv2d(channels, width, kernel, stride, padding)), nn.ReLU()]
-            )
+            layer = nn.Conv2d(channels, width, kernel, stride, padding)
+            self.layers.extend([orthogonal(layer) if ortho_init else layer, nn.ReLU()])
             channels = width
         dense = nn.Linear(self.layers(example).numel(), 512 if large else 128)
-        self.layers.extend([nn.Flatten(), orthogonal(dense), nn.ReLU()])
+        self.layers.extend([nn.Flatten(), orthogonal(dense) if ortho_init else dense, nn.ReLU()])
 
     def _channels_first(self, images: torch.Tensor) -> torch.Tensor:
         if images.ndim == 3:

@@ -1,96 +1,188 @@
 """The built-in policy: separate actor and critic MLPs in one flat buffer."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
+from numba.core import types
 
-from trustclip.backends.cpu.partner import Partner
-from trustclip.backends.cpu.threads import thread_count
-from trustclip.backends.tensors import Array, Tensor
-from trustclip.nn import MLP, Adam
-from trustclip.nn.module import Composite
-from trustclip.policies.base import ADAM_EPSILON, Policy
-from trustclip.policies.heads import ActionHead
+from trustclip.backends.cpu import dense
+from trustclip.backends.cpu.activations import ACTIVATIONS
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
+from trustclip.backends.cpu.partner import Pair, Partner
+from trustclip.backends.tensors import Array, aligned_zeros
+from trustclip.envs.actions import ActionCodec
+from trustclip.envs.observations import ObservationEncoder
+from trustclip.errors import UsageError
+from trustclip.nn.layers import MLP, n_parameters
+from trustclip.policies.base import Policy, Runner
+from trustclip.policies.distribution import Distribution
+from trustclip.policies.limits import refuse_if_too_large
+from trustclip.settings.config import PPOConfig
 
-ALIGNMENT = 16
-"""Actor, critic and head each start on a cache line. Checkpoints hold the buffer as it is."""
+_LINE = 16  # each part of the buffer starts a cache line, so that two cores never share one
+# From this many multiplications, a pass is worth handing to another core.
+_SHARED_WORK = 20_000
 
-# From this many multiplications a pass, the critic is worth a core of its own.
-_THREADED_WORK = 250_000
-_FORWARD, _BACKWARD = range(2)
+NETWORK_TYPES = (FLAT, types.int64[::1], types.int64, ROWS, types.float32[:, :, ::1], ROWS)
+"""Of the arguments that `mlp_forward` and `mlp_backward` start with."""
 
 
-class MlpPolicy(Composite, Policy):
+class Network(Bundle):
+    """An MLP, bound to arrays for a batch of rows."""
+
+    parameters: Array
+    widths: Array
+    activation: int
+    inputs: Array
+    hidden: Array
+    outputs: Array
+    wanted: Array
+    mlp_forward: Routine
+
+    def __init__(self, mlp: MLP, inputs: Array) -> None:
+        self.parameters, self.widths = mlp.parameters, np.array(mlp.sizes, np.int64)
+        self.activation, self.inputs = ACTIVATIONS.index(mlp.activation), inputs
+        self.hidden = dense.new_hidden(mlp.sizes, self.activation, len(inputs), np.float32)
+        self.outputs = new_rows(len(inputs), mlp.sizes[-1])
+        self.wanted = np.zeros(len(inputs), bool)
+        self.mlp_forward = Routine.of(dense.mlp_forward, *NETWORK_TYPES)
+
+    def features(self) -> Array:
+        """What the last layer is given."""
+        return [self.inputs, *dense.hidden_outputs(self.widths.tolist(), self.hidden)][-1]
+
+    @compiled
+    def forward(self, start: int, stop: int) -> None:
+        inputs, outputs = self.inputs[start:stop], self.outputs[start:stop]
+        self.mlp_forward(
+            self.parameters, self.widths, self.activation, inputs, self.hidden, outputs
+        )
+
+    @compiled
+    def forward_all(self) -> None:
+        self.forward(0, len(self.inputs))
+
+    @compiled
+    def forward_wanted(self) -> None:
+        start = 0
+        for row in range(len(self.wanted) + 1):
+            if row == len(self.wanted) or not self.wanted[row]:
+                self.forward(start, row)
+                start = row + 1
+
+
+def new_rows(n_rows: int, width: int) -> Array:
+    return aligned_zeros(n_rows * width, np.float32).reshape(n_rows, width)
+
+
+class MlpPolicy(Policy):
+    """`parameters` and `gradients` hold the actor, the log-deviations and the critic."""
+
     def __init__(
-        self,
-        actor_sizes: Sequence[int],
-        critic_sizes: Sequence[int],
-        head: ActionHead,
-        activation: Any,
-        rng: np.random.Generator,
+        self, encoder: ObservationEncoder, codec: ActionCodec, config: PPOConfig, seed: int | None
     ) -> None:
-        network = partial(MLP, activation=activation, input_gradient=False, rng=rng)
-        self.actor = network(actor_sizes, output_gain=0.01)
-        self.critic = network(critic_sizes, output_gain=1.0)
-        self.head = head
-        super().__init__([self.actor, self.critic, head], ALIGNMENT)
-        self.optimizer = Adam(self, epsilon=ADAM_EPSILON)
-        self._partner: Partner | None = None
-        self._partner_rows, self._shared_pass = 0, False
+        """With no `seed`, the weights are left at 0, to be loaded."""
+        super().__init__(encoder, codec, config, "mlp")
+        if config.device not in ("auto", "cpu"):
+            raise UsageError(
+                f"the MLP runs on the CPU: device {config.device} needs a torch policy"
+            )
+        actor_hidden, critic_hidden = hidden_widths(config)
+        actor = [self.input_size, *actor_hidden, self.layout.n_outputs]
+        critic = [self.input_size, *critic_hidden, 1]
+        self._log_std_shape = (self.layout.n_reals, actor[-2] if config.use_sde else 1)
+        sizes = (
+            n_parameters(actor),
+            self.layout.n_reals * self._log_std_shape[1],
+            n_parameters(critic),
+        )
+        refuse_if_too_large(32 * sum(sizes), "the networks", "net_arch")
 
-    def act(self, observations: Array) -> Array:
-        return self.actor.forward(observations)
+        self._spans, end = [], 0
+        for size in sizes:
+            self._spans.append(slice(end, end + size))
+            end += -(-size // _LINE) * _LINE
+        both = new_rows(2, end)
+        self.parameters, self.gradients = both
+        self.actor = MLP(actor, config.activation, _zeros=both[:, self._spans[0]])
+        self.critic = MLP(critic, config.activation, _zeros=both[:, self._spans[2]])
+        self.log_std = self.named(self.parameters)["log_std"]
+        self.critic_start = self._spans[2].start
+        if seed is not None:
+            self._initialise(np.random.default_rng(seed))
 
-    def _partner_for(self, n_rows: int, training: bool) -> Partner | None:
-        """The critic's thread. It serves the largest minibatch size, through arrays of its own."""
-        if training and n_rows > self._partner_rows:
-            self._partner_rows = n_rows
-            work = n_rows * min(self.actor.parameters.size, self.critic.parameters.size)
-            if work >= _THREADED_WORK and thread_count() > 1:
-                self._inputs = np.empty((n_rows, self.critic.sizes[0]), np.float32)
-                self._values, self._grad_values = np.empty((2, n_rows), np.float32)
-                columns = self._values[:, None], self._grad_values[:, None]
-                self._partner = Partner(*self.critic.bound_passes(self._inputs, *columns))
-        return self._partner if n_rows == self._partner_rows else None
+    def _initialise(self, rng: np.random.Generator) -> None:
+        self.log_std[...] = self.config.log_std_init
+        for network, output_gain in (self.actor, 0.01), (self.critic, 1.0):
+            if self.config.ortho_init:
+                network.start_orthogonal(output_gain, rng)
+                continue
+            for weight, bias in network.layers():  # as torch.nn.Linear starts
+                bound = len(weight) ** -0.5
+                for array in weight, bias:
+                    array[...] = rng.uniform(-bound, bound, array.shape)
 
-    def forward(self, observations: Array, training: bool = False) -> tuple[Array, Array]:
-        partner = self._partner_for(len(observations), training)
-        self._shared_pass = partner is not None
-        if partner is None:
-            return self.actor.forward(observations), self.critic.forward(observations).ravel()
-        self._inputs[...] = observations
-        partner.start(_FORWARD)
-        outputs = self.actor.forward(observations)
-        partner.finish(_FORWARD)
-        return outputs, self._values.copy()
+    def named(self, flat: Array) -> dict[str, Array]:
+        """Views, by name, of an array that is laid out like `parameters`."""
+        actor, log_std, critic = (flat[span] for span in self._spans)
+        views: dict[str, Array] = {}
+        for name, layers in (
+            ("actor", self.actor.layers(actor)),
+            ("critic", self.critic.layers(critic)),
+        ):
+            for index, (weight, bias) in enumerate(layers):
+                views |= {f"{name}.{index}.weight": weight, f"{name}.{index}.bias": bias}
+        return views | {"log_std": log_std.reshape(self._log_std_shape)}
 
-    def backward(self, grad_outputs: Array, grad_values: Array) -> None:
-        if self._partner and self._shared_pass:
-            self._grad_values[...] = grad_values
-            self._partner.start(_BACKWARD)
-            self.actor.backward(grad_outputs)
-            self._partner.finish(_BACKWARD)
-        else:
-            self.actor.backward(grad_outputs)
-            self.critic.backward(grad_values[:, None])
+    def weights(self) -> dict[str, Array]:
+        return self.named(self.parameters)
 
-    def average_gradients(self, average: Callable[[Tensor], None]) -> None:
-        average(self.gradients)
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        self.fill(self.parameters, weights)
 
-    def step(self, learning_rate: float, max_grad_norm: float) -> None:
-        self.optimizer.learning_rate = learning_rate
-        self.optimizer.step(max_grad_norm)
+    def fill(self, flat: Array, arrays: dict[str, Any]) -> None:
+        """The reverse of `named`."""
+        views = self.named(flat)
+        for name in sorted(views.keys() | arrays.keys()):
+            needed, found = (each[name].shape if name in each else None for each in (views, arrays))
+            if needed != found:
+                raise UsageError(
+                    f"the checkpoint does not fit the networks: {name} is {found}, not {needed}"
+                )
+        for name, view in views.items():
+            view[...] = arrays[name]
 
-    def _arrays(self) -> dict[str, Array]:
-        adam = self.optimizer
-        return {"parameters": self.parameters, "adam_mean": adam.mean, "adam_square": adam.square}
+    def activation_bytes(self) -> int:
+        return 4 * (sum(self.actor.sizes[1:-1]) + sum(self.critic.sizes[1:-1]))
 
-    def save_state(self) -> dict[str, Any]:
-        return {"adam_steps": self.optimizer.steps, **self._arrays()}
+    def is_worth_two_cores(self, n_rows: int) -> bool:
+        return n_rows * min(self.actor.parameters.size, self.critic.parameters.size) >= _SHARED_WORK
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.optimizer.steps = state["adam_steps"]
-        for name, array in self._arrays().items():
-            array[:] = state[name].reshape(array.shape)
+    def distribution(self, actor: Network) -> Distribution:
+        no_features = np.zeros((len(actor.inputs), 0), np.float32)
+        features = actor.features() if self.layout.state_dependent else no_features
+        return Distribution(self.layout, actor.outputs, features, self.log_std)
+
+    def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
+        inputs = new_rows(n_rows, self.input_size)
+        actor, critic = Network(self.actor, inputs), Network(self.critic, inputs)
+        ahead = Network(self.critic, new_rows(n_rows, self.input_size))
+        if partner is None or not self.is_worth_two_cores(n_rows):
+            partner = Partner()  # which nobody wakes
+        return Runner(
+            inputs=inputs,
+            distribution=self.distribution(actor),
+            values=critic.outputs.ravel(),
+            run=Pair(partner, actor.forward_all, critic.forward_all).run,
+            next_inputs=ahead.inputs,
+            wanted=ahead.wanted,
+            next_values=ahead.outputs.ravel(),
+            run_critic=ahead.forward_wanted,
+        )
+
+
+def hidden_widths(config: PPOConfig) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The actor's and the critic's."""
+    widths = config.net_arch
+    return (widths["pi"], widths["vf"]) if isinstance(widths, dict) else (widths, widths)

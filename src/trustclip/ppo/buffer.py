@@ -1,4 +1,4 @@
-"""Storage for one rollout."""
+"""Storage for one rollout, for those who write their own loop."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -56,11 +56,11 @@ class RolloutBuffer:
         self.actions = np.zeros((*shape, *action_shape), action_dtype)
         self.rewards = np.zeros(shape, np.float32)
         self.terminated, self.truncated, self.real = np.zeros((3, *shape), bool)
-        self.masks: Array | None = None
         self.clear()
 
     def clear(self) -> None:
         self._size = 0
+        self.masks: Array | None = None
         self._rows: Batch | None = None
 
     def add(

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trustclip.backends.cpu.training import accumulate_advantages
+from trustclip.backends.cpu.advantages import accumulate_advantages
 from trustclip.backends.tensors import Array
 
 

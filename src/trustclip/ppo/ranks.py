@@ -73,7 +73,8 @@ def launched_ranks() -> Iterator[Ranks]:
 
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
+    nccl = cuda and torch.distributed.is_nccl_available()
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
     try:
         yield TorchRanks()
         # Gloo's threads must let go of their last tensors before Python exits, or they abort.

@@ -53,10 +53,10 @@ def camera_on(agent: PPO) -> Iterator[Camera]:
         for name in unset:
             os.environ[name] = "dummy"
             stack.callback(os.environ.pop, name)
-        source, model = _drawing(agent._env_source()), agent._model
+        source, policy = _drawing(agent._env_source()), agent._policy
         if source.is_ready:
             agent.close()  # training's episodes cannot go on in an env that has been borrowed
-        driver = source.open(1, model.encoder, model.codec)
+        driver = source.open(1, policy.encoder, policy.codec)
         stack.callback(driver.close)
         yield Camera(driver)
 

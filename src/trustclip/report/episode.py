@@ -21,11 +21,13 @@ _MOST_STEPS, _MOST_FRAMES, _MOST_FEATURES, _FRAME_SIZE = 1000, 100, 10, 360
 
 def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
     """What the page shows of the episode. The animation takes at most `n_bytes`."""
-    model = agent._model
+    policy = agent._policy
     with camera_on(agent) as camera:
         seen, frames, stride = [], [], 1
-        for step, envs in enumerate(itertools.islice(play(model, camera.driver, 0), _MOST_STEPS)):
-            seen.append((envs.observations[:1], None if envs.masks is None else envs.masks[:1]))
+        for step, decision in enumerate(
+            itertools.islice(play(policy, camera.driver, 0), _MOST_STEPS)
+        ):
+            seen.append(decision)
             if step % stride == 0 and (frame := camera.picture()) is not None:
                 frames.append(_small(frame))
             if len(frames) > _MOST_FRAMES:
@@ -37,11 +39,11 @@ def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
         warnings.warn(f"the report has no animation: {camera.problem}", stacklevel=1)
     shown["no_animation"] = camera.problem or "even one frame is too large"
     try:
-        explainer = Explainer(model)
+        explainer = Explainer(policy)
     except UsageError as error:
         return shown | {"no_relevance": str(error)}
     # Integrated gradients costs dozens of backward passes a step.
-    steps = range(0, len(seen), -(-len(seen) // (_MOST_STEPS if model.kind == "mlp" else 20)))
+    steps = range(0, len(seen), -(-len(seen) // (_MOST_STEPS if policy.kind == "mlp" else 20)))
     relevance = np.array([explainer(*seen[step]).relevance for step in steps]).T
     top = np.argsort(-np.abs(relevance).sum(axis=1))[:_MOST_FEATURES]
     names = [explainer.feature_names[index] for index in top]

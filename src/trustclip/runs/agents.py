@@ -42,7 +42,7 @@ def new_agent(config: RunConfig, given: Given, ranks: Ranks) -> PPO:
         agent = PPO(env, config.algorithm(), config.seed, given.policy, _ranks=ranks)
     else:
         agent = _load(Path(config.start_from), env, config, given, ranks)
-        agent._build(agent._model, config.seed, ranks)
+        agent._build(agent._policy, config.seed, ranks)
     return _checked(agent, config)
 
 
@@ -85,5 +85,5 @@ def _checked(agent: PPO, config: RunConfig) -> PPO:
     if config.tensorboard:
         require_extra("tensorboard", "TensorBoard logging", "tensorboard")
     if config.feature_names is not None:
-        agent._model.encoder.features(config.feature_names)
+        agent._policy.encoder.features(config.feature_names)
     return agent

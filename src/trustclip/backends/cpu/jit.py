@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core import types
 
 from trustclip.backends.compile_cache import keep_on_disk
 
@@ -26,9 +27,23 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Compile a helper that only kernels call."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_FLAGS)(function)
+    return _helper(function, forceinline=True)
 
 
 def outlined(function: Callable[..., Any]) -> Any:
     """Compile a helper that is too large to repeat at each call."""
-    return numba.njit(no_cpython_wrapper=True, **_FLAGS)(function)
+    return _helper(function)
+
+
+def _helper(function: Callable[..., Any], **options: bool) -> Any:
+    helper = numba.njit(no_cpython_wrapper=True, **options, **_FLAGS)(function)
+    resolve = helper.get_call_template
+    # Numba would compile it again for each constant that it is called with.
+    helper.get_call_template = lambda kinds, named: resolve(tuple(map(_plain, kinds)), named)
+    return helper
+
+
+def _plain(kind: Any) -> Any:
+    if type(kind) in (types.Tuple, types.UniTuple):
+        return types.Tuple([*map(_plain, kind)])
+    return types.unliteral(kind)

@@ -1,33 +1,35 @@
-"""Hands short kernel calls to a second core.
+"""Runs two short tasks at once, on two cores.
 
-Waking a thread takes about as long as a network's pass over a minibatch. So while calls keep
-coming, the partner thread stays awake in compiled code and watches one shared word. It yields its
-core between looks, and a call that it has not taken is taken back, so a busy machine loses little.
+Waking a thread takes longer than a network's pass over a minibatch. So while it is needed, the
+partner thread stays awake in compiled code and watches one shared word. A side that has waited for
+a few microseconds yields its core between looks, and a task that the partner has not taken is taken
+back, so a busy machine loses little.
 """
 
+import contextlib
+import platform
 import sys
+from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any, TypeAlias
+from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from trustclip.backends.cpu.calls import address_of, call
-from trustclip.backends.cpu.jit import kernel
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import Task, no_task
+from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.cpu.memory import address
 from trustclip.backends.cpu.simd import call_llvm, emits
-from trustclip.backends.cpu.threads import in_background
+from trustclip.backends.cpu.threads import in_background, thread_count
 from trustclip.backends.tensors import Array, aligned_zeros
 
-BoundKernel: TypeAlias = tuple[Any, tuple[Any, ...]]
-"""A kernel that gives nothing, and the arguments to call it with."""
-
-# The shared word holds one of these, or the number (0 or 1) of the call on offer.
-_IDLE, _TAKEN = -1, -2
-_LOOKS_BEFORE_SLEEP = 3000  # about a millisecond
+_IDLE, _OFFERED, _TAKEN = range(3)
+_LOOKS_BEFORE_YIELDING = 200  # a few microseconds
+_LOOKS_BEFORE_SLEEP = 1500  # under a millisecond
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 @intrinsic
@@ -53,57 +55,83 @@ def _yield_core(_: Any) -> Any:
     return emits(types.int32)(lambda context, builder: call_llvm(builder, name, ir.IntType(32), []))
 
 
-@kernel
-def _offer(word: Array, job: int) -> bool:
-    """Put `job` in the word once no call is running. Gives whether it replaced an untaken offer."""
-    looks = 0
-    while True:
-        state = _read(address(word))
-        if state != _TAKEN and _swap(address(word), state, job):
-            return bool(state != _IDLE)
-        looks += 1
-        if looks > 1_000_000:  # the partner has lost its core, perhaps to this thread
-            _yield_core()
+@intrinsic
+def _pause(_: Any) -> Any:
+    """Leave the core's units to its other hardware thread for a moment."""
+
+    @emits(types.none)
+    def emit(context: Any, builder: Any) -> None:
+        if _IS_X86:
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
+
+    return emit
 
 
-@kernel
-def _serve(word: Array, addresses: Any, first: Any, second: Any) -> None:
-    looks = 0
-    while looks < _LOOKS_BEFORE_SLEEP:
-        job = _read(address(word))
-        if job >= 0 and _swap(address(word), job, _TAKEN):
-            if job == 0:
-                call(addresses[0], first)
-            else:
-                call(addresses[1], second)
-            _swap(address(word), _TAKEN, _IDLE)
-            looks = 0
-        else:
-            _yield_core()
-            looks += 1
+@inlined
+def _wait(looks: int) -> None:
+    if looks < _LOOKS_BEFORE_YIELDING:
+        _pause()
+    else:
+        _yield_core()
 
 
-class Partner:
-    """Runs either of two bound kernels between `start` and `finish`, on whichever core is free."""
+class Partner(Bundle):
+    """The second core. It serves one other thread, and only tasks that are compiled."""
 
-    def __init__(self, first: BoundKernel, second: BoundKernel) -> None:
-        self._jobs, addresses = (first, second), []
-        for function, arguments in self._jobs:
-            signature = tuple(map(numba.typeof, arguments))
-            function.compile(signature)
-            addresses.append(address_of(function.overloads[signature]))
-        self._word = aligned_zeros(8, np.int64)  # a cache line of its own
-        self._word[0] = _IDLE
-        self._arguments = (self._word, tuple(addresses), first[1], second[1])
-        _serve.compile(tuple(map(numba.typeof, self._arguments)))
+    word: Array
+    task: Task
+    needed: Array
+    tasks_done: int
+
+    def __init__(self) -> None:
+        self.word, self.needed = aligned_zeros(8, np.int64), aligned_zeros(8, np.int64)
+        self.task = no_task
         self._serving: Future[None] | None = None
 
-    def start(self, job: int) -> None:
-        _offer(self._word, job)
-        if self._serving is None or self._serving.done():
-            self._serving = in_background(_serve, *self._arguments)
+    @compiled
+    def _serve(self) -> None:
+        word, looks = address(self.word), 0
+        while looks < _LOOKS_BEFORE_SLEEP or _read(address(self.needed)):
+            if _read(word) == _OFFERED and _swap(word, _OFFERED, _TAKEN):
+                self.task()
+                _swap(word, _TAKEN, _IDLE)
+                self.tasks_done += 1
+                looks = 0
+            else:
+                _wait(looks)
+                looks += 1
 
-    def finish(self, job: int) -> None:
-        if _offer(self._word, _IDLE):
-            function, arguments = self._jobs[job]
-            function(*arguments)
+    @contextlib.contextmanager
+    def awake(self, wanted: bool = True) -> Iterator[None]:
+        """Have it take tasks in here. It stays a moment longer, in case it is wanted again."""
+        try:
+            if wanted and thread_count() > 1:
+                self.needed[0] = 1
+                if self._serving is None or self._serving.done():
+                    self._serving = in_background(self._serve)
+            yield
+        finally:
+            self.needed[0] = 0
+
+
+class Pair(Bundle):
+    """Two compiled tasks that write to different memory, so that their order cannot matter."""
+
+    partner: Partner
+    here: Task
+    there: Task
+
+    def __init__(self, partner: Partner, here: Task, there: Task) -> None:
+        self.partner, self.here, self.there = partner, here, there
+
+    @compiled
+    def run(self) -> None:
+        word, looks = address(self.partner.word), 0
+        self.partner.task = self.there
+        _swap(word, _IDLE, _OFFERED)
+        self.here()
+        if _swap(word, _OFFERED, _IDLE):
+            self.there()
+        while _read(word) != _IDLE:
+            _wait(looks)
+            looks += 1

@@ -5,9 +5,11 @@ not safe across fork, and a library cannot know which its host does.
 """
 
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
 from numba.core import config
@@ -18,17 +20,34 @@ def thread_count() -> int:
     return int(config.NUMBA_NUM_THREADS)
 
 
+def _work(jobs: SimpleQueue[Any]) -> None:
+    while True:
+        future, task = jobs.get()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+        del future, task  # or they would keep the task's arrays alive
+
+
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(1, thread_count() - 1), thread_name_prefix="trustclip")
+def _jobs() -> SimpleQueue[Any]:
+    """The pool's queue. A ThreadPoolExecutor would refuse work once the main thread has ended."""
+    jobs: SimpleQueue[Any] = SimpleQueue()
+    for _ in range(max(1, thread_count() - 1)):
+        threading.Thread(target=_work, args=(jobs,), name="trustclip", daemon=True).start()
+    return jobs
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_jobs.cache_clear)
 
 
 def in_background(task: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    return _pool().submit(task, *arguments)
+    future: Future[Any] = Future()
+    _jobs().put((future, partial(task, *arguments)))
+    return future
 
 
 def share_work(task: Callable[..., None], arguments: Sequence[Any], n_threads: int) -> None:

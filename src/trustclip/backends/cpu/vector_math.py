@@ -104,6 +104,14 @@ def tanh(emit: _Emitter, x: Any) -> Any:
 
 
 @_vector_function
+def expm1_below_zero(emit: _Emitter, x: Any) -> Any:
+    """exp(min(x, 0)) - 1."""
+    x = emit.builder.fmul(x, emit.vector(LOG2_E))
+    scale, r, q = emit.exp2_parts(emit.bound(emit.bound(x, "<", -60), ">", 0))
+    return emit.fma(scale, emit.builder.fmul(r, q), emit.add(scale, -1))
+
+
+@_vector_function
 def log1p(emit: _Emitter, x: Any) -> Any:
     """log(1 + x) for finite float64 x >= 0: k ln 2 + 2 atanh(s), with 2**k nearest 1 + x."""
     builder, shift = emit.builder, constant(emit.bits, emit.mantissa)

@@ -7,33 +7,32 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from numba import njit
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.compiled.kernel import uniform
+from trustclip.envs.compiled.kernel import cached, uniform
 from trustclip.envs.compiled.vector import CompiledEnv
 
 _TILT_LIMIT, _TRACK_LIMIT = math.radians(12), 2.4
 _SHOULDER_SPEED_LIMIT, _ELBOW_SPEED_LIMIT = 4 * math.pi, 9 * math.pi
 
 
-@njit(cache=True)
+@cached
 def _clip(value: float, limit: float) -> float:
     return min(max(value, -limit), limit)
 
 
-@njit(cache=True)
+@cached
 def _wrap(angle: float) -> float:
     return (angle + math.pi) % math.tau - math.pi
 
 
-@njit(cache=True)
+@cached
 def cart_pole_reset(state: Array, rng: Array) -> None:
     for index in range(4):
         state[index] = uniform(rng, -0.05, 0.05)
 
 
-@njit(cache=True)
+@cached
 def cart_pole_step(state: Array, action: int, rng: Array) -> tuple[float, bool]:
     """Barto, Sutton and Anderson 1983, without friction, by Euler steps."""
     pole_mass, mass, half_length, dt = 0.1, 1.1, 0.5, 0.02
@@ -47,13 +46,13 @@ def cart_pole_step(state: Array, action: int, rng: Array) -> tuple[float, bool]:
     return 1.0, abs(state[0]) > _TRACK_LIMIT or abs(state[2]) > _TILT_LIMIT
 
 
-@njit(cache=True)
+@cached
 def acrobot_reset(state: Array, rng: Array) -> None:
     for index in range(4):
         state[index] = uniform(rng, -0.1, 0.1)
 
 
-@njit(cache=True)
+@cached
 def _acrobot_rates(state: Array, nudge: Any, dt: float, torque: float) -> Any:
     """Derivatives at state + dt * nudge: Sutton and Barto's equations, with unit links put in."""
     shoulder, elbow = state[0] + dt * nudge[0], state[1] + dt * nudge[1]
@@ -70,7 +69,7 @@ def _acrobot_rates(state: Array, nudge: Any, dt: float, torque: float) -> Any:
     return shoulder_speed, elbow_speed, -(coupling * elbow_rate + load) / inertia, elbow_rate
 
 
-@njit(cache=True)
+@cached
 def acrobot_step(state: Array, action: int, rng: Array) -> tuple[float, bool]:
     """One fourth-order Runge-Kutta step."""
     dt, torque = 0.2, action - 1.0
@@ -86,19 +85,19 @@ def acrobot_step(state: Array, action: int, rng: Array) -> tuple[float, bool]:
     return 0.0 if high_enough else -1.0, high_enough
 
 
-@njit(cache=True)
+@cached
 def acrobot_observe(state: Array, out: Array) -> None:
     for joint in range(2):
         out[2 * joint], out[2 * joint + 1] = math.cos(state[joint]), math.sin(state[joint])
         out[4 + joint] = state[2 + joint]
 
 
-@njit(cache=True)
+@cached
 def mountain_car_reset(state: Array, rng: Array) -> None:
     state[0] = uniform(rng, -0.6, -0.4)
 
 
-@njit(cache=True)
+@cached
 def mountain_car_step(state: Array, action: int, rng: Array) -> tuple[float, bool]:
     """Moore 1990."""
     speed = _clip(state[1] + 0.001 * (action - 1) - 0.0025 * math.cos(3 * state[0]), 0.07)
@@ -107,12 +106,12 @@ def mountain_car_step(state: Array, action: int, rng: Array) -> tuple[float, boo
     return -1.0, state[0] >= 0.5 and state[1] >= 0.0
 
 
-@njit(cache=True)
+@cached
 def pendulum_reset(state: Array, rng: Array) -> None:
     state[0], state[1] = uniform(rng, -math.pi, math.pi), uniform(rng, -1.0, 1.0)
 
 
-@njit(cache=True)
+@cached
 def pendulum_step(state: Array, action: Array, rng: Array) -> tuple[float, bool]:
     torque, dt = _clip(np.float64(action[0]), 2.0), 0.05
     cost = _wrap(state[0]) ** 2 + 0.1 * state[1] ** 2 + 0.001 * torque**2
@@ -121,7 +120,7 @@ def pendulum_step(state: Array, action: Array, rng: Array) -> tuple[float, bool]
     return -cost, False
 
 
-@njit(cache=True)
+@cached
 def pendulum_observe(state: Array, out: Array) -> None:
     out[0], out[1], out[2] = math.cos(state[0]), math.sin(state[0]), state[1]
 

@@ -4,38 +4,41 @@ from typing import Any
 
 import numpy as np
 
+from trustclip.backends.cpu.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
 from trustclip.envs.compiled.vector import CompiledVectorEnv
-from trustclip.envs.drivers import Driver
+from trustclip.envs.drivers import Driver, StepArrays
 from trustclip.envs.observations import ObservationEncoder
 
 
 class CompiledDriver(Driver):
-    """Has a compiled env write straight into the driver's arrays: one kernel call a step."""
+    """Its arrays are the simulator's own, so a step needs no Python."""
 
     def __init__(
         self, env: CompiledVectorEnv, encoder: ObservationEncoder, codec: ActionCodec
     ) -> None:
-        super().__init__(env.num_envs, encoder, codec)
-        self.env = env
+        self.env, self._simulator = env, env.new_simulator()
+        own = StepArrays._make(getattr(self._simulator, name) for name in StepArrays._fields)
+        shape = (env.num_envs, *encoder.shape)
+        arrays = own._replace(
+            observations=own.observations.reshape(shape),
+            final_observations=own.final_observations.reshape(shape),
+        )
+        super().__init__(env.num_envs, encoder, codec, arrays)
         self._expect_masks(env.mask_size > 0)
-        masks = np.zeros((self.n_envs, 0), bool) if self.masks is None else self.masks
-        both, flags = (
-            np.zeros((2, *self.observations.shape), np.float32),
-            np.zeros((2, self.n_envs), bool),
-        )
-        (self.observations, self.final_observations), (self.terminated, self.truncated) = (
-            both,
-            flags,
-        )
-        self._results = (both.reshape(2, self.n_envs, -1), self.rewards, flags, masks)
 
     def reset(self, seed: int | None) -> None:
-        self.env.restart(seed, self._results)
+        self.env.restart(seed, self._simulator)
 
     def step(self, actions: Array) -> None:
-        self.env.advance(self.codec.batch(actions), self._results, same_step=True)
+        self.stepper(np.ascontiguousarray(actions, np.float32))()
+
+    def stepper(self, actions: Array) -> Task:
+        if actions.shape != self._simulator.entries.shape:
+            raise ValueError(f"actions must have shape {self._simulator.entries.shape}")
+        self._simulator.sampled = actions
+        return self._simulator.take_sampled
 
     def save_state(self) -> Any:
         return {"compiled": self.env.save_state()}

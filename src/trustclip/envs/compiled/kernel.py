@@ -4,17 +4,22 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import types
+from gymnasium import spaces
 
-from trustclip.backends.cpu.calls import call, caller
-from trustclip.backends.cpu.jit import kernel
+from trustclip.backends.compile_cache import keep_on_disk
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import Routine
 from trustclip.backends.tensors import Array
+from trustclip.envs.actions import ActionCodec
 
-STEP_RESULT = types.Tuple((types.float64, types.boolean))
-_call_step = caller(STEP_RESULT)
+STEP, RESET, OBSERVE = range(3)
 
 
-@numba.njit(cache=True)
+def cached(function: Any) -> Any:
+    return keep_on_disk(numba.njit(function))
+
+
+@cached
 def uniform(rng: Array, low: float, high: float) -> float:
     """A random number in [low, high) from one env's stream (SplitMix64: Steele et al. 2014)."""
     rng[0] += np.uint64(0x9E3779B97F4A7C15)
@@ -25,47 +30,80 @@ def uniform(rng: Array, low: float, high: float) -> float:
     return low + (high - low) * (np.float64(bits >> np.uint64(11)) * 2.0**-53)
 
 
-@kernel
-def advance_envs(
-    addresses: Any,
-    states: Array,
-    streams: Array,
-    elapsed: Array,
-    orders: Array,
-    actions: Array,
-    observations: Array,
-    rewards: Array,
-    flags: Array,
-    masks: Array,
-    time_limit: int,
-    same_step: bool,
-) -> None:
-    """Step (order 0), reset (1) or only observe (2) each env. An ended episode leaves order 1.
-
-    `observations` holds the current and the final ones; `flags` holds terminated and truncated.
-    """
-    reset, step, observe, mask = addresses
-    for env in range(len(states)):
-        state, restart = states[env], orders[env] == 1
-        rewards[env], flags[0, env], flags[1, env] = 0.0, False, False
-        if orders[env] == 0:
-            rewards[env], flags[0, env] = _call_step(step, (state, actions[env], streams[env]))
-            elapsed[env] += 1
-            flags[1, env] = elapsed[env] == time_limit
-            if flags[0, env] or flags[1, env]:
-                call(observe, (state, observations[1, env]))
-                orders[env], restart = 1, same_step
-        if restart:
-            state[:] = 0.0
-            call(reset, (state, streams[env]))
-            elapsed[env] = orders[env] = 0
-        call(observe, (state, observations[0, env]))
-        if masks.shape[1]:
-            masks[env] = True
-            call(mask, (state, masks[env]))
-
-
-@numba.njit(cache=True)
+@cached
 def observe_state(state: Array, out: Array) -> None:
     for index in range(len(out)):
         out[index] = state[index]
+
+
+@cached
+def mask_nothing(state: Array, out: Array) -> None:
+    pass
+
+
+def no_actions(space: spaces.Space[Any], n_envs: int) -> Array:
+    """Actions as `step` takes them: a whole number for Discrete, and otherwise a row."""
+    is_real = ActionCodec(space).parts[0].kind == "reals"
+    return np.zeros((n_envs, *(space.shape or ())), np.float32 if is_real else np.int64)
+
+
+class Simulator(Bundle):
+    """It calls an env's functions by their addresses, so a new env compiles only those."""
+
+    reset_one: Routine
+    step_one: Routine
+    observe_one: Routine
+    mask_one: Routine
+    time_limit: int
+    # Each env's state. Its order says whether `advance` is to step, reset or only observe it.
+    states: Array
+    streams: Array
+    elapsed: Array
+    orders: Array
+    # What `advance` takes and gives.
+    actions: Array
+    observations: Array
+    final_observations: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    masks: Array
+    # For `take_sampled`: an action's entry is the sampled one plus `offsets`, within `bounds`.
+    sampled: Array
+    entries: Array
+    offsets: Array
+    bounds: Array
+
+    @compiled
+    def advance(self, resets_at_once: bool) -> None:
+        for env in range(len(self.states)):
+            state, stream, restarts = self.states[env], self.streams[env], self.orders[env] == RESET
+            reward, terminated, truncated = 0.0, False, False
+            if self.orders[env] == STEP:
+                reward, terminated = self.step_one(state, self.actions[env], stream)
+                self.elapsed[env] += 1
+                truncated = self.elapsed[env] == self.time_limit
+                if terminated or truncated:
+                    self.observe_one(state, self.final_observations[env])
+                    self.orders[env], restarts = RESET, resets_at_once != 0
+            self.rewards[env] = reward
+            self.terminated[env], self.truncated[env] = terminated, truncated
+            if restarts:
+                for at in range(len(state)):
+                    state[at] = 0.0
+                self.reset_one(state, stream)
+                self.elapsed[env], self.orders[env] = 0, STEP
+            self.observe_one(state, self.observations[env])
+            if self.masks.shape[1]:
+                for at in range(self.masks.shape[1]):
+                    self.masks[env, at] = True
+                self.mask_one(state, self.masks[env])
+
+    @compiled
+    def take_sampled(self) -> None:
+        """One step, on a policy's action rows."""
+        for env in range(len(self.sampled)):
+            for at in range(len(self.offsets)):
+                value = self.sampled[env, at] + self.offsets[at]
+                self.entries[env, at] = min(max(value, self.bounds[0, at]), self.bounds[1, at])
+        self.advance(True)

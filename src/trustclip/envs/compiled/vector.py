@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from numbers import Integral
+from typing import Any
 
 import gymnasium as gym
 import numba
@@ -13,15 +14,20 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numba.core import types
 
-from trustclip.backends.cpu.calls import address_of
+from trustclip.backends.cpu.calls import Routine
 from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
-from trustclip.envs.compiled.kernel import STEP_RESULT, advance_envs, observe_state
+from trustclip.envs.compiled.checked import checked_routine
+from trustclip.envs.compiled.kernel import (
+    OBSERVE,
+    RESET,
+    STEP,
+    Simulator,
+    mask_nothing,
+    no_actions,
+    observe_state,
+)
 from trustclip.errors import UsageError
-
-Results: TypeAlias = tuple[Array, Array, Array, Array]
-"""Where a step is written: current and final observations, rewards, flags and masks."""
-_STEP, _RESET, _OBSERVE = range(3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +64,7 @@ class CompiledEnv:
         return self  # Gymnasium copies specs; this is immutable, and compiled once
 
     def make_vec(self, num_envs: int = 1, **options: Any) -> "CompiledVectorEnv":
-        """A `VectorEnv`. The options are `max_episode_steps` and `autoreset_mode`."""
+        """A `VectorEnv`. It takes `max_episode_steps`, `autoreset_mode` and `render_mode`."""
         return CompiledVectorEnv(self, num_envs, **options)
 
     def register(self, env_id: str) -> None:
@@ -71,37 +77,19 @@ class CompiledEnv:
         )
 
     @cached_property
-    def _functions(self) -> list[Any]:
-        """Compiled for exactly the types that the loop passes, with bounds checks."""
+    def _functions(self) -> list[Routine]:
         state, stream = types.float64[::1], types.uint64[::1]
-        action = numba.typeof(_no_actions(self.action_space, 1)[0])
-        signatures = [
-            (self.reset, types.none(state, stream)),
-            (self.step, STEP_RESULT(state, action, stream)),
-            (self.observe, types.none(state, types.float32[::1])),
-            (self.mask, types.none(state, types.boolean[::1])),
+        action = numba.typeof(no_actions(self.action_space, 1)[0])
+        outcome = types.Tuple((types.float64, types.boolean))
+        return [
+            checked_routine(self.reset, types.none(state, stream)),
+            checked_routine(self.step, outcome(state, action, stream)),
+            checked_routine(self.observe, types.none(state, types.float32[::1])),
+            checked_routine(self.mask or mask_nothing, types.none(state, types.boolean[::1])),
         ]
-        return [function and _compile(function, signature) for function, signature in signatures]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_functions"}
-
-
-def _compile(function: Any, signature: Any) -> Any:
-    cache = hasattr(function, "stats") and function.stats.cache_path is not None
-    compiled = numba.njit(signature, cache=cache, boundscheck=True)(
-        getattr(function, "py_func", function)
-    )
-    result = compiled.overloads[signature.args]
-    if result.signature.return_type != signature.return_type:
-        raise UsageError(f"{function.__name__} was cached returning {result.signature.return_type}")
-    return result
-
-
-def _no_actions(space: spaces.Space[Any], n_envs: int) -> Array:
-    return np.zeros(
-        (n_envs, *(space.shape or ())), np.float32 if isinstance(space, spaces.Box) else np.int64
-    )
 
 
 @dataclass(frozen=True)
@@ -119,9 +107,11 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         num_envs: int,
         max_episode_steps: int | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        render_mode: str | None = None,
     ) -> None:
         self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
-        self.metadata = {"autoreset_mode": self.autoreset_mode}
+        self.metadata = {"autoreset_mode": self.autoreset_mode, **_drawing(env)}
+        self.render_mode = render_mode
         self.single_observation_space, self.single_action_space = (
             env.observation_space,
             env.action_space,
@@ -133,77 +123,87 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         self.definition = env
         self._time_limit = max_episode_steps or env.max_episode_steps or -1
         self._streams = np.random.SeedSequence().generate_state(num_envs, np.uint64)[:, None].copy()
-        self._elapsed, self._orders = np.zeros(num_envs, np.int64), np.full(num_envs, _RESET)
-        self._actions = _no_actions(env.action_space, num_envs)
+        self._elapsed, self._orders = np.zeros(num_envs, np.int64), np.full(num_envs, RESET)
+
+    def new_simulator(self) -> Simulator:
+        """It advances this env's state, and has arrays of its own for the results."""
+        env, n_envs, simulator = self.definition, self.num_envs, Simulator()
+        reset, step, observe, mask = env._functions
+        simulator.reset_one, simulator.step_one = reset, step
+        simulator.observe_one, simulator.mask_one = observe, mask
+        simulator.time_limit = self._time_limit
+        for name, array in self._state_arrays().items():
+            setattr(simulator, name, array)
+
+        both = np.zeros((2, n_envs, env.observation_space.low.size), np.float32)
+        simulator.observations, simulator.final_observations = both
+        simulator.rewards = np.zeros(n_envs)
+        simulator.terminated, simulator.truncated = np.zeros((2, n_envs), bool)
+        simulator.masks = np.zeros((n_envs, self.mask_size), bool)
+
+        simulator.actions = no_actions(env.action_space, n_envs)
+        simulator.entries = simulator.actions.reshape(n_envs, -1)
+        simulator.sampled = np.zeros(simulator.entries.shape, np.float32)
+        (leaf,) = ActionCodec(env.action_space).leaves
+        simulator.offsets = np.array([first for first, _ in leaf.choices] or [0] * leaf.size, float)
+        simulator.bounds = np.repeat([[-np.inf], [np.inf]], leaf.size, axis=1)
+        if isinstance(leaf.space, spaces.Box):
+            simulator.bounds[...] = leaf.space.low, leaf.space.high
+        return simulator
 
     @cached_property
-    def _addresses(self) -> tuple[int, ...]:
-        return tuple(address_of(each) if each else 0 for each in self.definition._functions)
+    def _simulator(self) -> Simulator:
+        return self.new_simulator()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_addresses"}
+        return {name: value for name, value in vars(self).items() if name != "_simulator"}
 
-    def advance(self, actions: Array, results: Results, same_step: bool) -> None:
-        self._actions[...] = actions
-        advance_envs(
-            self._addresses,
-            self.states,
-            self._streams,
-            self._elapsed,
-            self._orders,
-            self._actions,
-            *results,
-            self._time_limit,
-            same_step,
-        )
-
-    def restart(self, seed: Any, results: Results, chosen: Array | bool = True) -> None:
-        seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed or ()
-        earlier, self._orders[:] = self._orders.copy(), np.where(chosen, _RESET, _OBSERVE)
-        for index, each in enumerate(seeds):
-            if each is not None and self._orders[index] == _RESET:
+    def restart(self, seed: Any, simulator: Simulator, chosen: Array | bool = True) -> None:
+        if isinstance(seed, Integral):
+            seed = range(int(seed), int(seed) + self.num_envs)
+        earlier, self._orders[:] = self._orders.copy(), np.where(chosen, RESET, OBSERVE)
+        for index, each in enumerate(() if seed is None else seed):
+            if each is not None and self._orders[index] == RESET:
                 self._streams[index] = np.random.SeedSequence(each).generate_state(1, np.uint64)
-        self.advance(self._actions, results, same_step=False)
-        self._orders[:] = np.where(chosen, _STEP, earlier)
+        simulator.advance(False)
+        self._orders[:] = np.where(chosen, STEP, earlier)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
-        results = self._new_results()
-        self.restart(seed, results, (options or {}).get("reset_mask", True))
-        return self._observations(results)[0], self._info(results)
+        self.restart(seed, self._simulator, (options or {}).get("reset_mask", True))
+        return self._shaped(self._simulator.observations), self._info()
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
         actions, same_step = np.asarray(actions), self.autoreset_mode is AutoresetMode.SAME_STEP
-        unbounded = isinstance(self.single_action_space, spaces.Box)
-        if actions.shape != self._actions.shape or not (unbounded or actions in self.action_space):
+        simulator, unbounded = self._simulator, isinstance(self.single_action_space, spaces.Box)
+        if actions.shape != simulator.actions.shape or not (
+            unbounded or actions in self.action_space
+        ):
             raise UsageError(f"the actions {actions} are not in {self.action_space}")
         if self.autoreset_mode is not AutoresetMode.NEXT_STEP and self._orders.any():
             raise gym.error.ResetNeeded("reset each env before its first step and after its last")
-        results = self._new_results()
-        self.advance(actions, results, same_step)
-        (observations, finals), info = self._observations(results), self._info(results)
-        terminated, truncated = results[2]
+        simulator.actions[...] = actions
+        simulator.advance(same_step)
+        terminated, truncated = simulator.terminated.copy(), simulator.truncated.copy()
+        info, finals = self._info(), self._shaped(simulator.final_observations)
         for index in np.flatnonzero((terminated | truncated) & same_step):
             info = self._add_info(info, {"final_obs": finals[index], "final_info": {}}, int(index))
-        return observations, results[1], terminated, truncated, info
+        observations = self._shaped(simulator.observations)
+        return observations, simulator.rewards.copy(), terminated, truncated, info
 
-    def _new_results(self) -> Results:
-        n, size = self.num_envs, self.definition.observation_space.low.size
-        observations, masks = (
-            np.zeros((2, n, size), np.float32),
-            np.zeros((n, self.mask_size), bool),
-        )
-        return observations, np.zeros(n), np.zeros((2, n), bool), masks
+    def render(self) -> Any:
+        draw = self.definition.render
+        return tuple(map(draw, self.states)) if draw and self.render_mode else None
 
-    def _observations(self, results: Results) -> Array:
-        return results[0].reshape(2, self.num_envs, *self.definition.observation_space.shape)
+    def _shaped(self, observations: Array) -> Array:
+        return observations.reshape(self.num_envs, *self.definition.observation_space.shape).copy()
 
-    def _info(self, results: Results) -> dict[str, Any]:
+    def _info(self) -> dict[str, Any]:
         if not self.mask_size:
             return {}
         return {
-            "action_mask": results[3].view(np.int8),
+            "action_mask": self._simulator.masks.astype(np.int8),
             "_action_mask": np.ones(self.num_envs, bool),
         }
 
@@ -227,7 +227,7 @@ class SingleCompiledEnv(gym.Env[Array, Any]):
     """For wrappers and rendering. `gymnasium.make` adds the time limit."""
 
     def __init__(self, env: CompiledEnv, render_mode: str | None = None) -> None:
-        self.metadata = {"render_modes": ["rgb_array"] if env.render else [], "render_fps": 30}
+        self.metadata = _drawing(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.render_mode, self._render = render_mode, env.render
         self._vector = env.make_vec(1, max_episode_steps=-1, autoreset_mode=AutoresetMode.DISABLED)
@@ -241,7 +241,7 @@ class SingleCompiledEnv(gym.Env[Array, Any]):
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[Array, dict[str, Any]]:
-        super().reset(seed=seed)
+        super().reset(seed=None if seed is None else int(seed))
         observations, info = self._vector.reset(seed=seed)
         return observations[0], _single(info)
 
@@ -251,6 +251,10 @@ class SingleCompiledEnv(gym.Env[Array, Any]):
 
     def render(self) -> Any:
         return self._render(self._vector.states[0]) if self._render and self.render_mode else None
+
+
+def _drawing(env: CompiledEnv) -> dict[str, Any]:
+    return {"render_modes": ["rgb_array"] if env.render else [], "render_fps": 30}
 
 
 def _single(info: dict[str, Any]) -> dict[str, Any]:

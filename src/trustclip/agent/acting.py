@@ -1,0 +1,153 @@
+"""A policy's actions on observations that the user supplies."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.batch import Observed
+from trustclip.envs.spaces import assemble
+from trustclip.errors import UsageError
+from trustclip.policies.base import Policy
+from trustclip.policies.player import Player
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A row for each observation."""
+
+    actions: Any
+    """As a vector env's `step` takes them."""
+    values: Array
+    log_probs: Array
+    """Of the actions. A continuous one counts as it was before it was clipped to its bounds."""
+    probabilities: Array | None
+    """Of each value of each choice, or of each bit being 1. None if an action is continuous."""
+
+
+class AgentPlayer:
+    """Plays episodes step by step, keeping the stacked frames and exploration noise in between."""
+
+    def __init__(self, policy: Policy, rng: np.random.Generator | None, n_envs: int | None) -> None:
+        """With no `n_envs`, it takes and gives one env's values, not batches."""
+        self._policy, self._is_batch = policy, n_envs is not None
+        shape = (n_envs or 1, policy.encoder.size)
+        self._seen = Observed(np.zeros(shape, policy.encoder.dtype), None, None)
+        self._player = Player(policy, self._seen, rng)
+        self._no_masks = self._player.distribution.arrays.masks
+
+    def reset(self, ended: Any = None) -> None:
+        """Start new episodes: in every env, or in those for which `ended` is true."""
+        if ended is None:
+            self._player.forget_noise()
+        elif np.size(ended) != len(self._seen.starts):
+            raise UsageError(
+                f"ended must have one truth value for each of {len(self._seen.starts)}"
+            )
+        self._seen.starts[...] |= True if ended is None else np.asarray(ended, bool).ravel()
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """The action, as `env.step` takes it."""
+        policy = self._policy
+        if self._is_batch:
+            self._act(encoded_batch(policy, observation), action_mask)
+            return policy.codec.batch(self._player.actions)
+        self._act(policy.encoded(observation), None if action_mask is None else [action_mask])
+        return policy.codec.each(self._player.actions)[0]
+
+    def _act(self, observations: Array, action_masks: Any) -> None:
+        seen, player = self._seen, self._player
+        if len(observations) != len(seen.starts):
+            raise UsageError(f"expected {len(seen.starts)} observations, not {len(observations)}")
+        if action_masks is not None:
+            player.distribution.arrays.masks = _checked_masks(
+                self._policy, action_masks, len(observations)
+            )
+        elif player.distribution.arrays.masks is not self._no_masks:
+            player.distribution.arrays.masks = self._no_masks
+        seen.observations[...] = observations
+        player.observe()
+        seen.starts[...] = False
+        player.act()
+
+    def predict(self, observations: Array, action_masks: Any) -> Prediction:
+        self._act(observations, action_masks)
+        distribution = self._player.distribution
+        return Prediction(
+            actions=self._policy.codec.batch(distribution.arrays.actions),
+            values=self._player.values.copy(),
+            log_probs=distribution.arrays.log_probs.astype(np.float32),
+            probabilities=self._policy.layout.probabilities(distribution.arrays.outputs),
+        )
+
+
+class Predictor:
+    """Single decisions. It keeps a player for one observation, and one for the last batch size."""
+
+    def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
+        self._policy, self._rng, self._lock = policy, rng, threading.Lock()
+        self._players: dict[tuple[bool, bool], tuple[int | None, AgentPlayer]] = {}
+
+    def _player(self, deterministic: bool, n_rows: int | None) -> AgentPlayer:
+        refuse_if_stateful(self._policy, "predict", "agent.player()")
+        key = bool(deterministic), n_rows is None
+        if key not in self._players or self._players[key][0] != n_rows:
+            rng = None if deterministic else self._rng
+            self._players[key] = n_rows, AgentPlayer(self._policy, rng, n_rows)
+        player = self._players[key][1]
+        if not deterministic:
+            player.reset()  # for new noise
+        return player
+
+    def one(self, observation: Any, deterministic: bool, action_mask: Any) -> Any:
+        with self._lock:
+            return self._player(deterministic, None)(observation, action_mask)
+
+    def batch(self, observations: Any, deterministic: bool, action_masks: Any) -> Prediction:
+        rows = encoded_batch(self._policy, observations)
+        with self._lock:
+            return self._player(deterministic, len(rows)).predict(rows, action_masks)
+
+
+def refuse_if_stateful(policy: Policy, method: str, instead: str) -> None:
+    if policy.n_frames > 1:
+        raise UsageError(
+            f"this agent acts on its last {policy.n_frames} observations, and {method} "
+            f"would show it only one: use {instead}"
+        )
+
+
+def encoded_batch(policy: Policy, observations: Any) -> Array:
+    """From a list of observations, or from a batch as a vector env gives it."""
+    encoder = policy.encoder
+    if isinstance(observations, np.ndarray) and encoder.is_box:
+        if observations.shape[1:] != encoder.space.shape or not observations.size:
+            raise UsageError(
+                f"a batch has an axis before the observation's shape {encoder.space.shape}, "
+                f"but this has shape {observations.shape}: for one observation, use predict"
+            )
+        if observations.dtype == encoder.dtype and np.isfinite(observations).all():
+            return observations.reshape(len(observations), -1)
+    elif isinstance(observations, Mapping) or (
+        isinstance(observations, tuple) and isinstance(encoder.space, spaces.Tuple)
+    ):
+        try:
+            rows = zip(*(leaf.pick(observations) for leaf in encoder.leaves), strict=True)
+            observations = [assemble(encoder.space, iter(row)) for row in rows]
+        except (LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"this is not a batch from {encoder.space}: {error!r}") from error
+    if not np.iterable(observations):
+        raise UsageError("expected a batch of observations: for one observation, use predict")
+    if not (encoded := [policy.encoded(each) for each in observations]):
+        raise UsageError("the batch of observations is empty")
+    return np.concatenate(encoded)
+
+
+def _checked_masks(policy: Policy, action_masks: Any, n_rows: int) -> Array:
+    if len(action_masks) != n_rows:
+        raise UsageError(f"expected {n_rows} action masks, not {len(action_masks)}")
+    return np.concatenate([policy.masks(each) for each in action_masks])

@@ -1,0 +1,39 @@
+"""Copies between arrays. Numba's own slice assignment takes a second to compile at each use."""
+
+from typing import Any
+
+from numba.core import cgutils, types
+from numba.extending import lower_builtin, type_callable
+
+from trustclip.backends.cpu.jit import outlined
+from trustclip.backends.tensors import Array
+
+
+def copy(target: Array, source: Array) -> None:
+    """Write `source` over the start of `target`. They are contiguous, and may overlap."""
+    target.reshape(-1)[: source.size] = source.reshape(-1)
+
+
+@type_callable(copy)
+def _type_copy(context: Any) -> Any:
+    def typer(target: Any, source: Any) -> Any:
+        alike = target.dtype == source.dtype and target.layout == source.layout == "C"
+        return types.none if alike else None
+
+    return typer
+
+
+@lower_builtin(copy, types.Array, types.Array)
+def _copy(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    pairs = zip(signature.args, values, strict=True)
+    target, source = (context.make_array(kind)(context, builder, value) for kind, value in pairs)
+    cgutils.raw_memmove(builder, target.data, source.data, source.nitems, source.itemsize)
+    return context.get_dummy_value()
+
+
+@outlined
+def take_rows(target: Array, source: Array, rows: Array) -> None:
+    """target[:len(rows)] = source[rows], for two dimensions."""
+    width = source.shape[1]
+    for index in range(len(rows) if width else 0):
+        copy(target[index], source[rows[index]])

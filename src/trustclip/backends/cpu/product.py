@@ -1,0 +1,119 @@
+"""A matrix product for small matrices, C = start + A B, in tiles that stay in registers.
+
+          depth                 n                     n
+      +-----------+         +-------+             +-------+
+    6 | A[row, k] |    x    | B[k]  | depth   =   | c0..c5| 6
+      +-----------+         |  ...  |             +-------+
+                            +-------+
+
+For each k, one row of B is loaded as a vector, and six entries of A are spread across vectors. An
+entry of C adds its terms in the order of k whatever its tile, so a row's result does not depend on
+the rows beside it. Matrices are (pointer, row stride); A also has a column stride, so that it can
+be a transpose. `start` is (pointer, row stride, whether to use it): with a stride of 0, a bias.
+"""
+
+from typing import Any
+
+from trustclip.backends.cpu.jit import inlined, outlined
+from trustclip.backends.cpu.memory import load_like, scratch, store, zeros
+from trustclip.backends.cpu.simd import HAS_AVX512, LANES
+
+# Six rows of a panel fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+PANEL = LANES * (4 if HAS_AVX512 else 2)
+_STRIP = 64
+# A panel of B this deep fills half of the first-level cache.
+_DEPTH = 4096 // PANEL
+_PACKED_SIZE = _DEPTH * PANEL
+
+
+@inlined
+def _six_rows(zero: Any, a: Any, b: Any, c: Any, start: Any, rows: int, depth: int, n: int) -> None:
+    """One tile, `n` columns wide. Past the last row, that row is done again."""
+    r1, r2, r3 = min(1, rows - 1), min(2, rows - 1), min(3, rows - 1)
+    r4, r5 = min(4, rows - 1), min(5, rows - 1)
+    left, left_row, left_step = a
+    initial, initial_row, has_initial = start
+    c0 = c1 = c2 = c3 = c4 = c5 = zero
+    if has_initial:
+        c0 = load_like(zero, initial, n)
+        c1 = load_like(zero, initial + r1 * initial_row, n)
+        c2 = load_like(zero, initial + r2 * initial_row, n)
+        c3 = load_like(zero, initial + r3 * initial_row, n)
+        c4 = load_like(zero, initial + r4 * initial_row, n)
+        c5 = load_like(zero, initial + r5 * initial_row, n)
+    for k in range(depth):
+        right, column = load_like(zero, b[0] + k * b[1], n), left + k * left_step
+        c0 += column[0] * right
+        c1 += column[r1 * left_row] * right
+        c2 += column[r2 * left_row] * right
+        c3 += column[r3 * left_row] * right
+        c4 += column[r4 * left_row] * right
+        c5 += column[r5 * left_row] * right
+    store(c[0], c0, n)
+    store(c[0] + r1 * c[1], c1, n)
+    store(c[0] + r2 * c[1], c2, n)
+    store(c[0] + r3 * c[1], c3, n)
+    store(c[0] + r4 * c[1], c4, n)
+    store(c[0] + r5 * c[1], c5, n)
+
+
+@inlined
+def _one_row(zero: Any, a: Any, b: Any, c: Any, start: Any, depth: int, n: int) -> None:
+    sums = load_like(zero, start[0], n) if start[2] else zero
+    for k in range(depth):
+        sums += a[0][k * a[2]] * load_like(zero, b[0] + k * b[1], n)
+    store(c[0], sums, n)
+
+
+@inlined
+def _corners(a: Any, c: Any, start: Any, row: int, column: int) -> Any:
+    """A, C and `start` as the tile at this row and column sees them."""
+    return (
+        (a[0] + row * a[1], a[1], a[2]),
+        (c[0] + (row * c[1] + column), c[1]),
+        (start[0] + (row * start[1] + column), start[1], start[2]),
+    )
+
+
+@outlined
+def _shallow_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
+    rows, depth, columns = shape
+    packed = scratch(c[0], _PACKED_SIZE)
+    tiled_rows = rows if rows % 6 > 3 else rows - rows % 6
+    column = 0
+    while column < columns:
+        n, right = columns - column, (b[0] + column, b[1])
+        if n >= PANEL and b[1] > _STRIP and rows > 12:
+            # Rows of B that lie far apart would compete for the same few lines of the cache.
+            for k in range(depth):
+                row_of_b = load_like(zeros(packed, PANEL), right[0] + k * right[1], PANEL)
+                store(packed + k * PANEL, row_of_b, PANEL)
+            right = (packed, PANEL)
+        for row in range(0, tiled_rows, 6):
+            left, out, first = _corners(a, c, start, row, column)
+            if n >= PANEL:
+                _six_rows(zeros(packed, PANEL), left, right, out, first, rows - row, depth, PANEL)
+            else:
+                _six_rows(zeros(packed, LANES), left, right, out, first, rows - row, depth, n)
+        column += PANEL if n >= PANEL else LANES
+
+    for row in range(tiled_rows, rows):
+        column = 0
+        while column < columns:
+            n, right = columns - column, (b[0] + column, b[1])
+            left, out, first = _corners(a, c, start, row, column)
+            if n >= _STRIP:
+                _one_row(zeros(packed, _STRIP), left, right, out, first, depth, _STRIP)
+            else:
+                _one_row(zeros(packed, LANES), left, right, out, first, depth, n)
+            column += _STRIP if n >= _STRIP else LANES
+
+
+@outlined
+def product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
+    """`shape` is (rows, depth, columns)."""
+    rows, depth, columns = shape
+    for k in range(0, depth, _DEPTH):
+        left, right = (a[0] + k * a[2], a[1], a[2]), (b[0] + k * b[1], b[1])
+        so_far = (c[0], c[1], True) if k else start
+        _shallow_product(left, right, c, so_far, (rows, min(_DEPTH, depth - k), columns))

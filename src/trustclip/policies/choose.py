@@ -1,0 +1,58 @@
+"""Builds the policy that the settings and the spaces call for."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from trustclip.envs.actions import ActionCodec
+from trustclip.envs.observations import ObservationEncoder
+from trustclip.envs.source import import_named
+from trustclip.envs.spaces import Space, is_image
+from trustclip.errors import UsageError, require_extra
+from trustclip.policies.base import Policy
+from trustclip.policies.mlp import MlpPolicy
+from trustclip.settings.config import PPOConfig
+
+
+def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str:
+    """One of "mlp", "cnn", "module" (a user's torch module) and "module:function"."""
+    if module is not None:
+        return "module"
+    if config.policy != "auto":
+        return config.policy
+    return "cnn" if is_image(observation_space) else "mlp"
+
+
+def make_policy(
+    kind: str,
+    observation_space: Space,
+    action_space: Space,
+    config: PPOConfig,
+    module: Any,
+    seed: int | None,
+) -> Policy:
+    """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
+    encoder = ObservationEncoder(observation_space, keep_shape=kind != "mlp")
+    codec = ActionCodec(action_space)
+    if kind == "mlp":
+        return MlpPolicy(encoder, codec, config, seed)
+
+    require_extra("torch", "A CNN or torch policy (policy 'mlp' needs none)", "torch")
+    from trustclip.policies.cnn import ImageFeatures
+    from trustclip.policies.torch_policy import TorchPolicy
+
+    make_body: Callable[[tuple[int, ...], int], Any]
+    if module is not None:
+        make_body = partial(_given, module)
+    elif kind != "cnn":
+        make_body = import_named(kind)
+    elif encoder.is_box and 2 <= len(encoder.shape) <= 4:
+        make_body = lambda shape, _: ImageFeatures(shape, config.ortho_init and seed is not None)  # noqa: E731
+    else:
+        raise UsageError(f"the CNN needs an image, not {encoder.space}")
+    device = None if module is not None and config.device == "auto" else config.device
+    return TorchPolicy(encoder, codec, config, kind, make_body, device, seed)
+
+
+def _given(module: Any, shape: tuple[int, ...], n_outputs: int) -> Any:
+    return module

@@ -1,0 +1,137 @@
+"""One choice among several: a softmax, through the losses' own kernel."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.core import types
+
+from trustclip.backends.cpu import rows
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import FLAT, Routine
+from trustclip.backends.cpu.memory import address
+from trustclip.backends.ops import ENTROPY, LOG_PROB, PLAIN_MEANS, TABLE_FIELDS, RowOp, RowOptions
+from trustclip.backends.tensors import Array, Tensor
+from trustclip.policies.kinds.base import ActionArrays, Part, Place
+
+OPTIONS = types.UniTuple(types.float64, len(RowOptions._fields))
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+_LOG_PROBS, _LOG_PROBS_GRAD = RowOp.LogProbs.value, RowOp.LogProbsGrad.value
+_WHOLE, _TABLE = types.int64[::1], types.float64[:, ::1]
+
+
+class Softmax(Bundle):
+    """`softmax_rows`, bound to a choice's columns. `first` and `second` depend on the operation."""
+
+    arrays: ActionArrays
+    offset: int
+    width: int
+    column: int
+    choices: Array
+    first: Array
+    second: Array
+    gradient: Array
+    table: Array
+    means: Array
+    options: RowOptions
+    softmax_rows: Routine
+
+    def __init__(self, arrays: ActionArrays, place: Place) -> None:
+        n_rows, logits = len(arrays.outputs), types.float32[:, :, :]
+        self.arrays, self.offset, self.width = arrays, place.offset, place.width
+        self.column, self.choices = place.action, np.zeros(n_rows, np.int64)
+        self.first, self.second = arrays.grad_log_probs, arrays.grad_entropy
+        self.gradient = np.zeros(n_rows * place.width, np.float32)
+        self.table, self.means = np.zeros((TABLE_FIELDS, n_rows)), np.zeros((1, PLAIN_MEANS))
+        self.options = RowOptions()
+        operands = (types.int64, logits, _WHOLE, FLAT, FLAT, FLAT, _TABLE, _TABLE, _WHOLE, OPTIONS)
+        self.softmax_rows = Routine.of(rows.softmax_rows, *operands, types.float64, types.none)
+
+    @compiled
+    def run(self, op: int, n_rows: int) -> None:
+        for row in range(n_rows):
+            self.choices[row] = self.arrays.actions[row, self.column]
+        self.softmax_rows(
+            op,
+            self.arrays.outputs[None, :n_rows, self.offset : self.offset + self.width],
+            self.choices,
+            self.first,
+            self.second,
+            self.gradient,
+            self.table,
+            self.means,
+            self.choices[:0],  # no tickets: one thread does all the rows
+            self.options,
+            FLOAT32_MAX,
+            None,
+        )
+
+
+class Choice(Part):
+    softmax: Softmax
+    weights: Array
+
+    def __init__(self, arrays: ActionArrays, place: Place) -> None:
+        super().__init__(arrays, place)
+        self.softmax, self.weights = Softmax(arrays, place), np.zeros(place.width)
+
+    @staticmethod
+    def sizes(width: int) -> tuple[int, int, int]:
+        return 1, width, 0
+
+    @compiled
+    def mask(self, n_rows: int) -> None:
+        masks, outputs = self.arrays.masks, self.arrays.outputs
+        for row in range(n_rows):
+            for at in range(self.width):
+                if not masks[row, self.first_mask + at]:
+                    outputs[row, self.offset + at] = -np.inf
+
+    @compiled
+    def choose(self, n_rows: int, step: int) -> None:
+        """Inverts the cumulative distribution. An action of probability 0 is never chosen."""
+        arrays, noise, weights = self.arrays, self.arrays.noise[step], self.weights
+        for row in range(n_rows):
+            logits, chosen = address(arrays.outputs[row]) + self.offset, 0
+            for at in range(len(weights)):
+                chosen = at if logits[at] > logits[chosen] else chosen
+            if len(noise):
+                peak, mass = np.float64(logits[chosen]), 0.0
+                for at in range(len(weights)):
+                    weights[at] = 1.0 if at == chosen else math.exp(logits[at] - peak)
+                    mass += weights[at]
+                remaining = noise[row, self.first_action] * mass
+                for at in range(len(weights)):
+                    if weights[at] > 0.0 and remaining >= 0.0:
+                        chosen, remaining = at, remaining - weights[at]
+            arrays.actions[row, self.first_action] = chosen
+
+    @compiled
+    def score(self, n_rows: int) -> None:
+        self.softmax.run(_LOG_PROBS, n_rows)
+        table = address(self.softmax.table)
+        for row in range(n_rows):
+            self.arrays.log_probs[row] += table[LOG_PROB * n_rows + row]
+            self.arrays.entropy[row] += table[ENTROPY * n_rows + row]
+
+    @compiled
+    def differentiate(self, n_rows: int) -> None:
+        self.softmax.run(_LOG_PROBS_GRAD, n_rows)
+        own, grad_outputs = self.softmax.gradient, self.arrays.grad_outputs
+        for row in range(n_rows):
+            for at in range(self.width):
+                grad_outputs[row, self.offset + at] = own[row * self.width + at]
+
+    @staticmethod
+    def probabilities(outputs: Array) -> Array:
+        found: Array = np.exp(outputs - np.logaddexp.reduce(outputs, axis=1, keepdims=True))
+        return found
+
+    @staticmethod
+    def torch_score(
+        outputs: Tensor, actions: Tensor, masks: Tensor, log_std: Tensor, features: Tensor
+    ) -> tuple[Any, Any]:
+        from trustclip.torch import log_probs_and_entropy
+
+        logits = outputs.masked_fill(~masks, -math.inf) if masks.shape[1] else outputs
+        return log_probs_and_entropy(logits, actions[:, 0].long())

@@ -1,0 +1,125 @@
+"""A torch module with the layers that make it an actor and a critic."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import torch
+from torch import nn
+
+from trustclip.errors import UsageError
+from trustclip.policies.layout import ActionLayout
+from trustclip.policies.mlp import hidden_widths
+from trustclip.settings.config import PPOConfig
+
+_ACTIVATIONS = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+}
+
+
+class Outputs(NamedTuple):
+    outputs: torch.Tensor
+    values: torch.Tensor
+    features: torch.Tensor
+    """What the actor's last layer was given. Only gSDE reads them."""
+
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return layer
+
+
+class ActorCritic(nn.Module):
+    """Encoded observations to `Outputs`. A body that gives features gets heads on top of them."""
+
+    def __init__(
+        self,
+        body: nn.Module,
+        example: torch.Tensor,
+        layout: ActionLayout,
+        config: PPOConfig,
+        ortho_init: bool,
+    ) -> None:
+        super().__init__()
+        self.body, self.hidden, self.heads = body, nn.ModuleList(), nn.ModuleList()
+        self.input_type = next(body.parameters(), torch.zeros(0)).dtype
+        # A layer that the user put in evaluation mode, inside a training module, stays so.
+        self._frozen = [each for each in body.modules() if body.training and not each.training]
+        with torch.no_grad():
+            found = body.eval()(self.as_input(example))
+        # The default net_arch is the MLP's. As in Stable-Baselines3, features go straight to heads.
+        hidden = hidden_widths(config) if config.net_arch != (64, 64) else ((), ())
+        if isinstance(found, torch.Tensor):
+            for widths, size, gain in zip(hidden, (layout.n_outputs, 1), (0.01, 1.0), strict=True):
+                self._add_head(
+                    [found[0].numel(), *widths, size], config.activation, gain, ortho_init
+                )
+            self.hidden.to(found)
+            self.heads.to(found)
+        else:
+            _check_pair(found, len(example), layout.n_outputs, config)
+        n_columns = self.heads.get_parameter("0.weight").shape[1] if layout.state_dependent else 1
+        start = torch.full((layout.n_reals, n_columns), config.log_std_init, device=example.device)
+        self.log_std = nn.Parameter(start)
+
+    def _add_head(
+        self, widths: Sequence[int], activation: str, gain: float, ortho_init: bool
+    ) -> None:
+        *layers, last = (nn.Linear(*pair) for pair in pairwise(widths))
+        hidden = nn.Sequential()
+        for layer in layers:
+            hidden.extend([orthogonal(layer) if ortho_init else layer, _ACTIVATIONS[activation]()])
+        self.hidden.append(hidden)
+        self.heads.append(orthogonal(last, gain) if ortho_init else last)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self._frozen:
+            layer.training = False
+        return self
+
+    def as_input(self, observations: torch.Tensor) -> torch.Tensor:
+        floats = observations.to(self.input_type)
+        return floats / 255 if observations.dtype == torch.uint8 else floats
+
+    def forward(self, observations: torch.Tensor) -> Outputs:
+        found = self.body(self.as_input(observations))
+        if self.heads:
+            features, for_critic = (hidden(found.flatten(1)) for hidden in self.hidden)
+            outputs, values = self.heads[0](features), self.heads[1](for_critic)
+        else:
+            outputs, values = found
+            features = outputs[:, :0]
+        return Outputs(outputs.float(), values.float().reshape(-1), features.detach())
+
+    def layers_that_change_in_training(self) -> list[str]:
+        """Under dropout or batch normalisation, acting and learning see different policies."""
+        names = []
+        for name, layer in self.body.named_modules():
+            drops = isinstance(layer, nn.modules.dropout._DropoutNd)
+            rate = getattr(layer, "p" if drops else "dropout", 0.0)
+            changes = isinstance(rate, float) and rate > 0
+            changes |= isinstance(layer, nn.modules.batchnorm._BatchNorm)
+            if changes and not any(layer is frozen for frozen in self._frozen):
+                names.append(f"{name!r} ({type(layer).__name__})")
+        return names
+
+
+def _check_pair(found: object, n_rows: int, n_outputs: int, config: PPOConfig) -> None:
+    if not isinstance(found, tuple | list):
+        raise UsageError(f"the policy must give a tensor or a pair, not {type(found).__name__}")
+    if [tuple(each.shape[1:]) for each in found] not in ([(n_outputs,), ()], [(n_outputs,), (1,)]):
+        raise UsageError(
+            f"the policy must give features, or (N, {n_outputs}) outputs and (N,) values; "
+            f"for N = {n_rows} it gave {[tuple(each.shape) for each in found]}"
+        )
+    if config.use_sde or (config.net_arch, config.activation) != ((64, 64), "tanh"):
+        raise UsageError(
+            "net_arch, activation and use_sde need a module that gives features, "
+            "not one that gives its own outputs and values"
+        )

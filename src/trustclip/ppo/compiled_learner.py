@@ -1,0 +1,135 @@
+"""The built-in policy's update: every epoch in one compiled call, on two cores.
+
+The actor and the critic share no weights, so they meet only at the norm of the whole gradient.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.heartbeat import Heartbeat
+from trustclip.backends.cpu.partner import Pair, Partner
+from trustclip.backends.tensors import Array, aligned_zeros
+from trustclip.policies.mlp import MlpPolicy
+from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON, KL_MARGIN, Learner, Losses, Rates
+from trustclip.ppo.objectives import ActorObjective, CriticObjective, Minibatch, Trainee
+from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rollout import Rollout
+
+
+class Epochs(Bundle):
+    batch: Minibatch
+    batch_size: int
+    actor: ActorObjective
+    critic: CriticObjective
+    differentiate: Pair
+    descend: Pair
+    is_shared: bool
+    share: Task
+    most_kl: float
+    history: Array
+    n_minibatches: int
+    heartbeat: Heartbeat
+
+    @compiled
+    def run(self) -> None:
+        batch, actor, critic = self.batch, self.actor, self.critic
+        n_epochs, n_rows = batch.order.shape
+        self.n_minibatches = 0
+        for epoch in range(n_epochs):
+            for start in range(0, n_rows, self.batch_size):
+                batch.epoch, batch.start = epoch, start
+                batch.stop = min(start + self.batch_size, n_rows)
+                self.differentiate.run()
+
+                losses = self.history[self.n_minibatches]
+                losses[0], losses[1], losses[2] = actor.loss, critic.loss, actor.entropy
+                losses[3], losses[4] = actor.approx_kl, actor.clip_fraction
+                self.n_minibatches += 1
+                if self.is_shared:
+                    self.share()
+                if actor.approx_kl > self.most_kl:
+                    return
+
+                batch.adam_step += 1
+                batch.norm = math.sqrt(actor.trainee.squares + critic.trainee.squares)
+                self.descend.run()
+                self.heartbeat.tick()
+
+
+class CompiledLearner(Learner):
+    def __init__(self, policy: MlpPolicy, partner: Partner) -> None:
+        self.policy, self.config, self._partner = policy, policy.config, partner
+        self.mean = aligned_zeros(policy.parameters.size, np.float32)
+        self.square = aligned_zeros(policy.parameters.size, np.float32)
+        self.steps = 0
+        self._rollout: Rollout | None = None
+
+    def _bind(self, rollout: Rollout) -> None:
+        policy, config, epochs = self.policy, self.config, Epochs()
+        size = epochs.batch_size = min(config.batch_size, rollout.valid.size)
+        batch = epochs.batch = Minibatch(rollout.rows)
+        flat = (policy.parameters, policy.gradients, self.mean, self.square)
+        split = policy.critic_start
+        actor = Trainee(policy.actor, [each[:split] for each in flat], batch, size)
+        critic = Trainee(policy.critic, [each[split:] for each in flat], batch, size)
+        epochs.actor = ActorObjective(policy, actor, batch)
+        epochs.critic = CriticObjective(config, critic, batch)
+        epochs.differentiate = Pair(
+            self._partner, epochs.actor.differentiate, epochs.critic.differentiate
+        )
+        epochs.descend = Pair(self._partner, actor.descend, critic.descend)
+        epochs.most_kl = KL_MARGIN * config.target_kl if config.target_kl else math.inf
+        epochs.n_minibatches, epochs.heartbeat = 0, Heartbeat()
+        self._epochs, self._rollout = epochs, rollout
+
+    def _run_epochs(
+        self, rollout: Rollout, order: Array, advantages: Array, rates: Rates, ranks: Ranks
+    ) -> Array:
+        if rollout is not self._rollout:
+            self._bind(rollout)
+        epochs, batch = self._epochs, self._epochs.batch
+        batch.order, batch.advantages, batch.adam_step = order, advantages, self.steps
+        batch.adam_settings = (
+            rates.learning_rate,
+            *ADAM_BETAS,
+            ADAM_EPSILON,
+            self.config.max_grad_norm,
+        )
+        epochs.actor.set_options(rates.loss_options())
+        epochs.is_shared, epochs.share = ranks.size > 1, lambda: self._share(ranks)
+        most_minibatches = len(order) * math.ceil(order.shape[1] / epochs.batch_size)
+        epochs.history = np.empty((most_minibatches, len(Losses._fields)))
+        with self._partner.awake(self.policy.is_worth_two_cores(epochs.batch_size)):
+            epochs.run()
+        self.steps = batch.adam_step
+        return epochs.history[: epochs.n_minibatches]
+
+    def _share(self, ranks: Ranks) -> None:
+        actor, critic = self._epochs.actor, self._epochs.critic
+        if self.config.target_kl:
+            actor.approx_kl = ranks.mean(actor.approx_kl)
+        ranks.average(self.policy.gradients)
+        actor.trainee.measure()
+        critic.trainee.measure()
+
+    def _weights_are_finite(self) -> bool:
+        return bool(np.isfinite(self.policy.parameters).all())
+
+    def _snapshot(self) -> Any:
+        return self.policy.parameters.copy(), self.mean.copy(), self.square.copy(), self.steps
+
+    def _restore(self, snapshot: Any) -> None:
+        self.policy.parameters[:], self.mean[:], self.square[:], self.steps = snapshot
+
+    def save_state(self) -> dict[str, Any]:
+        named = self.policy.named
+        return {"steps": self.steps, "mean": named(self.mean), "square": named(self.square)}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.steps = int(state["steps"])
+        self.policy.fill(self.mean, state["mean"])
+        self.policy.fill(self.square, state["square"])
