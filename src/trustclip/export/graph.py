@@ -1,14 +1,13 @@
 """A small builder of ONNX graphs."""
 
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
-
-from trustclip import __version__
 
 OPSET, _IR_VERSION = 18, 8  # the oldest that go together, so that old runtimes load the model
 BATCH = "batch"
@@ -76,7 +75,7 @@ class Graph:
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=_IR_VERSION,
             producer_name="trustclip",
-            producer_version=__version__,
+            producer_version=version("trustclip"),
         )
         onnx.checker.check_model(model)
         return model
