@@ -16,7 +16,8 @@ from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
 from trustclip.agent.migrations import name_tensors
 from trustclip.agent.trainer import Trainer, derived_seed
 from trustclip.envs import spaces
-from trustclip.envs.source import EnvLike, EnvSource, imports_named
+from trustclip.envs.making import imports_named
+from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.decision import Explainer, Explanation
 from trustclip.nn.relevance import Rule

@@ -1,5 +1,6 @@
 """Between a policy's flat action rows and the actions and masks that an env speaks."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -48,8 +49,7 @@ class ActionCodec:
     def each(self, actions: Array) -> Sequence[Any]:
         """The rows as single envs take them."""
         if self._is_plain_choice:
-            choices: list[int] = actions.astype(np.intp).ravel().tolist()
-            return choices
+            return [*map(math.trunc, actions.ravel().tolist())]
         if self._is_leaf:
             return list(self._decoders[0](actions))
         return [assemble(self.space, iter(row)) for row in zip(*self._decode(actions), strict=True)]

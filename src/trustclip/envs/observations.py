@@ -19,17 +19,21 @@ _REAL_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typ
 class ObservationEncoder:
     """Lays the leaves of a space end to end as float32, with discrete values one-hot.
 
-    With `keep_shape`, a lone Box keeps its shape, and an image stays uint8.
+    With `keep_shape`, a lone Box keeps its shape, and a lone image stays uint8. With
+    `nested_images`, those in a Dict or Tuple count as images too, though stored as float32.
     """
 
-    def __init__(self, space: Space, keep_shape: bool = False) -> None:
+    def __init__(self, space: Space, keep_shape: bool = False, nested_images: bool = False) -> None:
         self.space, self.leaves = space, leaves(space, "observation")
-        self._choices = [leaf.choices for leaf in self.leaves]
-        self._sizes = [sum(n for _, n in leaf.choices) or leaf.size for leaf in self.leaves]
-        self.size = sum(self._sizes)
+        self.sizes = [sum(n for _, n in leaf.choices) or leaf.size for leaf in self.leaves]
+        self.size = sum(self.sizes)
         self.is_box = isinstance(space, spaces.Box)
         self.shape = (space.shape or (1,)) if keep_shape and self.is_box else (self.size,)
         self.dtype = np.dtype(np.uint8 if keep_shape and is_image(space) else np.float32)
+        has_images = nested_images or self.dtype == np.uint8
+        self.is_image = [has_images and is_image(leaf.space) for leaf in self.leaves]
+        choices = [leaf.choices for leaf in self.leaves]
+        self._parts = list(zip(self.leaves, choices, self.sizes, self.is_image, strict=True))
         safe = {self.dtype} if self.dtype == np.uint8 else _REAL_DTYPES
         self.plain_dtypes = frozenset(safe if self.is_box else ())
         """An array of one of these and of `plain_shape` is encoded by copying it."""
@@ -38,8 +42,9 @@ class ObservationEncoder:
 
     @property
     def continuous(self) -> Array:
-        """Which inputs come from a Box. Only those are normalised."""
-        return np.repeat([isinstance(leaf.space, spaces.Box) for leaf in self.leaves], self._sizes)
+        """Which inputs come from a Box that is not an image. Only those are normalised."""
+        boxes = np.array([isinstance(leaf.space, spaces.Box) for leaf in self.leaves])
+        return np.repeat(boxes & ~np.array(self.is_image), self.sizes)
 
     def features(self, given: Sequence[str] | None) -> tuple[list[str], Array]:
         """Names of the observation's entries, `given` or made up, and each input's entry."""
@@ -58,14 +63,21 @@ class ObservationEncoder:
                 )
         return names, np.repeat(np.arange(len(names)), widths)
 
+    def is_plain(self, observation: Any) -> bool:
+        is_array = type(observation) is np.ndarray and observation.dtype in self.plain_dtypes
+        return is_array and observation.shape == self.plain_shape
+
     def write(self, observation: Any, out: Array) -> None:
         """Encode one observation into `out`, which has this encoder's `shape`."""
+        if self.is_plain(observation):
+            out[...] = observation.reshape(self.shape)
+            return
         flat, start = out.reshape(-1), 0
-        for leaf, choices, size in zip(self.leaves, self._choices, self._sizes, strict=True):
+        for leaf, choices, size, holds_pixels in self._parts:
             values = _values_of(leaf, observation)
             if choices:
                 _write_one_hot(values, leaf, choices, flat[start : start + size])
-            elif self.dtype == np.uint8 and values.dtype != np.uint8:
+            elif holds_pixels and values.dtype != np.uint8:
                 flat[start : start + size] = _as_bytes(values).ravel()
             else:
                 flat[start : start + size] = values.ravel()

@@ -16,15 +16,7 @@ from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.compiled.vector import CompiledVectorEnv
 from trustclip.envs.drivers import Driver, SerialDriver
 from trustclip.envs.episodes import DEFAULT_INFO_KEYS
-from trustclip.envs.making import (
-    WrapperSpec,
-    as_gymnasium,
-    is_env,
-    make_by_id,
-    make_env,
-)
-from trustclip.envs.making import import_named as import_named
-from trustclip.envs.making import imports_named as imports_named
+from trustclip.envs.making import WrapperSpec, as_gymnasium, is_env, make_by_id, make_env
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.saving import layers_of
 from trustclip.envs.sb3 import Sb3VectorEnv

@@ -1,13 +1,15 @@
 """Builds the policy that the settings and the spaces call for."""
 
+import importlib.util
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from trustclip.envs.actions import ActionCodec
+from trustclip.envs.making import import_named
 from trustclip.envs.observations import ObservationEncoder
-from trustclip.envs.source import import_named
-from trustclip.envs.spaces import Space, is_image
+from trustclip.envs.spaces import Space, is_image, leaves
 from trustclip.errors import UsageError, require_extra
 from trustclip.policies.base import Policy
 from trustclip.policies.mlp import MlpPolicy
@@ -20,7 +22,16 @@ def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str
         return "module"
     if config.policy != "auto":
         return config.policy
-    return "cnn" if is_image(observation_space) else "mlp"
+    if not any(is_image(leaf.space) for leaf in leaves(observation_space, "observation")):
+        return "mlp"
+    if is_image(observation_space) or importlib.util.find_spec("torch"):
+        return "cnn"
+    warnings.warn(
+        "without torch, the images in this observation go flat into an MLP: install the 'torch' "
+        "extra for a CNN, or set policy to 'mlp'",
+        stacklevel=3,
+    )
+    return "mlp"
 
 
 def make_policy(
@@ -32,22 +43,27 @@ def make_policy(
     seed: int | None,
 ) -> Policy:
     """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
-    encoder = ObservationEncoder(observation_space, keep_shape=kind != "mlp")
+    encoder = ObservationEncoder(observation_space, kind != "mlp", nested_images=kind == "cnn")
     codec = ActionCodec(action_space)
     if kind == "mlp":
+        if config.bfloat16:
+            raise UsageError("bfloat16 needs a CNN or torch policy: the MLP runs in float32")
         return MlpPolicy(encoder, codec, config, seed)
 
     require_extra("torch", "A CNN or torch policy (policy 'mlp' needs none)", "torch")
-    from trustclip.policies.cnn import ImageFeatures
+    from trustclip.policies.cnn import ImageFeatures, MixedFeatures
     from trustclip.policies.torch_policy import TorchPolicy
 
+    n_frames, ortho_init = config.frame_stack, config.ortho_init and seed is not None
     make_body: Callable[[tuple[int, ...], int], Any]
     if module is not None:
         make_body = partial(_given, module)
     elif kind != "cnn":
         make_body = import_named(kind)
     elif encoder.is_box and 2 <= len(encoder.shape) <= 4:
-        make_body = lambda shape, _: ImageFeatures(shape, config.ortho_init and seed is not None)  # noqa: E731
+        make_body = lambda *_: ImageFeatures(encoder.shape, n_frames, ortho_init)  # noqa: E731
+    elif any(encoder.is_image):
+        make_body = lambda *_: MixedFeatures(encoder, n_frames, ortho_init)  # noqa: E731
     else:
         raise UsageError(f"the CNN needs an image, not {encoder.space}")
     device = None if module is not None and config.device == "auto" else config.device

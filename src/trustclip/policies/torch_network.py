@@ -1,6 +1,7 @@
 """A torch module with the layers that make it an actor and a critic."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -48,12 +49,14 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.body, self.hidden, self.heads = body, nn.ModuleList(), nn.ModuleList()
         self.input_type = next(body.parameters(), torch.zeros(0)).dtype
+        self._takes_bytes = getattr(body, "takes_bytes", False)
         # A layer that the user put in evaluation mode, inside a training module, stays so.
         self._frozen = [each for each in body.modules() if body.training and not each.training]
         with torch.no_grad():
             found = body.eval()(self.as_input(example))
         # The default net_arch is the MLP's. As in Stable-Baselines3, features go straight to heads.
-        hidden = hidden_widths(config) if config.net_arch != (64, 64) else ((), ())
+        has_hidden = config.net_arch != (64, 64) or getattr(body, "needs_hidden_layers", False)
+        hidden = hidden_widths(config) if has_hidden else ((), ())
         if isinstance(found, torch.Tensor):
             for widths, size, gain in zip(hidden, (layout.n_outputs, 1), (0.01, 1.0), strict=True):
                 self._add_head(
@@ -87,10 +90,14 @@ class ActorCritic(nn.Module):
         floats = observations.to(self.input_type)
         return floats / 255 if observations.dtype == torch.uint8 else floats
 
-    def forward(self, observations: torch.Tensor) -> Outputs:
-        found = self.body(self.as_input(observations))
+    def forward(self, observations: torch.Tensor, bfloat16: bool = False) -> Outputs:
+        """`bfloat16` is for the body alone: ratios and values need the heads' full precision."""
+        inputs = observations if self._takes_bytes else self.as_input(observations)
+        with torch.autocast(inputs.device.type, torch.bfloat16) if bfloat16 else nullcontext():
+            found = self.body(inputs)
         if self.heads:
-            features, for_critic = (hidden(found.flatten(1)) for hidden in self.hidden)
+            found = found.flatten(1).to(self.input_type) if bfloat16 else found.flatten(1)
+            features, for_critic = (hidden(found) for hidden in self.hidden)
             outputs, values = self.heads[0](features), self.heads[1](for_critic)
         else:
             outputs, values = found

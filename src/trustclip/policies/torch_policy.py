@@ -63,7 +63,7 @@ class TorchPolicy(Policy):
         if self.network.training or self.network.body.training:
             self.network.eval()
         with torch.no_grad():
-            found: Outputs = self.network(self.as_tensor(inputs))
+            found: Outputs = self.network(self.as_tensor(inputs), self.config.bfloat16)
         return found
 
     def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:

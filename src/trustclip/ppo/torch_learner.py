@@ -34,7 +34,11 @@ class TorchLearner(Learner):
         self.policy, self.config, self._seed, self.steps = policy, policy.config, seed, 0
         named = policy.network.named_parameters()
         self._trained = {name: each for name, each in named if each.requires_grad}
-        self.optimizer = torch.optim.Adam(self._trained.values(), 0.0, ADAM_BETAS, ADAM_EPSILON)
+        # Fused Adam is four times as fast, but needs tensors as plain as those of our own CNN.
+        fused = (policy.kind == "cnn" and policy.device.type == "cpu") or None
+        self.optimizer = torch.optim.Adam(
+            self._trained.values(), 0.0, ADAM_BETAS, ADAM_EPSILON, fused=fused
+        )
         self._unmentioned = policy.network.layers_that_change_in_training()
 
     def _run_epochs(
@@ -83,7 +87,7 @@ class TorchLearner(Learner):
         policy, config, inputs = self.policy, self.config, batch["inputs"]
         policy.network.train(len(inputs) > 1)  # batch normalisation needs two rows
         found, log_std = (
-            policy.network(inputs.view(-1, *policy.input_shape)),
+            policy.network(inputs.view(-1, *policy.input_shape), config.bfloat16),
             policy.network.log_std,
         )
         try:
