@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test bench-env
+.PHONY: run test test-lowest bench-env
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -15,6 +15,10 @@ test: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/pytest -n 2 --dist worksteal
+
+# The tests, with each dependency at the lowest version allowed.
+test-lowest: .venv-lowest/installed
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal
 
 bench-env: .venv/installed
 	.venv/bin/pip install --quiet -e ".[bench]"
@@ -29,4 +33,13 @@ bench-env: .venv/installed
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --no-compile -e ".[dev]"
 	.venv/bin/pip install --quiet --no-deps zennit==0.5.1
+	touch $@
+
+# Torch and what depends on its version stay as in `make test`: the tests use them as references.
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | grep -vE 'torch|triton|ray|hatchling' \
+		| sed 's/"//; s/>=/==/' > .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install --quiet --no-compile -c .venv-lowest/lowest.txt -e ".[test]"
+	.venv-lowest/bin/pip install --quiet --no-deps zennit==0.5.1
 	touch $@

@@ -105,6 +105,11 @@ def test_a_runs_config_can_start_another_run(resolved, tmp_path):
     assert resolved((tmp_path / "first" / "config.yml").read_bytes()) == first
 
 
+def test_an_empty_file_gets_a_warning(resolved):
+    with pytest.warns(UserWarning, match="holds no settings"):
+        assert resolved(b"# gamma: 0.5\n", "--activation", "ReLU").activation == "relu"
+
+
 BOMB = b"a: &a [1, 1]\n" + b"".join(
     b"%c: &%c [*%c, *%c]\n" % (n + 1, n + 1, n, n) for n in range(97, 121)
 )
@@ -135,6 +140,21 @@ BOMB = b"a: &a [1, 1]\n" + b"".join(
         (b"env_kwargs: {gravity: 1}", "cannot make CartPole-v1.*gravity"),
         pytest.param(b"gamma: " + b"[" * 5000, "nested more than", id="deep"),
         pytest.param(b"#" * 300_000, "larger than 256 KiB", id="large"),
+        pytest.param(b"a: &a " + b"x" * 999 + b"\nb: [" + b"*a," * 30_000, "expands to", id="text"),
+        pytest.param(b"env_kwargs: &a {b: *a}", "inside itself", id="cycle"),
+        *(
+            pytest.param(name + b": " + b"9" * 400, f"{name.decode()}: ", id=f"400-digit {name}")
+            for name in (
+                b"n_steps",
+                b"n_epochs",
+                b"seed",
+                b"learning_rate",
+                b"vf_coef",
+                b"target_kl",
+            )
+        ),
+        (b"n_envs: 5000000", "n_envs: .*1048576"),
+        (b"banana: 1", "unsupported setting 'banana'$"),
         pytest.param(BOMB, "expands to more than", id="aliases"),
     ],
 )

@@ -25,9 +25,12 @@ def snippets(page):
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    script = {"__name__": "snippet"}
     for language, code in snippets(page):
         if language == "python":
-            exec(compile(code, page.name, "exec"), {"__name__": "snippet"})
+            # That page is one script. Any other block must stand alone.
+            names = script if page.name == "migrating.md" else dict(script)
+            exec(compile(code, page.name, "exec"), names)
         elif language == "sh":
             output_of("sh", "-ec", code, PATH=path, GLOO_SOCKET_IFNAME="lo")
         else:

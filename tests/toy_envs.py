@@ -48,6 +48,38 @@ class Counter(gym.Env):
         return self.array, 1.0, *(self.ends if self.array[0] == self.length else (False, False)), {}
 
 
+class Reaching(Counter):
+    """One episode in four succeeds, and the n-th ends at distance n."""
+
+    def step(self, action):
+        observation, reward, terminated, truncated, _ = super().step(action)
+        episode = int(self.array[1])
+        info = {"is_success": episode % 4 == 3, "distance, m": episode if terminated else -1}
+        return observation, reward, terminated, truncated, info
+
+    def save_state(self):
+        return {"array": self.array}
+
+    def load_state(self, state):
+        self.array[:] = state["array"]
+
+
+class Paid(gym.Env):
+    """Episodes of one step, which pays `pay`. It keeps whatever else it is given."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, pay=1, size=()):
+        self.pay, self.size = pay, size
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return self.reset()[0], self.pay, True, False, {"is_tuple": type(self.size) is tuple}
+
+
 class Faulty(Counter):
     """Goes wrong at its step `when`."""
 
@@ -62,6 +94,10 @@ class Faulty(Counter):
             match self.fault:
                 case "raise":
                     raise KeyError("the env broke")
+                case "oserror":
+                    raise ConnectionResetError("the simulator left")
+                case "hang":
+                    time.sleep(3600)
                 case "die":
                     os.kill(os.getpid(), signal.SIGKILL)
                 case "observation":
@@ -179,5 +215,8 @@ class Slow(gym.Wrapper):
 
 
 gym.register("Counter-v0", Counter, disable_env_checker=True)
+gym.register("Reaching-v0", Reaching, disable_env_checker=True)
+gym.register("Paid-v0", Paid)
+gym.register("PaidSeven-v0", Paid, kwargs={"pay": 7})
 gym.register("Faulty-v0", Faulty, disable_env_checker=True)
 gym.register("FaultyIfMarked-v0", FaultyIfMarked)

@@ -1,6 +1,7 @@
 """A policy's actions on observations that the user supplies."""
 
 import threading
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,13 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.batch import Observed
 from trustclip.envs.spaces import assemble
 from trustclip.errors import UsageError
-from trustclip.policies.base import Policy
+from trustclip.policies.base import Policy, refuse_whole_result
 from trustclip.policies.player import Player
+
+_NO_MASK = (
+    "this agent trained with action masks, and without one it may choose an illegal action: "
+    "pass action_mask"
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,9 @@ class AgentPlayer:
             )
         elif player.distribution.arrays.masks is not self._no_masks:
             player.distribution.arrays.masks = self._no_masks
+        if action_masks is None and self._policy.masked and not self._policy.warned_of_no_mask:
+            self._policy.warned_of_no_mask = True
+            warnings.warn(_NO_MASK, stacklevel=5)
         seen.observations[...] = observations
         player.observe()
         seen.starts[...] = False
@@ -124,6 +133,8 @@ def refuse_if_stateful(policy: Policy, method: str, instead: str) -> None:
 def encoded_batch(policy: Policy, observations: Any) -> Array:
     """From a list of observations, or from a batch as a vector env gives it."""
     encoder = policy.encoder
+    if not isinstance(encoder.space, spaces.Tuple | spaces.Dict):
+        refuse_whole_result(observations)
     if isinstance(observations, np.ndarray) and encoder.is_box:
         if observations.shape[1:] != encoder.space.shape or not observations.size:
             raise UsageError(

@@ -1,5 +1,7 @@
-"""Which settings may change under weights that were trained already."""
+"""A saved agent under other settings, or on another env."""
 
+import json
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,3 +38,23 @@ def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPO
         if wanted[name][0] != value:
             raise UsageError(f"{name} cannot change from {value} to {wanted[name][0]}: {reason}")
     return config.replace(policy=saved.policy)
+
+
+def changes_the_envs(state: Mapping[str, Any], env_id: str | None, config: PPOConfig) -> bool:
+    """Whether the id or the settings show that the saved envs' state is of no use."""
+    saved, wanted = PPOConfig.from_stored(state["config"]).stored(), config.stored()
+    other_id = None not in (env_id, state["env"]) and env_id != state["env"]
+    return other_id or any(
+        json.dumps(saved[name], sort_keys=True) != json.dumps(wanted[name], sort_keys=True)
+        for name in ("n_envs", "env_kwargs", "env_wrapper")
+    )
+
+
+def warn_of_kwargs(config: PPOConfig, own_id: str | None, env: Any) -> None:
+    """Kwargs that were meant for one env override those that another is registered with."""
+    if config.env_kwargs and isinstance(env, str) and env != own_id:
+        warnings.warn(
+            f"{env} is made with the agent's own env_kwargs, {config.env_kwargs!r:.200}: to do "
+            "without, set env_kwargs to {} (on the command line, a bare --env-kwargs)",
+            stacklevel=4,
+        )

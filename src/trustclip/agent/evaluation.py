@@ -1,7 +1,7 @@
 """Plays whole episodes without learning from them."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,17 +14,27 @@ from trustclip.policies.player import Player
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class _Summary:
     mean_return: float
     std_return: float
     episodes: int
     mean_length: float
     cut_episodes: int
     """How many episodes had not ended at the step limit. Their returns so far are counted."""
-    returns: Array = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
-    lengths: Array = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
-    info: dict[str, Array] = field(default_factory=dict, repr=False, compare=False)
+
+
+class Evaluation(_Summary):
+    """The arrays, with an entry for each episode, are not fields: `asdict` gives plain numbers."""
+
+    returns: Array
+    lengths: Array
+    info: dict[str, Array]
     """For each chosen key of `info`, its value at each episode's end; NaN where it was missing."""
+
+    @property
+    def mean_info(self) -> dict[str, float]:
+        given = {key: values[np.isfinite(values)] for key, values in self.info.items()}
+        return {key: float(values.mean()) for key, values in given.items() if len(values)}
 
 
 def evaluate(
@@ -41,22 +51,23 @@ def evaluate(
             envs.reset(seed + len(played))
         n_playing = min(envs.n_envs, episodes - len(played))
         ended, cut = _play_round(player, envs, n_playing, step_limit)
-        played, n_cut = played + sorted(ended + cut), n_cut + len(cut)
+        played += sorted(ended + cut)
+        n_cut += len(cut)
     if n_cut:
         message = f"evaluation cut {n_cut} of {episodes} episodes at {step_limit:,} steps"
         warnings.warn(message, stacklevel=3)
     returns, lengths = np.array([e.score for e in played]), np.array([e.length for e in played])
     keys = dict.fromkeys(key for episode in played for key in episode.info)
-    return Evaluation(
+    result = Evaluation(
         mean_return=float(returns.mean()),
         std_return=float(returns.std()),
         episodes=episodes,
         mean_length=float(lengths.mean()),
         cut_episodes=n_cut,
-        returns=returns,
-        lengths=lengths,
-        info={key: np.array([e.info.get(key, np.nan) for e in played]) for key in keys},
     )
+    result.returns, result.lengths = returns, lengths
+    result.info = {key: np.array([e.info.get(key, np.nan) for e in played]) for key in keys}
+    return result
 
 
 def _play_round(

@@ -2,6 +2,7 @@
 
 import operator
 import secrets
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor, refuse_if_stateful
-from trustclip.agent.changes import changed_config
-from trustclip.agent.checkpoint import read_checkpoint, write_atomically, write_checkpoint
+from trustclip.agent.changes import changed_config, changes_the_envs, warn_of_kwargs
+from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint, write_output
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
+from trustclip.agent.imports import refuse_imports
 from trustclip.agent.migrations import name_tensors
 from trustclip.agent.trainer import Trainer, derived_seed
 from trustclip.envs import spaces
@@ -27,23 +29,9 @@ from trustclip.policies.limits import refuse_if_too_large
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import rollout_bytes
-from trustclip.settings.config import PPOConfig
+from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, SCHEDULES, PPOConfig
 
 _ALONE = Ranks()
-
-
-def modules_named(env_id: str | None, config: PPOConfig) -> list[str]:
-    """The modules that these settings would have imported, beyond those trustclip knows."""
-    policy = [config.policy.partition(":")[0]] if ":" in config.policy else []
-    return [*imports_named(env_id, config.env_wrapper), *policy]
-
-
-def refuse_imports(modules: Sequence[str], origin: object) -> None:
-    if modules:
-        raise UsageError(
-            f"{origin} asks to import {', '.join(modules)}; if you trust it, pass --allow-import "
-            "(in Python, allow_import=True)"
-        )
 
 
 class PPO:
@@ -54,6 +42,11 @@ class PPO:
         seed: of the weights, the sampling and the envs. None draws one.
         policy: a `torch.nn.Module`, or None for the policy that `config` names.
     """
+
+    # Modules that a checkpoint names for its env and its wrappers, and that nobody has approved.
+    _untrusted_env: Sequence[str] = ()
+    _untrusted_wrappers: Sequence[str] = ()
+    _warned_of_schedules = False
 
     def __init__(
         self,
@@ -73,15 +66,15 @@ class PPO:
             )
         self._env_id = env if isinstance(env, str) else None
         self._source: EnvSource | None = EnvSource.from_config(env, config)
-        self._untrusted: list[str] = []
-        observation_space, action_space, n_envs = self._env_source().probe()
+        self._checked(self._source, config)
+        observation_space, action_space, n_envs = self._source.probe()
         if n_envs not in (None, config.n_envs):
             if "n_envs" in config.model_fields_set:
                 raise UsageError(
                     f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
                 )
             config = config.model_copy(update={"n_envs": n_envs})
-        seed = secrets.randbits(32) if seed is None else _at_least(0, "seed", seed)
+        seed = secrets.randbits(32) if seed is None else _whole("seed", seed, highest=MOST_SEED)
         kind = policy_kind(observation_space, config, policy)
         built = make_policy(kind, observation_space, action_space, config, policy, seed)
         refuse_if_too_large(
@@ -99,8 +92,14 @@ class PPO:
     def _env_source(self) -> EnvSource:
         if self._source is None:
             raise UsageError("this agent's env had no id to save: pass env= to PPO.load")
-        refuse_imports(self._untrusted, "the checkpoint")
-        return self._source
+        refuse_imports(self._untrusted_env, "the checkpoint")
+        return self._checked(self._source, self.config)
+
+    def _checked(self, source: EnvSource, config: PPOConfig) -> EnvSource:
+        if not source.is_ready:
+            refuse_imports(self._untrusted_wrappers, "the checkpoint")
+            config.require("env_kwargs", "env_wrapper")
+        return source
 
     @property
     def config(self) -> PPOConfig:
@@ -112,33 +111,55 @@ class PPO:
         return self._trainer.steps
 
     def learn(
-        self, steps: int | None = None, callback: Callable[[Metrics], Any] | None = None
+        self,
+        steps: int | None = None,
+        callback: Callable[[Metrics], Any] | None = None,
+        *,
+        total_steps: int | None = None,
     ) -> Self:
         """Train for `steps` more env steps, rounded up to whole rollouts.
 
-        Schedules span the longest run asked for so far. With no `steps`, this finishes that run.
-        `callback` is called after each iteration, and stops training by returning False.
+        Schedules span `total_steps`, or else the longest run asked for so far. With no `steps`,
+        this finishes that span. `callback` is called after each iteration, and stops training by
+        returning False.
         """
-        trainer = self._trainer
         self._env_source()
-        if steps is None and not trainer.planned_steps:
-            raise UsageError("there is no run to finish: pass the number of steps")
-        goal = trainer.planned_steps if steps is None else self.steps + _at_least(0, "steps", steps)
-        trainer.planned_steps = max(trainer.planned_steps, goal)
+        self.config.require(*SCHEDULES)
+        goal = self._plan(steps, total_steps)
         while self.steps < goal:
-            metrics = self._iterate()
+            try:
+                metrics = self._iterate()
+            finally:
+                self._trainer.close_broken_envs()
             if callback and (verdict := callback(metrics)) is not None and not verdict:
                 break
         return self
 
+    def _plan(self, steps: int | None, total_steps: int | None) -> int:
+        """Set the span of the schedules, and give the step count to train to."""
+        trainer, problem = self._trainer, None
+        if total_steps is not None:
+            trainer.planned_steps = _whole("total_steps", total_steps, lowest=1)
+        elif steps is None and not trainer.planned_steps:
+            raise UsageError("there is no run to finish: pass the number of steps")
+        goal = trainer.planned_steps if steps is None else self.steps + _whole("steps", steps)
+        if total_steps is None and goal > trainer.planned_steps:
+            trainer.planned_steps = goal
+            if 0 < self.steps < goal:
+                problem = (
+                    "jumps back up whenever learn adds steps: pass total_steps= to set its span"
+                )
+        elif self.steps < goal and goal > trainer.planned_steps:
+            problem = f"stays at its end after total_steps, {trainer.planned_steps:,}"
+        moving = [name for name in SCHEDULES if not isinstance(getattr(self.config, name), float)]
+        if problem and moving and not self._warned_of_schedules:
+            self._warned_of_schedules = True
+            warnings.warn(f"the schedule of {moving[0]} {problem}", stacklevel=3)
+        return goal
+
     def _iterate(self) -> Metrics:
-        trainer, source = self._trainer, self._env_source()
-        envs = trainer.open(source)
-        try:
-            return trainer.iterate(envs)
-        except BaseException:
-            trainer.abandon(source)  # they stopped mid-step, so their state cannot be trusted
-            raise
+        trainer = self._trainer
+        return trainer.iterate(trainer.envs or trainer.open(self._env_source()))
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation, as `env.step` takes it."""
@@ -155,7 +176,7 @@ class PPO:
 
         Call its `reset` when an episode starts. With `n_envs`, it takes and gives batches.
         """
-        n_envs = None if n_envs is None else _at_least(1, "n_envs", n_envs)
+        n_envs = None if n_envs is None else _whole("n_envs", n_envs, 1, MOST_ENVS)
         return AgentPlayer(self._policy, None if deterministic else self._predict_rng, n_envs)
 
     def evaluate(
@@ -166,28 +187,44 @@ class PPO:
         seed: int | None = None,
         max_episode_steps: int = DEFAULT_STEP_LIMIT,
         env: EnvLike | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
     ) -> Evaluation:
         """Play whole episodes on separate envs, with the normaliser frozen.
 
         An agent made from a ready env has no others. Unless `env` gives one, it uses its own, and
         training goes on from the env's saved state or, failing that, from new episodes.
+        `env_kwargs` replaces the agent's own.
         """
-        episodes = _at_least(1, "episodes", episodes)
-        step_limit = _at_least(1, "max_episode_steps", max_episode_steps)
-        seed = derived_seed(self._trainer.seed) if seed is None else _at_least(0, "seed", seed)
-        source = (
-            self._env_source()
-            if env is None
-            else EnvSource.from_config(env, self.config, loading=True)
+        episodes = _whole("episodes", episodes, 1, MOST_EPISODES)
+        step_limit = _whole("max_episode_steps", max_episode_steps, lowest=1)
+        seed = (
+            derived_seed(self._trainer.seed)
+            if seed is None
+            else _whole("seed", seed, highest=MOST_SEED)
         )
+        source = self._evaluation_source(env, env_kwargs)
         if source.is_ready and self._source and source.env is self._source.env:
-            self._trainer.pause(self._source)
+            self._trainer.pause()
         n_envs = min(episodes, 128 if source.is_compiled else self.config.n_envs)
         driver = source.open(n_envs, self._policy.encoder, self._policy.codec)
         try:
             return evaluate(self._policy, driver, episodes, deterministic, seed, step_limit)
         finally:
             driver.close()
+
+    def _evaluation_source(
+        self, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
+    ) -> EnvSource:
+        if env is None and (env_kwargs is None or self._source is None):
+            return self._env_source()
+        if env is None and self._source:
+            refuse_imports(self._untrusted_env, "the checkpoint")
+            env = self._source.env
+        assert env is not None
+        if env_kwargs is None:
+            warn_of_kwargs(self.config, self._env_id, env)
+        config = self.config if env_kwargs is None else self.config.replace(env_kwargs=env_kwargs)
+        return self._checked(EnvSource.from_config(env, config, loading=not env_kwargs), config)
 
     def explain(
         self,
@@ -211,9 +248,8 @@ class PPO:
         require_extra("onnx", "Export", "onnx", "onnxscript")
         from trustclip.export.model import to_onnx
 
-        content = to_onnx(self._policy, probabilities, values).SerializeToString()
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(path), content)
+        model = to_onnx(self._policy, probabilities, values)
+        write_output(Path(path), ".onnx", model.SerializeToString())
 
     def _state(self) -> dict[str, Any]:
         policy = self._policy
@@ -255,20 +291,20 @@ class PPO:
             allow_import: whether modules that the file names may be imported.
         """
         state, agent = read_checkpoint(Path(path)), cls.__new__(cls)
+        settings = {**(settings or {}), **({"device": device} if device else {})}
         try:
-            config = changed_config(
-                state, {**(settings or {}), **({"device": device} if device else {})}
-            )
+            config = changed_config(state, settings)
             chosen = state["env"] if env is None else env
             agent._env_id = chosen if isinstance(chosen, str) else None
             agent._source = (
                 None if chosen is None else EnvSource.from_config(chosen, config, loading=True)
             )
-            agent._untrusted = []
-            if not allow_import and agent._source:
-                agent._untrusted = imports_named(
-                    state["env"] if env is None else None, agent._source.wrappers
-                )
+            if not allow_import:
+                agent._untrusted_env = imports_named(state["env"] if env is None else None, ())
+                named = () if "env_wrapper" in settings else config.env_wrapper
+                agent._untrusted_wrappers = imports_named(None, named)
+            if "env_kwargs" not in settings:
+                warn_of_kwargs(config, state["env"], env)
             if policy is None and state["policy_kind"] == "module":
                 raise UsageError(
                     f"{path} holds the weights of a torch module: pass one like it as policy="
@@ -281,12 +317,14 @@ class PPO:
             kind = state["policy_kind"] if policy is None else "module"
             built = make_policy(kind, both[0], both[1], config, policy, seed=None)
             agent._build(built, state["seed"], _ranks)
-            agent._trainer.load_state(name_tensors(state, built))
+            agent._trainer.load_state(name_tensors(state, built), chosen != state["env"])
+            if changes_the_envs(state, agent._env_id, config):
+                agent._trainer.forget_envs()
             agent._predict_rng.bit_generator.state = state["predict_random"]
         except UsageError:
             raise
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise UsageError(f"{path} is damaged: {error!r}") from error
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"{path} is damaged: {error!r:.200}") from error
         return agent
 
     def __reduce__(self) -> NoReturn:
@@ -296,12 +334,14 @@ class PPO:
     def close(self) -> None:
         """Close the envs that the agent made. It can still predict, be saved, or train again."""
         if self._source is not None:
-            self._trainer.pause(self._source)
+            self._trainer.pause()
             self._source.close_probe()
 
 
-def _at_least(lowest: int, name: str, value: Any) -> int:
+def _whole(name: str, value: Any, lowest: int = 0, highest: int = 2**63 - 1) -> int:
     whole = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
     if whole < lowest:
-        raise UsageError(f"{name} must be at least {lowest}, not {value}")
+        raise UsageError(f"{name} must be at least {lowest}, not {value!s:.30}")
+    if whole > highest:
+        raise UsageError(f"{name} must be at most {highest:.3g}")
     return whole

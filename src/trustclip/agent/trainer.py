@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from trustclip.agent.recent_info import RecentInfo
 from trustclip.backends.cpu.partner import Partner
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch, Episode
 from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.drivers import Driver
+from trustclip.envs.identity import first_difference
 from trustclip.envs.source import EnvSource
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
@@ -46,14 +48,20 @@ class Trainer:
         """Those that ended in this rank's last iteration."""
         self._paused: list[dict[str, Any]] = []
         """Each rank's saved envs, player and generator, while no envs are open."""
+        self._identity: dict[str, str] | None = None
+        """Of the envs that training was last on."""
+        self._envs_broken = self._env_replaced = False
         self._last_update: dict[str, Any] | None = None
         self._rates: Rates | None = None
         """Those of the update on `rollout`, once that is complete."""
 
     def open(self, source: EnvSource) -> EnvBatch:
         """Start the envs, or carry on with saved ones."""
+        self.close_broken_envs()
         if self.envs is not None:
             return self.envs
+        if self._identity is None or self._env_replaced:
+            self._recognise(source.identity())
         policy, n_envs = self.policy, source.probe()[2] or self.config.n_envs
         refuse_if_too_large(
             rollout_bytes(policy, n_envs), "the rollout buffers", "n_envs or n_steps"
@@ -71,6 +79,14 @@ class Trainer:
             )
         return envs
 
+    def _recognise(self, identity: dict[str, str]) -> None:
+        difference = self._identity and first_difference(self._identity, identity)
+        if difference and self._paused:
+            message = f"the env differs from the saved one in {difference}, so episodes restart"
+            self._paused = []
+            warnings.warn(message, stacklevel=4)
+        self._identity, self._env_replaced = identity, False
+
     def _start(self, driver: Driver) -> tuple[EnvBatch, bool]:
         """The envs, and whether they carry on exactly where training stopped."""
         policy, config, ranks = self.policy, self.config, self.ranks
@@ -78,7 +94,9 @@ class Trainer:
             raise UsageError("several ranks need envs that reset in the step that ends an episode")
         seed = derived_seed(self.seed, ranks.rank, self.iteration)
         envs = EnvBatch(driver, seed, policy.normalizers, config.gamma)
-        saved = self._paused[ranks.rank] if len(self._paused) == ranks.size else {"envs": None}
+        saved: dict[str, Any] = {"envs": None}
+        if len(self._paused) == ranks.size:
+            saved = self._paused[ranks.rank]
         if saved["envs"] is None:
             envs.begin()
         restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
@@ -89,32 +107,37 @@ class Trainer:
         self.player.observe()
         if restored and saved["player"]:
             self.player.load_state(saved["player"])
+        self._recent_info = RecentInfo(config.info_keys, saved.get("info", ()))
         self.rollout = Rollout(policy, config.n_steps, envs.n_envs, envs.seen.masks.shape[1])
         self.collector, self._rates = Collector(self.player, envs, self.rollout), None
         return envs, restored or not self._paused
 
-    def pause(self, source: EnvSource) -> None:
+    def pause(self) -> None:
         """Close the envs, keeping their state where they can give it."""
-        states = self._rank_states()
-        self.abandon(source)
-        self._paused = states
-
-    def abandon(self, source: EnvSource) -> None:
-        """Close the envs and forget their state."""
+        self._paused = self._rank_states()
         if self.envs is not None:
-            driver, self.envs = self.envs.driver, None
-            self._paused = [{"envs": None, "player": None, "random": self.rng.bit_generator.state}]
+            driver, self.envs, self._envs_broken = self.envs.driver, None, False
             driver.close()
+
+    def distrust_envs(self) -> None:
+        """They stopped mid-step, or cannot answer: never ask them for their state."""
+        self._envs_broken = self.envs is not None
+
+    def close_broken_envs(self) -> None:
+        if self._envs_broken:
+            self.pause()
 
     def iterate(self, envs: EnvBatch) -> Metrics:
         """If this raises, the weights, Adam and the normalisers are as they were."""
         started, steps = time.perf_counter(), envs.steps
-        rates = Rates.at(self.config, 1 - self.steps / self.planned_steps)
+        done = min(self.steps, self.planned_steps - 1) / self.planned_steps
+        rates = Rates.at(self.config, 1 - done)
         moments = [(each, each.moments.copy()) for each in self.policy.normalizers.values()]
         self._rates = None
         try:
             history = self._collect_and_update(envs, rates)
         except BaseException:
+            self.distrust_envs()
             for normalizer, before in moments:
                 normalizer.load(before)
             raise
@@ -151,11 +174,14 @@ class Trainer:
         self.ranks.add_up(sums)
         total = dict(zip(own, sums.tolist(), strict=True))
 
+        self._recent_info.add(self.last_episodes)
+        info = self._recent_info.means(self.ranks)
+
         seconds = time.perf_counter() - started
         self.iteration, self.seconds = self.iteration + 1, self.seconds + seconds
         self.steps += int(total["steps"])
         self.episodes += int(total["episodes"])
-        return Metrics(
+        metrics = Metrics(
             iteration=self.iteration,
             steps=self.steps,
             episodes=self.episodes,
@@ -168,12 +194,17 @@ class Trainer:
             **{name: _quotient(total[name], total["minibatches"]) for name in Losses._fields},
             **rates._asdict(),
         )
+        metrics.info = info
+        return metrics
 
     def _rank_states(self) -> list[dict[str, Any]]:
         if self.envs is None:
             return self._paused
-        own = {"envs": self.envs.save_state(), "player": self.player.save_state()}
-        return self.ranks.gather(own | {"random": self.rng.bit_generator.state})
+        own: dict[str, Any] = {"envs": None, "player": None, "random": self.rng.bit_generator.state}
+        if self._envs_broken:
+            return [own]  # other ranks may be gone, so there is no asking them
+        own |= {"envs": self.envs.save_state(), "player": self.player.save_state()}
+        return self.ranks.gather(own | {"info": self._recent_info.save_state()})
 
     def _sample_last_update(self) -> dict[str, Any] | None:
         """Ratios after the last update, against its advantages, for the report."""
@@ -199,21 +230,30 @@ class Trainer:
             "optimizer": self.learner.save_state(),
             "normalizers": {name: each.moments for name, each in self.policy.normalizers.items()},
             "masked": self.policy.masked,
+            "env_identity": self._identity,
             "ranks": self._rank_states(),
             "last_update": self._sample_last_update(),
         }
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: dict[str, Any], env_replaced: bool = False) -> None:
         for name in _COUNTERS:
+            if not 0 <= state["progress"][name] < 2**64:
+                raise ValueError(f"its count of {name} is out of range")
             setattr(self, name, state["progress"][name])
         self.policy.load_weights(state["policy"])
         self.learner.load_state(state["optimizer"])
         for name, normalizer in self.policy.normalizers.items():
-            normalizer.load(state["normalizers"][name])
+            if name != "rewards" or name in state["normalizers"]:  # that one may be turned on later
+                normalizer.load(state["normalizers"][name])
+        self._identity, self._env_replaced = state.get("env_identity"), env_replaced
         self.policy.masked, self._paused = state["masked"], state["ranks"]
         self._last_update = state["last_update"]
         if self.ranks.rank < len(self._paused):
             self.rng.bit_generator.state = self._paused[self.ranks.rank]["random"]
+
+    def forget_envs(self) -> None:
+        """The next envs are known to be others, so they start new episodes."""
+        self._paused, self._identity = [], None
 
 
 def _learner_for(policy: Any, partner: Partner, seed: int) -> Learner:

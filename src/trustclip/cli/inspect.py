@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from trustclip.agent.checkpoint import read_checkpoint, write_output
-from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT
+from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation
 from trustclip.agent.ppo import PPO
 from trustclip.cli.main import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
@@ -15,6 +17,7 @@ from trustclip.errors import printable, require_extra
 from trustclip.nn import AlphaBeta, Epsilon, Gamma
 from trustclip.report import write_report, write_video
 from trustclip.runs.folder import one_run
+from trustclip.runs.progress import describe_info
 from trustclip.settings.config import PPOConfig
 
 _RULES = {"epsilon": Epsilon, "gamma": Gamma, "alpha-beta": AlphaBeta}
@@ -61,9 +64,20 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
         seed=options.seed,
         max_episode_steps=options.max_episode_steps,
     )
+    if options.json:
+        print(json.dumps(_as_json(result)))
+        return
     score = f"{result.mean_return:.2f} +/- {result.std_return:.2f}"
-    text = f"mean return {score} over {result.episodes} episodes"
-    print(json.dumps(dataclasses.asdict(result)) if options.json else text)
+    print(f"mean return {score} over {result.episodes} episodes{describe_info(result.mean_info)}")
+
+
+def _as_json(result: Evaluation) -> dict[str, Any]:
+    info = {
+        key: [value if math.isfinite(value) else None for value in values.tolist()]
+        for key, values in result.info.items()
+    }
+    each = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "info": info}
+    return dataclasses.asdict(result) | each
 
 
 def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
@@ -145,10 +159,9 @@ def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--probabilities", action="store_true", help="also give probabilities")
     parser.add_argument("--values", action="store_true", help="also give the critic's values")
     options = parser.parse_all(arguments)
-    require_extra("onnx", "Export", "onnx", "onnxscript")
-    from trustclip.export.model import to_onnx
+    require_extra("onnx", "Export", "onnx", "onnxscript")  # say so before a load can fail
+    import onnx
 
-    model = to_onnx(_load(options)._policy, options.probabilities, options.values)
-    write_output(options.out, ".onnx", model.SerializeToString())
-    inputs = ", ".join(each.name for each in model.graph.input)
-    print(printable(f"wrote {options.out}: inputs {inputs}"))
+    _load(options).export(options.out, probabilities=options.probabilities, values=options.values)
+    inputs = onnx.load_from_string(options.out.read_bytes()).graph.input
+    print(printable(f"wrote {options.out}: inputs {', '.join(each.name for each in inputs)}"))

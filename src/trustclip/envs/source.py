@@ -16,6 +16,7 @@ from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.compiled.vector import CompiledVectorEnv
 from trustclip.envs.drivers import Driver, SerialDriver
 from trustclip.envs.episodes import DEFAULT_INFO_KEYS
+from trustclip.envs.identity import identity_of
 from trustclip.envs.making import WrapperSpec, as_gymnasium, is_env, make_by_id, make_env
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.saving import layers_of
@@ -92,6 +93,10 @@ class EnvSource:
             return env.observation_space, env.action_space, 1 if self.is_ready else None
         n_envs = None if isinstance(self.env, str) else env.num_envs
         return env.single_observation_space, env.single_action_space, n_envs
+
+    def identity(self) -> dict[str, str]:
+        self.probe()
+        return identity_of(self._probe)
 
     def close_probe(self) -> None:
         if self._probe is not None and not self.is_ready:

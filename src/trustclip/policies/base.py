@@ -45,6 +45,7 @@ class Policy(ABC):
         self.input_size = self.n_frames * encoder.size
         self.masked = False
         """Whether the env gave action masks in training."""
+        self.warned_of_no_mask = False
 
         self.observation_normalizer = self.reward_normalizer = None
         if config.normalize if config.norm_obs is None else config.norm_obs:
@@ -97,7 +98,11 @@ class Policy(ABC):
 
     def encoded(self, observation: Any) -> Array:
         """One observation as a checked, flat batch of one."""
-        batch = self.encoder.encode(observation).reshape(1, -1)
+        try:
+            batch = self.encoder.encode(observation).reshape(1, -1)
+        except UsageError:
+            refuse_whole_result(observation)
+            raise
         if not np.isfinite(batch).all():
             raise UsageError("the observation holds NaN or infinity")
         return batch
@@ -110,3 +115,13 @@ class Policy(ABC):
         if len(self.codec.rows_without_action(masks)):
             raise UsageError("the action mask leaves no legal action")
         return masks
+
+
+def refuse_whole_result(given: Any) -> None:
+    """For what is not an observation: say so if it is all that `reset` or `step` returned."""
+    if isinstance(given, tuple) and len(given) in (2, 5) and isinstance(given[-1], dict):
+        method = "reset" if len(given) == 2 else "step"
+        raise UsageError(
+            f"this is all that env.{method}() returns, which also holds info: pass only its "
+            "first item, as in `observation, info = env.reset()`"
+        ) from None

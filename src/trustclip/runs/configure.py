@@ -1,15 +1,15 @@
 """Lays a new run's settings over each other: a preset or another run's, a config, then keywords."""
 
 import secrets
-import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from trustclip.agent.changes import warn_of_kwargs
 from trustclip.agent.checkpoint import read_checkpoint
-from trustclip.agent.ppo import modules_named, refuse_imports
+from trustclip.agent.imports import modules_named, refuse_imports
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.runs.folder import one_run
@@ -57,8 +57,8 @@ def configure(
         origin, keywords["start_from"] = f"the weights of {start}", str(Path(start).absolute())
         if not allow_import:
             _refuse_imports_of(base, own | keywords, start)
-        if base["env_kwargs"] and env_id != source_id and "env_kwargs" not in own | keywords:
-            warnings.warn(f"the env_kwargs of {start} apply: {base['env_kwargs']}", stacklevel=3)
+        if "env_kwargs" not in own | keywords:
+            warn_of_kwargs(PPOConfig(env_kwargs=base["env_kwargs"]), source_id, env_id)
     elif use_preset and env_id and (preset := preset_values(env_id)):
         base, origin = preset, f"the preset for {env_id}"
         if "env_wrapper" in own | keywords:

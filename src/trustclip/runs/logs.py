@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from trustclip.agent.checkpoint import write_atomically
-from trustclip.agent.evaluation import Evaluation
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
@@ -77,12 +76,6 @@ class MetricsLog(contextlib.ExitStack):
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
-
-
-def mean_info(evaluation: Evaluation) -> dict[str, float]:
-    """The mean of each info key, over the episodes that gave it."""
-    given = {key: each[~np.isnan(each)] for key, each in getattr(evaluation, "info", {}).items()}
-    return {key: float(each.mean()) for key, each in given.items() if len(each)}
 
 
 def _cell(value: float) -> str:

@@ -7,7 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from trustclip.agent.ppo import PPO, modules_named, refuse_imports
+from trustclip.agent.imports import modules_named, refuse_imports
+from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
@@ -148,6 +149,8 @@ class Run:
             named = modules_named(saved.env if env is None else None, saved)
             refuse_imports(named, self.folder / CONFIG)
         keywords = _keywords(settings, steps, policy)
+        if keywords.get("eval_episodes") == 0:
+            keywords = {"eval_every": None, "target_return": None} | keywords
         config = saved.replace(**keywords | ({"env": env} if isinstance(env, str) else {}))
         given = Given(env, None if isinstance(policy, str) else policy, eval_env, callback)
         with launched_ranks() as ranks:

@@ -23,10 +23,10 @@ from trustclip.runs.folder import (
     read_config,
     write_config,
 )
-from trustclip.runs.logs import MetricsLog, has_rows, mean_info
+from trustclip.runs.logs import MetricsLog, has_rows
 from trustclip.runs.progress import Progress, describe_info
 from trustclip.runs.signals import StopSignals
-from trustclip.settings.config import RunConfig
+from trustclip.settings.config import SCHEDULES, RunConfig
 
 _MOST_SECONDS_UNSAVED = 300
 _EVAL_EVERY_FOR_TARGET = 10_000
@@ -127,6 +127,7 @@ class Training:
 
     def _train(self, stack: contextlib.ExitStack) -> Status:
         config, trainer = self.config, self.agent._trainer
+        config.require(*SCHEDULES)
         trainer.planned_steps = config.n_timesteps
         self._save_if_needed()
         if self.ranks.rank == 0:
@@ -207,7 +208,7 @@ class Training:
         if not played:
             return
         if self._log and evaluation:
-            self._info = mean_info(evaluation)
+            self._info = evaluation.mean_info
             self._log.add_evaluation(score, self._info, steps)
         if steps < self.config.n_timesteps:
             info = describe_info(self._info)
@@ -258,7 +259,7 @@ class Training:
         if self.ranks.size == 1:  # other ranks may be gone, or waiting somewhere else
             with contextlib.suppress(Exception, KeyboardInterrupt):
                 self._save_if_needed()
-        self.agent._trainer.abandon(self.agent._env_source())
+        self.agent._trainer.distrust_envs()
         try:
             self._save_if_needed()
         except Exception as failure:

@@ -28,7 +28,7 @@ from trustclip.settings.stored import first_gap, from_plain, to_plain
 from trustclip.settings.yaml_files import read_mapping
 
 SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
-MOST_EPISODES = 10**7
+MOST_ENVS, MOST_EPISODES, MOST_SEED = 2**20, 10**7, 2**256
 _PRESETS = Path(__file__).with_name("presets.yml")
 _POLICY_ALIASES = {"MlpPolicy": "mlp", "CnnPolicy": "cnn", "MultiInputPolicy": "auto"}
 
@@ -47,7 +47,7 @@ class PPOConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    n_envs: Annotated[int, Field(ge=1, le=2**20), NUMBER] = _about(1, "envs stepped together")
+    n_envs: Annotated[int, Field(ge=1, le=MOST_ENVS), NUMBER] = _about(1, "envs stepped together")
     n_steps: Count = _about(2048, "steps of each env in a rollout")
     batch_size: Count = _about(64, "rows in a minibatch")
     n_epochs: Count = _about(10, "passes over each rollout")
@@ -174,7 +174,7 @@ class RunConfig(PPOConfig):
 
     env: str | None = _about(None, "the env's id, if it has one")
     start_from: str | None = _about(None, "a run or checkpoint whose weights this run starts from")
-    seed: Annotated[int, Field(ge=0, lt=2**256), NUMBER] = _about(
+    seed: Annotated[int, Field(ge=0, le=MOST_SEED), NUMBER] = _about(
         0, "seed of the weights, the sampling and the envs"
     )
     n_timesteps: Count = _about(100_000, "env steps to train for, rounded up to whole rollouts")

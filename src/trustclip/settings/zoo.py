@@ -38,7 +38,7 @@ _TORCH_CLASS = re.compile(r"((torch|th)\.)?nn\.(\w+)")
 
 def is_zoo_section(values: dict[str, Any]) -> bool:
     """Each of Zoo's sections names one of Stable-Baselines3's policy classes."""
-    return bool(re.fullmatch(r"\w+Policy", str(values.get("policy"))))
+    return "policy_kwargs" in values or bool(re.fullmatch(r"\w+Policy", str(values.get("policy"))))
 
 
 def translate(values: dict[str, Any]) -> dict[str, Any]:
