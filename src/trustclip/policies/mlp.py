@@ -50,7 +50,8 @@ class Network(Bundle):
 
     def features(self) -> Array:
         """What the last layer is given."""
-        return [self.inputs, *dense.hidden_outputs(self.widths.tolist(), self.hidden)][-1]
+        layers = [self.inputs, *dense.hidden_outputs(self.widths.tolist(), self.hidden)]
+        return layers[-1][: len(self.inputs)]
 
     @compiled
     def forward(self, start: int, stop: int) -> None:

@@ -18,17 +18,15 @@ from trustclip.backends.cpu.vector_math import (
 ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu", "gelu")
 TANH, RELU, LEAKY_RELU, ELU, GELU = range(len(ACTIVATIONS))
 LEAK = 0.01
-_STEP = 2 * LANES
+STEP = 2 * LANES
+"""Sizes are rounded up to a multiple of this, so arrays need room past their last value."""
 _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 
 
 @inlined
-def _write(target: Any, values: Any, count: int) -> None:
-    # A masked store is slow on some processors, even with every lane set.
-    if count >= _STEP:
-        store(target, values, _STEP)
-    else:
-        store(target, values, count)
+def _overwrite(target: Any, values: Any) -> None:
+    # Without the sum, LLVM stores only the lanes that changed, which is slow on AMD's processors.
+    store(target, values + 0.0, STEP)
 
 
 @inlined
@@ -48,8 +46,8 @@ def _gelu(x: Any) -> Any:
 @outlined
 def activate(activation: int, values: Any, slopes: Any, size: int) -> None:
     """Only GELU writes `slopes`: the others' derivatives follow from their outputs."""
-    for at in range(0, size, _STEP):
-        x = load_like(zeros(values, _STEP), values + at, size - at)
+    for at in range(0, size, STEP):
+        x = load_like(zeros(values, STEP), values + at, STEP)
         if activation == TANH:
             y = tanh(x)
         elif activation == RELU:
@@ -60,16 +58,16 @@ def activate(activation: int, values: Any, slopes: Any, size: int) -> None:
             y = where(x < 0.0, expm1_below_zero(x), x)
         else:
             y, slope = _gelu(x)
-            _write(slopes + at, slope, size - at)
-        _write(values + at, y, size - at)
+            store(slopes + at, slope, STEP)
+        _overwrite(values + at, y)
 
 
 @outlined
 def through_activation(activation: int, outputs: Any, slopes: Any, grads: Any, size: int) -> None:
     """Turn gradients by the activation's outputs into gradients by its inputs."""
-    for at in range(0, size, _STEP):
-        y = load_like(zeros(outputs, _STEP), outputs + at, size - at)
-        grad = load_like(y, grads + at, size - at)
+    for at in range(0, size, STEP):
+        y = load_like(zeros(outputs, STEP), outputs + at, STEP)
+        grad = load_like(y, grads + at, STEP)
         if activation == TANH:
             grad *= 1.0 - y * y
         elif activation == RELU:
@@ -79,5 +77,5 @@ def through_activation(activation: int, outputs: Any, slopes: Any, grads: Any, s
         elif activation == ELU:
             grad = where(y > 0.0, grad, grad * (y + 1.0))
         else:
-            grad *= load_like(y, slopes + at, size - at)
-        _write(grads + at, grad, size - at)
+            grad *= load_like(y, slopes + at, STEP)
+        _overwrite(grads + at, grad)

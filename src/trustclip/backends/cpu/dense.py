@@ -14,15 +14,16 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from trustclip.backends.cpu.activations import GELU, activate, through_activation
+from trustclip.backends.cpu.activations import GELU, STEP, activate, through_activation
 from trustclip.backends.cpu.jit import inlined, kernel
-from trustclip.backends.cpu.memory import TILE, address, load_like, store, zeros
-from trustclip.backends.cpu.product import PANEL, product
+from trustclip.backends.cpu.memory import TILE, address, scratch
+from trustclip.backends.cpu.product import product
 from trustclip.backends.cpu.simd import LANES
 from trustclip.backends.cpu.softmax import to_columns
 from trustclip.backends.tensors import Array, aligned_zeros
 
 # This many rows pass through all the layers at a time, so that they stay in the cache.
+# It is a multiple of STEP, and of the rows in a tile of the product.
 BLOCK_ROWS = 96
 _SPARE_ROWS = TILE - 1  # `to_columns` writes whole tiles
 
@@ -30,6 +31,7 @@ _SPARE_ROWS = TILE - 1  # `to_columns` writes whole tiles
 def new_hidden(widths: Sequence[int], activation: int, capacity: int, dtype: Any) -> Array:
     """Room for what a pass over up to `capacity` rows keeps."""
     planes, width = 2 if activation == GELU else 1, sum(widths[1:-1])
+    capacity += -capacity % STEP
     return aligned_zeros(planes * capacity * width, dtype).reshape(planes, capacity, width)
 
 
@@ -73,15 +75,6 @@ def _padded(width: int) -> int:
     return -(-width // LANES) * LANES
 
 
-@inlined
-def _sum_rows(source: Any, rows: int, width: int, sums: Any, accumulate: bool) -> None:
-    for at in range(0, width, PANEL):
-        own = load_like(zeros(sums, PANEL), sums + at, width - at if accumulate else 0)
-        for row in range(rows):
-            own += load_like(own, source + (row * width + at), width - at)
-        store(sums + at, own, width - at)
-
-
 @kernel
 def mlp_backward(
     parameters: Array,
@@ -101,6 +94,8 @@ def mlp_backward(
     n_rows, last = len(inputs), len(widths) - 2
     capacity, to_slopes = hidden.shape[1], hidden.shape[1] * hidden.shape[2]
     lowest = 0 if len(grad_inputs) else 1  # the lowest layer whose dx is wanted
+    one = scratch(address(gradients), 1)
+    one[0] = 1.0
 
     widest, weight, transposed = 0, address(parameters), address(workspace)
     for layer in range(last + 1):
@@ -126,7 +121,7 @@ def mlp_backward(
             product(
                 (x, 1, n_in), (dy, n_out), (dw, n_out), (dw, n_out, row > 0), (n_in, rows, n_out)
             )
-            _sum_rows(dy, rows, n_out, db, row > 0)
+            product((one, 0, 0), (dy, n_out), (db, 0), (db, 0, row > 0), (1, rows, n_out))
             if layer < lowest:
                 break
 

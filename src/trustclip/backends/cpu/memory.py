@@ -28,7 +28,7 @@ TILE = 4
 
 
 class Pointer(types.Type):
-    """Supports `pointer + elements` and `pointer[index]`."""
+    """Supports `pointer + elements` and `pointer[index]`, to read or to assign."""
 
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
@@ -57,6 +57,18 @@ def _type_item(context: Any) -> Any:
 @lower_builtin(operator.getitem, Pointer, types.Integer)
 def _item(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.load(builder.gep(values[0], [values[1]]))
+
+
+@type_callable(operator.setitem)
+def _type_assignment(context: Any) -> Any:
+    return lambda pointer, index, value: types.none if isinstance(pointer, Pointer) else None
+
+
+@lower_builtin(operator.setitem, Pointer, types.Integer, types.Number)
+def _assign(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    value = context.cast(builder, values[2], signature.args[2], signature.args[0].dtype)
+    builder.store(value, builder.gep(values[0], [values[1]]))
+    return context.get_dummy_value()
 
 
 @intrinsic

@@ -9,18 +9,18 @@
 For each k, one row of B is loaded as a vector, and six entries of A are spread across vectors. An
 entry of C adds its terms in the order of k whatever its tile, so a row's result does not depend on
 the rows beside it. Matrices are (pointer, row stride); A also has a column stride, so that it can
-be a transpose. `start` is (pointer, row stride, whether to use it): with a stride of 0, a bias.
+be a transpose: one of its two strides is 1. `start` is (pointer, row stride, whether to use it): with a stride of 0, a bias.
 """
 
 from typing import Any
 
 from trustclip.backends.cpu.jit import inlined, outlined
 from trustclip.backends.cpu.memory import load_like, scratch, store, zeros
-from trustclip.backends.cpu.simd import HAS_AVX512, LANES
+from trustclip.backends.cpu.simd import HAS_AVX512, LANES, total
 
 # Six rows of a panel fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 PANEL = LANES * (4 if HAS_AVX512 else 2)
-_STRIP = 64
+_STRIP, _RUN, _THIN = 64, 4 * LANES, 3
 # A panel of B this deep fills half of the first-level cache.
 _DEPTH = 4096 // PANEL
 _PACKED_SIZE = _DEPTH * PANEL
@@ -76,7 +76,7 @@ def _corners(a: Any, c: Any, start: Any, row: int, column: int) -> Any:
 
 
 @outlined
-def _shallow_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
+def _tiled_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
     rows, depth, columns = shape
     packed = scratch(c[0], _PACKED_SIZE)
     tiled_rows = rows if rows % 6 > 3 else rows - rows % 6
@@ -110,10 +110,49 @@ def _shallow_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
 
 
 @outlined
+def _thin_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
+    """A few columns would leave most lanes idle, so here the vectors run along A instead."""
+    rows, depth, columns = shape
+    left, left_row, left_step = a
+    right, sums = scratch(c[0], _DEPTH), scratch(c[0], _RUN)
+    for column in range(columns):
+        for k in range(depth):
+            right[k] = b[0][k * b[1] + column]
+        for first in range(0, rows, _RUN):
+            n = min(_RUN, rows - first)
+            if left_step == 1:
+                for row in range(n):
+                    sums[row] = _dot(left + (first + row) * left_row, right, depth)
+            else:
+                run = zeros(right, _RUN)
+                for k in range(depth):
+                    run += right[k] * load_like(run, left + (first + k * left_step), n)
+                store(sums, run, _RUN)
+            for row in range(first, first + n):
+                initial = start[0][row * start[1] + column] if start[2] else 0.0
+                c[0][row * c[1] + column] = initial + sums[row - first]
+
+
+@inlined
+def _dot(x: Any, y: Any, size: int) -> Any:
+    sums, k = zeros(x, _RUN), 0
+    while k + _RUN <= size:
+        sums += load_like(sums, x + k, _RUN) * load_like(sums, y + k, _RUN)
+        k += _RUN
+    if k < size:
+        sums += load_like(sums, x + k, size - k) * load_like(sums, y + k, size - k)
+    return total(sums)
+
+
+@outlined
 def product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
     """`shape` is (rows, depth, columns)."""
     rows, depth, columns = shape
     for k in range(0, depth, _DEPTH):
         left, right = (a[0] + k * a[2], a[1], a[2]), (b[0] + k * b[1], b[1])
         so_far = (c[0], c[1], True) if k else start
-        _shallow_product(left, right, c, so_far, (rows, min(_DEPTH, depth - k), columns))
+        part = (rows, min(_DEPTH, depth - k), columns)
+        if columns <= _THIN:
+            _thin_product(left, right, c, so_far, part)
+        else:
+            _tiled_product(left, right, c, so_far, part)
