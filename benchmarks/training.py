@@ -1,12 +1,14 @@
-"""Trains CartPole with trustclip, Stable-Baselines3, SBX and rejax, in turn, each in a new process.
+"""Trains with trustclip, Stable-Baselines3, SBX and rejax, in turn, each in a new process.
 
-python benchmarks/training.py [--workloads A B C Z] [--peers SB3 SBX rejax] [--write]
+python benchmarks/training.py [--workloads A B C Z M] [--peers SB3 SBX rejax] [--write]
 
 Each side is installed on first use, in a virtual environment of its own under benchmarks/.peers.
 """
 
 import argparse
+import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -22,16 +24,18 @@ SIDES = ROOT / "benchmarks" / "sides"
 # Name -> (requirements, script, its arguments).
 PEERS = {
     "SB3": (
-        ["torch==2.13.0", "stable-baselines3==2.9.2"],
+        ["torch==2.13.0", "stable-baselines3==2.9.2", "gymnasium[mujoco]"],
         "side_baselines.py",
         "stable_baselines3",
     ),
     "SBX": (["torch==2.13.0", "sbx-rl==0.28.*"], "side_baselines.py", "sbx"),
     "rejax": (["rejax==0.1.3", "gymnax==0.0.9"], "side_rejax.py"),
 }
+CORES = len(os.sched_getaffinity(0))
+SIZES = {"CartPole-v1": (4, 2), "HalfCheetah-v5": (17, 6)}
 OURS, COMPILED = "trustclip", "trustclip, compiled env"
-# Both networks: forward, weight gradients and, above the first layer, input gradients.
-FLOPS_PER_ROW = 2 * (2 * 2 * 4 * 64 + 3 * (2 * 64 * 64 + 64 * 2 + 64 * 1))
+# rejax has no clip schedule, and only Gymnasium has HalfCheetah.
+SITS_OUT = {("rejax", "Z"), ("rejax", "M"), (COMPILED, "M"), ("SBX", "M")}
 BLAS_RATE = """
 import timeit, numpy as np
 a = np.ones((1024, 1024), "f4")
@@ -54,7 +58,7 @@ def peer_command(name):
 
 
 def our_python():
-    return python_with(OURS, ["--editable", ROOT])
+    return python_with(OURS, ["--editable", ROOT, "gymnasium[mujoco]"])
 
 
 def timed(command, **environment):
@@ -74,45 +78,69 @@ def whole_command(env, cold):
     return seconds
 
 
+def run_side(side, workload, **environment):
+    python, script, arguments = side
+    start, _, output = timed([python, script, workload, *arguments], **environment)
+    figures = json.loads(output.splitlines()[-1])
+    figures["process"] = figures.pop("trained_at") - start
+    return figures
+
+
+def best_threads(side, workload):
+    """Torch is often faster on one thread than on all. A short run on each decides."""
+    rates = {
+        threads: run_side(side, workload, TORCH_THREADS=str(threads), TRIAL="1")["rate"]
+        for threads in {1, CORES}
+    }
+    return max(rates, key=rates.get)
+
+
 def measure(workloads, peers, rounds):
     """(side, workload, figure) -> its median over the rounds."""
     envs = {OURS: "CartPole-v1", COMPILED: "trustclip/CartPole-v1"}
     sides = {name: peer_command(name) for name in peers}
-    sides |= {
-        name: (our_python(), SIDES / "side_trustclip.py", [env]) for name, env in envs.items()
-    }
+    ours = our_python(), SIDES / "side_trustclip.py"
+    sides |= {OURS: (*ours, [""]), COMPILED: (*ours, ["trustclip/"])}
     for env in envs.values():
         whole_command(env, cold=False)  # fills the cache
     samples = defaultdict(list)
+    for workload in workloads if "SB3" in peers else ():
+        samples["SB3", workload, "threads"] = [best_threads(sides["SB3"], workload)]
     for _ in range(rounds):
-        for workload in workloads:
-            for name, (python, script, arguments) in sides.items():
-                if (name, workload) == ("rejax", "Z"):  # it has no clip schedule
-                    continue
-                start, _, output = timed([python, script, workload, *arguments])
-                figures = json.loads(output.splitlines()[-1])
-                figures["process"] = figures.pop("trained_at") - start
+        for workload, (name, side) in itertools.product(workloads, sides.items()):
+            if (name, workload) not in SITS_OUT:
+                (threads,) = samples.get((name, workload, "threads"), [CORES])
+                figures = run_side(side, workload, TORCH_THREADS=str(threads))
                 print(workload, name, figures, file=sys.stderr)
                 for figure, value in figures.items():
                     samples[name, workload, figure].append(value)
         for name, env in envs.items():
             for state in "warm", "cold":
                 samples[name, "Z", state].append(whole_command(env, cold=state == "cold"))
-        samples["BLAS"].append(
-            float(timed([sys.executable, "-c", BLAS_RATE], OPENBLAS_NUM_THREADS="1")[2])
-        )
+        samples["BLAS"].append(float(timed([sys.executable, "-c", BLAS_RATE])[2]))
     return list(sides), {key: statistics.median(values) for key, values in samples.items()}
+
+
+def flops_per_minibatch(workload):
+    """Both networks: forward, weight gradients and, above the first layer, input gradients."""
+    values = WORKLOADS[workload]
+    n_inputs, n_outputs = SIZES[values.get("env", "CartPole-v1")]
+    first, second = values.get("net_arch", (64, 64))
+    products = 2 * 2 * n_inputs * first + 3 * (2 * first * second + second * (n_outputs + 1))
+    return 2 * products * values["batch_size"]
 
 
 def ratios(found, workloads):
     def lead(ours, peers, workload):
         rates = [found[key] for peer in peers if (key := (peer, workload, "rate")) in found]
-        return found[ours, workload, "rate"] / max(rates) if rates else None
+        own = found.get((ours, workload, "rate"))
+        return own / max(rates) if own and rates else None
 
     comparisons = {
         "Gymnasium's env on both sides, against the faster of SB3 and SBX": (OURS, ["SB3", "SBX"]),
-        "our compiled env against SB3 on Gymnasium's": (COMPILED, ["SB3"]),
-        "our compiled env against warm rejax on its own": (COMPILED, ["rejax"]),
+        "Gymnasium's env on both sides, against SB3": (OURS, ["SB3"]),
+        "a compiled env on both sides, against warm rejax": (COMPILED, ["rejax"]),
+        "unlike envs: our compiled one against SB3 on Gymnasium's": (COMPILED, ["SB3"]),
     }
     leads = {
         label: [lead(*sides, each) for each in workloads] for label, sides in comparisons.items()
@@ -121,12 +149,11 @@ def ratios(found, workloads):
         [
             label,
             *(f"{x:.1f}x" if x else "" for x in row),
-            f"{statistics.geometric_mean(filter(None, row)):.1f}x",
         ]
         for label, row in leads.items()
         if any(row)
     ]
-    return table(["warm, end to end", *workloads, "geometric mean"], rows)
+    return table(["warm, end to end", *workloads], rows)
 
 
 def describe(sides, found, workloads):
@@ -146,9 +173,7 @@ def describe(sides, found, workloads):
         return table([title, *workloads], [row for row in rows if any(row[1:])])
 
     for name, workload, _ in [key for key in found if key[-1] == "minibatch"]:
-        rate = (
-            FLOPS_PER_ROW * WORKLOADS[workload]["batch_size"] / found[name, workload, "minibatch"]
-        )
+        rate = flops_per_minibatch(workload) / found[name, workload, "minibatch"]
         found[name, workload, "share"] = rate / found["BLAS"]
     commands = []
     for name in OURS, COMPILED:
@@ -164,15 +189,17 @@ def describe(sides, found, workloads):
                 f"{cold:.1f}",
                 f"{cold - warm:.1f}",
                 f"{theirs / warm:.1f}x" if theirs else "",
+                f"{theirs / cold:.1f}x" if theirs else "",
             ]
         )
     return [
         f"On {machine()}.",
         grid("env steps a second, warm", "rate", ",.0f"),
         ratios(found, workloads),
+        grid("torch threads, the faster choice", "threads", ".0f"),
         grid("update alone, µs a minibatch", "minibatch", ",.0f", 1e6),
         grid(
-            f"update's share of one core's BLAS rate ({found['BLAS'] / 1e9:.0f} GFLOP/s)",
+            f"update's share of BLAS's rate on the same cores ({found['BLAS'] / 1e9:.0f} GFLOP/s)",
             "share",
             ".0%",
         ),
@@ -184,6 +211,7 @@ def describe(sides, found, workloads):
                 "cache cold",
                 "compiling",
                 "SB3 / warm",
+                "SB3 / cold",
             ],
             commands,
         ),

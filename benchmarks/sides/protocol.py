@@ -1,6 +1,7 @@
 """What every side of the training benchmark is given and reports. Standard library only."""
 
 import json
+import os
 import re
 import sys
 import time
@@ -15,14 +16,21 @@ WORKLOADS = {
         **{"steps": 100_000, "n_envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20},
         **{"gamma": 0.98, "gae_lambda": 0.8, "learning_rate": "lin_0.001", "clip_range": "lin_0.2"},
     },
+    "M": {
+        **{"steps": 6144, "n_envs": 1, "n_steps": 512, "batch_size": 64, "n_epochs": 20},
+        **{"env": "HalfCheetah-v5", "net_arch": [256, 256], "activation": "relu"},
+    },
 }
-EVAL_EPISODES = 20
+IS_TRIAL = "TRIAL" in os.environ
+EVAL_EPISODES = {"CartPole-v1": 20, "HalfCheetah-v5": 1}
 
 
 def settings():
-    """(steps, the other settings) of the workload named on the command line."""
+    """(env id, steps, the other settings) of the workload named on the command line."""
     values = dict(WORKLOADS[sys.argv[1]])
-    return values.pop("steps"), values
+    env, steps = values.pop("env", "CartPole-v1"), values.pop("steps")
+    rollout = values["n_envs"] * values["n_steps"]
+    return env, max(3 * rollout, steps // 16) if IS_TRIAL else steps, values
 
 
 class Stopwatch:

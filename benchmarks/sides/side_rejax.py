@@ -6,9 +6,9 @@ import jax
 import protocol
 from rejax import PPO
 
-steps, values = protocol.settings()
+env, steps, values = protocol.settings()
 algorithm = PPO.create(
-    env="CartPole-v1",
+    env=env,
     agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
     total_timesteps=steps,
     eval_freq=steps,

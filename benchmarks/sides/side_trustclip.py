@@ -4,9 +4,10 @@ import protocol
 
 import trustclip as tc
 
-steps, values = protocol.settings()
-agent, watch = tc.PPO(sys.argv[2], tc.PPOConfig(**values)), protocol.Stopwatch()
+env, steps, values = protocol.settings()
+agent, watch = tc.PPO(sys.argv[2] + env, tc.PPOConfig(**values)), protocol.Stopwatch()
 learner = agent._trainer.learner
 learner.update = watch.timing(learner.update)
 agent.learn(steps)
-protocol.report(**watch.figures(values), score=agent.evaluate(protocol.EVAL_EPISODES).mean_return)
+figures = watch.figures(values)
+protocol.report(**figures, score=agent.evaluate(protocol.EVAL_EPISODES[env]).mean_return)

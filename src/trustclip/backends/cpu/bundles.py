@@ -41,7 +41,7 @@ from trustclip.backends.tensors import aligned_zeros
 
 _SLOT = 8  # words: a cache line each, so that two cores may write different fields
 _TASK = TaskType()
-_DECLARED = {int: types.int64, bool: types.int64, float: types.float64, Task: _TASK}
+_TASKS = types.Array(_TASK, 1, "C")
 _Method = TypeVar("_Method", bound=Task)
 
 
@@ -52,92 +52,110 @@ class Bundle:
     A field may be given a new value of the same type. Kernels can assign only to numbers and tasks.
     """
 
+    _slots: dict[str, Any]
+    _address: int
+    _ints: Any
+    _floats: Any
+    _values: dict[str, Any]
+    _kinds: dict[str, Any]
+
     def __init_subclass__(cls) -> None:
-        cls._slots = dict(getattr(cls, "_slots", {}))
-        declared = inspect.get_annotations(cls)
+        fields = {name: _field_for(hint) for name, hint in inspect.get_annotations(cls).items()}
         methods = {name: each for name, each in vars(cls).items() if isinstance(each, _Compiled)}
-        for name in [*declared, *methods]:
-            field = methods.get(name) or _Field(_DECLARED.get(declared[name]), declared[name])
-            field.name, field.start = name, _SLOT * len(cls._slots)
-            cls._slots[name] = field
-            setattr(cls, name, field)
+        cls._slots = dict(getattr(cls, "_slots", {}))
+        for name, slot in {**fields, **methods}.items():
+            slot.name, slot.start = name, _SLOT * len(cls._slots)
+            cls._slots[name] = slot
+            setattr(cls, name, slot)
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        bundle = super().__new__(cls)
-        bundle._words = aligned_zeros(_SLOT * len(cls._slots), np.int64)
-        bundle._address, bundle._values, bundle._kinds = bundle._words.ctypes.data, {}, {}
+        bundle, words = super().__new__(cls), aligned_zeros(_SLOT * len(cls._slots), np.int64)
+        bundle._address, bundle._values, bundle._kinds = words.ctypes.data, {}, {}
+        bundle._ints, bundle._floats = words.data, words.view(np.float64).data
         return bundle
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} holds addresses, so it cannot be copied")
 
-    _slots: dict[str, Any]
-    _words: Any
-    _address: int
-    _values: dict[str, Any]
-    _kinds: dict[str, Any]
-
     @cached_property
     def _numba_type_(self) -> "BundleType":
         """Fixes the fields' types, and compiles the methods for them."""
-        slots = self._slots.items()
-        if unset := [
-            n for n, f in slots if isinstance(f, _Field) and not (f.is_number or n in self._kinds)
-        ]:
+        kinds = {name: self._kinds.get(name, slot.kind) for name, slot in self._slots.items()}
+        if unset := [name for name, kind in kinds.items() if kind is None]:
             raise AttributeError(f"{type(self).__name__} has no value for {', '.join(unset)}")
-        fields = tuple((name, self._kinds.get(name, slot.kind)) for name, slot in slots)
-        kind = _bundle_type(type(self).__name__, fields)
-        for name, method in slots:
-            if isinstance(method, _Compiled):
-                routine = self._values[name] = method.routine(kind)
-                self._words[method.start : method.start + 2] = routine.address, self._address
+        kind: BundleType = _bundle_type(type(self).__name__, tuple(kinds.items()))
+        for name, slot in self._slots.items():
+            if isinstance(slot, _Compiled):
+                routine = self._values[name] = slot.routine(kind)
+                self._ints[slot.start], self._ints[slot.start + 1] = routine.address, self._address
         return kind
 
 
-class _Field:
+class _Slot:
     name: str
     start: int
+    kind: Any = None
+    """Its type in kernels, if that does not depend on its value."""
 
-    def __init__(self, kind: Any, declared: Any) -> None:
-        self.kind, self.declared, self.is_number = kind, declared, isinstance(kind, types.Number)
+
+class _Whole(_Slot):
+    kind = types.int64
 
     def __get__(self, bundle: Bundle | None, _: type) -> Any:
-        if bundle is None:
-            return self
-        if self.is_number:
-            return self.declared(bundle._words[self.start].view(self.kind.name))
-        return bundle._values[self.name]
+        return self if bundle is None else bundle._ints[self.start]
+
+    def __set__(self, bundle: Bundle, value: Any) -> None:
+        bundle._ints[self.start] = int(value)
+
+
+class _Real(_Slot):
+    kind = types.float64
+
+    def __get__(self, bundle: Bundle | None, _: type) -> Any:
+        return self if bundle is None else bundle._floats[self.start]
+
+    def __set__(self, bundle: Bundle, value: Any) -> None:
+        bundle._floats[self.start] = value
+
+
+class _Reference(_Slot):
+    """It has no `__get__`, so Python reads the value straight from the bundle's dictionary."""
 
     def __set__(self, bundle: Bundle, value: Any) -> None:
         if isinstance(value, list):  # of tasks, which kernels see as an array
-            table = np.array([_packed(task, _TASK)[1] for task in value], np.int64)
-            bundle._values[f"{self.name} table"] = table
-            kind, words = types.Array(_TASK, 1, "C"), (table.ctypes.data, len(value))
+            table = bundle._values[self.name] = np.array([_packed(x)[1] for x in value], np.int64)
+            kind, words = _TASKS, (table.ctypes.data, len(value))
         else:
-            kind, words = _packed(value, self.kind)
-        if bundle._kinds.setdefault(self.name, kind) != kind:
-            raise TypeError(f"{self.name} must stay a {bundle._kinds[self.name]}, not a {kind}")
-        bundle._words[self.start : self.start + len(words)] = words
-        bundle._values[self.name] = value  # which keeps its memory alive
+            kind, words = _packed(value)
+        if (fixed := bundle._kinds.setdefault(self.name, kind)) is not kind:
+            raise TypeError(f"{self.name} must stay a {fixed}, not a {kind}")
+        target = bundle._floats if isinstance(value, tuple) else bundle._ints
+        for at, word in enumerate(words, self.start):
+            target[at] = word
+        vars(bundle)[self.name] = value  # which also keeps its memory alive
 
 
-def _packed(value: Any, declared: Any) -> tuple[Any, Any]:
+def _field_for(hint: Any) -> _Slot:
+    return _Whole() if hint in (int, bool) else _Real() if hint is float else _Reference()
+
+
+def _packed(value: Any) -> tuple[Any, Any]:
     """The type of a field's value, and the words of its slot."""
-    if isinstance(declared, types.Number):
-        return declared, np.array([value], declared.name).view(np.int64)
-    if isinstance(value, _BoundMethod):
-        return _TASK, (value.routine.address, value.bundle._address)
-    if declared is _TASK:
-        return _TASK, (0, id(value))
-    if isinstance(value, Routine):
-        return _routine_type(value.signature), (value.address,)
+    if isinstance(value, np.ndarray):
+        if not value.flags.c_contiguous:
+            raise ValueError("a bundle's arrays must be contiguous")
+        return _array_type(value.dtype, value.ndim), (value.ctypes.data, *value.shape)
+    if isinstance(value, tuple):
+        return _tuple_type(types.float64, len(value)), value
     if isinstance(value, Bundle):
         return value._numba_type_, (value._address,)
-    if isinstance(value, tuple):
-        return types.UniTuple(types.float64, len(value)), np.array(value, float).view(np.int64)
-    if not value.flags.c_contiguous:
-        raise ValueError("a bundle's arrays must be contiguous")
-    return _array_type(value.dtype, value.ndim), (value.ctypes.data, *value.shape)
+    if isinstance(value, Routine):
+        return _routine_type(value.signature), (value.address,)
+    if isinstance(value, _BoundMethod):
+        return _TASK, (value.routine.address, value.bundle._address)
+    if not callable(value):
+        raise TypeError(f"a bundle cannot hold a {type(value).__name__}")
+    return _TASK, (0, id(value))
 
 
 @cache
@@ -155,10 +173,8 @@ class _BoundMethod:
         self.routine.entry_point(self.bundle, *numbers)
 
 
-class _Compiled:
+class _Compiled(_Slot):
     kind = _TASK
-    name: str
-    start: int
 
     def __init__(self, function: Task) -> None:
         self.in_python, self._kernel = function, kernel(function)
@@ -192,7 +208,7 @@ class BundleType(types.Type):
         return builder.gep(words, [I64(_SLOT * list(self.fields).index(name))])
 
 
-_bundle_type, _routine_type = cache(BundleType), cache(RoutineType)
+_bundle_type, _routine_type, _tuple_type = map(cache, (BundleType, RoutineType, types.UniTuple))
 register_model(BundleType)(models.OpaqueModel)
 
 

@@ -29,6 +29,8 @@ from trustclip.backends.tensors import Array, aligned_zeros
 _IDLE, _OFFERED, _TAKEN = range(3)
 _LOOKS_BEFORE_YIELDING = 200  # a few microseconds
 _LOOKS_BEFORE_SLEEP = 1500  # under a millisecond
+# All partners share a few threads, so one that only lingers makes way for the next.
+_LAST_WOKEN = aligned_zeros(8, np.int64)
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
@@ -81,17 +83,21 @@ class Partner(Bundle):
     word: Array
     task: Task
     needed: Array
+    last_woken: Array
+    identity: int
     tasks_done: int
 
     def __init__(self) -> None:
         self.word, self.needed = aligned_zeros(8, np.int64), aligned_zeros(8, np.int64)
-        self.task = no_task
+        self.task, self.last_woken, self.identity = no_task, _LAST_WOKEN, id(self)
         self._serving: Future[None] | None = None
 
     @compiled
     def _serve(self) -> None:
         word, looks = address(self.word), 0
-        while looks < _LOOKS_BEFORE_SLEEP or _read(address(self.needed)):
+        while _read(address(self.needed)) or (
+            looks < _LOOKS_BEFORE_SLEEP and _read(address(self.last_woken)) == self.identity
+        ):
             if _read(word) == _OFFERED and _swap(word, _OFFERED, _TAKEN):
                 self.task()
                 _swap(word, _TAKEN, _IDLE)
@@ -106,7 +112,7 @@ class Partner(Bundle):
         """Have it take tasks in here. It stays a moment longer, in case it is wanted again."""
         try:
             if wanted and thread_count() > 1:
-                self.needed[0] = 1
+                self.needed[0], _LAST_WOKEN[0] = 1, self.identity
                 if self._serving is None or self._serving.done():
                     self._serving = in_background(self._serve)
             yield

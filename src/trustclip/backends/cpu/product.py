@@ -9,7 +9,8 @@
 For each k, one row of B is loaded as a vector, and six entries of A are spread across vectors. An
 entry of C adds its terms in the order of k whatever its tile, so a row's result does not depend on
 the rows beside it. Matrices are (pointer, row stride); A also has a column stride, so that it can
-be a transpose: one of its two strides is 1. `start` is (pointer, row stride, whether to use it): with a stride of 0, a bias.
+be a transpose: one of its two strides is 1.
+`start` is (pointer, row stride, whether to use it): with a stride of 0, a bias.
 """
 
 from typing import Any
