@@ -1,5 +1,6 @@
 """Whatever an env returns is used rightly, or named in one line: the same in workers."""
 
+import inspect
 import json
 import warnings
 from decimal import Decimal
@@ -263,6 +264,7 @@ def test_a_box_of_whole_numbers_gets_whole_numbers_up_to_both_bounds():
     assert agent.predict(np.zeros(1)).tolist() == [3, -2]
 
 
+@pytest.mark.skipif("dtype" not in inspect.signature(spaces.Discrete).parameters, reason="too old")
 def test_a_discrete_keeps_its_dtype_through_a_checkpoint(tmp_path):
     space = spaces.Discrete(3, start=1, dtype=np.int16)
     make = partial(Sampled, spaces.Discrete(2, dtype=np.uint8), space)

@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+import torch
 from driving import opened, play, weights
 from gymnasium import spaces
 from processes import assert_same_run, python, started
@@ -99,6 +100,29 @@ def test_a_step_pickles_nothing_and_an_idle_worker_sleeps(monkeypatch):
         deadline = time.monotonic() + 10
         while worker.status() != psutil.STATUS_SLEEPING:
             assert time.monotonic() < deadline
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_workers_share_out_the_cores_unless_there_are_too_few():
+    def cores_of(n_workers):
+        with opened(Process, n_workers, n_workers=n_workers) as driver:
+            return [os.sched_getaffinity(int(pid)) for pid in play(driver, 1)[0]["rewards"]]
+
+    cores, (first, second) = os.sched_getaffinity(0), cores_of(2)
+    assert (first | second, first & second) == (cores, set())
+    assert cores_of(len(cores) + 1)[0] == cores
+
+
+def test_a_cnn_on_several_threads_learns_the_same_with_workers():
+    config, threads = tc.PPOConfig(n_envs=4, n_steps=8, n_epochs=2), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        agents = [tc.PPO(FindTheSquare, config.replace(n_workers=n)).learn(64) for n in (None, 2)]
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
+    agents[1].close()
+    np.testing.assert_equal(*map(weights, agents))
 
 
 # As in a notebook: the env's class is in `__main__`, which has no file, and so is its id.

@@ -49,6 +49,8 @@ class Job(NamedTuple):
     """One worker's share of the envs."""
 
     rows: range
+    cores: Sequence[int]
+    """Those that it keeps to, or none to leave that to the system."""
     make_env: Callable[[], Any]
     encoder: ObservationEncoder
     codec: ActionCodec
@@ -68,6 +70,8 @@ class Reply(NamedTuple):
 def serve(job: Job, bell: socket.socket, pipe: Any, parent: int) -> None:
     """Answer the parent until it hangs up or dies."""
     _leave_signals_to_parent()
+    if job.cores:
+        os.sched_setaffinity(0, job.cores)
     threading.Thread(target=_outlive_no_parent, args=(parent, bell), daemon=True).start()
     # Forked workers inherit NumPy's global generator, and envs that use it would move as one.
     np.random.seed([np.random.randint(2**31), job.rows.start])  # noqa: NPY002

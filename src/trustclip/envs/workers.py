@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -150,8 +151,11 @@ class WorkerDriver(Driver):
         self.on_close.callback(stop)
         try:
             make_env = CloudpickleWrapper(make_env)
-            for edges in pairwise(n_envs * index // n_workers for index in range(n_workers + 1)):
-                job = Job(range(*edges), make_env, encoder, codec, info_keys, actions, results)
+            edges = [n_envs * index // n_workers for index in range(n_workers + 1)]
+            for rows, cores in zip(pairwise(edges), _shares_of_cores(n_workers), strict=True):
+                job = Job(
+                    range(*rows), cores, make_env, encoder, codec, info_keys, actions, results
+                )
                 self._workers.append(_Worker(job, env_name))
             self._call("open")
         except BaseException:
@@ -193,6 +197,14 @@ class WorkerDriver(Driver):
             return False
         shares = [(state[each.rows.start : each.rows.stop],) for each in self._workers]
         return all(self._call("load_state", shares))
+
+
+def _shares_of_cores(n_workers: int) -> list[list[int]]:
+    """Left to itself, Linux often wakes two workers on one core while another core sleeps."""
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    return [
+        cores[index::n_workers] if n_workers <= len(cores) else [] for index in range(n_workers)
+    ]
 
 
 def _shared_like(array: Array) -> SharedArray:

@@ -59,8 +59,9 @@ class ImageFeatures(nn.Module):
         return features
 
     def _convolve(self, images: Tensor) -> Tensor:
-        # Convolutions are fastest with a pixel's channels side by side, and bytes move fastest.
-        values = self._channels_first(images).contiguous(memory_format=torch.channels_last)
+        # Convolutions are fastest with a pixel's channels side by side. Stacking the planes, while
+        # they are still bytes, gets there in half the time that `contiguous` takes.
+        values = torch.stack(self._channels_first(images).unbind(1), dim=-1).movedim(-1, 1)
         if values.dtype == torch.uint8:
             values = values.float().div_(255)
         for layer in list(self.layers)[:-2]:

@@ -1,6 +1,8 @@
 """Any `torch.nn.Module` as the policy, on its own device."""
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +19,9 @@ from trustclip.policies.base import Policy, Runner
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.torch_network import ActorCritic, Outputs
 from trustclip.settings.config import PPOConfig
+
+_LOADED = ctypes.CDLL(None) if sys.platform == "linux" else None
+_pause_openmp, _SOFT_PAUSE = getattr(_LOADED, "omp_pause_resource_all", None), 1
 
 
 @contextlib.contextmanager
@@ -81,6 +86,8 @@ class TorchPolicy(Policy):
                 log_std[...] = to_numpy(self.network.log_std)
             if n_features:
                 features[...] = to_numpy(found.features)
+            if self.config.n_workers or self.config.async_envs:
+                _release_cores()
 
         def run_critic() -> None:
             next_values[wanted] = to_numpy(self._infer(next_inputs[wanted]).values)
@@ -100,6 +107,12 @@ class TorchPolicy(Policy):
             )
         except RuntimeError as error:
             raise UsageError(f"the policy does not fit the checkpoint: {error}") from error
+
+
+def _release_cores() -> None:
+    """Torch's threads spin for milliseconds after their work, on cores that env workers need."""
+    if _pause_openmp is not None:
+        _pause_openmp(_SOFT_PAUSE)
 
 
 def _available(device: str) -> str:
