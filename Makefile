@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-lowest bench-env
+.PHONY: run test test-lowest bench-env gpu-check
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -22,6 +22,10 @@ test-lowest: .venv-lowest/installed
 
 bench-env: .venv/installed
 	.venv/bin/pip install --quiet -e ".[bench]"
+
+# Installs nothing: it uses .venv if there is one, and otherwise $(PYTHON) as it is.
+gpu-check:
+	PYTHONPATH="$(CURDIR)/src:$$PYTHONPATH" $(or $(wildcard .venv/bin/python),$(PYTHON)) benchmarks/gpu_check.py
 
 .venv-run/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-run

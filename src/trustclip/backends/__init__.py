@@ -4,7 +4,7 @@ from functools import cache
 
 from trustclip.backends.base import DeviceBackend
 from trustclip.backends.ops import RowExtras, RowOp, RowOptions, RowResult
-from trustclip.backends.tensors import Tensor, device_of
+from trustclip.backends.tensors import Tensor
 from trustclip.errors import require_extra
 
 __all__ = ["DeviceBackend", "RowExtras", "RowOp", "RowOptions", "RowResult", "get_backend"]
@@ -27,4 +27,4 @@ def get_backend(name: str) -> DeviceBackend:
 
 def backend_for(tensor: Tensor) -> DeviceBackend:
     """The backend of the device that holds `tensor`."""
-    return get_backend(device_of(tensor).partition(":")[0])
+    return get_backend("cpu" if getattr(tensor, "is_cpu", True) else tensor.device.type)

@@ -45,7 +45,8 @@ ELEMENTWISE_OPS = frozenset({RowOp.PpoClipGrad, RowOp.MseGrad})
 # EXCESS is sum(exp(z)) - 1, which keeps its digits when one action has nearly all the probability;
 # MEAN is the mean of z under the softmax; SLOPE and ENTROPY_SLOPE are the derivatives of TERM by
 # LOG_PROB and by ENTROPY. The TERM of `LogProbs` is the entropy.
-LOG_PROB, ENTROPY, TERM, SLOPE, PEAK, EXCESS, MEAN, ENTROPY_SLOPE, ACTION = range(9)
+LOG_PROB, ENTROPY, TERM, SLOPE, ENTROPY_SLOPE, PEAK, EXCESS, MEAN, ACTION = range(9)
+BOTH_SLOPES = slice(SLOPE, ENTROPY_SLOPE + 1)
 TABLE_FIELDS = 9
 
 # Entries of `RowResult.means`. Only a call with `RowExtras` gives the last two.

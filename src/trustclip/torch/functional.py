@@ -13,7 +13,7 @@ from trustclip.torch.arguments import (
     pack,
     result_type,
 )
-from trustclip.torch.reduction import Denominator, Reduction, check_reduction, divide, stats_from
+from trustclip.torch.reduction import Denominator, Reduction, check_reduction, reduce, stats_from
 
 
 def log_probs_and_entropy(
@@ -79,13 +79,10 @@ def ppo_clipped_loss(
     options = loss_options(
         clip_epsilon, clip_epsilon_high, dual_clip, entropy_coef, kl_coef, temperature
     )
-    dtype = result_type(logits.dtype)
     if reduction != "none" and one_pass.suits(logits):
         loss, sums = one_pass.reduced_loss(logits, rows, options, reduction, denominator)
     else:
         terms, _, sums = operators.ppo_terms(logits, *rows, pack(options))
-        if reduction == "none":
-            loss = terms.to(dtype).view(logits.shape[:-1])
-        else:
-            loss = divide(terms.sum(), sums, reduction, denominator).to(dtype)
-    return (loss, stats_from(sums, dtype)) if return_stats else loss
+        loss = reduce(terms.view(logits.shape[:-1]), sums, reduction, denominator)
+        loss = loss.to(result_type(logits.dtype))
+    return (loss, stats_from(sums, loss)) if return_stats else loss

@@ -36,7 +36,7 @@ def score(
     divisor: float = 1.0,
     row_numbers: Tensor | None = None,
 ) -> RowResult:
-    """Run `LogProbs`, `PpoTerms` or `PpoGrad`. Its `means` are a tensor of sums over `divisor`.
+    """Run `LogProbs`, `PpoTerms` or `PpoGrad`. Its `means` are sums over `divisor`.
 
     On the CPU a bad row raises, under its entry of `row_numbers` if they are given.
     """
@@ -51,11 +51,19 @@ def score(
     )
     backend = backend_for(logits)
     result = backend.rl_rows(op, *operands, options=options.for_kernels(), extras=extras)
-    if backend.name != "cpu":
-        return result  # a check would wait for the device, so a bad row stays NaN
-    if not math.isfinite(result.means[LOSS]):
+    # Elsewhere a check would wait for the device, so a bad row stays NaN.
+    if backend.name == "cpu" and not math.isfinite(result.means[LOSS]):
         raise_for_bad_rows(op, operands, extras, row_numbers)
-    return RowResult(result.gradient, result.table, torch.from_numpy(result.means))
+    return result
+
+
+def tabulate(
+    logits: Tensor, rows: Rows, options: Options, row_numbers: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The table of per-row values, and the sums over the rows kept."""
+    op = RowOp.LogProbs if rows.advantages is None else RowOp.PpoTerms
+    _, table, sums = score(op, logits, rows, options, row_numbers=row_numbers)
+    return table, torch.as_tensor(sums, device=table.device)
 
 
 def differentiate(

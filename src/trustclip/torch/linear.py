@@ -15,7 +15,7 @@ from trustclip.torch.arguments import (
     pack,
     result_type,
 )
-from trustclip.torch.reduction import Denominator, Reduction, check_reduction, divide, stats_from
+from trustclip.torch.reduction import Denominator, Reduction, check_reduction, reduce, stats_from
 from trustclip.torch.registration import under_torch_func
 
 
@@ -84,15 +84,12 @@ def linear_ppo_clipped_loss(
     wanted = [each is not None and each.requires_grad for each in (hidden, weight, bias)]
     if reduction != "none" and any(wanted) and _differentiates_in_forward(precision):
         total, sums, *_ = linear_operators.linear_ppo_sum(*inputs, *wanted)
-        loss = divide(total, sums, reduction, denominator)
+        loss = reduce(total, sums, reduction, denominator)
     else:
         terms, _, sums = linear_operators.linear_ppo_terms(*inputs)
-        if reduction == "none":
-            loss = terms.view(hidden.shape[:-1])
-        else:
-            loss = divide(terms.sum(), sums, reduction, denominator)
-    dtype = result_type(precision)
-    return (loss.to(dtype), stats_from(sums, dtype)) if return_stats else loss.to(dtype)
+        loss = reduce(terms.view(hidden.shape[:-1]), sums, reduction, denominator)
+    loss = loss.to(result_type(precision))
+    return (loss, stats_from(sums, loss)) if return_stats else loss
 
 
 def _differentiates_in_forward(precision: torch.dtype) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from trustclip.backends.cpu.operands import row_mask
-from trustclip.backends.ops import ACTION, ALL_MEANS, ENTROPY_SLOPE, LOSS, SLOPE, TERM
+from trustclip.backends.ops import ACTION, ALL_MEANS, BOTH_SLOPES, LOSS, TERM
 from trustclip.torch.arguments import Rows, unpack
 from trustclip.torch.one_pass import scaled
 from trustclip.torch.operators import (
@@ -38,11 +38,11 @@ def _score(
     else:
         kept = torch.from_numpy(row_mask(rows.mask.cpu())).nonzero()[:, 0].to(table.device)
     for chunk in layer.chunks(kept):
-        _, own, own_sums = layer.score(chunk, rows._replace(mask=None))
+        own, own_sums = layer.tabulate(chunk, rows._replace(mask=None))
         table[:, chunk.numbers] = own
         sums += own_sums
         if gradients is not None:
-            layer.add_gradients(gradients, chunk, own, own[SLOPE], own[ENTROPY_SLOPE])
+            layer.add_gradients(gradients, chunk, own, *own[BOTH_SLOPES])
     return table, sums
 
 
@@ -55,7 +55,7 @@ def _linear_gradients(
     gradients = zero_gradients(hidden, weight, precision, (wants_hidden, wants_weight, wants_bias))
     for chunk in layer.chunks(((by_log_probs != 0) | (by_entropy != 0)).nonzero()[:, 0]):
         # Among other rows a product may round differently, so forward's table would not fit.
-        table = layer.score(chunk, Rows(actions)).table
+        table, _ = layer.tabulate(chunk, Rows(actions))
         factors = by_log_probs[chunk.numbers], by_entropy[chunk.numbers]
         layer.add_gradients(gradients, chunk, table, *factors)
     return gradients.hidden, gradients.weight, gradients.bias

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from trustclip.backends import RowOp
 from trustclip.backends.ops import LOSS
-from trustclip.backends.tensors import to_numpy
+from trustclip.backends.tensors import Array, to_numpy
 from trustclip.torch import kernels
-from trustclip.torch.arguments import Options, Rows, checked, result_type
-from trustclip.torch.reduction import Denominator, Reduction, divide
+from trustclip.torch.arguments import Options, Rows, checked
+from trustclip.torch.reduction import Denominator, Reduction, reduce
 from trustclip.torch.registration import is_plain, refuse_second_derivative
 
 
@@ -32,12 +32,12 @@ def suits(logits: Tensor) -> bool:
 
 def reduced_loss(
     logits: Tensor, rows: Rows, options: Options, reduction: Reduction, denominator: Denominator
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Array]:
     """The loss, and sums for its statistics. The kernel divides, unless a tensor says by what."""
     options = checked(Options._make(map(float, options)))
     if reduction == "sum" or isinstance(denominator, Tensor):
         total, _, sums = _one_pass(logits, rows, options, 1.0)
-        return divide(total, sums, reduction, denominator).to(total.dtype), sums
+        return reduce(total, torch.from_numpy(sums), reduction, denominator).to(total.dtype), sums
     if denominator is None:
         n_kept = len(rows.actions) if rows.mask is None else np.count_nonzero(to_numpy(rows.mask))
         denominator = max(1, int(n_kept))
@@ -51,13 +51,13 @@ class _OnePass(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, rows: Rows, options: Options, divisor: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Array]:
         gradient, _, sums = kernels.score(RowOp.PpoGrad, logits, rows, options, divisor)
         gradient = gradient if gradient.ndim == logits.ndim else gradient.view(logits.shape)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(sums)
         ctx.save_for_backward(gradient)
-        return sums[LOSS].to(result_type(logits.dtype), copy=True), gradient, sums
+        loss = np.array(sums[LOSS], np.float64 if logits.dtype == torch.float64 else np.float32)
+        return torch.from_numpy(loss), gradient, sums
 
     @staticmethod
     def backward(ctx: Any, by_loss: Tensor | None, by_gradient: Tensor | None, _: None) -> Any:

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trustclip.backends import RowOp
 from trustclip.backends.ops import (
     ALL_MEANS,
+    BOTH_SLOPES,
     ENTROPY,
     ENTROPY_SLOPE,
     LOG_PROB,
-    SLOPE,
     TABLE_FIELDS,
     TERM,
 )
@@ -54,9 +53,9 @@ def log_probs_factors(
 
 def term_factors(table: Tensor, by_terms: Tensor | None) -> list[Tensor]:
     """The gradients by log-probability and by entropy. A slope of 0 gives 0, even times NaN."""
-    slopes = table[SLOPE], table[ENTROPY_SLOPE]
-    factor = 0.0 if by_terms is None else by_terms
-    return [torch.where(slope == 0, 0, slope * factor) for slope in slopes]
+    slopes = table[BOTH_SLOPES]
+    factors = slopes * (0.0 if by_terms is None else by_terms)
+    return list(factors.masked_fill(slopes == 0, 0).unbind())
 
 
 def _logits_gradient(
@@ -68,7 +67,7 @@ def _logits_gradient(
 def _log_probs_and_entropy(
     logits: Tensor, actions: Tensor, mask: Tensor | None, options: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    table = kernels.score(RowOp.LogProbs, logits, Rows(actions, mask), unpack(options)).table
+    table, _ = kernels.tabulate(logits, Rows(actions, mask), unpack(options))
     return log_probs_outputs(table, logits.dtype)
 
 
@@ -97,7 +96,7 @@ def _ppo_terms(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's weighted term in float64, the table, and the sums for statistics."""
     rows = Rows(actions, mask, old_log_probs, advantages, weights, ref_log_probs)
-    _, table, sums = kernels.score(RowOp.PpoTerms, logits, rows, unpack(options))
+    table, sums = kernels.tabulate(logits, rows, unpack(options))
     return table[TERM].clone(), table, sums
 
 

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trustclip.backends import RowOp, RowResult
 from trustclip.torch import kernels
 from trustclip.torch.arguments import Options, Rows, result_type
 
@@ -103,11 +102,10 @@ class OutputLayer:
                     )
             yield Chunk(part, hidden, logits.tanh_() if self._is_capped else logits)
 
-    def score(self, chunk: Chunk, rows: Rows) -> RowResult:
+    def tabulate(self, chunk: Chunk, rows: Rows) -> tuple[Tensor, Tensor]:
         """The chunk's table and sums. `rows` are the whole layer's."""
-        op = RowOp.LogProbs if rows.advantages is None else RowOp.PpoTerms
         own = rows.select(chunk.numbers)
-        return kernels.score(op, chunk.logits, own, self._options, row_numbers=chunk.numbers)
+        return kernels.tabulate(chunk.logits, own, self._options, chunk.numbers)
 
     def add_gradients(
         self, sums: Gradients, chunk: Chunk, table: Tensor, by_log_probs: Tensor, by_entropy: Tensor

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trustclip.backends.ops import APPROX_KL, CLIP_FRACTION, KEPT, MEAN_ENTROPY, REF_KL
+from trustclip.backends.tensors import Array
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 Denominator: TypeAlias = float | Tensor | None
@@ -34,8 +35,11 @@ def check_reduction(reduction: Reduction, denominator: Denominator) -> None:
         raise ValueError(f"denominator must be positive, not {denominator}")
 
 
-def divide(total: Tensor, sums: Tensor, reduction: Reduction, denominator: Denominator) -> Tensor:
-    """The reduced loss, from the sum of its terms. With no row kept it is 0."""
+def reduce(terms: Tensor, sums: Tensor, reduction: Reduction, denominator: Denominator) -> Tensor:
+    """The loss, from its terms or from their sum. With no row kept it is 0."""
+    if reduction == "none":
+        return terms
+    total = terms.sum()
     if reduction == "sum":
         return total
     if denominator is None:
@@ -45,6 +49,7 @@ def divide(total: Tensor, sums: Tensor, reduction: Reduction, denominator: Denom
     return total / denominator
 
 
-def stats_from(sums: Tensor, dtype: torch.dtype) -> Stats:
-    means = (sums / torch.where(sums[KEPT] > 0, sums[KEPT], 1)).to(dtype)
+def stats_from(sums: Tensor | Array, loss: Tensor) -> Stats:
+    sums = torch.as_tensor(sums, device=loss.device)
+    means = (sums / torch.where(sums[KEPT] > 0, sums[KEPT], 1)).to(loss.dtype)
     return Stats(means[APPROX_KL], means[CLIP_FRACTION], means[MEAN_ENTROPY], means[REF_KL])

@@ -49,6 +49,8 @@ _PPO, _DQN, _MSE, _CLIP = RowOp.PpoGrad, RowOp.DqnGrad, RowOp.MseGrad, RowOp.Ppo
 # A row's own arithmetic costs as much as `_ROW_COST` logits.
 _CHUNK_SIZE, _ROW_COST, _CHUNKS_PER_THREAD = 65_536, 24, 4
 _SMALL_SIZE = _CHUNK_SIZE // (_ROW_COST + 1)  # so many logits are one chunk, in any shape
+# Past this many chunks they grow, until two threads seldom clear the same huge page.
+_MANY_CHUNKS, _LARGEST_CHUNK_SIZE = 64, 2**20
 
 
 class CpuBackend(DeviceBackend):
@@ -159,8 +161,8 @@ def _softmax(
     elif table is not None:
         table = np.ascontiguousarray(to_numpy(table), FLOAT64)
 
-    width = logits.shape[-1]
-    n_chunks = len(actions) * (width + _ROW_COST) // _CHUNK_SIZE + 1
+    cost = len(actions) * (logits.shape[-1] + _ROW_COST)
+    n_chunks = min(cost // _CHUNK_SIZE + 1, max(_MANY_CHUNKS, cost // _LARGEST_CHUNK_SIZE))
     means = np.empty((n_chunks, ALL_MEANS))
     run = _softmax_kernel(logits.dtype, first.dtype)
     arguments = (
@@ -190,22 +192,17 @@ def _per_row_inputs(
     """The kernel's `first`, `second` and `extras`, with all their floats of one type."""
     if not operands:
         names, operands = ["unused"], [np.zeros(n_rows, FLOAT32)]
-    if extras is None:
-        floats = row_floats(names, operands)
-        return floats[0], floats[-1], _NO_EXTRAS[floats[0].dtype]
-    given = extras.tensors()
-    mask = given.pop("mask", None)
-    floats = row_floats([*names, *given], [*operands, *given.values()])
-    arrays, absent = (
-        dict(zip(given, floats[len(names) :], strict=True)),
-        _NO_EXTRAS[floats[0].dtype],
-    )
-    return floats[0], floats[len(names) - 1], RowExtras(
-        absent.mask if mask is None else row_mask(mask),
-        arrays.get("weights", absent.weights),
-        arrays.get("ref_log_probs", absent.ref_log_probs),
-        extras.kl_coef, extras.on_policy, extras.divisor,
-    )  # fmt: skip
+    mask, weights, reference, kl_coef, on_policy, divisor = extras or RowExtras()
+    if weights is not None:
+        names, operands = [*names, "weights"], [*operands, weights]
+    if reference is not None:
+        names, operands = [*names, "ref_log_probs"], [*operands, reference]
+    floats = row_floats(names, operands)
+    absent = _NO_EXTRAS[floats[0].dtype]
+    reference = absent.ref_log_probs if reference is None else floats.pop()
+    weights = absent.weights if weights is None else floats.pop()
+    mask = absent.mask if mask is None else row_mask(mask)
+    return floats[0], floats[-1], RowExtras(mask, weights, reference, kl_coef, on_policy, divisor)
 
 
 @cache
