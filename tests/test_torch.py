@@ -297,8 +297,10 @@ def test_one_value_for_each_sequence_needs_its_own_axis():
         ppo_clipped_loss(logits, actions, old[:, :1], advantages)
 
 
-def test_a_bad_reference_is_named():
+def test_bad_logits_and_a_bad_reference_are_named():
     logits, actions, old, advantages = tensors(4, 5, np.float32)
+    with pytest.raises(ValueError, match=r"^logits, row 0: found nan"):
+        ppo_clipped_loss(logits * math.nan, actions, old, advantages)
     for value, message in (
         (math.nan, "ref_log_probs, row 2: found nan"),
         (200, "row 2: .*overflows"),

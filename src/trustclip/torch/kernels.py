@@ -53,7 +53,8 @@ def score(
     result = backend.rl_rows(op, *operands, options=options.for_kernels(), extras=extras)
     # Elsewhere a check would wait for the device, so a bad row stays NaN.
     if backend.name == "cpu" and not math.isfinite(result.means[LOSS]):
-        raise_for_bad_rows(op, operands, extras, row_numbers)
+        named_as = RowOp.PpoTerms if op is RowOp.PpoGrad else op  # `logits`, not `new_logits`
+        raise_for_bad_rows(named_as, operands, extras, row_numbers)
     return result
 
 

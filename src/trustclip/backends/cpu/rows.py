@@ -78,16 +78,16 @@ def softmax_rows(
     n_rows, group_blocks = n_groups * group_rows, -(-group_rows // block_rows)
     n_blocks = n_groups * group_blocks
     chunk_blocks = -(-n_blocks // len(means))
-    divisor = np.float64(n_rows)
+    divisor, keeps_exps = np.float64(n_rows), False
+    _, _, _, entropy_coef, temperature = options
     if extras is not None:
         divisor = extras.divisor if extras.divisor else divisor
+        # Without an entropy term, a wide gradient is a multiple of the first pass's exponentials.
+        # Half precision would round them twice.
+        keeps_exps = op == _PPO_GRAD and entropy_coef == 0.0 and logits.itemsize > 2
     narrow, share = width <= NARROW_WIDTH, 1.0 / divisor
-    _, _, _, entropy_coef, temperature = options
     inverse_temperature = 1.0 / temperature
     gives_table = (op == _LOG_PROBS) | (op == _PPO_TERMS)
-    # Without an entropy term, a wide gradient is a multiple of the exponentials of the first pass.
-    # Half precision would round them twice.
-    keeps_exps = op == _PPO_GRAD and entropy_coef == 0.0 and logits.itemsize > 2
     scale = like(zeros(address(logits), LANES), inverse_temperature * LOG2_E)
     columns = scratch(address(logits), COLUMNS_SIZE)
 
