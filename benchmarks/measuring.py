@@ -42,6 +42,8 @@ def check_agreement(sides, dtype):
 
     expected = first_rows(sides["torch eager"])
     for name, side in sides.items():
+        if name == "torch eager":
+            continue
         for found, wanted in zip(first_rows(side), expected, strict=True):
             error = (found - wanted).norm() / wanted.norm()
             assert error < (2e-5 if dtype == torch.float32 else 0.1), f"{name} is off by {error}"
