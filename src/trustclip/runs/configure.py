@@ -30,8 +30,8 @@ def configure(
     """The run's config, and in words what it starts from."""
     env_id, origin = env if isinstance(env, str) else None, "the default settings"
     base: Settings = {}
-    if start := keywords.get("start_from"):
-        source_id, base = _saved_settings(Path(start))
+    if start := keywords.get("start_from") and Path(keywords["start_from"]):
+        source_id, base = _saved_settings(start)
         if env is None:
             env_id = source_id
             refuse_imports([] if allow_import else modules_named(env_id, PPOConfig()), start)
@@ -54,7 +54,7 @@ def configure(
         raise UsageError("a section needs a config file")
 
     if start:
-        origin, keywords["start_from"] = f"the weights of {start}", str(Path(start).absolute())
+        origin, keywords["start_from"] = f"the weights of {start}", str(start.absolute())
         if not allow_import:
             _refuse_imports_of(base, own | keywords, start)
         if "env_kwargs" not in own | keywords:
