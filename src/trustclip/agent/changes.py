@@ -31,23 +31,27 @@ def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPO
     """A checkpoint's config, with `settings` on top."""
     saved = PPOConfig.from_stored(state["config"])
     config = saved.replace(**settings)
-    if config.policy not in ("auto", saved.policy, state["policy_kind"]):
-        raise UsageError(f"policy cannot change from {state['policy_kind']}: {_SHAPES}")
+    refuse_misfits(saved, config, state["policy_kind"])
+    return config.replace(policy=saved.policy)
+
+
+def refuse_misfits(saved: PPOConfig, config: PPOConfig, policy_kind: str) -> None:
+    if config.policy not in ("auto", saved.policy, policy_kind):
+        raise UsageError(f"policy cannot change from {policy_kind}: {_SHAPES}")
     wanted = _built_in(config)
     for name, (value, reason) in _built_in(saved).items():
         if wanted[name][0] != value:
             raise UsageError(f"{name} cannot change from {value} to {wanted[name][0]}: {reason}")
-    return config.replace(policy=saved.policy)
 
 
-def changes_the_envs(state: Mapping[str, Any], env_id: str | None, config: PPOConfig) -> bool:
-    """Whether the id or the settings show that the saved envs' state is of no use."""
-    saved, wanted = PPOConfig.from_stored(state["config"]).stored(), config.stored()
-    other_id = None not in (env_id, state["env"]) and env_id != state["env"]
-    return other_id or any(
-        json.dumps(saved[name], sort_keys=True) != json.dumps(wanted[name], sort_keys=True)
-        for name in ("n_envs", "env_kwargs", "env_wrapper")
-    )
+def differences(saved: Mapping[str, Any], config: PPOConfig) -> list[str]:
+    """The names in `saved`, which is in stored form, for which `config` has another value."""
+    wanted = config.stored()
+    return [
+        name
+        for name, value in saved.items()
+        if json.dumps(value, sort_keys=True) != json.dumps(wanted[name], sort_keys=True)
+    ]
 
 
 def warn_of_kwargs(config: PPOConfig, own_id: str | None, env: Any) -> None:

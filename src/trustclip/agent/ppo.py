@@ -1,8 +1,6 @@
 """`PPO`, the public face of training."""
 
-import operator
 import secrets
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -10,12 +8,14 @@ from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
+from trustclip.agent import sb3_import
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor, refuse_if_stateful
-from trustclip.agent.changes import changed_config, changes_the_envs, warn_of_kwargs
+from trustclip.agent.changes import changed_config, differences, warn_of_kwargs
 from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint, write_output
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
 from trustclip.agent.imports import refuse_imports
 from trustclip.agent.migrations import name_tensors
+from trustclip.agent.sb3_files import is_sb3_file
 from trustclip.agent.trainer import Trainer, derived_seed
 from trustclip.envs import spaces
 from trustclip.envs.making import imports_named
@@ -30,6 +30,7 @@ from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import rollout_bytes
 from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, SCHEDULES, PPOConfig
+from trustclip.settings.kinds import whole
 
 _ALONE = Ranks()
 
@@ -46,7 +47,6 @@ class PPO:
     # Modules that a checkpoint names for its env and its wrappers, and that nobody has approved.
     _untrusted_env: Sequence[str] = ()
     _untrusted_wrappers: Sequence[str] = ()
-    _warned_of_schedules = False
 
     def __init__(
         self,
@@ -74,11 +74,13 @@ class PPO:
                     f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
                 )
             config = config.model_copy(update={"n_envs": n_envs})
-        seed = secrets.randbits(32) if seed is None else _whole("seed", seed, highest=MOST_SEED)
+        seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
         kind = policy_kind(observation_space, config, policy)
         built = make_policy(kind, observation_space, action_space, config, policy, seed)
         refuse_if_too_large(
-            rollout_bytes(built, config.n_envs), "the rollout buffers", "n_envs or n_steps"
+            rollout_bytes(built, config.n_envs),
+            "the rollout buffers",
+            "n_envs, n_steps or n_epochs",
         )
         if _ranks.size > 1:
             built.load_weights(_ranks.gather(built.weights())[0])
@@ -125,7 +127,7 @@ class PPO:
         """
         self._env_source()
         self.config.require(*SCHEDULES)
-        goal = self._plan(steps, total_steps)
+        goal = self._trainer.plan(steps, total_steps)
         while self.steps < goal:
             try:
                 metrics = self._iterate()
@@ -134,28 +136,6 @@ class PPO:
             if callback and (verdict := callback(metrics)) is not None and not verdict:
                 break
         return self
-
-    def _plan(self, steps: int | None, total_steps: int | None) -> int:
-        """Set the span of the schedules, and give the step count to train to."""
-        trainer, problem = self._trainer, None
-        if total_steps is not None:
-            trainer.planned_steps = _whole("total_steps", total_steps, lowest=1)
-        elif steps is None and not trainer.planned_steps:
-            raise UsageError("there is no run to finish: pass the number of steps")
-        goal = trainer.planned_steps if steps is None else self.steps + _whole("steps", steps)
-        if total_steps is None and goal > trainer.planned_steps:
-            trainer.planned_steps = goal
-            if 0 < self.steps < goal:
-                problem = (
-                    "jumps back up whenever learn adds steps: pass total_steps= to set its span"
-                )
-        elif self.steps < goal and goal > trainer.planned_steps:
-            problem = f"stays at its end after total_steps, {trainer.planned_steps:,}"
-        moving = [name for name in SCHEDULES if not isinstance(getattr(self.config, name), float)]
-        if problem and moving and not self._warned_of_schedules:
-            self._warned_of_schedules = True
-            warnings.warn(f"the schedule of {moving[0]} {problem}", stacklevel=3)
-        return goal
 
     def _iterate(self) -> Metrics:
         trainer = self._trainer
@@ -176,7 +156,7 @@ class PPO:
 
         Call its `reset` when an episode starts. With `n_envs`, it takes and gives batches.
         """
-        n_envs = None if n_envs is None else _whole("n_envs", n_envs, 1, MOST_ENVS)
+        n_envs = None if n_envs is None else whole("n_envs", n_envs, 1, MOST_ENVS)
         return AgentPlayer(self._policy, None if deterministic else self._predict_rng, n_envs)
 
     def evaluate(
@@ -195,12 +175,12 @@ class PPO:
         training goes on from the env's saved state or, failing that, from new episodes.
         `env_kwargs` replaces the agent's own.
         """
-        episodes = _whole("episodes", episodes, 1, MOST_EPISODES)
-        step_limit = _whole("max_episode_steps", max_episode_steps, lowest=1)
+        episodes = whole("episodes", episodes, 1, MOST_EPISODES)
+        step_limit = whole("max_episode_steps", max_episode_steps, lowest=1)
         seed = (
             derived_seed(self._trainer.seed)
             if seed is None
-            else _whole("seed", seed, highest=MOST_SEED)
+            else whole("seed", seed, highest=MOST_SEED)
         )
         source = self._evaluation_source(env, env_kwargs)
         if source.is_ready and self._source and source.env is self._source.env:
@@ -279,9 +259,10 @@ class PPO:
         policy: Any = None,
         device: str | None = None,
         allow_import: bool = False,
+        vec_normalize: Any = None,
         _ranks: Ranks = _ALONE,
     ) -> Self:
-        """Open a checkpoint or a run folder. No env is made until one is needed.
+        """Open a checkpoint, a run folder or an SB3 `.zip`. Only the last needs an env at once.
 
         Args:
             env: replaces the saved env id. Needed to train or evaluate if there was none.
@@ -289,15 +270,25 @@ class PPO:
             policy: a module like the one that was trained, if that was passed as `policy`.
             device: replaces the saved device of a torch policy.
             allow_import: whether modules that the file names may be imported.
+            vec_normalize: for a `.zip`, its `VecNormalize`, or {"mean": ..., "var": ...}.
         """
-        state, agent = read_checkpoint(Path(path)), cls.__new__(cls)
-        settings = {**(settings or {}), **({"device": device} if device else {})}
+        path, settings = Path(path), {**(settings or {}), **({"device": device} if device else {})}
+        if is_sb3_file(path) and policy is None:
+            env, config, fill = sb3_import.prepare(path, env, settings, vec_normalize)
+            agent = cls(env, config, _ranks=_ranks)
+            fill(agent._policy)
+            return agent
+        state, agent = read_checkpoint(path), cls.__new__(cls)
+        if vec_normalize is not None:
+            raise UsageError(f"{path} holds its own normalisers, so it takes no vec_normalize=")
         try:
             config = changed_config(state, settings)
+            changed = differences(PPOConfig.from_stored(state["config"]).stored(), config)
+            remade = bool({"env_kwargs", "env_wrapper"}.intersection(changed))
             chosen = state["env"] if env is None else env
             agent._env_id = chosen if isinstance(chosen, str) else None
             agent._source = (
-                None if chosen is None else EnvSource.from_config(chosen, config, loading=True)
+                None if chosen is None else EnvSource.from_config(chosen, config, not remade)
             )
             if not allow_import:
                 agent._untrusted_env = imports_named(state["env"] if env is None else None, ())
@@ -305,20 +296,12 @@ class PPO:
                 agent._untrusted_wrappers = imports_named(None, named)
             if "env_kwargs" not in settings:
                 warn_of_kwargs(config, state["env"], env)
-            if policy is None and state["policy_kind"] == "module":
-                raise UsageError(
-                    f"{path} holds the weights of a torch module: pass one like it as policy="
-                )
-            if policy is None and ":" in config.policy and not allow_import:
-                refuse_imports([config.policy.partition(":")[0]], path)
-            if policy is not None and state["policy_kind"] == "mlp":
-                raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
-            both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
-            kind = state["policy_kind"] if policy is None else "module"
-            built = make_policy(kind, both[0], both[1], config, policy, seed=None)
+
+            built = _blank_policy(state, config, policy, allow_import, path)
             agent._build(built, state["seed"], _ranks)
             agent._trainer.load_state(name_tensors(state, built), chosen != state["env"])
-            if changes_the_envs(state, agent._env_id, config):
+            other_id = None not in (agent._env_id, state["env"]) and agent._env_id != state["env"]
+            if other_id or remade or "n_envs" in changed:
                 agent._trainer.forget_envs()
             agent._predict_rng.bit_generator.state = state["predict_random"]
         except UsageError:
@@ -338,10 +321,18 @@ class PPO:
             self._source.close_probe()
 
 
-def _whole(name: str, value: Any, lowest: int = 0, highest: int = 2**63 - 1) -> int:
-    whole = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    if whole < lowest:
-        raise UsageError(f"{name} must be at least {lowest}, not {value!s:.30}")
-    if whole > highest:
-        raise UsageError(f"{name} must be at most {highest:.3g}")
-    return whole
+def _blank_policy(
+    state: dict[str, Any], config: PPOConfig, module: Any, allow_import: bool, path: Path
+) -> Policy:
+    """A policy like a checkpoint's, for its weights to be loaded into."""
+    if module is None and state["policy_kind"] == "module":
+        raise UsageError(f"{path} holds the weights of a torch module: pass one like it as policy=")
+    if module is not None and state["policy_kind"] == "mlp":
+        raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
+    kind = state["policy_kind"] if module is None else "module"
+    if kind not in ("mlp", "cnn", "module", config.policy):
+        raise ValueError(f"its policy is {config.policy}, but its kind is {kind}")
+    if ":" in kind and not allow_import:
+        refuse_imports([kind.partition(":")[0]], path)
+    both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
+    return make_policy(kind, both[0], both[1], config, module, seed=None)

@@ -26,6 +26,8 @@ from trustclip.ppo.loop import Collector, shuffled_epochs
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout, rollout_bytes
+from trustclip.settings.config import SCHEDULES
+from trustclip.settings.kinds import whole
 
 _COUNTERS = ("iteration", "steps", "episodes", "seconds", "planned_steps")
 _MOST_PLOTTED_ROWS = 2048
@@ -50,10 +52,31 @@ class Trainer:
         """Each rank's saved envs, player and generator, while no envs are open."""
         self._identity: dict[str, str] | None = None
         """Of the envs that training was last on."""
-        self._envs_broken = self._env_replaced = False
+        self._envs_broken = self._env_replaced = self._warned_of_schedules = False
         self._last_update: dict[str, Any] | None = None
         self._rates: Rates | None = None
         """Those of the update on `rollout`, once that is complete."""
+
+    def plan(self, steps: int | None, total_steps: int | None) -> int:
+        """Set the span of the schedules, and give the step count to train to."""
+        if total_steps is not None:
+            self.planned_steps = whole("total_steps", total_steps, lowest=1)
+        elif steps is None and not self.planned_steps:
+            raise UsageError("there is no run to finish: pass the number of steps")
+        goal = self.planned_steps if steps is None else self.steps + whole("steps", steps)
+        if goal > self.planned_steps and total_steps is None:
+            self.planned_steps = goal
+            if 0 < self.steps < goal:
+                self._warn_of_schedules("jumps back up when learn adds steps: pass total_steps=")
+        elif goal > max(self.planned_steps, self.steps):
+            self._warn_of_schedules(f"stays at its end after total_steps, {self.planned_steps:,}")
+        return goal
+
+    def _warn_of_schedules(self, problem: str) -> None:
+        moving = [name for name in SCHEDULES if not isinstance(getattr(self.config, name), float)]
+        if moving and not self._warned_of_schedules:
+            self._warned_of_schedules = True
+            warnings.warn(f"the schedule of {moving[0]} {problem}", stacklevel=4)
 
     def open(self, source: EnvSource) -> EnvBatch:
         """Start the envs, or carry on with saved ones."""
@@ -64,7 +87,7 @@ class Trainer:
             self._recognise(source.identity())
         policy, n_envs = self.policy, source.probe()[2] or self.config.n_envs
         refuse_if_too_large(
-            rollout_bytes(policy, n_envs), "the rollout buffers", "n_envs or n_steps"
+            rollout_bytes(policy, n_envs), "the rollout buffers", "n_envs, n_steps or n_epochs"
         )
         driver = source.open(n_envs, policy.encoder, policy.codec)
         try:

@@ -11,6 +11,7 @@ from typing import Any
 from trustclip.agent.checkpoint import read_checkpoint
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation
 from trustclip.agent.ppo import PPO
+from trustclip.agent.sb3_files import is_sb3_file
 from trustclip.cli.main import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
 from trustclip.errors import printable, require_extra
@@ -31,11 +32,12 @@ def _add_env_flags(parser: Parser) -> None:
 
 def _load(options: argparse.Namespace) -> PPO:
     path, settings = one_run(options.run), typed_settings(options)
-    if settings.get("env_kwargs"):
+    if settings.get("env_kwargs") and not is_sb3_file(path):
         saved = PPOConfig.from_stored(read_checkpoint(path)["config"])
         settings["env_kwargs"] = saved.env_kwargs | settings["env_kwargs"]
-    env, allow_import = getattr(options, "env", None), options.allow_import
-    return PPO.load(path, env, settings=settings, device="auto", allow_import=allow_import)
+    return PPO.load(
+        path, options.env, settings=settings, device="auto", allow_import=options.allow_import
+    )
 
 
 def _add_episode_flags(parser: Parser, episodes: int) -> None:
@@ -155,6 +157,7 @@ def video_command(parser: Parser, arguments: Sequence[str]) -> None:
 
 def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_run()
+    parser.add_argument("--env", help="the env's id, for an SB3 .zip")
     parser.add_argument("--out", type=Path, metavar="FILE.onnx", required=True)
     parser.add_argument("--probabilities", action="store_true", help="also give probabilities")
     parser.add_argument("--values", action="store_true", help="also give the critic's values")

@@ -11,11 +11,12 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
 from trustclip.envs.source import EnvSource
-from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
 from trustclip.policies.player import DEFAULT_STEP_LIMIT, Player
+from trustclip.settings.config import MOST_EPISODES
+from trustclip.settings.kinds import whole
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,7 @@ def rank_features(
     rule: Rule | None = None,
     feature_names: Sequence[str] | None = None,
 ) -> Ranking:
-    if episodes < 1:
-        raise UsageError(f"episodes must be at least 1, not {episodes}")
+    episodes = whole("episodes", episodes, 1, MOST_EPISODES)
     explainer = Explainer(policy, target, part, rule, feature_names)
     totals, absorbed, steps = np.zeros(len(explainer.feature_names)), 0.0, 0
     with contextlib.closing(source.open(1, policy.encoder, policy.codec)) as driver:
@@ -61,6 +61,6 @@ def rank_features(
                 found = explainer(*decision)
                 totals, absorbed = totals + np.abs(found.relevance), absorbed + abs(found.absorbed)
                 steps += 1
-    whole = float(totals.sum() + absorbed) or 1.0
-    shares = {explainer.feature_names[at]: float(totals[at]) / whole for at in np.argsort(-totals)}
-    return Ranking(shares, absorbed / whole, steps, explainer.target, explainer.method)
+    in_all = float(totals.sum() + absorbed) or 1.0
+    shares = {explainer.feature_names[at]: float(totals[at]) / in_all for at in np.argsort(-totals)}
+    return Ranking(shares, absorbed / in_all, steps, explainer.target, explainer.method)

@@ -98,7 +98,7 @@ class MlpPolicy(Policy):
             self.layout.n_reals * self._log_std_shape[1],
             n_parameters(critic),
         )
-        refuse_if_too_large(32 * sum(sizes), "the networks", "net_arch")
+        refuse_if_too_large(32 * sum(sizes), "the networks", "net_arch or frame_stack")
 
         self._spans, end = [], 0
         for size in sizes:

@@ -8,6 +8,8 @@ from trustclip.agent.checkpoint import write_output
 from trustclip.agent.ppo import PPO
 from trustclip.errors import UsageError, require_extra
 from trustclip.runs.run import Run, agent_of
+from trustclip.settings.config import MOST_EPISODES
+from trustclip.settings.kinds import whole
 
 PathName = str | PathLike[str]
 _VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
@@ -50,12 +52,11 @@ def write_video(
     path = Path(out)
     if path.suffix not in _VIDEO_SUFFIXES:
         raise UsageError(f"a video's name must end in {' or '.join(_VIDEO_SUFFIXES)}, not {path}")
-    if min(episodes, max_episode_steps) < 1 or seed < 0:
-        raise UsageError("episodes and max_episode_steps must be at least 1, and seed at least 0")
+    first, step_limit = whole("seed", seed), whole("max_episode_steps", max_episode_steps, lowest=1)
+    seeds = range(first, first + whole("episodes", episodes, 1, MOST_EPISODES))
     require_extra("video", "A video", "imageio", *["imageio_ffmpeg"] * (path.suffix == ".mp4"))
     from trustclip.report.video import film
 
     agent = run if isinstance(run, PPO) else agent_of(run, allow_import)
-    seeds = range(seed, seed + episodes)
-    write_output(path, path.suffix, film(agent, seeds, max_episode_steps, path.suffix))
+    write_output(path, path.suffix, film(agent, seeds, step_limit, path.suffix))
     return path

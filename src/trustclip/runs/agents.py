@@ -1,11 +1,11 @@
 """Builds a run's agent: a new one, one that starts from other weights, or the saved one."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trustclip.agent.changes import differences
 from trustclip.agent.ppo import PPO
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError, require_extra
@@ -57,13 +57,11 @@ def resumed_agent(
 
 
 def refuse_changes(saved: dict[str, Any], config: RunConfig) -> None:
-    wanted = config.stored()
-    for name, value in saved.items():
-        same = json.dumps(wanted[name], sort_keys=True) == json.dumps(value, sort_keys=True)
-        if not (same or name in MAY_CHANGE_MID_RUN):
+    for name in differences(saved, config):
+        if name not in MAY_CHANGE_MID_RUN:
             raise UsageError(
-                f"{name} cannot change mid-run: set it back to {value!r} in {CONFIG}, or start a "
-                "new run from this one, with train --from (in Python, start_from=)"
+                f"{name} cannot change mid-run: set it back to {saved[name]!r} in {CONFIG}, or "
+                "start a new run from this one, with train --from (in Python, start_from=)"
             )
 
 

@@ -10,6 +10,7 @@ import gymnasium as gym
 from trustclip.agent.changes import warn_of_kwargs
 from trustclip.agent.checkpoint import read_checkpoint
 from trustclip.agent.imports import modules_named, refuse_imports
+from trustclip.agent.sb3_files import Sb3File, is_sb3_file
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.runs.folder import one_run
@@ -31,7 +32,7 @@ def configure(
     env_id, origin = env if isinstance(env, str) else None, "the default settings"
     base: Settings = {}
     if start := keywords.get("start_from") and Path(keywords["start_from"]):
-        source_id, base = _saved_settings(start)
+        source_id, base = _saved_settings(start, keywords)
         if env is None:
             env_id = source_id
             refuse_imports([] if allow_import else modules_named(env_id, PPOConfig()), start)
@@ -79,7 +80,9 @@ def _merged(*layers: Settings) -> Settings:
     return values
 
 
-def _saved_settings(path: Path) -> tuple[str | None, Settings]:
+def _saved_settings(path: Path, keywords: Settings) -> tuple[str | None, Settings]:
+    if is_sb3_file(path):
+        return None, dict(PPOConfig.checked(Sb3File(path).settings(keywords)))
     state = read_checkpoint(one_run(path))
     return state["env"], dict(PPOConfig.from_stored(state["config"]))
 

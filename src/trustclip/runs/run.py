@@ -90,7 +90,8 @@ def train(
         shown.say(f"training in {run.folder}, starting from {origin}")
         if chosen is None:
             return run._train_one(run_config, given, ranks, shown, new=True)
-        new_agent(run_config, given, ranks).close()  # one error now, not one for each seed
+        (trial := new_agent(run_config, given, ranks)).close()  # one error, not one for each seed
+        run_config = run_config.replace(**dict(trial.config))
         with claimed(run.folder):
             begin_run(run.folder, run_config, chosen)
             return run._train_many(run_config, given, shown, jobs, backend)
@@ -172,6 +173,7 @@ class Run:
         shown.say(outcome.summary)
         if outcome.status == "interrupted":
             shown.say(f"saved; {self._how_to_resume(config, given)}")
+        if outcome.status == "interrupted" or outcome.signalled:
             raise KeyboardInterrupt
         return self
 

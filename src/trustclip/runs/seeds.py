@@ -62,7 +62,7 @@ def _train_seed(
             return config.seed, Outcome("interrupted", None, "interrupted before its turn")
         training = Training(folder, config, given, Ranks(), Progress(visible=False), stop.exists)
         outcome = training.run(new=is_free(folder))
-        if outcome.status == "interrupted":
+        if outcome.status == "interrupted" or outcome.signalled:
             stop.touch()  # with one job, the run has taken the signal that was meant for all
         return config.seed, outcome
     except Exception as error:

@@ -43,6 +43,8 @@ class Outcome(NamedTuple):
     eval_return: float | None
     """Of the evaluation after the last iteration, if there was one."""
     summary: str
+    signalled: bool = False
+    """A signal may come in the last iteration, and must still stop whatever would follow."""
 
 
 class Training:
@@ -90,12 +92,12 @@ class Training:
         if self._score is not None:
             summary += f": mean return {self._score:.2f} over {self.config.eval_episodes} episodes"
             summary += describe_info(self._info)
-        return Outcome(status, self._score, summary)
+        return Outcome(status, self._score, summary, self._signals.received)
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         # Building the agent checks the env and the settings, before any file is written.
         self.agent = new_agent(self.config, self.given, self.ranks)
-        self.config = self.config.replace(n_envs=self.agent.config.n_envs)
+        self.config = self.config.replace(**dict(self.agent.config))
         self._unsaved = True
         if self.ranks.rank == 0:
             stack.enter_context(claimed(self.folder))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,18 @@ from trustclip.settings.stored import NotStored
 
 _LINEAR = "lin_"
 _MOST = 2**63 - 1
+
+
+def whole(name: str, value: Any, lowest: int = 0, highest: int = _MOST) -> int:
+    """Checks an argument that counts something."""
+    number = (
+        int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    )
+    if number < lowest:
+        raise UsageError(f"{name} must be at least {lowest}, not {value!s:.30}")
+    if number > highest:
+        raise UsageError(f"{name} must be at most {highest:.3g}")
+    return number
 
 
 def _number(value: Any) -> Any:
