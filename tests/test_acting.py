@@ -72,8 +72,8 @@ def test_a_player_keeps_each_envs_frames_and_predict_refuses():
     assert both([[1], [2]]).tolist() == [[1], [2]]
     both.reset([True, False])
     assert both([[3], [4]]).tolist() == [[3], [24]]
-    for call in agent.predict, agent.explain, lambda x: agent.predict_batch([x]):
-        with pytest.raises(ValueError, match="its last 2 observations"):
+    for call in agent.predict, lambda x: agent.predict_batch([x]):
+        with pytest.raises(ValueError, match=r"agent\.player"):
             call([1.0])
 
 

@@ -14,6 +14,7 @@ from twins import randomised, torch_twin
 
 import trustclip as tc
 from trustclip.ppo.learner import Losses, Rates
+from trustclip.ppo.order import Order
 from trustclip.ppo.ranks import Ranks
 
 POINT = spaces.Box(-1, 1, (1,))
@@ -54,7 +55,7 @@ def test_a_minibatchs_gradient_is_that_of_float64_autograd(case):
     rows, played = rollout.rows, rollout.rows.log_probs.copy()
     rows.log_probs[...] -= np.log(np.resize([0.5, 0.9, 1.1, 2.0], 120))
     rows.values[...] += np.resize([-1, 0.1, 1], 120)
-    order = rng.permutation(120)[None]
+    order = Order.in_batches(rng.permutation(120)[None], 120)
     (found,) = agent._trainer.learner.update(rollout, order, Rates(0.0, 0.2, 0.1), Ranks())
 
     actor, critic = torch_twin(policy.actor), torch_twin(policy.critic)

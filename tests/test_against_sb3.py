@@ -9,6 +9,7 @@ from stable_baselines3.common.logger import Logger
 
 import trustclip as tc
 from trustclip.ppo.learner import Losses, Rates
+from trustclip.ppo.order import Order
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
 
@@ -78,7 +79,7 @@ def test_one_update_gives_the_same_parameters(env, use_sde, settings):
     )
     np.testing.assert_allclose(ours.advantages, rollout.advantages, rtol=1e-5, atol=1e-5)
 
-    order = their_order(64, 4, config.n_epochs)
+    order = Order.in_batches(their_order(64, 4, config.n_epochs), config.batch_size)
     history = trainer.learner.update(ours, order, Rates.at(config, 1.0), Ranks())
     np.random.seed(0)  # noqa: NPY002
     model.train()

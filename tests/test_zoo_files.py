@@ -93,8 +93,7 @@ def test_other_envs_fall_back_on_atari_or_default(read):
         ("policy_kwargs: dict(net_arch=[8, dict(pi=[4])])", "cannot share layers"),
         ("policy_kwargs: dict(net_arch=[8])\nnet_arch: [4]", "net_arch is given twice"),
         ("normalize: dict(clip_obs=5)", "clip_obs is not supported"),
-        ("policy: MlpLstmPolicy", "recurrent"),
-        ("policy_kwargs: dict(lstm_hidden_size=64)", "recurrent"),
+        ("policy_kwargs: dict(n_lstm_layers=2)", "n_lstm_layers is not supported"),
     ],
 )
 def test_anything_else_is_refused_and_never_run(read, tmp_path, monkeypatch, line, message):
@@ -102,3 +101,16 @@ def test_anything_else_is_refused_and_never_run(read, tmp_path, monkeypatch, lin
     with pytest.raises(UsageError, match=message):
         read("CartPole-v1", line)
     assert not (tmp_path / "MARKER").exists()
+
+
+def test_a_recurrent_section_starts_from_recurrent_ppos_defaults(read):
+    text = """
+CartPole-v1:
+  policy: 'MlpLstmPolicy'
+  policy_kwargs: "dict(enable_critic_lstm=False, lstm_hidden_size=8, net_arch=dict(pi=[], vf=[]))"
+"""
+    config = read("CartPole-v1", text).algorithm()
+    assert (config.n_steps, config.batch_size) == (128, 128)
+    weights = tc.PPO("CartPole-v1", config)._policy.weights()
+    assert weights["critic_linear.0.weight"].shape == (4, 8)
+    assert weights["actor.0.weight"].shape == (8, 2)

@@ -7,6 +7,7 @@ from twins import TwoNetworks
 
 import trustclip as tc
 from trustclip.ppo.learner import Rates
+from trustclip.ppo.order import Order
 from trustclip.ppo.ranks import Ranks, launched_ranks
 from trustclip.ppo.rollout import Rollout, Rows
 
@@ -23,7 +24,7 @@ def joined(policy, updates, batch_size):
         for start in range(0, n_rows, batch_size)
         for order in (first_order, second_order + n_rows)
     ]
-    return rollout, np.hstack(pieces)
+    return rollout, Order.in_batches(np.hstack(pieces), 2 * batch_size)
 
 
 def weights(agent):
@@ -61,7 +62,7 @@ def check(ranks, env, use_torch, **settings):
 
     def recorded(rollout, order, *rest):
         rows = {name: getattr(rollout.rows, name).copy() for name in Rows.__annotations__}
-        updates.append((rows, order))
+        updates.append((rows, order.rows))
         return update(rollout, order, *rest)
 
     agent._trainer.learner.update = recorded
@@ -91,9 +92,17 @@ def check(ranks, env, use_torch, **settings):
     )
 
 
+def check_memory(ranks):
+    config = tc.PPOConfig(policy="lstm", lstm_hidden_size=8, n_steps=50, batch_size=20, n_epochs=2)
+    together, alone = (tc.PPO("CartPole-v1", config, _ranks=each) for each in (ranks, Ranks()))
+    np.testing.assert_equal(*ranks.gather(weights(together.learn(100))))
+    assert not np.allclose(weights(together), weights(alone.learn(50)))
+
+
 torch.set_num_threads(1)
 with launched_ranks() as ranks:
     for use_torch in False, True:
         check(ranks, "Pendulum-v1", use_torch, ent_coef=0.01)
         check(ranks, "CartPole-v1", use_torch, target_kl=0.002, learning_rate=0.003)
+    check_memory(ranks)
     print(f"rank {ranks.rank} of {ranks.size} agrees")

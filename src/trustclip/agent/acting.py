@@ -36,7 +36,7 @@ class Prediction:
 
 
 class AgentPlayer:
-    """Plays episodes step by step, keeping the stacked frames and exploration noise in between."""
+    """Plays episodes step by step, keeping the memory, frames and noise in between."""
 
     def __init__(self, policy: Policy, rng: np.random.Generator | None, n_envs: int | None) -> None:
         """With no `n_envs`, it takes and gives one env's values, not batches."""
@@ -102,7 +102,11 @@ class Predictor:
         self._players: dict[tuple[bool, bool], tuple[int | None, AgentPlayer]] = {}
 
     def _player(self, deterministic: bool, n_rows: int | None) -> AgentPlayer:
-        refuse_if_stateful(self._policy, "predict", "agent.player()")
+        if self._policy.remembers:
+            raise UsageError(
+                "this agent acts on earlier observations too, and predict would show it only one: "
+                "use agent.player()"
+            )
         key = bool(deterministic), n_rows is None
         if key not in self._players or self._players[key][0] != n_rows:
             rng = None if deterministic else self._rng
@@ -120,14 +124,6 @@ class Predictor:
         rows = encoded_batch(self._policy, observations)
         with self._lock:
             return self._player(deterministic, len(rows)).predict(rows, action_masks)
-
-
-def refuse_if_stateful(policy: Policy, method: str, instead: str) -> None:
-    if policy.n_frames > 1:
-        raise UsageError(
-            f"this agent acts on its last {policy.n_frames} observations, and {method} "
-            f"would show it only one: use {instead}"
-        )
 
 
 def encoded_batch(policy: Policy, observations: Any) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trustclip.errors import UsageError
-from trustclip.settings.config import PPOConfig
+from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
 
 _SHAPES, _STARTS = "the weights were trained for it", "it only sets the first weights"
 
@@ -21,6 +21,7 @@ def _built_in(config: PPOConfig) -> dict[str, tuple[Any, str]]:
         "activation": (config.activation, _SHAPES),
         "use_sde": (config.use_sde, _SHAPES),
         "frame_stack": (config.frame_stack, _SHAPES),
+        **{name: (getattr(config, name), _SHAPES) for name in LSTM_SETTINGS},
         "norm_obs (which follows normalize)": (norm_obs, _SHAPES),
         "ortho_init": (config.ortho_init, _STARTS),
         "log_std_init": (config.log_std_init, _STARTS),

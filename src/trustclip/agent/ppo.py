@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 
 from trustclip.agent import sb3_import
-from trustclip.agent.acting import AgentPlayer, Prediction, Predictor, refuse_if_stateful
+from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
 from trustclip.agent.changes import changed_config, differences, warn_of_kwargs
 from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint, write_output
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
@@ -22,9 +22,10 @@ from trustclip.envs.making import imports_named
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.decision import Explainer, Explanation
+from trustclip.explain.history import history_of
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
-from trustclip.policies.choose import make_policy, policy_kind
+from trustclip.policies.choose import COMPILED_KINDS, make_policy, policy_kind
 from trustclip.policies.limits import refuse_if_too_large
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
@@ -216,10 +217,12 @@ class PPO:
         rule: Rule | None = None,
         feature_names: Sequence[str] | None = None,
     ) -> Explanation:
-        """Each feature's share of the chosen action or of the value: see `docs/explaining.md`."""
-        refuse_if_stateful(self._policy, "explain", "`trustclip explain`")
+        """Each feature's share of the chosen action or of the value: see `docs/explaining.md`.
+
+        An agent with memory or stacked frames takes a list of the episode's observations so far.
+        """
         explainer = Explainer(self._policy, target, part, rule, feature_names)
-        return explainer.of_observation(observation, action_mask)
+        return explainer(history_of(self._policy, observation, action_mask))
 
     def export(
         self, path: str | PathLike[str], *, probabilities: bool = False, values: bool = False
@@ -327,7 +330,7 @@ def _blank_policy(
     """A policy like a checkpoint's, for its weights to be loaded into."""
     if module is None and state["policy_kind"] == "module":
         raise UsageError(f"{path} holds the weights of a torch module: pass one like it as policy=")
-    if module is not None and state["policy_kind"] == "mlp":
+    if module is not None and state["policy_kind"] in COMPILED_KINDS:
         raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
     kind = state["policy_kind"] if module is None else "module"
     if kind not in ("mlp", "cnn", "module", config.policy):

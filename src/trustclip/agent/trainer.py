@@ -21,16 +21,17 @@ from trustclip.policies.limits import refuse_if_too_large
 from trustclip.policies.mlp import MlpPolicy
 from trustclip.policies.player import Player
 from trustclip.ppo.compiled_learner import CompiledLearner
-from trustclip.ppo.learner import Learner, Losses, Rates, standardise_advantages
-from trustclip.ppo.loop import Collector, shuffled_epochs
+from trustclip.ppo.learner import Learner, Losses, Rates
+from trustclip.ppo.loop import Collector
 from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.order import shuffled
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.ratios import sample_ratios
 from trustclip.ppo.rollout import Rollout, rollout_bytes
 from trustclip.settings.config import SCHEDULES
 from trustclip.settings.kinds import whole
 
 _COUNTERS = ("iteration", "steps", "episodes", "seconds", "planned_steps")
-_MOST_PLOTTED_ROWS = 2048
 
 
 def derived_seed(*keys: int) -> int:
@@ -125,7 +126,9 @@ class Trainer:
         restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
 
         # With a Python env, the second core would only wait, and workers may want it.
-        self._acts_on_two_cores = isinstance(driver, CompiledDriver) and policy.kind == "mlp"
+        self._acts_on_two_cores = isinstance(driver, CompiledDriver) and isinstance(
+            policy, MlpPolicy
+        )
         self.player = Player(policy, envs.seen, self.rng, config.n_steps, self.partner)
         self.player.observe()
         if restored and saved["player"]:
@@ -175,7 +178,7 @@ class Trainer:
             for normalizer in self.policy.normalizers.values():
                 normalizer.agree(self.ranks.add_up)
             self.player.renormalise()
-        order = shuffled_epochs(self.rollout, self.config, self.rng)
+        order = shuffled(self.rollout, self.config, self.rng)
         return self.learner.update(self.rollout, order, rates, self.ranks)
 
     def _count_iteration(
@@ -232,17 +235,8 @@ class Trainer:
     def _sample_last_update(self) -> dict[str, Any] | None:
         """Ratios after the last update, against its advantages, for the report."""
         if self._rates and self.rollout.valid.any():
-            rows, valid = self.rollout.rows, np.flatnonzero(self.rollout.valid)
-            stride = math.ceil(len(valid) / _MOST_PLOTTED_ROWS)
-            at, advantages = valid[::stride], rows.advantages[valid][None]
-            new, _ = self.policy.assess(rows.inputs[at], rows.actions[at], rows.masks[at])
-            if self.config.normalize_advantage:
-                standardise_advantages(advantages, len(valid), Ranks())
-            self._last_update = {
-                "log_ratios": new - rows.log_probs[at],
-                "advantages": advantages[0, ::stride],
-                "clip_range": self._rates.clip_range,
-            }
+            self._last_update = sample_ratios(self.policy, self.rollout)
+            self._last_update["clip_range"] = self._rates.clip_range
         return self._last_update
 
     def save_state(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ WrapperSpec: TypeAlias = str | Mapping[str, Mapping[str, Any]]
 # Packages that register their envs only once imported: a mark in the id, the module, its PyPI name.
 _REGISTERING_PACKAGES = [
     ("MiniGrid-", "minigrid", "minigrid"),
+    ("popgym-", "popgym", "popgym"),
     ("ALE/", "ale_py", "ale-py"),
     ("NoFrameskip-", "ale_py", "ale-py"),
 ]

@@ -1,19 +1,21 @@
 """Explains one decision: relevance propagation for the MLP, integrated gradients for torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError, require_extra
+from trustclip.explain.history import History
 from trustclip.nn import MLP, Epsilon
+from trustclip.nn.lstm import LSTM
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
 from trustclip.policies.mlp import MlpPolicy
 
-_INTEGRATION_STEPS = 32
+_INTEGRATION_STEPS, _MOST_ROWS_IN_A_PASS = 32, 256
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Explanation:
     target: str
     method: str
     action: Any
+    by_step: Array = field(default_factory=lambda: np.zeros((0, 0)), repr=False)
+    """`relevance`, with a row for each observation so far, the newest last."""
 
 
 class Explainer:
@@ -70,16 +74,12 @@ class Explainer:
             require_extra("torch", "Explaining a torch policy", "captum")
             self.method = "integrated gradients (Captum)"
 
-    def of_observation(self, observation: Any, action_mask: Any) -> Explanation:
-        policy, normalizer = self._policy, self._policy.observation_normalizer
-        encoded = policy.encoded(observation)
-        return self(normalizer(encoded) if normalizer else encoded, policy.masks(action_mask))
-
-    def __call__(self, inputs: Array, masks: Array) -> Explanation:
-        """`inputs` and `masks` are a batch of one, as the policy reads them."""
+    def __call__(self, history: History) -> Explanation:
         policy, runner, distribution = self._policy, self._runner, self._runner.distribution
-        runner.inputs[...], distribution.arrays.masks = inputs, np.array(masks)
-        runner.run()
+        runner.next_memory[...], distribution.arrays.masks = history.memory, np.array(history.masks)
+        for inputs in history.inputs:
+            runner.inputs[...], runner.memory[...] = inputs, runner.next_memory
+            runner.run()
         outputs = distribution.arrays.outputs[0].copy()
         distribution.mask(1)
         distribution.choose(1, 0)
@@ -87,16 +87,30 @@ class Explainer:
         contrast = np.ones(1) if self._of_value else self._contrast(outputs, masked, action[0])
         output = float((runner.values if self._of_value else outputs) @ contrast)
         if isinstance(policy, MlpPolicy):
-            network = policy.critic if self._of_value else policy.actor
-            by_input = self._propagate(network, inputs, contrast, output)
+            by_input = self._propagate(policy, history, contrast, output)
         else:
-            by_input = self._integrate(policy, inputs, contrast)
-        by_input = by_input.reshape(policy.n_frames, -1).sum(axis=0)
-        relevance = np.bincount(self._feature_of_input, by_input)
-        absorbed, chosen = output - float(relevance.sum()), policy.codec.each(action)[0]
-        return Explanation(
-            relevance, self.feature_names, output, absorbed, self.target, self.method, chosen
+            by_input = self._integrate(policy, history, contrast)
+        by_step = self._by_step(
+            by_input.reshape(len(history.inputs), policy.n_frames, -1), history.length
         )
+        return Explanation(
+            relevance=by_step.sum(axis=0),
+            feature_names=self.feature_names,
+            output=output,
+            absorbed=output - float(by_step.sum()),
+            target=self.target,
+            method=self.method,
+            action=policy.codec.each(action)[0],
+            by_step=by_step,
+        )
+
+    def _by_step(self, by_input: Array, length: int) -> Array:
+        """From (steps, frames, inputs) to (observations, features). Stacks of frames overlap."""
+        n_steps, n_frames, size = by_input.shape
+        totals = np.zeros((max(length, n_steps + n_frames - 1), size))
+        for age in range(n_frames):
+            totals[len(totals) - age - n_steps :][:n_steps] += by_input[:, -1 - age]
+        return np.array([np.bincount(self._feature_of_input, row) for row in totals[-length:]])
 
     def _contrast(self, outputs: Array, masked: Array, action: Array) -> Array:
         """Weights on the outputs that give the explained number.
@@ -115,7 +129,25 @@ class Explainer:
             contrast[columns[chosen]] = 1.0
         return contrast
 
-    def _propagate(self, network: MLP, inputs: Array, contrast: Array, output: float) -> Array:
+    def _propagate(
+        self, policy: MlpPolicy, history: History, contrast: Array, output: float
+    ) -> Array:
+        network = policy.critic if self._of_value else policy.actor
+        (front, column), inputs = policy.front_of(network), history.inputs
+        if isinstance(front, LSTM):
+            memory = history.memory[:, column : column + 2 * front.size]
+            outputs, _ = front.forward(inputs[:, None], np.zeros((len(inputs), 1), bool), memory)
+            relevance = self._through_mlp(network, outputs[-1], contrast, output)
+            return front.propagate_relevance(relevance, self._rule)
+        features = front.forward(inputs[-1:]) if front else inputs[-1:]
+        relevance, by_input = (
+            self._through_mlp(network, features, contrast, output),
+            np.zeros(inputs.shape),
+        )
+        by_input[-1:] = front.propagate_relevance(relevance, self._rule) if front else relevance
+        return by_input
+
+    def _through_mlp(self, network: MLP, inputs: Array, contrast: Array, output: float) -> Array:
         network.forward(inputs)
         # The contrast is folded into the last layer, so that every rule ignores a shared shift.
         *layers, (weight, bias) = network.layers()
@@ -125,16 +157,26 @@ class Explainer:
             relevance = self._rule(x, *layer, relevance)
         return relevance
 
-    def _integrate(self, policy: Any, inputs: Array, contrast: Array) -> Array:
+    def _integrate(self, policy: Any, history: History, contrast: Array) -> Array:
         import torch
         from captum.attr import IntegratedGradients
 
+        from trustclip.policies.torch_network import Past
+
         weights = torch.tensor(contrast, dtype=torch.float32, device=policy.device)
+        memory = torch.tensor(history.memory, device=policy.device)
 
-        def explained(batch: torch.Tensor) -> Any:
-            outputs, values, _ = policy.network(batch)
-            return values if self._of_value else outputs @ weights
+        def explained(episodes: torch.Tensor) -> Any:
+            n_rows, n_steps = episodes.shape[:2]
+            starts = torch.zeros(n_steps, n_rows, dtype=torch.bool, device=policy.device)
+            past = Past(memory.expand(n_rows, -1), starts)
+            found = policy.network(episodes.transpose(0, 1).flatten(0, 1), past=past)
+            return (found.values if self._of_value else found.outputs @ weights)[-n_rows:]
 
-        start = policy.network.as_input(policy.as_tensor(inputs))
-        shares = IntegratedGradients(explained).attribute(start, n_steps=_INTEGRATION_STEPS)
+        start = policy.network.as_input(policy.as_tensor(history.inputs))[None]
+        shares = IntegratedGradients(explained).attribute(
+            start,
+            n_steps=_INTEGRATION_STEPS,
+            internal_batch_size=max(1, _MOST_ROWS_IN_A_PASS // len(history.inputs)),
+        )
         return np.array(shares.double().numpy(force=True))

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,11 +13,14 @@ from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
 from trustclip.envs.source import EnvSource
 from trustclip.explain.decision import Explainer
+from trustclip.explain.history import History
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
 from trustclip.policies.player import DEFAULT_STEP_LIMIT, Player
 from trustclip.settings.config import MOST_EPISODES
 from trustclip.settings.kinds import whole
+
+_STEPS_BACK = 32  # so that an episode takes a time in proportion to its length
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,19 @@ class Ranking:
     method: str
 
 
-def play(policy: Policy, driver: Driver, seed: int) -> Iterator[tuple[Array, Array]]:
-    """The first env's inputs and mask before each greedy step, until its episode ends."""
+def play(policy: Policy, driver: Driver, seed: int) -> Iterator[History]:
+    """The first env's history before each greedy step, until its episode ends."""
     envs = EnvBatch(driver, seed)
     envs.begin()
     player = Player(policy, envs.seen, None)
+    recent: deque[tuple[Array, Array]] = deque(maxlen=_STEPS_BACK if policy.memory_size else 1)
     while not any(episode.env == 0 for episode in envs.drain_episodes()):
         player.observe()
-        yield player.inputs[:1].copy(), envs.seen.masks[:1].copy()
+        if envs.seen.starts[0]:  # as it does after a lost life
+            recent.clear()
+        recent.append((player.inputs[0].copy(), player.memory[:1].copy()))
+        inputs, masks = np.array([row for row, _ in recent]), envs.seen.masks[:1].copy()
+        yield History(inputs, recent[0][1], masks, len(recent) + policy.n_frames - 1)
         player.step(envs)
 
 
@@ -58,7 +67,7 @@ def rank_features(
                 if length == DEFAULT_STEP_LIMIT:
                     warnings.warn(f"an episode was cut after {length:,} steps", stacklevel=2)
                     break
-                found = explainer(*decision)
+                found = explainer(decision)
                 totals, absorbed = totals + np.abs(found.relevance), absorbed + abs(found.absorbed)
                 steps += 1
     in_all = float(totals.sum() + absorbed) or 1.0

@@ -58,13 +58,17 @@ class Graph:
     def columns(self, value: str, indices: Sequence[int]) -> str:
         return self.op("Gather", value, np.array(indices, np.int64), axis=1)
 
+    def span(self, value: str, start: int, size: int) -> str:
+        return self.op("Slice", value, *np.array([[start], [start + size], [1]], np.int64))
+
     def join(self, values: Sequence[str]) -> str:
         return self.op("Concat", *values, axis=1)
 
-    def splice(self, model: onnx.ModelProto, value: str) -> list[str]:
-        """The outputs of another model, of one input, on `value`."""
+    def splice(self, model: onnx.ModelProto, *values: str) -> list[str]:
+        """The outputs of another model on these inputs."""
         inner = onnx.compose.add_prefix(model, "policy/").graph
-        self._graph.node.append(helper.make_node("Identity", [value], [inner.input[0].name]))
+        for value, given in zip(values, inner.input, strict=True):
+            self._graph.node.append(helper.make_node("Identity", [value], [given.name]))
         self._graph.node.extend(inner.node)
         self._graph.initializer.extend(inner.initializer)
         return [str(each.name) for each in inner.output]

@@ -1,17 +1,14 @@
 """`predict` as a graph: encode, normalise, run the actor, mask, choose, and decode."""
 
-from typing import Any
-
 import numpy as np
 import onnx
 from gymnasium import spaces
 
-from trustclip.backends.cpu.activations import LEAK
 from trustclip.backends.cpu.moments import LIMIT
 from trustclip.envs.spaces import Leaf
 from trustclip.errors import UsageError
-from trustclip.export.graph import BATCH, OPSET, Graph
-from trustclip.nn import MLP
+from trustclip.export.graph import Graph
+from trustclip.export.networks import built_in_networks, torch_network
 from trustclip.policies.base import Policy
 from trustclip.policies.mlp import MlpPolicy
 
@@ -23,22 +20,27 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
     graph, size = Graph(), policy.encoder.size
     inputs = _normalised(graph, policy, _encoded(graph, policy))
     mask = graph.input("action_mask", bool, [policy.codec.mask_size]) if policy.masked else None
-    if n_kept := policy.input_size - size:
-        inputs = graph.join([graph.input("state", policy.encoder.dtype, [n_kept]), inputs])
+    # The state is the earlier frames, and then the memory.
+    n_kept, memory = policy.input_size - size, ""
+    if policy.remembers:
+        state = graph.input("state", np.float32, [n_kept + policy.memory_size])
+        memory = graph.span(state, n_kept, policy.memory_size)
+        inputs = graph.join(
+            [graph.cast(graph.span(state, 0, n_kept), policy.encoder.dtype), inputs]
+        )
 
     if isinstance(policy, MlpPolicy):
-        outputs = _mlp(graph, policy.actor, inputs)
-        value = _mlp(graph, policy.critic, inputs) if values else ""
+        outputs, value, *memories = built_in_networks(graph, policy, inputs, memory, values)
     else:
-        outputs, value = _torch_network(graph, policy, inputs)
+        outputs, value, *memories = torch_network(graph, policy, inputs, memory)
     shares = _actions(graph, policy, outputs, mask, probabilities)
     if probabilities:
         graph.output("probabilities", graph.join(shares), np.float32, [policy.layout.n_outputs])
     if values:
         graph.output("value", value, np.float32, [])
-    if n_kept:
-        kept = graph.op("Slice", inputs, *np.array([[size], [policy.input_size], [1]]))
-        graph.output("next_state", kept, policy.encoder.dtype, [n_kept])
+    if policy.remembers:
+        state = graph.join([graph.cast(graph.span(inputs, size, n_kept), np.float32), *memories])
+        graph.output("next_state", state, np.float32, [n_kept + policy.memory_size])
     return graph.model()
 
 
@@ -69,46 +71,6 @@ def _normalised(graph: Graph, policy: Policy, inputs: str) -> str:
     scaled = graph.cast(graph.op("Div", centred, normalizer.spread), np.float32)
     clipped = graph.op("Clip", scaled, np.float32(-LIMIT), np.float32(LIMIT))
     return graph.op("Where", normalizer.chosen, clipped, inputs)
-
-
-def _mlp(graph: Graph, network: MLP, value: str) -> str:
-    for index, (weight, bias) in enumerate(network.layers()):
-        value = _activated(graph, network.activation, value) if index else value
-        value = graph.op("Gemm", value, weight, bias)
-    return value
-
-
-def _activated(graph: Graph, activation: str, value: str) -> str:
-    if activation == "leaky_relu":
-        return graph.op("LeakyRelu", value, alpha=LEAK)
-    if activation != "gelu":
-        return graph.op(activation.capitalize(), value)
-    erf = graph.op("Erf", graph.op("Mul", value, np.float32(0.5**0.5)))
-    return graph.op(
-        "Mul", graph.op("Mul", value, np.float32(0.5)), graph.op("Add", erf, np.float32(1))
-    )
-
-
-def _torch_network(graph: Graph, policy: Any, inputs: str) -> list[str]:
-    import torch
-
-    class OutputsAndValues(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.network = policy.network
-
-        def forward(self, observations: torch.Tensor) -> Any:
-            return tuple(self.network(observations)[:2])
-
-    example = policy.as_tensor(np.zeros((2, policy.input_size), policy.encoder.dtype))
-    program: Any = torch.onnx.export(
-        OutputsAndValues().eval(),
-        (example,),
-        dynamic_shapes=({0: BATCH},),
-        opset_version=OPSET,
-        verbose=False,
-    )
-    return graph.splice(program.model_proto, graph.reshape(inputs, policy.input_shape))
 
 
 def _actions(

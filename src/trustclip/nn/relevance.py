@@ -12,7 +12,7 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 
-_STABILISER = 1e-6
+STABILISER = 1e-6
 
 
 class Rule(ABC):
@@ -28,7 +28,7 @@ class Rule(ABC):
 class Epsilon(Rule):
     """All contributions as they are. `epsilon` absorbs relevance where they nearly cancel."""
 
-    epsilon: float = _STABILISER
+    epsilon: float = STABILISER
 
     def _share(self, x: Array, weight: Array, bias: Array, relevance: Array) -> Array:
         return _proportional(x, weight, bias, relevance, 1.0, 1.0, self.epsilon)
@@ -73,7 +73,7 @@ def _proportional(
     relevance: Array,
     on_positive: float,
     on_negative: float,
-    stabiliser: float = _STABILISER,
+    stabiliser: float = STABILISER,
 ) -> Array:
     """Share by contributions, after scaling the positive and the negative ones."""
     x_up, x_down = np.maximum(x, 0), np.minimum(x, 0)

@@ -21,15 +21,17 @@ class Runner(NamedTuple):
     """A policy's networks, bound to arrays with a row for each env."""
 
     inputs: Array
+    memory: Array
+    run: Task
+    """From `inputs` and `memory` to the distribution's outputs, `values` and `next_memory`."""
     distribution: Distribution
     values: Array
-    run: Task
-    """From `inputs` to the distribution's outputs and to `values`."""
+    next_memory: Array
     next_inputs: Array
     wanted: Array
-    next_values: Array
     run_critic: Task
-    """From the `wanted` rows of `next_inputs` to `next_values`."""
+    """From the `wanted` rows of `next_inputs` and `memory` to `next_values`."""
+    next_values: Array
 
 
 class Policy(ABC):
@@ -43,6 +45,8 @@ class Policy(ABC):
         if config.use_sde and not self.layout.n_reals:
             raise UsageError(f"use_sde needs continuous actions, not {codec.space}")
         self.input_size = self.n_frames * encoder.size
+        self.memory_size = 0
+        """The numbers that it carries from step to step. They are 0 when an episode starts."""
         self.masked = False
         """Whether the env gave action masks in training."""
         self.warned_of_no_mask = False
@@ -73,28 +77,32 @@ class Policy(ABC):
         both = {"observations": self.observation_normalizer, "rewards": self.reward_normalizer}
         return {name: each for name, each in both.items() if each is not None}
 
+    @property
+    def remembers(self) -> bool:
+        """Whether an action depends on more than the newest observation."""
+        return self.memory_size > 0 or self.n_frames > 1
+
     def activation_bytes(self) -> int:
         """What a pass keeps for each row, as far as that is known."""
         return 0
 
-    def assess(self, inputs: Array, actions: Array, masks: Array) -> tuple[Array, Array]:
-        """The log-probability of each action, and the value of each input."""
-        # Activations then take about as much memory as in an update.
-        size = min(len(inputs), max(self.config.batch_size, 256))
-        runner, (log_probs, values) = self.runner(size), np.zeros((2, len(inputs)), np.float32)
-        distribution = runner.distribution
-        for start in range(0, len(inputs), size):
-            at, n_rows = slice(start, start + size), min(size, len(inputs) - start)
-            runner.inputs[:n_rows], distribution.arrays.actions[:n_rows] = inputs[at], actions[at]
-            distribution.arrays.masks = np.ascontiguousarray(masks[at])
+    def assess(
+        self, inputs: Array, actions: Array, masks: Array, starts: Array, memory: Array
+    ) -> Array:
+        """The log-probabilities of (steps, rows) of decisions, replayed from `memory`."""
+        n_rows, log_probs = len(memory), np.zeros(starts.shape, np.float32)
+        runner = self.runner(n_rows)
+        distribution, arrays = runner.distribution, runner.distribution.arrays
+        arrays.masks, runner.next_memory[...] = np.zeros(masks.shape[1:], bool), memory
+        for step in range(len(starts)):
+            runner.memory[...] = runner.next_memory * ~starts[step, :, None]
+            runner.inputs[...], arrays.actions[...] = inputs[step], actions[step]
+            arrays.masks[...] = masks[step]
             runner.run()
             distribution.mask(n_rows)
             distribution.score(n_rows)
-            log_probs[at], values[at] = (
-                distribution.arrays.log_probs[:n_rows],
-                runner.values[:n_rows],
-            )
-        return log_probs, values
+            log_probs[step] = arrays.log_probs
+        return log_probs
 
     def encoded(self, observation: Any) -> Array:
         """One observation as a checked, flat batch of one."""

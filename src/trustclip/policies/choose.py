@@ -13,15 +13,21 @@ from trustclip.envs.spaces import Space, is_image, leaves
 from trustclip.errors import UsageError, require_extra
 from trustclip.policies.base import Policy
 from trustclip.policies.mlp import MlpPolicy
-from trustclip.settings.config import PPOConfig
+from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
+
+COMPILED_KINDS = ("mlp", "mlp_lstm")
 
 
 def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str:
-    """One of "mlp", "cnn", "module" (a user's torch module) and "module:function"."""
+    """One of "mlp", "cnn", either with "_lstm", "module" (a user's own) and "module:function"."""
     if module is not None:
         return "module"
-    if config.policy != "auto":
-        return config.policy
+    if config.policy == "lstm":
+        return f"{_for_observations(observation_space)}_lstm"
+    return _for_observations(observation_space) if config.policy == "auto" else config.policy
+
+
+def _for_observations(observation_space: Space) -> str:
     if not any(is_image(leaf.space) for leaf in leaves(observation_space, "observation")):
         return "mlp"
     if is_image(observation_space) or importlib.util.find_spec("torch"):
@@ -29,7 +35,7 @@ def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str
     warnings.warn(
         "without torch, the images in this observation go flat into an MLP: install the 'torch' "
         "extra for a CNN, or set policy to 'mlp'",
-        stacklevel=3,
+        stacklevel=4,
     )
     return "mlp"
 
@@ -43,12 +49,14 @@ def make_policy(
     seed: int | None,
 ) -> Policy:
     """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
-    encoder = ObservationEncoder(observation_space, kind != "mlp", nested_images=kind == "cnn")
+    is_mlp, is_cnn = kind in COMPILED_KINDS, kind in ("cnn", "cnn_lstm")
+    encoder = ObservationEncoder(observation_space, not is_mlp, nested_images=is_cnn)
     codec = ActionCodec(action_space)
-    if kind == "mlp":
+    _refuse_unused_settings(kind, config)
+    if is_mlp:
         if config.bfloat16:
             raise UsageError("bfloat16 needs a CNN or torch policy: the MLP runs in float32")
-        return MlpPolicy(encoder, codec, config, seed)
+        return MlpPolicy(encoder, codec, config, kind, seed)
 
     require_extra("torch", "A CNN or torch policy (policy 'mlp' needs none)", "torch")
     from trustclip.policies.cnn import ImageFeatures, MixedFeatures
@@ -58,7 +66,7 @@ def make_policy(
     make_body: Callable[[tuple[int, ...], int], Any]
     if module is not None:
         make_body = partial(_given, module)
-    elif kind != "cnn":
+    elif not is_cnn:
         make_body = import_named(kind)
     elif encoder.is_box and 2 <= len(encoder.shape) <= 4:
         make_body = lambda *_: ImageFeatures(encoder.shape, n_frames, ortho_init)  # noqa: E731
@@ -66,8 +74,27 @@ def make_policy(
         make_body = lambda *_: MixedFeatures(encoder, n_frames, ortho_init)  # noqa: E731
     else:
         raise UsageError(f"the CNN needs an image, not {encoder.space}")
+    if kind == "cnn_lstm":
+        make_body = partial(_with_lstm, make_body, config)
     device = None if module is not None and config.device == "auto" else config.device
     return TorchPolicy(encoder, codec, config, kind, make_body, device, seed)
+
+
+def _with_lstm(
+    make_extractor: Any, config: PPOConfig, shape: tuple[int, ...], n_outputs: int
+) -> Any:
+    import torch
+
+    from trustclip.policies.torch_lstm import LstmOverFeatures
+
+    extractor = make_extractor(shape, n_outputs)
+    return LstmOverFeatures(extractor, extractor(torch.zeros(1, *shape)).numel(), config)
+
+
+def _refuse_unused_settings(kind: str, config: PPOConfig) -> None:
+    for name in () if kind.endswith("_lstm") and ":" not in kind else LSTM_SETTINGS:
+        if getattr(config, name) != PPOConfig.model_fields[name].default:
+            raise UsageError(f"{name} needs policy 'lstm'")
 
 
 def _given(module: Any, shape: tuple[int, ...], n_outputs: int) -> Any:

@@ -1,140 +1,121 @@
-"""The built-in policy: separate actor and critic MLPs in one flat buffer."""
+"""The built-in policy: separate actor and critic MLPs in one flat buffer, with or without LSTMs."""
 
+import math
 from typing import Any
 
 import numpy as np
-from numba.core import types
 
-from trustclip.backends.cpu import dense
-from trustclip.backends.cpu.activations import ACTIVATIONS
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
 from trustclip.backends.cpu.partner import Pair, Partner
-from trustclip.backends.tensors import Array, aligned_zeros
+from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.errors import UsageError
 from trustclip.nn.layers import MLP, n_parameters
+from trustclip.nn.lstm import LSTM, n_lstm_parameters
 from trustclip.policies.base import Policy, Runner
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.limits import refuse_if_too_large
+from trustclip.policies.network import Network, Recurrence, new_rows
 from trustclip.settings.config import PPOConfig
 
 _LINE = 16  # each part of the buffer starts a cache line, so that two cores never share one
 # From this many multiplications, a pass is worth handing to another core.
 _SHARED_WORK = 20_000
 
-NETWORK_TYPES = (FLAT, types.int64[::1], types.int64, ROWS, types.float32[:, :, ::1], ROWS)
-"""Of the arguments that `mlp_forward` and `mlp_backward` start with."""
-
-
-class Network(Bundle):
-    """An MLP, bound to arrays for a batch of rows."""
-
-    parameters: Array
-    widths: Array
-    activation: int
-    inputs: Array
-    hidden: Array
-    outputs: Array
-    wanted: Array
-    mlp_forward: Routine
-
-    def __init__(self, mlp: MLP, inputs: Array) -> None:
-        self.parameters, self.widths = mlp.parameters, np.array(mlp.sizes, np.int64)
-        self.activation, self.inputs = ACTIVATIONS.index(mlp.activation), inputs
-        self.hidden = dense.new_hidden(mlp.sizes, self.activation, len(inputs), np.float32)
-        self.outputs = new_rows(len(inputs), mlp.sizes[-1])
-        self.wanted = np.zeros(len(inputs), bool)
-        self.mlp_forward = Routine.of(dense.mlp_forward, *NETWORK_TYPES)
-
-    def features(self) -> Array:
-        """What the last layer is given."""
-        layers = [self.inputs, *dense.hidden_outputs(self.widths.tolist(), self.hidden)]
-        return layers[-1][: len(self.inputs)]
-
-    @compiled
-    def forward(self, start: int, stop: int) -> None:
-        inputs, outputs = self.inputs[start:stop], self.outputs[start:stop]
-        self.mlp_forward(
-            self.parameters, self.widths, self.activation, inputs, self.hidden, outputs
-        )
-
-    @compiled
-    def forward_all(self) -> None:
-        self.forward(0, len(self.inputs))
-
-    @compiled
-    def forward_wanted(self) -> None:
-        start = 0
-        for row in range(len(self.wanted) + 1):
-            if row == len(self.wanted) or not self.wanted[row]:
-                self.forward(start, row)
-                start = row + 1
-
-
-def new_rows(n_rows: int, width: int) -> Array:
-    return aligned_zeros(n_rows * width, np.float32).reshape(n_rows, width)
-
 
 class MlpPolicy(Policy):
-    """`parameters` and `gradients` hold the actor, the log-deviations and the critic."""
+    """`parameters` and `gradients` hold the actor's parts, and from `critic_start` the critic's.
+
+    With memory, each MLP has a layer in front of it. As in sb3-contrib, the actor's is an LSTM, and
+    the critic's is another, or the actor's (which it does not train), or a linear layer.
+    """
 
     def __init__(
-        self, encoder: ObservationEncoder, codec: ActionCodec, config: PPOConfig, seed: int | None
+        self,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        config: PPOConfig,
+        kind: str,
+        seed: int | None,
     ) -> None:
         """With no `seed`, the weights are left at 0, to be loaded."""
-        super().__init__(encoder, codec, config, "mlp")
+        super().__init__(encoder, codec, config, kind)
         if config.device not in ("auto", "cpu"):
             raise UsageError(
                 f"the MLP runs on the CPU: device {config.device} needs a torch policy"
             )
-        actor_hidden, critic_hidden = hidden_widths(config)
-        actor = [self.input_size, *actor_hidden, self.layout.n_outputs]
-        critic = [self.input_size, *critic_hidden, 1]
-        self._log_std_shape = (self.layout.n_reals, actor[-2] if config.use_sde else 1)
-        sizes = (
-            n_parameters(actor),
-            self.layout.n_reals * self._log_std_shape[1],
-            n_parameters(critic),
+        has_memory, n_inputs, n_units = kind == "mlp_lstm", self.input_size, config.lstm_hidden_size
+        actor, critic = (
+            [n_units if has_memory else n_inputs, *hidden, n_outputs]
+            for hidden, n_outputs in zip(
+                hidden_widths(config), (self.layout.n_outputs, 1), strict=True
+            )
         )
-        refuse_if_too_large(32 * sum(sizes), "the networks", "net_arch or frame_stack")
+        self._log_std_shape = (self.layout.n_reals, actor[-2] if config.use_sde else 1)
+        sizes = {"actor": n_parameters(actor), "log_std": math.prod(self._log_std_shape)}
+        if has_memory:
+            sizes["actor_lstm"] = n_lstm_parameters(n_inputs, n_units)
+        sizes["critic"] = n_parameters(critic)
+        if has_memory and config.enable_critic_lstm:
+            sizes["critic_lstm"] = sizes["actor_lstm"]
+        elif has_memory and not config.shared_lstm:
+            sizes["critic_linear"] = n_parameters([n_inputs, n_units])
+        homes = self._allocate(sizes)
 
-        self._spans, end = [], 0
-        for size in sizes:
-            self._spans.append(slice(end, end + size))
-            end += -(-size // _LINE) * _LINE
-        both = new_rows(2, end)
-        self.parameters, self.gradients = both
-        self.actor = MLP(actor, config.activation, _zeros=both[:, self._spans[0]])
-        self.critic = MLP(critic, config.activation, _zeros=both[:, self._spans[2]])
+        self.actor = MLP(actor, config.activation, _zeros=homes["actor"])
+        self.critic = MLP(critic, config.activation, _zeros=homes["critic"])
+        self._parts: dict[str, MLP | LSTM] = {"actor": self.actor, "critic": self.critic}
+        for name in "actor_lstm", "critic_lstm":
+            if name in homes:
+                self._parts[name] = LSTM(n_inputs, n_units, homes[name])
+                self.memory_size += 2 * n_units
+        if "critic_linear" in homes:
+            self._parts["critic_linear"] = MLP([n_inputs, n_units], _zeros=homes["critic_linear"])
         self.log_std = self.named(self.parameters)["log_std"]
-        self.critic_start = self._spans[2].start
         if seed is not None:
             self._initialise(np.random.default_rng(seed))
 
+    def _allocate(self, sizes: dict[str, int]) -> dict[str, Array]:
+        """Each part's (parameters, gradients)."""
+        refuse_if_too_large(
+            32 * sum(sizes.values()), "the networks", "net_arch, frame_stack or lstm_hidden_size"
+        )
+        self._spans, end = {}, 0
+        for name, size in sizes.items():
+            self._spans[name] = slice(end, end + size)
+            end += size + -size % _LINE
+        self.parameters, self.gradients = both = new_rows(2, end)
+        self.critic_start = self._spans["critic"].start
+        return {name: both[:, span] for name, span in self._spans.items()}
+
     def _initialise(self, rng: np.random.Generator) -> None:
         self.log_std[...] = self.config.log_std_init
-        for network, output_gain in (self.actor, 0.01), (self.critic, 1.0):
-            if self.config.ortho_init:
-                network.start_orthogonal(output_gain, rng)
+        for name, part in self._parts.items():
+            if self.config.ortho_init and isinstance(part, MLP) and name != "critic_linear":
+                part.start_orthogonal(0.01 if name == "actor" else 1.0, rng)
                 continue
-            for weight, bias in network.layers():  # as torch.nn.Linear starts
-                bound = len(weight) ** -0.5
+            for weight, bias in part.layers():  # as torch's layers start
+                bound = (part.size if isinstance(part, LSTM) else len(weight)) ** -0.5
                 for array in weight, bias:
                     array[...] = rng.uniform(-bound, bound, array.shape)
 
+    def front_of(self, network: MLP) -> tuple[MLP | LSTM | None, int]:
+        """The layer before the actor or the critic, and the first column of its memory."""
+        parts, is_critic = self._parts, network is self.critic
+        if is_critic and "critic_lstm" in parts:
+            return parts["critic_lstm"], self.memory_size // 2
+        return parts.get("critic_linear" if is_critic else "") or parts.get("actor_lstm"), 0
+
+    def trains_its_front(self, network: MLP) -> bool:
+        return network is self.actor or not self.config.shared_lstm
+
     def named(self, flat: Array) -> dict[str, Array]:
         """Views, by name, of an array that is laid out like `parameters`."""
-        actor, log_std, critic = (flat[span] for span in self._spans)
         views: dict[str, Array] = {}
-        for name, layers in (
-            ("actor", self.actor.layers(actor)),
-            ("critic", self.critic.layers(critic)),
-        ):
-            for index, (weight, bias) in enumerate(layers):
+        for name, part in self._parts.items():
+            for index, (weight, bias) in enumerate(part.layers(flat[self._spans[name]])):
                 views |= {f"{name}.{index}.weight": weight, f"{name}.{index}.bias": bias}
-        return views | {"log_std": log_std.reshape(self._log_std_shape)}
+        return views | {"log_std": flat[self._spans["log_std"]].reshape(self._log_std_shape)}
 
     def weights(self) -> dict[str, Array]:
         return self.named(self.parameters)
@@ -155,10 +136,12 @@ class MlpPolicy(Policy):
             view[...] = arrays[name]
 
     def activation_bytes(self) -> int:
-        return 4 * (sum(self.actor.sizes[1:-1]) + sum(self.critic.sizes[1:-1]))
+        hidden = sum(self.actor.sizes[1:-1]) + sum(self.critic.sizes[1:-1])
+        return 4 * hidden + (128 * self.config.lstm_hidden_size if self.memory_size else 0)
 
     def is_worth_two_cores(self, n_rows: int) -> bool:
-        return n_rows * min(self.actor.parameters.size, self.critic.parameters.size) >= _SHARED_WORK
+        smaller_half = min(self.critic_start, self.parameters.size - self.critic_start)
+        return bool(n_rows * smaller_half >= _SHARED_WORK)
 
     def distribution(self, actor: Network) -> Distribution:
         no_features = np.zeros((len(actor.inputs), 0), np.float32)
@@ -166,21 +149,37 @@ class MlpPolicy(Policy):
         return Distribution(self.layout, actor.outputs, features, self.log_std)
 
     def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
-        inputs = new_rows(n_rows, self.input_size)
-        actor, critic = Network(self.actor, inputs), Network(self.critic, inputs)
-        ahead = Network(self.critic, new_rows(n_rows, self.input_size))
+        inputs, next_inputs = (new_rows(n_rows, self.input_size) for _ in range(2))
+        memory, next_memory = (new_rows(n_rows, self.memory_size) for _ in range(2))
+        actor = self._bound(self.actor, inputs, memory, next_memory)
+        critic = self._bound(self.critic, inputs, memory, next_memory)
+        ahead = self._bound(self.critic, next_inputs, memory, next_memory[:0])
         if partner is None or not self.is_worth_two_cores(n_rows):
             partner = Partner()  # which nobody wakes
         return Runner(
             inputs=inputs,
+            memory=memory,
+            run=Pair(partner, actor.run, critic.run).run,
             distribution=self.distribution(actor),
             values=critic.outputs.ravel(),
-            run=Pair(partner, actor.forward_all, critic.forward_all).run,
-            next_inputs=ahead.inputs,
+            next_memory=next_memory,
+            next_inputs=next_inputs,
             wanted=ahead.wanted,
+            run_critic=ahead.run,
             next_values=ahead.outputs.ravel(),
-            run_critic=ahead.forward_wanted,
         )
+
+    def _bound(self, network: MLP, inputs: Array, memory: Array, next_memory: Array) -> Network:
+        front, first_column = self.front_of(network)
+        if front is None:
+            return Network(network, inputs)
+        if isinstance(front, MLP):
+            linear = Network(front, inputs)
+            return Network(network, linear.outputs, linear.run)
+        recurrence = Recurrence(front, first_column, inputs)
+        recurrence.memory = memory
+        recurrence.next_memory = next_memory if self.trains_its_front(network) else next_memory[:0]
+        return Network(network, recurrence.outputs, recurrence.step)
 
 
 def hidden_widths(config: PPOConfig) -> tuple[tuple[int, ...], tuple[int, ...]]:

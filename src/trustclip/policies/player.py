@@ -26,7 +26,9 @@ class Player(Bundle):
     normalised: Array
     # Each env's last observations, normalised, the newest last. Before an episode they are 0.
     inputs: Array
+    memory: Array
     run_networks: Task
+    next_memory: Array
     distribution: Distribution
     values: Array
     # Noise is drawn for `horizon` steps at a time.
@@ -54,6 +56,7 @@ class Player(Bundle):
         self.moments = normalizer.moments if normalizer else np.zeros((3, 0))
         self.normalised = normalizer.chosen if normalizer else np.zeros(0, bool)
         self.inputs, self.run_networks, self.values = runner.inputs, runner.run, runner.values
+        self.memory, self.next_memory = runner.memory, runner.next_memory
         self.next_inputs, self.wanted = runner.next_inputs, runner.wanted
         self.run_critic, self.next_values = runner.run_critic, runner.next_values
 
@@ -86,6 +89,8 @@ class Player(Bundle):
             if seen.starts[env]:
                 for at in range(len(frames)):
                     frames[at] = 0
+                for at in range(self.memory.shape[1]):
+                    self.memory[env, at] = 0
             _push(self, frames, seen.observations[env])
 
     @compiled
@@ -96,6 +101,7 @@ class Player(Bundle):
             self.age = 0
         n_envs, distribution = len(self.inputs), self.distribution
         self.run_networks()
+        copy(self.memory, self.next_memory)
         distribution.mask(n_envs)
         distribution.choose(n_envs, self.age)
         distribution.score(n_envs)
@@ -130,11 +136,13 @@ class Player(Bundle):
             self.inputs[:, -self.policy.encoder.size :] = normalizer(self.seen.observations)
 
     def save_state(self) -> dict[str, Array]:
-        return {"frames": self.inputs[:, : -self.policy.encoder.size].copy()}
+        frames = self.inputs[:, : -self.policy.encoder.size]
+        return {"frames": frames.copy(), "memory": self.memory.copy()}
 
     def load_state(self, state: dict[str, Array]) -> None:
         """Follows `observe`."""
         self.inputs[:, : -self.policy.encoder.size] = state["frames"]
+        self.memory[...] = state["memory"]
 
 
 @outlined

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -27,6 +27,16 @@ class Outputs(NamedTuple):
     values: torch.Tensor
     features: torch.Tensor
     """What the actor's last layer was given. Only gSDE reads them."""
+    memory: torch.Tensor | None = None
+    """After the last step."""
+
+
+class Past(NamedTuple):
+    """What a recurrent body needs beside its (steps * rows, ...) observations."""
+
+    memory: torch.Tensor
+    starts: torch.Tensor | None = None
+    """(steps, rows): where to clear the memory first. None stands for one step."""
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
@@ -36,7 +46,11 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
 
 
 class ActorCritic(nn.Module):
-    """Encoded observations to `Outputs`. A body that gives features gets heads on top of them."""
+    """Encoded observations to `Outputs`. A body that gives features gets heads on top of them.
+
+    A recurrent body has a `memory_size`, and maps (observations, memory) to (result, memory) for
+    one step. If it has `encode`, that is applied first, to all steps' observations at once.
+    """
 
     def __init__(
         self,
@@ -49,18 +63,25 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.body, self.hidden, self.heads = body, nn.ModuleList(), nn.ModuleList()
         self.input_type = next(body.parameters(), torch.zeros(0)).dtype
+        self.memory_size: int = getattr(body, "memory_size", 0)
+        self._n_feature_sets = 2 if getattr(body, "splits_features", False) else 1
         self._takes_bytes = getattr(body, "takes_bytes", False)
         # A layer that the user put in evaluation mode, inside a training module, stays so.
         self._frozen = [each for each in body.modules() if body.training and not each.training]
         with torch.no_grad():
-            found = body.eval()(self.as_input(example))
+            body.eval()
+            empty = Past(torch.zeros(len(example), self.memory_size, device=example.device))
+            found, _ = self._run_body(self.as_input(example), empty)
         # The default net_arch is the MLP's. As in Stable-Baselines3, features go straight to heads.
         has_hidden = config.net_arch != (64, 64) or getattr(body, "needs_hidden_layers", False)
         hidden = hidden_widths(config) if has_hidden else ((), ())
         if isinstance(found, torch.Tensor):
             for widths, size, gain in zip(hidden, (layout.n_outputs, 1), (0.01, 1.0), strict=True):
                 self._add_head(
-                    [found[0].numel(), *widths, size], config.activation, gain, ortho_init
+                    [found[0].numel() // self._n_feature_sets, *widths, size],
+                    config.activation,
+                    gain,
+                    ortho_init,
                 )
             self.hidden.to(found)
             self.heads.to(found)
@@ -90,19 +111,41 @@ class ActorCritic(nn.Module):
         floats = observations.to(self.input_type)
         return floats / 255 if observations.dtype == torch.uint8 else floats
 
-    def forward(self, observations: torch.Tensor, bfloat16: bool = False) -> Outputs:
+    def _run_body(self, inputs: torch.Tensor, past: Past | None) -> tuple[Any, Any]:
+        if not self.memory_size or past is None:
+            return self.body(inputs), None
+        (memory, starts), results = past, []
+        encoded = getattr(self.body, "encode", nn.Identity())(inputs)
+        for step, own in enumerate([encoded] if starts is None else encoded.chunk(len(starts))):
+            memory = memory if starts is None else memory.masked_fill(starts[step, :, None], 0)
+            found = self.body(own, memory.to(self.input_type))
+            if not isinstance(found, tuple) or getattr(found[-1], "shape", None) != memory.shape:
+                raise UsageError(
+                    "a module with a memory_size must give (result, memory), "
+                    f"with a memory of shape (N, {self.memory_size})"
+                )
+            result, memory = found
+            results.append(result)
+        if isinstance(results[0], torch.Tensor):
+            return torch.cat(results), memory.float()
+        return tuple(map(torch.cat, zip(*results, strict=True))), memory.float()
+
+    def forward(
+        self, observations: torch.Tensor, bfloat16: bool = False, past: Past | None = None
+    ) -> Outputs:
         """`bfloat16` is for the body alone: ratios and values need the heads' full precision."""
         inputs = observations if self._takes_bytes else self.as_input(observations)
         with torch.autocast(inputs.device.type, torch.bfloat16) if bfloat16 else nullcontext():
-            found = self.body(inputs)
+            found, memory = self._run_body(inputs, past)
         if self.heads:
             found = found.flatten(1).to(self.input_type) if bfloat16 else found.flatten(1)
-            features, for_critic = (hidden(found) for hidden in self.hidden)
+            sets = found.chunk(self._n_feature_sets, dim=1)
+            features, for_critic = self.hidden[0](sets[0]), self.hidden[1](sets[-1])
             outputs, values = self.heads[0](features), self.heads[1](for_critic)
         else:
             outputs, values = found
             features = outputs[:, :0]
-        return Outputs(outputs.float(), values.float().reshape(-1), features.detach())
+        return Outputs(outputs.float(), values.float().reshape(-1), features.detach(), memory)
 
     def layers_that_change_in_training(self) -> list[str]:
         """Under dropout or batch normalisation, acting and learning see different policies."""

@@ -17,7 +17,7 @@ from trustclip.envs.observations import ObservationEncoder
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, Runner
 from trustclip.policies.distribution import Distribution
-from trustclip.policies.torch_network import ActorCritic, Outputs
+from trustclip.policies.torch_network import ActorCritic, Outputs, Past
 from trustclip.settings.config import PPOConfig
 
 _LOADED = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -59,16 +59,18 @@ class TorchPolicy(Policy):
             example = self.as_tensor(np.zeros((2, self.input_size), encoder.dtype))
             ortho_init = config.ortho_init and seed is not None
             self.network = ActorCritic(body, example, self.layout, config, ortho_init).eval()
+        self.memory_size = self.network.memory_size
 
     def as_tensor(self, inputs: Array) -> torch.Tensor:
         """A copy, since the module may work in place."""
         return torch.tensor(inputs, device=self.device).view(-1, *self.input_shape)
 
-    def _infer(self, inputs: Array) -> Outputs:
+    def _infer(self, inputs: Array, memory: Array) -> Outputs:
         if self.network.training or self.network.body.training:
             self.network.eval()
+        past = Past(torch.tensor(memory, device=self.device)) if self.memory_size else None
         with torch.no_grad():
-            found: Outputs = self.network(self.as_tensor(inputs), self.config.bfloat16)
+            found: Outputs = self.network(self.as_tensor(inputs), self.config.bfloat16, past)
         return found
 
     def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
@@ -76,25 +78,36 @@ class TorchPolicy(Policy):
         values, next_values = np.zeros((2, n_rows), np.float32)
         wanted, log_std = np.zeros(n_rows, bool), np.zeros(self.network.log_std.shape, np.float32)
         outputs = np.zeros((n_rows, self.layout.n_outputs), np.float32)
+        memory, next_memory = np.zeros((2, n_rows, self.memory_size), np.float32)
         n_features = log_std.shape[1] if self.layout.state_dependent else 0
         features = np.zeros((n_rows, n_features), np.float32)
 
         def run() -> None:
-            found = self._infer(inputs)
+            found = self._infer(inputs, memory)
             outputs[...], values[...] = to_numpy(found.outputs), to_numpy(found.values)
             if log_std.size:
                 log_std[...] = to_numpy(self.network.log_std)
+            if self.memory_size:
+                next_memory[...] = to_numpy(found.memory)
             if n_features:
                 features[...] = to_numpy(found.features)
             if self.config.n_workers or self.config.async_envs:
                 _release_cores()
 
         def run_critic() -> None:
-            next_values[wanted] = to_numpy(self._infer(next_inputs[wanted]).values)
+            next_values[wanted] = to_numpy(self._infer(next_inputs[wanted], memory[wanted]).values)
 
-        distribution = Distribution(self.layout, outputs, features, log_std)
         return Runner(
-            inputs, distribution, values, run, next_inputs, wanted, next_values, run_critic
+            inputs=inputs,
+            memory=memory,
+            run=run,
+            distribution=Distribution(self.layout, outputs, features, log_std),
+            values=values,
+            next_memory=next_memory,
+            next_inputs=next_inputs,
+            wanted=wanted,
+            run_critic=run_critic,
+            next_values=next_values,
         )
 
     def weights(self) -> dict[str, Array]:

@@ -15,14 +15,15 @@ from trustclip.backends.cpu.partner import Pair, Partner
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.policies.mlp import MlpPolicy
 from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON, KL_MARGIN, Learner, Losses, Rates
-from trustclip.ppo.objectives import ActorObjective, CriticObjective, Minibatch, Trainee
+from trustclip.ppo.objectives import ActorObjective, CriticObjective
+from trustclip.ppo.order import Order
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.trainee import Descent, Minibatch, passes_of
 
 
 class Epochs(Bundle):
     batch: Minibatch
-    batch_size: int
     actor: ActorObjective
     critic: CriticObjective
     differentiate: Pair
@@ -37,12 +38,16 @@ class Epochs(Bundle):
     @compiled
     def run(self) -> None:
         batch, actor, critic = self.batch, self.actor, self.critic
-        n_epochs, n_rows = batch.order.shape
         self.n_minibatches = 0
-        for epoch in range(n_epochs):
-            for start in range(0, n_rows, self.batch_size):
-                batch.epoch, batch.start = epoch, start
-                batch.stop = min(start + self.batch_size, n_rows)
+        for epoch in range(len(batch.bounds)):
+            for number in range(batch.bounds.shape[1] - 1):
+                batch.epoch, batch.number = epoch, number
+                batch.start, batch.stop = (
+                    batch.bounds[epoch, number],
+                    batch.bounds[epoch, number + 1],
+                )
+                if batch.start == batch.stop:  # its chunks hold only idle steps
+                    continue
                 self.differentiate.run()
 
                 losses = self.history[self.n_minibatches]
@@ -55,7 +60,7 @@ class Epochs(Bundle):
                     return
 
                 batch.adam_step += 1
-                batch.norm = math.sqrt(actor.trainee.squares + critic.trainee.squares)
+                batch.norm = math.sqrt(actor.descent.squares + critic.descent.squares)
                 self.descend.run()
                 self.heartbeat.tick()
 
@@ -70,29 +75,34 @@ class CompiledLearner(Learner):
 
     def _bind(self, rollout: Rollout) -> None:
         policy, config, epochs = self.policy, self.config, Epochs()
-        size = epochs.batch_size = min(config.batch_size, rollout.valid.size)
         batch = epochs.batch = Minibatch(rollout.rows)
         flat = (policy.parameters, policy.gradients, self.mean, self.square)
-        split = policy.critic_start
-        actor = Trainee(policy.actor, [each[:split] for each in flat], batch, size)
-        critic = Trainee(policy.critic, [each[split:] for each in flat], batch, size)
-        epochs.actor = ActorObjective(policy, actor, batch)
-        epochs.critic = CriticObjective(config, critic, batch)
+        actor = Descent([each[: policy.critic_start] for each in flat], batch)
+        critic = Descent([each[policy.critic_start :] for each in flat], batch)
+        epochs.actor = ActorObjective(
+            policy, passes_of(policy, policy.actor, rollout, batch), actor
+        )
+        epochs.critic = CriticObjective(
+            config, passes_of(policy, policy.critic, rollout, batch), critic
+        )
         epochs.differentiate = Pair(
             self._partner, epochs.actor.differentiate, epochs.critic.differentiate
         )
-        epochs.descend = Pair(self._partner, actor.descend, critic.descend)
+        epochs.descend = Pair(self._partner, actor.step, critic.step)
         epochs.most_kl = KL_MARGIN * config.target_kl if config.target_kl else math.inf
         epochs.n_minibatches, epochs.heartbeat = 0, Heartbeat()
-        self._epochs, self._rollout = epochs, rollout
+        self._epochs, self._rollout, self._capacity = epochs, rollout, len(epochs.actor.log_probs)
 
     def _run_epochs(
-        self, rollout: Rollout, order: Array, advantages: Array, rates: Rates, ranks: Ranks
+        self, rollout: Rollout, order: Order, advantages: Array, rates: Rates, ranks: Ranks
     ) -> Array:
         if rollout is not self._rollout:
             self._bind(rollout)
         epochs, batch = self._epochs, self._epochs.batch
-        batch.order, batch.advantages, batch.adam_step = order, advantages, self.steps
+        if np.diff(order.bounds).max(initial=0) > self._capacity:
+            raise ValueError("a minibatch is larger than the arrays that were made for it")
+        batch.follow(order, advantages)
+        batch.adam_step = self.steps
         batch.adam_settings = (
             rates.learning_rate,
             *ADAM_BETAS,
@@ -101,9 +111,8 @@ class CompiledLearner(Learner):
         )
         epochs.actor.set_options(rates.loss_options())
         epochs.is_shared, epochs.share = ranks.size > 1, lambda: self._share(ranks)
-        most_minibatches = len(order) * math.ceil(order.shape[1] / epochs.batch_size)
-        epochs.history = np.empty((most_minibatches, len(Losses._fields)))
-        with self._partner.awake(self.policy.is_worth_two_cores(epochs.batch_size)):
+        epochs.history = np.empty((order.bounds.size, len(Losses._fields)))
+        with self._partner.awake(self.policy.is_worth_two_cores(self._capacity)):
             epochs.run()
         self.steps = batch.adam_step
         return epochs.history[: epochs.n_minibatches]
@@ -113,8 +122,8 @@ class CompiledLearner(Learner):
         if self.config.target_kl:
             actor.approx_kl = ranks.mean(actor.approx_kl)
         ranks.average(self.policy.gradients)
-        actor.trainee.measure()
-        critic.trainee.measure()
+        actor.descent.measure()
+        critic.descent.measure()
 
     def _weights_are_finite(self) -> bool:
         return bool(np.isfinite(self.policy.parameters).all())

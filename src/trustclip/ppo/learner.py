@@ -10,6 +10,7 @@ from trustclip.backends import RowOptions
 from trustclip.backends.cpu.advantages import minibatch_sums, standardise_minibatches
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
+from trustclip.ppo.order import Order
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
 from trustclip.settings.config import PPOConfig, scheduled
@@ -53,14 +54,14 @@ def diverged(cause: object) -> FloatingPointError:
 class Learner(ABC):
     config: PPOConfig
 
-    def update(self, rollout: Rollout, order: Array, rates: Rates, ranks: Ranks) -> Array:
-        """Take a step for each minibatch of each row of `order`. Gives a row of `Losses` for each.
+    def update(self, rollout: Rollout, order: Order, rates: Rates, ranks: Ranks) -> Array:
+        """Take a step for each minibatch of `order`. Gives a row of `Losses` for each.
 
         An update that is interrupted, or that diverges, leaves the weights and Adam as they were.
         """
-        advantages = rollout.rows.advantages[order]
+        advantages = rollout.rows.advantages[order.rows]
         if self.config.normalize_advantage:
-            standardise_advantages(advantages, self.config.batch_size, ranks)
+            standardise_advantages(advantages, order.bounds, ranks)
         before = self._snapshot()
         try:
             history = self._run_epochs(rollout, order, advantages, rates, ranks)
@@ -75,7 +76,7 @@ class Learner(ABC):
 
     @abstractmethod
     def _run_epochs(
-        self, rollout: Rollout, order: Array, advantages: Array, rates: Rates, ranks: Ranks
+        self, rollout: Rollout, order: Order, advantages: Array, rates: Rates, ranks: Ranks
     ) -> Array:
         """`advantages` is in `order`."""
 
@@ -96,10 +97,9 @@ class Learner(ABC):
     def load_state(self, state: dict[str, Any]) -> None: ...
 
 
-def standardise_advantages(advantages: Array, batch_size: int, ranks: Ranks) -> None:
-    """Each minibatch of each row, in place, with statistics over all the ranks."""
-    n_epochs, n_rows = advantages.shape
-    sums = np.empty((n_epochs, math.ceil(n_rows / batch_size), 3))
-    minibatch_sums(advantages, batch_size, sums)
+def standardise_advantages(advantages: Array, bounds: Array, ranks: Ranks) -> None:
+    """Each minibatch of each epoch, in place, with statistics over all the ranks."""
+    sums = np.empty((len(bounds), bounds.shape[1] - 1, 3))
+    minibatch_sums(advantages, bounds, sums)
     ranks.add_up(sums)
-    standardise_minibatches(advantages, batch_size, sums)
+    standardise_minibatches(advantages, bounds, sums)

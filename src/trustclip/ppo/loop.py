@@ -5,7 +5,6 @@ import numpy as np
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.copying import copy
 from trustclip.backends.cpu.heartbeat import Heartbeat
-from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch
 from trustclip.policies.player import Player
 from trustclip.ppo.gae import compute_gae
@@ -29,6 +28,8 @@ class Collector(Bundle):
         player, envs, rollout = self.player, self.envs, self.rollout
         n_steps, n_envs = rollout.rewards.shape
         for step in range(n_steps):
+            if rollout.chunk_at[step] >= 0:
+                copy(rollout.memories[rollout.chunk_at[step]], player.memory)
             player.act()
             copy(rollout.inputs[step], player.inputs)
             copy(rollout.masks[step], envs.seen.masks)
@@ -68,11 +69,3 @@ class Collector(Bundle):
             config.gamma,
             config.gae_lambda,
         )
-
-
-def shuffled_epochs(rollout: Rollout, config: PPOConfig, rng: np.random.Generator) -> Array:
-    """For each epoch, the numbers of the valid rows in a random order."""
-    rows = np.flatnonzero(rollout.valid)
-    if len(rows) <= config.batch_size:  # a lone minibatch gets the same rows in any order
-        return np.tile(rng.permutation(rows), (config.n_epochs, 1))
-    return np.stack([rng.permutation(rows) for _ in range(config.n_epochs)])

@@ -1,16 +1,22 @@
 """One iteration's experience."""
 
+import math
+
 import numpy as np
 
 from trustclip.backends.cpu.bundles import Bundle
 from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy
+from trustclip.settings.config import PPOConfig
+
+_LONGEST_DEFAULT_CHUNK = 32
 
 
 class Rows(Bundle):
     """What an update reads: views of a rollout, in which step t of env n is row t * n_envs + n."""
 
     inputs: Array
+    starts: Array
     actions: Array
     masks: Array
     log_probs: Array
@@ -38,6 +44,10 @@ class Rollout(Bundle):
     # Raw: each minibatch standardises its own.
     advantages: Array
     returns: Array
+    # The policy's memory before the first step of each chunk, and for each step the number of the
+    # chunk that starts with it, or -1.
+    memories: Array
+    chunk_at: Array
 
     def __init__(self, policy: Policy, n_steps: int, n_envs: int, mask_size: int) -> None:
         shape = n_steps, n_envs
@@ -48,10 +58,35 @@ class Rollout(Bundle):
         self.rewards, self.advantages, self.returns = np.zeros((3, *shape), np.float32)
         self.starts, self.terminated, self.truncated, self.valid = np.zeros((4, *shape), bool)
 
+        length = chunk_length(policy.config, n_steps) if policy.memory_size else 1
+        self._cut_into_chunks(length, policy.memory_size)
+
         self.rows = Rows()
         for name in Rows.__annotations__:
             array = getattr(self, name)
             setattr(self.rows, name, array.reshape(n_steps * n_envs, *array.shape[2:]))
+
+    def _cut_into_chunks(self, length: int, memory_size: int) -> None:
+        """If they do not fit evenly, each env's last chunk overlaps the one before it."""
+        n_steps, n_envs = self.valid.shape
+        own_from = np.arange(0, n_steps, length)
+        firsts = np.minimum(own_from, n_steps - length)
+        self.memories = np.zeros((len(firsts), n_envs, memory_size), np.float32)
+        self.chunk_at = np.full(n_steps, -1)
+        self.chunk_at[firsts] = range(len(firsts))
+        steps = firsts[:, None] + np.arange(length)
+        self.chunk_rows = (steps[:, None] * n_envs + np.arange(n_envs)[:, None]).reshape(-1, length)
+        """For each chunk, in the order of `memories`, its rows."""
+        self.chunk_owns = np.repeat(steps >= own_from[:, None], n_envs, axis=0)
+        """False in an overlap, whose rows are trained on with the earlier chunk."""
+
+
+def chunk_length(config: PPOConfig, n_steps: int) -> int:
+    """By default, the rollout is cut as evenly as it can be."""
+    if config.chunk_length:
+        return min(config.chunk_length, n_steps)
+    longest = min(_LONGEST_DEFAULT_CHUNK, config.batch_size)
+    return math.ceil(n_steps / math.ceil(n_steps / longest))
 
 
 def rollout_bytes(policy: Policy, n_envs: int) -> int:
@@ -61,4 +96,7 @@ def rollout_bytes(policy: Policy, n_envs: int) -> int:
     row += layout.mask_size + 12 * config.n_epochs
     n_rows = config.n_steps * n_envs
     in_pass = 4 * row + 12 * layout.n_outputs + policy.activation_bytes()
-    return row * n_rows + in_pass * (n_envs + min(n_rows, config.batch_size))
+    length = chunk_length(config, config.n_steps)
+    if policy.memory_size:
+        row += 40 * config.n_epochs + math.ceil(4 * policy.memory_size / length)
+    return row * n_rows + in_pass * (n_envs + min(n_rows, max(config.batch_size, length)))

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from trustclip.backends import RowOp, backend_for
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.errors import BadValueError, UsageError
+from trustclip.policies.torch_network import Outputs, Past
 from trustclip.policies.torch_policy import TorchPolicy, seeded
 from trustclip.ppo.learner import (
     ADAM_BETAS,
@@ -21,10 +23,11 @@ from trustclip.ppo.learner import (
     Rates,
     diverged,
 )
+from trustclip.ppo.order import Order, chunks_in_a_minibatch
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
 
-_COLUMNS = ("inputs", "actions", "masks", "log_probs", "values", "returns")
+_COLUMNS = ("actions", "masks", "log_probs", "values", "returns")
 _MOMENTS = {"mean": "exp_avg", "square": "exp_avg_sq", "steps_of": "step"}
 
 
@@ -35,14 +38,14 @@ class TorchLearner(Learner):
         named = policy.network.named_parameters()
         self._trained = {name: each for name, each in named if each.requires_grad}
         # Fused Adam is four times as fast, but needs tensors as plain as those of our own CNN.
-        fused = (policy.kind == "cnn" and policy.device.type == "cpu") or None
+        fused = (policy.kind in ("cnn", "cnn_lstm") and policy.device.type == "cpu") or None
         self.optimizer = torch.optim.Adam(
             self._trained.values(), 0.0, ADAM_BETAS, ADAM_EPSILON, fused=fused
         )
         self._unmentioned = policy.network.layers_that_change_in_training()
 
     def _run_epochs(
-        self, rollout: Rollout, order: Array, advantages: Array, rates: Rates, ranks: Ranks
+        self, rollout: Rollout, order: Order, advantages: Array, rates: Rates, ranks: Ranks
     ) -> Array:
         self._warn_of_changing_layers()
         config, history = self.config, []
@@ -69,27 +72,45 @@ class TorchLearner(Learner):
         return to_numpy(torch.stack(history)).astype(float)
 
     def _minibatches(
-        self, rollout: Rollout, order: Array, advantages: Array
+        self, rollout: Rollout, order: Order, advantages: Array
     ) -> Iterator[dict[str, torch.Tensor]]:
-        device, size = self.policy.device, self.config.batch_size
-        rows = {
-            name: torch.as_tensor(getattr(rollout.rows, name), device=device) for name in _COLUMNS
-        }
-        ordered = [torch.as_tensor(each, device=device) for each in (order, advantages)]
-        for epoch in range(len(order)):
-            for start in range(0, order.shape[1], size):
-                chosen, own = (each[epoch, start : start + size] for each in ordered)
-                batch = {name: column.index_select(0, chosen) for name, column in rows.items()}
-                yield batch | {"advantages": own}
+        """Each one's rows. With memory, `inputs` is its grid of chunks, as `Order` describes it."""
+
+        def moved(array: Array) -> torch.Tensor:
+            return torch.as_tensor(array, device=self.policy.device)
+
+        columns = {name: moved(getattr(rollout.rows, name)) for name in _COLUMNS}
+        inputs, starts = moved(rollout.rows.inputs), moved(rollout.rows.starts)
+        chunk_rows, memories = moved(rollout.chunk_rows), moved(rollout.memories).flatten(0, 1)
+        rows, chunks, cells, ordered = map(
+            moved, (order.rows, order.chunks, order.cells, advantages)
+        )
+        k = chunks_in_a_minibatch(rollout, self.config)
+        for epoch, bounds in enumerate(order.bounds.tolist()):
+            for number, (start, stop) in enumerate(pairwise(bounds)):
+                chosen = rows[epoch, start:stop]
+                batch = {name: column.index_select(0, chosen) for name, column in columns.items()}
+                batch["advantages"] = ordered[epoch, start:stop]
+                if self.policy.memory_size:
+                    own = chunks[epoch, number * k : (number + 1) * k]
+                    grid, batch["cells"] = chunk_rows[own].T, cells[epoch, start:stop]
+                    batch["memory"], batch["starts"], chosen = (
+                        memories[own],
+                        starts[grid],
+                        grid.flatten(),
+                    )
+                if start < stop:
+                    yield batch | {"inputs": inputs.index_select(0, chosen)}
 
     def _losses(self, batch: dict[str, torch.Tensor], rates: Rates) -> tuple[torch.Tensor, Any]:
         """A tensor with the whole loss's gradient, and the `Losses`, as tensors."""
         policy, config, inputs = self.policy, self.config, batch["inputs"]
         policy.network.train(len(inputs) > 1)  # batch normalisation needs two rows
-        found, log_std = (
-            policy.network(inputs.view(-1, *policy.input_shape), config.bfloat16),
-            policy.network.log_std,
-        )
+        past = Past(batch["memory"], batch["starts"]) if policy.memory_size else None
+        found = policy.network(inputs.view(-1, *policy.input_shape), config.bfloat16, past)
+        if past:
+            found = Outputs(*(each[batch["cells"]] for each in found[:3]))
+        log_std = policy.network.log_std
         try:
             log_probs, entropies = policy.layout.torch_score(
                 found.outputs, batch["actions"], batch["masks"], log_std, found.features

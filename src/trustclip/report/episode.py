@@ -13,6 +13,7 @@ from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
 from trustclip.explain.episodes import play
+from trustclip.policies.mlp import MlpPolicy
 from trustclip.report import charts
 from trustclip.report.camera import camera_on
 
@@ -43,8 +44,10 @@ def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
     except UsageError as error:
         return shown | {"no_relevance": str(error)}
     # Integrated gradients costs dozens of backward passes a step.
-    steps = range(0, len(seen), -(-len(seen) // (_MOST_STEPS if policy.kind == "mlp" else 20)))
-    relevance = np.array([explainer(*seen[step]).relevance for step in steps]).T
+    steps = range(
+        0, len(seen), -(-len(seen) // (_MOST_STEPS if isinstance(policy, MlpPolicy) else 20))
+    )
+    relevance = np.array([explainer(seen[step]).relevance for step in steps]).T
     top = np.argsort(-np.abs(relevance).sum(axis=1))[:_MOST_FEATURES]
     names = [explainer.feature_names[index] for index in top]
     shares = np.abs(relevance[top]).sum(axis=1) / (np.abs(relevance).sum() or 1.0)

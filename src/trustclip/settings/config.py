@@ -28,9 +28,17 @@ from trustclip.settings.stored import first_gap, from_plain, to_plain
 from trustclip.settings.yaml_files import read_mapping
 
 SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
+LSTM_SETTINGS = ("lstm_hidden_size", "enable_critic_lstm", "shared_lstm")
 MOST_ENVS, MOST_EPISODES, MOST_SEED = 2**20, 10**7, 2**256
 _PRESETS = Path(__file__).with_name("presets.yml")
-_POLICY_ALIASES = {"MlpPolicy": "mlp", "CnnPolicy": "cnn", "MultiInputPolicy": "auto"}
+_POLICY_ALIASES = {
+    "MlpPolicy": "mlp",
+    "CnnPolicy": "cnn",
+    "MultiInputPolicy": "auto",
+    "MlpLstmPolicy": "mlp_lstm",
+    "CnnLstmPolicy": "cnn_lstm",
+    "MultiInputLstmPolicy": "lstm",
+}
 
 
 def _about(default: Any, description: str) -> Any:
@@ -64,7 +72,7 @@ class PPOConfig(BaseModel):
     normalize: bool = _about(False, "normalise observations and rewards")
     norm_obs: bool | None = _about(None, "overrides normalize for observations")
     norm_reward: bool | None = _about(None, "overrides normalize for rewards")
-    policy: str = _about("auto", "mlp, cnn, auto (cnn for images) or module:function")
+    policy: str = _about("auto", "mlp, cnn, auto (cnn for images), lstm or module:function")
     net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = _about(
         (64, 64), "hidden widths of the MLPs, or {pi: [...], vf: [...]}"
     )
@@ -76,6 +84,10 @@ class PPOConfig(BaseModel):
         -1, "steps between draws of gSDE's noise; -1 or 0 for once a rollout"
     )
     frame_stack: Count = _about(1, "how many of the latest observations the policy sees")
+    lstm_hidden_size: Count = _about(256, "units in each LSTM")
+    enable_critic_lstm: bool = _about(True, "give the critic an LSTM of its own")
+    shared_lstm: bool = _about(False, "have the critic read the actor's LSTM instead")
+    chunk_length: Count | None = _about(None, "steps that gradients go back through a memory")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _about(
         "auto", "of a torch policy: auto, cpu, cuda or cuda:N"
     )
@@ -107,8 +119,11 @@ class PPOConfig(BaseModel):
     @classmethod
     def _known_policy(cls, policy: str) -> str:
         policy = _POLICY_ALIASES.get(policy, policy)
-        if policy not in ("auto", "mlp", "cnn") and ":" not in policy:
-            raise ValueError("expected auto, mlp, cnn or module:function")
+        if (
+            policy not in ("auto", "mlp", "cnn", "lstm", "mlp_lstm", "cnn_lstm")
+            and ":" not in policy
+        ):
+            raise ValueError("expected auto, mlp, cnn, lstm or module:function")
         return policy
 
     @field_validator("net_arch")
@@ -117,6 +132,12 @@ class PPOConfig(BaseModel):
         if isinstance(widths, dict) and len(widths) < 2:
             raise ValueError("expected both pi and vf")
         return widths
+
+    @model_validator(mode="after")
+    def _one_lstm_for_the_critic(self) -> Self:
+        if self.shared_lstm and self.enable_critic_lstm:
+            raise ValueError("shared_lstm needs enable_critic_lstm to be false")
+        return self
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:

@@ -74,6 +74,47 @@ Hopper-v[45]:
   learning_rate: lin_0.0003
   normalize: true
 
+CartPoleNoVel-v1:
+  <<: &small_lstm
+    policy: lstm
+    lstm_hidden_size: 64
+    net_arch: [64]
+    activation: relu
+    ortho_init: false
+  n_timesteps: 100_000
+  normalize: true
+  n_envs: 8
+  n_steps: 32
+  batch_size: 256
+  n_epochs: 20
+  gamma: 0.98
+  gae_lambda: 0.8
+  learning_rate: lin_0.001
+  clip_range: lin_0.2
+
+PendulumNoVel-v1:
+  <<: *small_lstm
+  n_timesteps: 100_000
+  normalize: true
+  n_envs: 4
+  n_steps: 1024
+  batch_size: 128
+  gamma: 0.9
+  learning_rate: 0.001
+  use_sde: true
+  sde_sample_freq: 4
+
+popgym-RepeatPreviousEasy-v0:
+  <<: *small_lstm
+  n_timesteps: 300_000
+  n_envs: 16
+  n_steps: 64
+  batch_size: 256
+  n_epochs: 4
+  gamma: 0.5
+  learning_rate: lin_0.005
+  norm_reward: true
+
 ALE/*-v5:
   n_timesteps: 10_000_000
   n_envs: 8

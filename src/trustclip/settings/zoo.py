@@ -8,13 +8,16 @@ import re
 from typing import Any
 
 from trustclip.errors import UsageError
+from trustclip.settings.config import LSTM_SETTINGS
 
 _POLICY_KWARGS = {
     "net_arch": "net_arch",
     "activation_fn": "activation",
     "ortho_init": "ortho_init",
     "log_std_init": "log_std_init",
+    **{name: name for name in LSTM_SETTINGS},
 }
+_RECURRENT_DEFAULTS = {"n_steps": 128, "batch_size": 128}  # where RecurrentPPO's are not PPO's
 _NORMALIZE = {"norm_obs": "norm_obs", "norm_reward": "norm_reward"}
 _MONITOR_KWARGS = {"info_keywords": "info_keys"}
 # Options that may be spelt out, at the only value that trustclip has.
@@ -27,6 +30,7 @@ _FIXED = {
     "squash_output": False,
     "share_features_extractor": True,
     "normalize_images": True,
+    "n_lstm_layers": 1,
 }
 _RENAMED_WRAPPERS = {
     "rl_zoo3.wrappers.YAMLCompatResizeObservation": "ResizeObservation",
@@ -45,8 +49,8 @@ def translate(values: dict[str, Any]) -> dict[str, Any]:
     """`values` with Zoo's keys replaced by the settings that they stand for."""
     values = dict(values)
     unpacked: dict[str, Any] = {}
-    if "Lstm" in str(values.get("policy")) and is_zoo_section(values):
-        raise UsageError(f"policy: {values['policy']} is recurrent, which is not supported")
+    if str(values.get("policy")).endswith("LstmPolicy"):
+        values = _RECURRENT_DEFAULTS | values
     if _is_expression(values.get("normalize")):
         unpacked |= _unpack("normalize", values["normalize"], _NORMALIZE)
         values["normalize"] = True
@@ -76,8 +80,6 @@ def _unpack(key: str, given: Any, names: dict[str, str]) -> dict[str, Any]:
     if not isinstance(options, dict):
         raise UsageError(f"{key} must be a dict, such as dict({next(iter(names))}=...)")
     for name, value in options.items():
-        if "lstm" in str(name):
-            raise UsageError(f"{key}: {name} is for recurrent policies, which are not supported")
         if name not in names and not (name in _FIXED and _FIXED[name] == value):
             raise UsageError(f"{key}: {name} is not supported; it may hold {', '.join(names)}")
     return {

@@ -18,12 +18,12 @@ def accumulate_advantages(deltas: Array, ended: Array, decay: float) -> None:
 
 
 @kernel
-def minibatch_sums(values: Array, batch_size: int, sums: Array) -> None:
+def minibatch_sums(values: Array, bounds: Array, sums: Array) -> None:
     """For (epochs, rows) values: each minibatch's count, sum and sum of squares."""
     for epoch in range(sums.shape[0]):
         for batch in range(sums.shape[1]):
             count = first = second = 0.0
-            for row in range(batch * batch_size, min((batch + 1) * batch_size, values.shape[1])):
+            for row in range(bounds[epoch, batch], bounds[epoch, batch + 1]):
                 value = np.float64(values[epoch, row])
                 count, first, second = count + 1.0, first + value, second + value * value
             own = sums[epoch, batch]
@@ -31,7 +31,7 @@ def minibatch_sums(values: Array, batch_size: int, sums: Array) -> None:
 
 
 @kernel
-def standardise_minibatches(values: Array, batch_size: int, sums: Array) -> None:
+def standardise_minibatches(values: Array, bounds: Array, sums: Array) -> None:
     """(x - mean) / (sample deviation + 1e-8) in each minibatch of more than one row."""
     for epoch in range(sums.shape[0]):
         for batch in range(sums.shape[1]):
@@ -40,7 +40,5 @@ def standardise_minibatches(values: Array, batch_size: int, sums: Array) -> None
             if count > 1.0:
                 variance = max(0.0, own[2] - count * mean * mean) / (count - 1.0)
                 scale = 1.0 / (math.sqrt(variance) + 1e-8)
-                for row in range(
-                    batch * batch_size, min((batch + 1) * batch_size, values.shape[1])
-                ):
+                for row in range(bounds[epoch, batch], bounds[epoch, batch + 1]):
                     values[epoch, row] = (values[epoch, row] - mean) * scale

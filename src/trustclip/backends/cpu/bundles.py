@@ -170,7 +170,7 @@ class _BoundMethod:
         self.bundle, self.routine = bundle, routine
 
     def __call__(self, *numbers: int) -> None:
-        self.routine.entry_point(self.bundle, *numbers)
+        self.routine.entry_point(self.bundle._address, *numbers)
 
 
 class _Compiled(_Slot):
@@ -213,11 +213,8 @@ register_model(BundleType)(models.OpaqueModel)
 
 
 @unbox(BundleType)
-def _unbox(kind: BundleType, bundle: Any, unboxing: Any) -> Any:
-    address = unboxing.pyapi.object_getattr_string(bundle, "_address")
-    pointer = unboxing.pyapi.long_as_voidptr(address)
-    unboxing.pyapi.decref(address)
-    return NativeValue(pointer)
+def _unbox(kind: BundleType, address: Any, unboxing: Any) -> Any:
+    return NativeValue(unboxing.pyapi.long_as_voidptr(address))
 
 
 @infer_getattr

@@ -6,5 +6,5 @@ from trustclip.envs.compiled.vector import CompiledEnv
 
 __all__ = ["CompiledEnv", "uniform"]
 
-for _name, _env in classic_control.ENVS.items():
+for _name, _env in (classic_control.ENVS | classic_control.WITHOUT_VELOCITIES).items():
     _env.register(f"trustclip/{_name}")

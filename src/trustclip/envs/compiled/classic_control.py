@@ -1,5 +1,6 @@
 """Four classic-control tasks, compiled. Dynamics, rewards and limits are Gymnasium's defaults."""
 
+import dataclasses
 import math
 from functools import cache, partial
 from typing import Any
@@ -125,6 +126,16 @@ def pendulum_observe(state: Array, out: Array) -> None:
     out[0], out[1], out[2] = math.cos(state[0]), math.sin(state[0]), state[1]
 
 
+@cached
+def cart_pole_positions(state: Array, out: Array) -> None:
+    out[0], out[1], out[2], out[3] = state[0], 0.0, state[2], 0.0
+
+
+@cached
+def pendulum_position(state: Array, out: Array) -> None:
+    out[0], out[1], out[2] = math.cos(state[0]), math.sin(state[0]), 0.0
+
+
 @cache
 def _painter(name: str) -> Any:
     env = gym.make(name, render_mode="rgb_array")
@@ -181,4 +192,10 @@ ENVS = {
         action_space=_box([2]),
         max_episode_steps=200,
     ),
+}
+
+# As RL Zoo has them for recurrent policies: the velocities read 0.
+WITHOUT_VELOCITIES = {
+    "CartPoleNoVel-v1": dataclasses.replace(ENVS["CartPole-v1"], observe=cart_pole_positions),
+    "PendulumNoVel-v1": dataclasses.replace(ENVS["Pendulum-v1"], observe=pendulum_position),
 }
