@@ -333,7 +333,8 @@ def _blank_policy(
     if module is not None and state["policy_kind"] in COMPILED_KINDS:
         raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
     kind = state["policy_kind"] if module is None else "module"
-    if kind not in ("mlp", "cnn", "module", config.policy):
+    built_in = ("mlp_lstm", "cnn_lstm") if config.policy == "lstm" else ("mlp", "cnn")
+    if kind not in (*built_in, "module", config.policy):
         raise ValueError(f"its policy is {config.policy}, but its kind is {kind}")
     if ":" in kind and not allow_import:
         refuse_imports([kind.partition(":")[0]], path)
