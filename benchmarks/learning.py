@@ -1,6 +1,6 @@
-"""Trains each task from its preset over several seeds, and checks the score against a target.
+"""Trains each task over several seeds, and checks the score against a target.
 
-python benchmarks/learning.py [TASK ...] [--write]
+python benchmarks/learning.py [TASK ...] [--zoo FOLDER] [--out FOLDER] [--write]
 """
 
 import argparse
@@ -8,64 +8,98 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from reporting import benchmark_environment, machine, publish, table
 
 from trustclip.runs.logs import read_metrics
 
-# Task -> (seeds, target, what must reach the target).
-TASKS = {
-    "CartPole-v1": (5, 475, min),
-    "Acrobot-v1": (5, -85, statistics.median),
-    "MountainCar-v0": (5, -115, statistics.median),
-    "LunarLander-v3": (3, 200, statistics.median),
-    "Pendulum-v1": (5, -200, statistics.median),
-    "Taxi-v4": (5, 7, statistics.median),
-    "MiniGrid-DoorKey-5x5-v0": (5, 0.9, statistics.median),
-    "Hopper-v5": (3, 2000, statistics.median),
-}
-TASKS |= {
-    f"trustclip/{name}": TASKS[name]
-    for name in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1")
-}
+
+class Task(NamedTuple):
+    env: str
+    seeds: int
+    target: float
+    zoo_file: str | None = None
+    """The file of RL Zoo's that holds its settings, or None for our preset."""
+    zoo_section: str | None = None
+    summary: Callable = statistics.median
+
+    @property
+    def folder(self):
+        return self.env.replace("/", "-").replace(":", "-") + ("-zoo" if self.zoo_file else "")
 
 
-def train(task, n_seeds):
-    """Each seed's logged metrics, and the wall time of them all."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["train", task, "--seeds", f"0-{n_seeds - 1}", "--eval-episodes", "100"]
-        start = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "trustclip", *command, "--out", folder],
-            check=True,
-            env=benchmark_environment(),
-            stdout=sys.stderr,
-        )
-        seconds = time.perf_counter() - start
-        return [read_metrics(Path(folder, f"seed-{seed}")) for seed in range(n_seeds)], seconds
+CLASSIC = [
+    Task("CartPole-v1", 5, 475, summary=min),
+    Task("Acrobot-v1", 5, -85),
+    Task("MountainCar-v0", 5, -115),
+    Task("Pendulum-v1", 5, -200),
+]
+TASKS = [
+    *CLASSIC,
+    *(task._replace(env=f"trustclip/{task.env}") for task in CLASSIC),
+    Task("LunarLander-v3", 3, 200),
+    Task("Taxi-v4", 5, 7),
+    Task("MiniGrid-DoorKey-5x5-v0", 5, 0.9),
+    Task("Hopper-v5", 3, 2000),
+    Task("Pendulum-v1", 5, -200, "ppo.yml"),
+    Task("MountainCarContinuous-v0", 5, 80, "ppo.yml"),
+    Task("HalfCheetah-v5", 3, 4000, "ppo.yml", "HalfCheetah-v4"),
+    Task("trustclip/CartPoleNoVel-v1", 5, 475, "ppo_lstm.yml"),
+    Task("trustclip/PendulumNoVel-v1", 5, -260, "ppo_lstm.yml"),
+    Task("popgym:popgym-RepeatPreviousEasy-v0", 5, 0.95),
+]
+
+
+def train(task, zoo, out):
+    """Each seed's logged metrics. Runs that are in `out` already are finished, not repeated."""
+    folder = out / task.folder
+    arguments = ["train", task.env, "--seeds", f"0-{task.seeds - 1}", "--eval-episodes", "100"]
+    arguments += ["--out", folder, *(["--config", zoo / task.zoo_file] if task.zoo_file else [])]
+    arguments += ["--section", task.zoo_section] if task.zoo_section else []
+    if folder.exists():
+        arguments = ["resume", folder, "--allow-import"]
+    subprocess.run(
+        [sys.executable, "-m", "trustclip", *arguments],
+        check=True,
+        env=benchmark_environment(),
+        stdout=sys.stderr,
+    )
+    return [read_metrics(folder / f"seed-{seed}") for seed in range(task.seeds)]
+
+
+def describe(task, logs):
+    scores = [log["eval_return"][-1] for log in logs]
+    return [
+        task.env,
+        f"Zoo's `{task.zoo_file}`" if task.zoo_file else "preset",
+        f"{logs[0]['steps'][-1]:,.0f}",
+        task.seeds,
+        f"{statistics.median(scores):.4g}",
+        f"{min(scores):.4g} to {max(scores):.4g}",
+        task.target,
+        "yes" if task.summary(scores) >= task.target else "NO",
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=TASKS, metavar="TASK")
+    parser.add_argument("envs", nargs="*", metavar="TASK", help="env ids; by default, all")
+    parser.add_argument("--zoo", type=Path, help="RL Zoo's hyperparams folder, for its rows")
+    parser.add_argument("--out", type=Path, help="keep the runs here, and carry on from there")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    rows = []
-    for task in options.tasks:
-        n_seeds, target, summary = TASKS[task]
-        logs, seconds = train(task, n_seeds)
-        scores = [log["eval_return"][-1] for log in logs]
-        rows.append([
-            task, f"{logs[0]['steps'][-1]:,.0f}", n_seeds, f"{statistics.median(scores):.4g}",
-            f"{min(scores):.4g} to {max(scores):.4g}", target,
-            "yes" if summary(scores) >= target else "NO",
-            f"{statistics.median(log['seconds'][-1] for log in logs):.1f}", f"{seconds:.0f}",
-        ])  # fmt: skip
-    header = ["task", "steps", "seeds", "median", "range", "target", "met"]
-    results = table([*header, "seconds a seed", "wall time, all seeds"], rows)
-    publish("learning", f"On {machine()}.\n\n{results}", options.write)
+    tasks = [task for task in TASKS if task.env in options.envs or not options.envs]
+    tasks = [task for task in tasks if options.zoo or not task.zoo_file]
+    if options.write and tasks != TASKS:
+        parser.error("--write needs every task, and --zoo")
+    with tempfile.TemporaryDirectory() as scratch:
+        out = options.out or Path(scratch)
+        rows = [describe(task, train(task, options.zoo, out)) for task in tasks]
+    header = ["task", "settings", "steps", "seeds", "median", "range", "target", "met"]
+    publish("learning", f"On {machine()}.\n\n{table(header, rows)}", options.write)
     return any("NO" in row for row in rows)
 
 

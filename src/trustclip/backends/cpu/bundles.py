@@ -144,7 +144,9 @@ def _packed(value: Any) -> tuple[Any, Any]:
     if isinstance(value, np.ndarray):
         if not value.flags.c_contiguous:
             raise ValueError("a bundle's arrays must be contiguous")
-        return _array_type(value.dtype, value.ndim), (value.ctypes.data, *value.shape)
+        # `ctypes.data` would leave a string in Python's attribute cache at each call.
+        start, _ = value.__array_interface__["data"]
+        return _array_type(value.dtype, value.ndim), (start, *value.shape)
     if isinstance(value, tuple):
         return _tuple_type(types.float64, len(value)), value
     if isinstance(value, Bundle):
