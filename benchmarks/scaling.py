@@ -1,4 +1,4 @@
-"""Measures how cost grows with envs, run length, seeds and ranks.
+"""Measures how cost grows with envs, run length, chunk length, seeds and ranks.
 
 python benchmarks/scaling.py [--write]
 """
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from reporting import ROOT, benchmark_environment, machine, publish, table
@@ -34,10 +35,13 @@ def run(*command, **environment):
 def rate(*command, **environment):
     with tempfile.TemporaryDirectory() as folder:
         run(*command, "--eval-episodes", 0, "--out", folder, **environment)
-        metrics = read_metrics(Path(folder))
-    return (metrics["steps"][-1] - metrics["steps"][0]) / (
-        metrics["seconds"][-1] - metrics["seconds"][0]
-    )
+        return logged_rate(folder)
+
+
+def logged_rate(folder):
+    metrics = read_metrics(Path(folder))
+    steps, seconds = (metrics[name][-1] - metrics[name][0] for name in ("steps", "seconds"))
+    return steps / seconds
 
 
 def alternating(first, second, rounds=3):
@@ -63,6 +67,31 @@ def length():
         yield "report on those 10M steps (39,063 iterations)", f"{seconds:.1f} s, {size:.2f} MB"
 
 
+def chunks():
+    """A minibatch is 8 chunks, so it grows with them."""
+    train = [*TRUSTCLIP, "train", "trustclip/CartPoleNoVel-v1", "--n-epochs", 2, "--n-steps", 4096]
+    train += ["--steps", 3 * 8 * 4096, "--eval-episodes", 0]
+    lengths, times, peaks = (32, 1024, 2048, 4096), [], []
+    for length in lengths:
+        with tempfile.TemporaryDirectory() as folder:
+            sizes = "--chunk-length", length, "--batch-size", 8 * length
+            peaks.append(f"{run(*train, *sizes, '--out', folder)[1]:.0f}")
+            times.append(f"{1e6 / logged_rate(folder):.0f}")
+    yield f"µs a step, an LSTM of 64 with chunks of {lengths} steps", ", ".join(times)
+    yield "peak MB for the same, with 8 chunks in a minibatch", ", ".join(peaks)
+
+
+def neighbours():
+    train = [*TRUSTCLIP, "train", "trustclip/CartPole-v1", "--no-preset", "--steps", 200_000]
+
+    def together():
+        with ThreadPoolExecutor() as pool:
+            return sum(pool.map(lambda _: rate(*train), range(2)))
+
+    one, two = alternating(lambda: rate(*train), together)
+    yield "steps a second on A, of one run and of two at once", f"{one:,.0f} and {two:,.0f} in all"
+
+
 def seeds():
     def per_minute(*flags, **environment):
         with tempfile.TemporaryDirectory() as folder:
@@ -79,25 +108,10 @@ def seeds():
 
 
 def ranks():
-    train = [
-        "-m",
-        "trustclip",
-        "train",
-        "CartPole-v1",
-        "--env-wrapper",
-        "slow_env:Costly",
-        "--steps",
-        10_240,
-    ]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-    ]
+    train = ["-m", "trustclip", "train", "CartPole-v1", "--steps", 5120]
+    train += ["--env-wrapper", "slow_env:Costly"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += ["--master-addr", "127.0.0.1"]
     one, two = alternating(
         lambda: rate(sys.executable, *train),
         lambda: rate(*torchrun, *train, GLOO_SOCKET_IFNAME="lo", **ONE_THREAD),
@@ -109,7 +123,7 @@ def ranks():
 
 
 def main():
-    parts = {part.__name__: part for part in (envs, length, seeds, ranks)}
+    parts = {part.__name__: part for part in (envs, length, chunks, neighbours, seeds, ranks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")

@@ -1,6 +1,6 @@
 """Trains with trustclip, Stable-Baselines3, SBX and rejax, in turn, each in a new process.
 
-python benchmarks/training.py [--workloads A B C Z M] [--peers SB3 SBX rejax] [--write]
+python benchmarks/training.py [--workloads A B C Z M R] [--peers SB3 SBX rejax] [--write]
 
 Each side is installed on first use, in a virtual environment of its own under benchmarks/.peers.
 """
@@ -24,7 +24,7 @@ SIDES = ROOT / "benchmarks" / "sides"
 # Name -> (requirements, script, its arguments).
 PEERS = {
     "SB3": (
-        ["torch==2.13.0", "stable-baselines3==2.9.2", "gymnasium[mujoco]"],
+        ["torch==2.13.0", "stable-baselines3==2.9.2", "sb3-contrib", "gymnasium[mujoco]"],
         "side_baselines.py",
         "stable_baselines3",
     ),
@@ -34,8 +34,8 @@ PEERS = {
 CORES = len(os.sched_getaffinity(0))
 SIZES = {"CartPole-v1": (4, 2), "HalfCheetah-v5": (17, 6)}
 OURS, COMPILED = "trustclip", "trustclip, compiled env"
-# rejax has no clip schedule, and only Gymnasium has HalfCheetah.
-SITS_OUT = {("rejax", "Z"), ("rejax", "M"), (COMPILED, "M"), ("SBX", "M")}
+# rejax has no clip schedule. M and R are for SB3 and us, on Gymnasium's envs.
+SITS_OUT = {("rejax", "Z"), *itertools.product(["rejax", "SBX", COMPILED], "MR")}
 BLAS_RATE = """
 import timeit, numpy as np
 a = np.ones((1024, 1024), "f4")
@@ -146,10 +146,7 @@ def ratios(found, workloads):
         label: [lead(*sides, each) for each in workloads] for label, sides in comparisons.items()
     }
     rows = [
-        [
-            label,
-            *(f"{x:.1f}x" if x else "" for x in row),
-        ]
+        [label, *(f"{x:.1f}x" if x else "" for x in row)]
         for label, row in leads.items()
         if any(row)
     ]
@@ -173,6 +170,8 @@ def describe(sides, found, workloads):
         return table([title, *workloads], [row for row in rows if any(row[1:])])
 
     for name, workload, _ in [key for key in found if key[-1] == "minibatch"]:
+        if "lstm_hidden_size" in WORKLOADS[workload]:
+            continue
         rate = flops_per_minibatch(workload) / found[name, workload, "minibatch"]
         found[name, workload, "share"] = rate / found["BLAS"]
     commands = []

@@ -20,9 +20,14 @@ WORKLOADS = {
         **{"steps": 6144, "n_envs": 1, "n_steps": 512, "batch_size": 64, "n_epochs": 20},
         **{"env": "HalfCheetah-v5", "net_arch": [256, 256], "activation": "relu"},
     },
+    "R": {
+        **{"steps": 3072, "n_envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20},
+        **{"env": "no_velocity:CartPoleNoVel-v1", "net_arch": [64], "activation": "relu"},
+        **{"policy": "MlpLstmPolicy", "lstm_hidden_size": 64},
+    },
 }
 IS_TRIAL = "TRIAL" in os.environ
-EVAL_EPISODES = {"CartPole-v1": 20, "HalfCheetah-v5": 1}
+EVAL_EPISODES = {"CartPole-v1": 20, "HalfCheetah-v5": 1, "no_velocity:CartPoleNoVel-v1": 20}
 
 
 def settings():
