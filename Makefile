@@ -16,9 +16,12 @@ test: .venv/installed
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/pytest -n 2 --dist worksteal
 
-# The tests, with each dependency at the lowest version allowed.
+# The tests, less those of torch's and Triton's side, with each dependency at its lower bound.
+NOT_BASE = against_sb3 cuda_compiles distributed examples gpu_check images linear packaging \
+	torch torch_policy
 test-lowest: .venv-lowest/installed
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal \
+		-k "not cuda" $(NOT_BASE:%=--ignore tests/test_%.py)
 
 bench-env: .venv/installed
 	.venv/bin/pip install --quiet -e ".[bench]"
