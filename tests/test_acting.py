@@ -60,6 +60,11 @@ def test_a_bad_batch_is_named(observations, masks, message):
         tc.PPO("CartPole-v1").predict_batch(observations, action_masks=masks)
 
 
+def test_a_vector_envs_batch_given_to_predict_is_named():
+    with pytest.raises(ValueError, match="use predict_batch"):
+        tc.PPO("CartPole-v1").predict(np.zeros((1, 4)))
+
+
 def test_a_player_keeps_each_envs_frames_and_predict_refuses():
     wide = spaces.Box(-99, 99, (1,))
     agent = tc.PPO(Sampled(wide, wide), tc.PPOConfig(frame_stack=2, net_arch=[]))

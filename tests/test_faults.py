@@ -247,11 +247,14 @@ def test_training_goes_on_while_a_reader_holds_the_checkpoint(
     assert_same_run(tmp_path, whole[0])
 
 
-def test_the_command_shows_an_envs_oserror_with_its_traceback(tmp_path):
-    flags = ["--env-kwargs", "fault=oserror", "when=20", "--n-steps", "8", "--out", tmp_path]
+@pytest.mark.parametrize(
+    ("fault", "message"), [("oserror", "the simulator left"), ("exit", "called sys.exit(0)")]
+)
+def test_the_command_fails_with_the_envs_own_traceback(tmp_path, fault, message):
+    flags = ["--env-kwargs", f"fault={fault}", "when=20", "--n-steps", "8", "--out", tmp_path]
     finished = run(*TRUSTCLIP, "train", "toy_envs:Faulty-v0", *flags)
     assert (finished.returncode, tc.PPO.load(tmp_path).steps) == (1, 16)
-    assert all(text in finished.stderr for text in ("toy_envs.py", "the simulator left"))
+    assert all(text in finished.stderr for text in ("toy_envs.py", message))
 
 
 def test_the_command_is_saved_when_its_reader_leaves(tmp_path):

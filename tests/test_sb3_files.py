@@ -205,3 +205,12 @@ def test_another_algorithms_file_is_refused(tmp_path):
     sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=1).save(tmp_path / "dqn.zip")
     with pytest.raises(ValueError, match="not PPO's"):
         tc.PPO.load(tmp_path / "dqn.zip", "CartPole-v1")
+
+
+def test_a_missing_suffix_and_another_optimiser_are_pointed_out(tmp_path):
+    options = {"optimizer_class": torch.optim.SGD}
+    saved(tmp_path / "model", "MlpPolicy", "CartPole-v1", policy_kwargs=options)
+    with pytest.raises(ValueError, match=r"give .*model\.zip"):
+        tc.PPO.load(tmp_path / "model", "CartPole-v1")
+    with pytest.warns(UserWarning, match="Adam is used"):
+        tc.PPO.load(tmp_path / "model.zip", "CartPole-v1")

@@ -96,6 +96,8 @@ class Faulty(Counter):
                     raise KeyError("the env broke")
                 case "oserror":
                     raise ConnectionResetError("the simulator left")
+                case "exit":
+                    raise SystemExit(0)
                 case "hang":
                     time.sleep(3600)
                 case "die":

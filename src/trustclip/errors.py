@@ -16,11 +16,14 @@ def needs_traceback(error: BaseException) -> bool:
     """Whether the message is not enough, as for anything that an env raised."""
     if isinstance(error, UsageError | ChildProcessError):
         return False
+    return is_from_env(error) or not isinstance(error, OSError | FloatingPointError | MemoryError)
+
+
+def is_from_env(error: BaseException) -> bool:
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     )
-    from_env = any(name.startswith("trustclip.envs.") for name in modules)
-    return from_env or not isinstance(error, OSError | FloatingPointError | MemoryError)
+    return any(name.startswith("trustclip.envs.") for name in modules)
 
 
 def printable(text: object) -> str:

@@ -87,7 +87,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """The state in a checkpoint, or in a run folder's last one."""
     path = path / LAST if path.is_dir() else path
     if not path.is_file():
-        raise UsageError(f"there is no checkpoint at {path}")
+        hint = f"; for SB3's file, give {path}.zip" if os.path.isfile(f"{path}.zip") else ""
+        raise UsageError(f"there is no checkpoint at {path}{hint}")
     try:
         # One read, not a memory map: training may want to replace the file.
         with path.open("rb") as file:

@@ -111,7 +111,8 @@ class Sb3File:
         values = {name: _plain(self.data[name]) for name in _SAME_NAME if name in self.data}
         unread = [name for name, value in values.items() if isinstance(value, dict)]
         missed = [name for name in unread if name not in given]
-        missed += [name for name in ("optimizer_class",) if name in self.options]
+        if "optimizer_class" in self.options:
+            warnings.warn(f"{self.path} names an optimizer_class; Adam is used", stacklevel=4)
         if missed:
             warnings.warn(
                 f"{self.path} holds these only as pickles, so they were not read and have their "

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trustclip import __version__
-from trustclip.errors import UsageError, needs_traceback, printable
+from trustclip.errors import UsageError, is_from_env, needs_traceback, printable
 
 # Command -> (its module in this package, what it does). Only the chosen one is imported.
 _COMMANDS = {
@@ -89,6 +89,10 @@ def main() -> NoReturn:
         status = run(sys.argv[1:])
     except KeyboardInterrupt:
         status = 130
+    except SystemExit as stop:
+        if is_from_env(stop):  # its status may be 0, which would pass for a finished run
+            raise RuntimeError(f"the env called sys.exit({stop.code!r})") from stop
+        raise
     except Exception as error:
         if needs_traceback(error):
             raise

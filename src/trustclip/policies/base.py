@@ -110,6 +110,12 @@ class Policy(ABC):
             batch = self.encoder.encode(observation).reshape(1, -1)
         except UsageError:
             refuse_whole_result(observation)
+            shape = getattr(observation, "shape", ())
+            if shape and shape[1:] == self.encoder.space.shape:
+                raise UsageError(
+                    f"an array of shape {tuple(shape)} is a batch of observations, not one: "
+                    "use predict_batch, or player(n_envs=...)"
+                ) from None
             raise
         if not np.isfinite(batch).all():
             raise UsageError("the observation holds NaN or infinity")

@@ -35,6 +35,13 @@ class Given:
     eval_env: EnvLike | None = None
     callback: Callable[[Metrics], Any] | None = None
 
+    def __post_init__(self) -> None:
+        if self.callback is not None and not callable(self.callback):
+            raise UsageError(
+                f"callback must be one function, not {type(self.callback).__name__}: "
+                "for evaluations and checkpoints, set eval_every and checkpoint_every"
+            )
+
 
 def new_agent(config: RunConfig, given: Given, ranks: Ranks) -> PPO:
     env = _env_of(config, given)
