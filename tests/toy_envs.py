@@ -80,6 +80,16 @@ class Paid(gym.Env):
         return self.reset()[0], self.pay, True, False, {"is_tuple": type(self.size) is tuple}
 
 
+class Stalling(Paid):
+    """Hangs when it is given the seed in STALL_AT_SEED."""
+
+    def reset(self, *, seed=None, options=None):
+        if str(seed) == os.environ.get("STALL_AT_SEED"):
+            print("stalling", flush=True)
+            time.sleep(3600)
+        return super().reset(seed=seed)
+
+
 class Faulty(Counter):
     """Goes wrong at its step `when`."""
 
@@ -220,5 +230,6 @@ gym.register("Counter-v0", Counter, disable_env_checker=True)
 gym.register("Reaching-v0", Reaching, disable_env_checker=True)
 gym.register("Paid-v0", Paid)
 gym.register("PaidSeven-v0", Paid, kwargs={"pay": 7})
+gym.register("Stalling-v0", Stalling)
 gym.register("Faulty-v0", Faulty, disable_env_checker=True)
 gym.register("FaultyIfMarked-v0", FaultyIfMarked)

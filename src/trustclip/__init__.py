@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trustclip.ppo.metrics import Metrics
     from trustclip.runs.run import Run, train
     from trustclip.settings.config import PPOConfig
+    from trustclip.tuning.search import tune
 
 __all__ = [
     "PPO",
@@ -40,6 +41,7 @@ __all__ = [
     "get_backend",
     "log_probs",
     "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -53,6 +55,7 @@ _HOMES = {
     "Metrics": "ppo.metrics",
     "Run": "runs.run",
     "train": "runs.run",
+    "tune": "tuning.search",
 }
 
 if not TYPE_CHECKING:

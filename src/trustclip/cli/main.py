@@ -20,9 +20,10 @@ from trustclip.errors import UsageError, is_from_env, needs_traceback, printable
 _COMMANDS = {
     "train": ("train", "train an agent, or many seeds of one, in a run folder"),
     "resume": ("train", "carry on with a run from its last checkpoint"),
+    "tune": ("tune", "search for good settings, and check the winner on fresh seeds"),
     "eval": ("inspect", "play episodes and print the mean return"),
     "explain": ("inspect", "rank the features that drive an agent's decisions"),
-    "report": ("inspect", "write one self-contained HTML page about runs"),
+    "report": ("inspect", "write one self-contained HTML page about runs, or about a study"),
     "video": ("inspect", "film an agent's episodes"),
     "export": ("inspect", "write an agent as an ONNX model"),
 }

@@ -5,6 +5,7 @@ import ast
 import contextlib
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from trustclip.cli.main import Parser
@@ -16,6 +17,15 @@ _PREFIX = "setting:"  # keeps them apart from a command's own flags, such as the
 _NOT_FLAGS = ("env", "start_from")
 _LISTS = ("net_arch", "env_wrapper", "feature_names", "info_keys", "env_kwargs")
 _MOST_SEEDS = 10_000
+
+
+def add_config_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="YAML settings; flags override them"
+    )
+    parser.add_argument("--section", metavar="NAME", help="of FILE, if not the env's own")
+    parser.add_argument("--no-preset", action="store_true", help="start from the defaults")
+    parser.add_allow_import()
 
 
 def add_setting_flags(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trustclip.cli.main import Parser
-from trustclip.cli.settings import add_setting_flags, parse_seeds, typed_settings
+from trustclip.cli.settings import add_config_flags, add_setting_flags, parse_seeds, typed_settings
 from trustclip.runs.agents import MAY_CHANGE_MID_RUN
 from trustclip.runs.run import Run, train
 
@@ -30,14 +30,9 @@ def train_command(parser: Parser, arguments: Sequence[str]) -> None:
         "--from", dest="start_from", type=Path, metavar="RUN",
         help="start from the weights and settings of a run or checkpoint; ENV defaults to its env",
     )  # fmt: skip
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="YAML settings; flags override them"
-    )
-    parser.add_argument("--section", metavar="NAME", help="of FILE, if not the env's own")
-    parser.add_argument("--no-preset", action="store_true", help="start from the defaults")
+    add_config_flags(parser)
     parser.add_argument("--seeds", metavar="0-9", help="train each of these seeds, in parallel")
     _add_parallel_flags(parser)
-    parser.add_allow_import()
     title = "settings (defaults apply where neither preset nor file has one)"
     add_setting_flags(parser, title, defaults=True)
     options = parser.parse_all(arguments)

@@ -15,7 +15,7 @@ from trustclip.runs.logs import METRICS, has_rows
 from trustclip.settings.config import RunConfig
 from trustclip.settings.yaml_files import dump, read_mapping
 
-CONFIG, SEEDS = "config.yml", "seeds.yml"
+CONFIG, SEEDS, STUDY = "config.yml", "seeds.yml", "study.yml"
 _KEPT = "checkpoints"
 
 
@@ -71,6 +71,8 @@ def write_config(folder: Path, config: RunConfig) -> None:
 
 def read_config(folder: Path, allow_import: bool) -> RunConfig:
     if not (folder / CONFIG).is_file():
+        if (folder / STUDY).exists():
+            raise UsageError(f"{folder} holds a study, not a run: to carry on with it, tune again")
         raise UsageError(f"{folder} is not a run folder: it has no {CONFIG}")
     config = RunConfig.from_stored(read_mapping(folder / CONFIG))
     refuse_imports([] if allow_import else modules_named(config.env, config), folder / CONFIG)
@@ -81,7 +83,11 @@ def seed_folders(folder: Path) -> dict[int, Path]:
     seeds = read_mapping(folder / SEEDS).get("seeds")
     if not (isinstance(seeds, list) and all(type(seed) is int and seed >= 0 for seed in seeds)):
         raise UsageError(f"{folder / SEEDS} must hold 'seeds:' and a list of whole numbers")
-    return {seed: folder / f"seed-{seed}" for seed in seeds}
+    return {seed: seed_folder(folder, seed) for seed in seeds}
+
+
+def seed_folder(parent: Path, seed: int) -> Path:
+    return parent / f"seed-{seed}"
 
 
 def one_run(path: Path) -> Path:

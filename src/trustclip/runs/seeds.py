@@ -1,18 +1,17 @@
 """Many seeds of one config, each in a run folder of its own, trained in parallel by joblib."""
 
 import traceback
-from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import joblib
 import numpy as np
 
-from trustclip.errors import needs_traceback, require_extra
+from trustclip.errors import needs_traceback
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import Given
-from trustclip.runs.folder import is_free, seed_folders
+from trustclip.runs.folder import is_free, seed_folder, seed_folders
+from trustclip.runs.parallel import as_finished
 from trustclip.runs.progress import Progress
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.training import Outcome, Training
@@ -26,15 +25,12 @@ def train_seeds(
     # Workers may be on other machines, so a signal reaches them as a file.
     stop = folder.resolve() / ".stop"
     stop.unlink(missing_ok=True)
-    tasks = {
-        seed: joblib.delayed(_train_seed)(each, config.replace(seed=seed), given, stop)
-        for seed, each in seed_folders(folder.resolve()).items()
-    }
+    task = partial(_train_seed, folder.resolve(), config, given, stop)
     scores, failed, interrupted = [], [], False
     with StopSignals(stop.touch):
-        for seed, outcome in _outcomes(tasks, jobs, backend):
-            if isinstance(outcome, str):
-                progress.say(f"seed {seed} failed: {' '.join(outcome.split())}")
+        for seed, outcome in as_finished(task, list(seed_folders(folder)), jobs, backend):
+            if not isinstance(outcome, Outcome):
+                progress.say(f"seed {seed} failed: {' '.join(str(outcome).split())}")
                 failed.append(seed)
             else:
                 progress.say(f"seed {seed} {outcome.summary}")
@@ -54,49 +50,22 @@ def train_seeds(
 
 
 def _train_seed(
-    folder: Path, config: RunConfig, given: Given, stop: Path
-) -> tuple[int, Outcome | str]:
-    """The seed and its outcome, or what went wrong: one failure must not end the others."""
+    parent: Path, config: RunConfig, given: Given, stop: Path, seed: int
+) -> Outcome | str:
+    """The seed's outcome, or what went wrong: one failure must not end the others."""
+    folder, config = seed_folder(parent, seed), config.replace(seed=seed)
     try:
         if stop.exists():
-            return config.seed, Outcome("interrupted", None, "interrupted before its turn")
+            return Outcome("interrupted", None, "interrupted before its turn")
         training = Training(folder, config, given, Ranks(), Progress(visible=False), stop.exists)
         outcome = training.run(new=is_free(folder))
         if outcome.status == "interrupted" or outcome.signalled:
             stop.touch()  # with one job, the run has taken the signal that was meant for all
-        return config.seed, outcome
+        return outcome
     except Exception as error:
         if needs_traceback(error):
             traceback.print_exc()
-        return config.seed, f"{type(error).__name__}: {error}"
-
-
-def _outcomes(
-    tasks: dict[int, Any], jobs: int, backend: str
-) -> Iterator[tuple[int, Outcome | str]]:
-    pending = dict(tasks)
-    try:
-        for seed, outcome in _in_parallel(list(tasks.values()), jobs, backend):
-            del pending[seed]
-            yield seed, outcome
-    except BrokenExecutor:
-        # A worker that dies takes its pool with it. Alone, each seed can only lose itself.
-        for seed, task in pending.items():
-            try:
-                yield from _in_parallel([task], 2, backend)
-            except BrokenExecutor:
-                yield seed, "its process died"
-
-
-def _in_parallel(tasks: list[Any], jobs: int, backend: str) -> Any:
-    if backend != "ray":
-        return joblib.Parallel(jobs, backend, batch_size=1, return_as="generator_unordered")(tasks)
-    require_extra("ray", "The Ray back end", "ray")
-    from ray.util.joblib import register_ray
-
-    register_ray()
-    with joblib.parallel_config(backend="ray"):
-        return joblib.Parallel(jobs, batch_size=1)(tasks)
+        return f"{type(error).__name__}: {error}"
 
 
 def interquartile_mean(scores: Sequence[float]) -> tuple[float, float, float]:

@@ -1,0 +1,48 @@
+"""Runs tasks in joblib's processes, so that a task that kills its process loses no other."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from typing import Any, TypeVar
+
+import joblib
+
+from trustclip.errors import require_extra
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+
+def as_finished(
+    task: Callable[[Key], Result], keys: Sequence[Key], jobs: int, backend: str = "loky"
+) -> Iterator[tuple[Key, Result | ChildProcessError]]:
+    """Each key with `task(key)`. A task may be cut short and run again."""
+    pending = list(keys)
+    while pending:
+        try:
+            for key, result in _in_parallel(task, [*pending], jobs, backend):
+                pending.remove(key)
+                yield key, result
+        except BrokenExecutor:
+            # A worker that dies takes its pool with it. Alone, a suspect can only lose itself.
+            for key in pending[: joblib.effective_n_jobs(jobs)]:
+                pending.remove(key)
+                try:
+                    yield from _in_parallel(task, [key], 2, backend)
+                except BrokenExecutor:
+                    yield key, ChildProcessError("its process died")
+
+
+def _with_key(task: Callable[[Key], Result], key: Key) -> tuple[Key, Result]:
+    return key, task(key)
+
+
+def _in_parallel(task: Callable[[Key], Any], keys: list[Key], jobs: int, backend: str) -> Any:
+    calls = [joblib.delayed(_with_key)(task, key) for key in keys]
+    if backend != "ray":
+        return joblib.Parallel(jobs, backend, batch_size=1, return_as="generator_unordered")(calls)
+    require_extra("ray", "The Ray back end", "ray")
+    from ray.util.joblib import register_ray
+
+    register_ray()
+    with joblib.parallel_config(backend="ray"):
+        return joblib.Parallel(jobs, batch_size=1)(calls)

@@ -1,0 +1,1 @@
+"""Searches over settings with Optuna, and checks the winner on fresh seeds."""

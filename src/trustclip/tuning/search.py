@@ -1,0 +1,153 @@
+"""`tune`: all that the `tune` command does. It imports Optuna only when called."""
+
+import contextlib
+import shlex
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trustclip.agent.imports import modules_named, refuse_imports
+from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.errors import UsageError, require_extra
+from trustclip.ppo.ranks import Ranks
+from trustclip.runs.agents import Given, new_agent
+from trustclip.runs.configure import configure
+from trustclip.runs.folder import free_folder
+from trustclip.runs.progress import Progress
+from trustclip.runs.signals import StopSignals
+from trustclip.settings.config import SCHEDULES, PPOConfig, RunConfig
+from trustclip.settings.kinds import whole
+from trustclip.settings.yaml_files import read_mapping
+
+if TYPE_CHECKING:
+    from trustclip.tuning.space import Space
+    from trustclip.tuning.stages import Tuned
+
+SETTINGS = (*PPOConfig.model_fields, "n_timesteps", "seed", "eval_episodes")
+"""Trials write no run folders, so a run's other settings do not apply."""
+_MOST = 10_000
+
+
+def tune(
+    env: EnvLike,
+    config: PPOConfig | str | PathLike[str] | None = None,
+    *,
+    steps: int | None = None,
+    trials: int = 30,
+    out: str | PathLike[str] | None = None,
+    space: Mapping[str, Any] | str | PathLike[str] | None = None,
+    prune: bool = True,
+    finalists: int = 3,
+    final_seeds: int = 3,
+    test_seeds: int = 5,
+    jobs: int | None = None,
+    eval_env: EnvLike | None = None,
+    progress: bool = True,
+    preset: bool = True,
+    section: str | None = None,
+    allow_import: bool = False,
+    **settings: Any,
+) -> "Tuned":
+    """Search for the settings that score best after `steps` steps: see `docs/tuning.md`.
+
+    Args:
+        env: an id, or a function that makes an env.
+        config: where the search starts. This and the arguments not listed are as in `train`.
+        trials: how many the study is to have in all. The first is the starting config.
+        out: the study's folder. If it holds this study already, the search carries on.
+        space: changes to the default search space, or a YAML file of them.
+        prune: whether a trial stops once it has fallen behind.
+        finalists: how many of the best trials are trained again, beside the starting config.
+        final_seeds: how many seeds each of those gets. Their mean chooses the winner.
+        test_seeds: how many further seeds measure the winner and the starting config.
+        jobs: runs at a time. None is one for each core.
+        settings: override `config`, and are left out of the default search space.
+    """
+    require_extra("tune", "Tuning", "optuna")
+    from trustclip.tuning.jobs import Worker
+    from trustclip.tuning.stages import Stages
+    from trustclip.tuning.study import Study
+
+    counts = (
+        whole("trials", trials, 1, _MOST),
+        whole("finalists", finalists, 1, _MOST),
+        whole("final_seeds", final_seeds, 1, _MOST),
+        whole("test_seeds", test_seeds, 2, _MOST),
+    )
+    n_jobs = -1 if jobs is None else whole("jobs", jobs, 1, _MOST)
+    _refuse_what_trials_cannot_use(settings, steps, env, eval_env)
+    keywords = settings | ({} if steps is None else {"n_timesteps": steps})
+    start, origin = configure(env, config, keywords, section, preset, allow_import)
+    given = Given(env, eval_env=eval_env)
+    start, searched = _start_and_space(start, given, space, settings, allow_import)
+
+    name = start.env or getattr(env, "__name__", "env")
+    folder, shown = Path(free_folder(f"{name}-study") if out is None else out), Progress(progress)
+    study = Study.begin_or_join(folder, start, searched)
+    shown.say(f"tuning in {folder}, starting from {origin}")
+    shown.say(f"each trial trains for {start.n_timesteps:,} steps, and sets {', '.join(searched)}")
+    try:
+        with StopSignals() as signals, signals.at_once():
+            tuned = Stages(Worker(study, start, given, searched, prune), n_jobs, shown).run(*counts)
+    except KeyboardInterrupt:
+        shown.say(f"stopped; to carry on, tune again with --out {shlex.quote(str(folder))}")
+        raise
+    shown.say(_how_to_train(folder, start.replace(**dict(tuned.config))))
+    return tuned
+
+
+def _refuse_what_trials_cannot_use(
+    settings: Mapping[str, Any], steps: int | None, *envs: EnvLike | None
+) -> None:
+    if steps is not None and "n_timesteps" in settings:
+        raise UsageError("give steps or n_timesteps, not both")
+    for name in settings.keys() & RunConfig.model_fields.keys() - {*SETTINGS, "start_from"}:
+        raise UsageError(f"{name} does not apply to tuning, whose trials have no run folders")
+    is_ready = any(env is not None and EnvSource(env).is_ready for env in envs)
+    if is_ready or not isinstance(settings.get("policy", ""), str):
+        raise UsageError(
+            "trials cannot share a ready env or a torch module: give an id or a function as the "
+            "env, and module:function as the policy"
+        )
+
+
+def _start_and_space(
+    start: RunConfig,
+    given: Given,
+    changes: Mapping[str, Any] | str | PathLike[str] | None,
+    fixed: Mapping[str, Any],
+    allow_import: bool,
+) -> "tuple[RunConfig, Space]":
+    from trustclip.tuning.space import changed_space, default_space
+
+    if not start.eval_episodes:
+        raise UsageError("a trial's score is its evaluation, so eval_episodes must be above 0")
+    start.require(*SCHEDULES)
+    start = start.replace(tensorboard=False)
+    with contextlib.closing(
+        new_agent(start, given, Ranks())
+    ) as agent:  # one error, not one a trial
+        start = start.replace(**dict(agent.config))
+    may_normalise = not (start.start_from or any(agent._policy.encoder.is_image))
+    held = {*fixed, *["norm_obs", "norm_reward"] * ("normalize" in fixed)}
+    default = default_space(start, start.n_timesteps, may_normalise)
+    default = {name: each for name, each in default.items() if name not in held}
+    if not isinstance(changes, str | PathLike):
+        return start, changed_space(default, changes or {}, start)
+
+    space = changed_space(default, read_mapping(Path(changes)), start)
+    for name in space.keys() & {"policy", "env_wrapper"} if not allow_import else ():
+        for choice in space[name].stored():
+            refuse_imports(modules_named(None, PPOConfig.from_stored({name: choice})), changes)
+    return start, space
+
+
+def _how_to_train(folder: Path, config: RunConfig) -> str:
+    from trustclip.tuning.study import BEST_CONFIG
+
+    path = shlex.quote(str(folder / BEST_CONFIG))
+    if config.env is None or not config.is_storable():
+        return f"wrote {path}"
+    imports = " --allow-import" * bool(modules_named(None, config))
+    return f"to train it: trustclip train {shlex.quote(config.env)} --config {path}{imports}"

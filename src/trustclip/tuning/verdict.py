@@ -1,0 +1,102 @@
+"""Chooses among the finalists, and says how sure that is."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from trustclip.tuning.study import START, Study
+
+Scores = list[float | None]
+"""One for each seed, with None for a run that failed."""
+
+
+class Estimate(NamedTuple):
+    """A mean over seeds, and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4g} (95% interval {self.low:.4g} to {self.high:.4g})"
+
+
+def estimate(scores: Sequence[float | None]) -> Estimate | None:
+    """Student's interval, from the runs that finished. With so few, a bootstrap's is too narrow."""
+    known = np.array([score for score in scores if score is not None])
+    if len(known) < 2:
+        return None
+    mean, error = float(known.mean()), float(known.std(ddof=1)) / math.sqrt(len(known))
+    reach = _student_quantile(len(known) - 1) * error
+    return Estimate(mean, mean - reach, mean + reach)
+
+
+def _student_quantile(degrees: int) -> float:
+    """|t| is below this 95% of the time. With t = sqrt(n) tan(a), the density is cos(a)^(n - 1)."""
+    edges = np.linspace(0, math.pi / 2, 10_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
+def choose(finals: Mapping[int, Scores]) -> int:
+    """The trial with the fewest failures, and then the best mean. The start wins a tie."""
+
+    def merit(trial: int) -> tuple[int, float, bool]:
+        finished = [score for score in finals[trial] if score is not None]
+        return len(finished), float(np.mean(finished or 0.0)), trial == START
+
+    return max(finals, key=merit)
+
+
+class Verdict(NamedTuple):
+    winner: int
+    finals: dict[int, Scores]
+    """Of each finalist, on the seeds that chose the winner."""
+    scores: Scores
+    """Of the winner, on seeds that chose nothing."""
+    start_scores: Scores
+    """Of the starting config, on those same seeds."""
+
+    def save(self, study: Study) -> None:
+        study.write("verdict", self._asdict() | {"finals": list(self.finals.items())})
+
+    @classmethod
+    def of(cls, study: Study) -> Self | None:
+        """The latest, which may be from before more trials were added."""
+        stored = study.read("verdict")
+        return cls(**stored | {"finals": dict(stored["finals"])}) if stored else None
+
+    @property
+    def gain(self) -> Estimate | None:
+        pairs = zip(self.scores, self.start_scores, strict=True)
+        return estimate([new - old for new, old in pairs if new is not None and old is not None])
+
+    @property
+    def is_better(self) -> bool:
+        """Whether the winner fails less often than the start, or clearly scores more."""
+        failures, before = self.scores.count(None), self.start_scores.count(None)
+        if failures != before:
+            return failures < before
+        return self.gain is not None and self.gain.low > 0
+
+    def sentences(self) -> list[str]:
+        start = _summary("the starting config", self.start_scores)
+        if self.winner == START:
+            return [start, "no trial is better than the starting config, so that is the winner"]
+        judgement = "better" if self.is_better else "no better"
+        gain = f": it gains {self.gain}" if self.gain else ""
+        return [
+            _summary(f"the winner, trial {self.winner},", self.scores),
+            start,
+            f"on these seeds, the winner is {judgement} than the starting config{gain}",
+        ]
+
+
+def _summary(name: str, scores: Scores) -> str:
+    failures, found = scores.count(None), estimate(scores)
+    if found is None:
+        return f"{name} failed on {failures} of {len(scores)} unseen seeds"
+    text = f"{name} scores {found} on {len(scores) - failures} unseen seeds"
+    return f"{text}, and failed on {failures} more" if failures else text
