@@ -170,7 +170,7 @@ def test_no_grad_multiplies_once_and_no_buffer_grows_with_the_rows():
     with profile(profile_memory=True) as run:
         case.loss().backward()
     largest = max(event.self_cpu_memory_usage for event in run.events())
-    assert largest == 16 * 2000 * 4
+    assert largest == 20 * 2000 * 4
 
 
 def test_with_no_row_kept_or_no_advantage_all_is_zero(device):

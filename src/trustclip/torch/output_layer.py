@@ -22,18 +22,21 @@ from trustclip.torch.arguments import Options, Rows, result_type
 
 class Chunking(NamedTuple):
     rows: int
-    """Each chunk reads the whole weight, so with fewer rows the products wait for memory."""
+    """Each chunk reads the whole weight, so with fewer rows the products wait for memory. A round
+    number fills the product's own tiles."""
     logits: int
     """A chunk of narrow rows grows to this many logits."""
     columns: int | None
     """Products are cut into tiles of so many rows of the weight."""
+    transposes: bool
+    """Makes each tile of logits as weight @ hidden.T. With few rows, MKL is faster at that."""
     half_products: bool
     """Whether torch can add a half-precision product to a float32 sum on this device."""
 
 
 CHUNKING = {
-    "cpu": Chunking(rows=192, logits=2**21, columns=1024, half_products=False),
-    "cuda": Chunking(rows=2048, logits=2**26, columns=None, half_products=True),
+    "cpu": Chunking(rows=192, logits=2**21, columns=2048, transposes=True, half_products=False),
+    "cuda": Chunking(rows=2048, logits=2**26, columns=None, transposes=False, half_products=True),
 }
 _ROWS_MOVED_AT_ONCE = 16
 
@@ -75,8 +78,8 @@ class OutputLayer:
     ) -> None:
         chunking, width = CHUNKING[kernels.backend_name(hidden)], len(weight)
         self._dtype = precision if chunking.half_products else result_type(precision)
-        self._most_rows = max(chunking.rows, chunking.logits // width)
-        self._tile_width = chunking.columns or width
+        self._most_rows = chunking.rows * max(1, chunking.logits // (chunking.rows * width))
+        self._tile_width, self._transposes = chunking.columns or width, chunking.transposes
         self._hidden, self._bias = hidden, None if bias is None else bias.to(self._dtype)
         self._weight = weight.to(self._dtype) if self._tile_width >= width else weight
         self._is_capped = options.softcap < math.inf
@@ -87,19 +90,12 @@ class OutputLayer:
         """Project the rows that `index` lists, and no others."""
         if not len(index):
             return
-        parts = index.tensor_split(math.ceil(len(index) / self._most_rows))
+        parts = index.split(self._most_rows)
         buffer = self._hidden.new_empty((len(parts[0]), len(self._weight)), dtype=self._dtype)
         for part in parts:
             hidden, logits = self._hidden[part].to(self._dtype), buffer[: len(part)]
             for columns, weight in self._tiles():
-                tile = logits[:, columns]
-                if self._bias is None:
-                    tile.addmm_(hidden, weight.T, beta=0, alpha=self._scale)
-                else:
-                    bias = self._bias[columns]
-                    torch.addmm(
-                        bias, hidden, weight.T, beta=self._scale, alpha=self._scale, out=tile
-                    )
+                self._project(hidden, weight, columns, logits[:, columns])
             yield Chunk(part, hidden, logits.tanh_() if self._is_capped else logits)
 
     def tabulate(self, chunk: Chunk, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -138,6 +134,14 @@ class OutputLayer:
         for start in range(0, len(self._weight), self._tile_width):
             columns = slice(start, start + self._tile_width)
             yield columns, self._weight[columns].to(self._dtype)
+
+    def _project(self, hidden: Tensor, weight: Tensor, columns: slice, tile: Tensor) -> None:
+        # With beta = 0, addmm does not read what it adds.
+        bias, beta = (tile, 0.0) if self._bias is None else (self._bias[None, columns], self._scale)
+        if self._transposes:
+            tile.copy_(torch.addmm(bias.T, weight, hidden.T, beta=beta, alpha=self._scale).T)
+        else:
+            torch.addmm(bias, hidden, weight.T, beta=beta, alpha=self._scale, out=tile)
 
     def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if left.dtype == total.dtype:
