@@ -83,10 +83,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    header = ["side", "steps a second", "against one process", "against the best peer"]
+    header = ["steps a second", "against one process", "against the best peer"]
     for workload in options.workloads:
-        found = table(header, rows(measure(workload, options.rounds)))
-        publish(f"simulators-{workload}", f"On {machine()}.\n\n{found}", options.write)
+        rates = measure(workload, options.rounds)
+        text = f"On {machine()}.\n\n{table([f'workload {workload}', *header], rows(rates))}"
+        if workload == "I" and BFLOAT16 not in rates:
+            text += "\n\n`bfloat16` was not timed: this processor has no instructions for it."
+        publish(f"simulators-{workload}", text, options.write)
 
 
 if __name__ == "__main__":
