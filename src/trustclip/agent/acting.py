@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class Prediction:
     actions: Any
     """As a vector env's `step` takes them."""
     values: Array
+    """NaN if the critic reads a game's state."""
     log_probs: Array
     """Of the actions. A continuous one counts as it was before it was clipped to its bounds."""
     probabilities: Array | None
@@ -56,12 +57,14 @@ class AgentPlayer:
             )
         self._seen.starts[...] |= True if ended is None else np.asarray(ended, bool).ravel()
 
-    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """The action, as `env.step` takes it."""
+    def __call__(self, observation: Any, action_mask: Any = None, *, agent: Any = None) -> Any:
+        """The action, as `env.step` takes it. With `agent_index`, `agent` says whose it is."""
         policy = self._policy
         if self._is_batch:
+            observation, action_mask = _batch_as_seen(policy, observation, action_mask, agent)
             self._act(encoded_batch(policy, observation), action_mask)
             return policy.codec.batch(self._player.actions)
+        observation, action_mask = policy.as_seen(observation, action_mask, agent)
         self._act(policy.encoded(observation), None if action_mask is None else [action_mask])
         return policy.codec.each(self._player.actions)[0]
 
@@ -88,7 +91,7 @@ class AgentPlayer:
         distribution = self._player.distribution
         return Prediction(
             actions=self._policy.codec.batch(distribution.arrays.actions),
-            values=self._player.values.copy(),
+            values=self._player.values * (np.nan if self._policy.state_size else 1),
             log_probs=distribution.arrays.log_probs.astype(np.float32),
             probabilities=self._policy.layout.probabilities(distribution.arrays.outputs),
         )
@@ -116,14 +119,38 @@ class Predictor:
             player.reset()  # for new noise
         return player
 
-    def one(self, observation: Any, deterministic: bool, action_mask: Any) -> Any:
+    def one(self, observation: Any, deterministic: bool, action_mask: Any, agent: Any) -> Any:
         with self._lock:
-            return self._player(deterministic, None)(observation, action_mask)
+            return self._player(deterministic, None)(observation, action_mask, agent=agent)
 
-    def batch(self, observations: Any, deterministic: bool, action_masks: Any) -> Prediction:
+    def batch(
+        self, observations: Any, deterministic: bool, action_masks: Any, agents: Any
+    ) -> Prediction:
+        observations, action_masks = _batch_as_seen(
+            self._policy, observations, action_masks, agents
+        )
         rows = encoded_batch(self._policy, observations)
         with self._lock:
             return self._player(deterministic, len(rows)).predict(rows, action_masks)
+
+
+def _batch_as_seen(
+    policy: Policy, observations: Any, action_masks: Any, agents: Any
+) -> tuple[Any, Any]:
+    """`Policy.as_seen` for a list of a game's observations, with a name for each in `agents`."""
+    if policy.seating is None:
+        return observations, action_masks
+    if isinstance(observations, Mapping) or not isinstance(observations, Sized):
+        raise UsageError("expected a list of observations, such as list(observations.values())")
+    n_rows = len(observations)
+    masks, names = ([None] * n_rows if x is None else x for x in (action_masks, agents))
+    if isinstance(names, str) or not n_rows == len(masks) == len(names):
+        raise UsageError(
+            f"action masks and agents must be lists of {n_rows}, like the observations"
+        )
+    shown = [*map(policy.as_seen, observations, masks, names)]  # type: ignore[call-overload]
+    has_masks = any(mask is not None for _, mask in shown)
+    return [own for own, _ in shown], [mask for _, mask in shown] if has_masks else None
 
 
 def encoded_batch(policy: Policy, observations: Any) -> Array:

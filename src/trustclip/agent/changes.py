@@ -22,6 +22,8 @@ def _built_in(config: PPOConfig) -> dict[str, tuple[Any, str]]:
         "use_sde": (config.use_sde, _SHAPES),
         "frame_stack": (config.frame_stack, _SHAPES),
         **{name: (getattr(config, name), _SHAPES) for name in LSTM_SETTINGS},
+        "agent_index": (config.agent_index, _SHAPES),
+        "critic_state": (config.critic_state, _SHAPES),
         "norm_obs (which follows normalize)": (norm_obs, _SHAPES),
         "ortho_init": (config.ortho_init, _STARTS),
         "log_std_init": (config.log_std_init, _STARTS),

@@ -1,7 +1,10 @@
 """Plays whole episodes without learning from them."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +14,8 @@ from trustclip.envs.drivers import Driver
 from trustclip.policies.base import Policy
 from trustclip.policies.player import DEFAULT_STEP_LIMIT as DEFAULT_STEP_LIMIT
 from trustclip.policies.player import Player
+
+RATES = ("win_rate", "draw_rate", "loss_rate")
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,15 @@ class _Summary:
     """How many episodes had not ended at the step limit. Their returns so far are counted."""
 
 
+class Record(NamedTuple):
+    """How the agent did in one seat of a game."""
+
+    wins: int
+    draws: int
+    losses: int
+    mean_return: float
+
+
 class Evaluation(_Summary):
     """The arrays, with an entry for each episode, are not fields: `asdict` gives plain numbers."""
 
@@ -30,6 +44,17 @@ class Evaluation(_Summary):
     lengths: Array
     info: dict[str, Array]
     """For each chosen key of `info`, its value at each episode's end; NaN where it was missing."""
+    seats: Mapping[str, Record] = MappingProxyType({})
+    """In a PettingZoo env, by the name of the seat's agent."""
+    had_opponent = False
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """Against an opponent, the shares of games by `RATES`. Otherwise it is empty."""
+        counts = np.sum([record[:3] for record in self.seats.values()], axis=0)
+        if not (self.had_opponent and counts.any()):
+            return {}
+        return dict(zip(RATES, (counts / counts.sum()).tolist(), strict=True))
 
     @property
     def mean_info(self) -> dict[str, float]:
@@ -53,15 +78,19 @@ def evaluate(
         ended, cut = _play_round(player, envs, n_playing, step_limit)
         played += sorted(ended + cut)
         n_cut += len(cut)
+    return summarise(played, n_cut, step_limit)
+
+
+def summarise(played: Sequence[Episode], n_cut: int, step_limit: int) -> Evaluation:
     if n_cut:
-        message = f"evaluation cut {n_cut} of {episodes} episodes at {step_limit:,} steps"
-        warnings.warn(message, stacklevel=3)
+        message = f"evaluation cut {n_cut} of {len(played)} episodes at {step_limit:,} steps"
+        warnings.warn(message, stacklevel=4)
     returns, lengths = np.array([e.score for e in played]), np.array([e.length for e in played])
     keys = dict.fromkeys(key for episode in played for key in episode.info)
     result = Evaluation(
         mean_return=float(returns.mean()),
         std_return=float(returns.std()),
-        episodes=episodes,
+        episodes=len(played),
         mean_length=float(lengths.mean()),
         cut_episodes=n_cut,
     )

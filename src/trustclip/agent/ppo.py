@@ -1,5 +1,6 @@
 """`PPO`, the public face of training."""
 
+import dataclasses
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -14,10 +15,12 @@ from trustclip.agent.changes import changed_config, differences, warn_of_kwargs
 from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint, write_output
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
 from trustclip.agent.imports import refuse_imports
+from trustclip.agent.matches import play_match
 from trustclip.agent.migrations import name_tensors
 from trustclip.agent.sb3_files import is_sb3_file
 from trustclip.agent.trainer import Trainer, derived_seed
 from trustclip.envs import spaces
+from trustclip.envs.games.seating import Seating, refuse_game_settings
 from trustclip.envs.making import imports_named
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
@@ -40,7 +43,8 @@ class PPO:
     """An agent, and the state of its training.
 
     Args:
-        env: an id, "module:Id", a function that makes an env, or a ready `VectorEnv`.
+        env: an id, "module:Id", a function that makes a Gymnasium or PettingZoo env, or a ready
+            `VectorEnv`.
         seed: of the weights, the sampling and the envs. None draws one.
         policy: a `torch.nn.Module`, or None for the policy that `config` names.
     """
@@ -77,7 +81,9 @@ class PPO:
             config = config.model_copy(update={"n_envs": n_envs})
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
         kind = policy_kind(observation_space, config, policy)
-        built = make_policy(kind, observation_space, action_space, config, policy, seed)
+        seating = self._source.seating(config.critic_state)
+        refuse_game_settings(config, seating)
+        built = make_policy(kind, observation_space, action_space, config, policy, seed, seating)
         refuse_if_too_large(
             rollout_bytes(built, config.n_envs),
             "the rollout buffers",
@@ -110,7 +116,7 @@ class PPO:
 
     @property
     def steps(self) -> int:
-        """Env steps trained so far."""
+        """Env steps trained so far. With several agents, each one's decision is a step."""
         return self._trainer.steps
 
     def learn(
@@ -142,15 +148,30 @@ class PPO:
         trainer = self._trainer
         return trainer.iterate(trainer.envs or trainer.open(self._env_source()))
 
-    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
-        """The action for one observation, as `env.step` takes it."""
-        return self._predictor.one(observation, deterministic, action_mask)
+    def predict(
+        self,
+        observation: Any,
+        deterministic: bool = True,
+        action_mask: Any = None,
+        *,
+        agent: Any = None,
+    ) -> Any:
+        """The action for one observation, as `env.step` takes it.
+
+        With `agent_index`, `agent` names the one whose observation this is.
+        """
+        return self._predictor.one(observation, deterministic, action_mask, agent)
 
     def predict_batch(
-        self, observations: Any, deterministic: bool = True, action_masks: Any = None
+        self,
+        observations: Any,
+        deterministic: bool = True,
+        action_masks: Any = None,
+        *,
+        agents: Any = None,
     ) -> Prediction:
         """Actions, values and probabilities for a list of observations, or a vector env's batch."""
-        return self._predictor.batch(observations, deterministic, action_masks)
+        return self._predictor.batch(observations, deterministic, action_masks, agents)
 
     def player(self, deterministic: bool = True, n_envs: int | None = None) -> AgentPlayer:
         """A function from observations to actions that remembers the episode so far.
@@ -169,13 +190,18 @@ class PPO:
         max_episode_steps: int = DEFAULT_STEP_LIMIT,
         env: EnvLike | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
+        opponent: "PPO | Literal['random'] | None" = None,
     ) -> Evaluation:
         """Play whole episodes on separate envs, with the normaliser frozen.
 
         An agent made from a ready env has no others. Unless `env` gives one, it uses its own, and
         training goes on from the env's saved state or, failing that, from new episodes.
         `env_kwargs` replaces the agent's own.
+
+        In a PettingZoo env the agent plays every seat or, against an `opponent`, each in turn.
         """
+        if not (opponent is None or opponent == "random" or isinstance(opponent, PPO)):
+            raise UsageError(f"opponent must be 'random' or another agent, not {opponent!r:.80}")
         episodes = whole("episodes", episodes, 1, MOST_EPISODES)
         step_limit = whole("max_episode_steps", max_episode_steps, lowest=1)
         seed = (
@@ -186,10 +212,17 @@ class PPO:
         source = self._evaluation_source(env, env_kwargs)
         if source.is_ready and self._source and source.env is self._source.env:
             self._trainer.pause()
+        if opponent is not None and source.seating() is None:
+            raise UsageError("an opponent needs a PettingZoo env")
         n_envs = min(episodes, 128 if source.is_compiled else self.config.n_envs)
         driver = source.open(n_envs, self._policy.encoder, self._policy.codec)
         try:
-            return evaluate(self._policy, driver, episodes, deterministic, seed, step_limit)
+            if driver.seating is None:
+                return evaluate(self._policy, driver, episodes, deterministic, seed, step_limit)
+            rival = opponent._policy if isinstance(opponent, PPO) else opponent
+            return play_match(
+                self._policy, rival, driver, episodes, deterministic, seed, step_limit
+            )
         finally:
             driver.close()
 
@@ -216,13 +249,14 @@ class PPO:
         part: int = 0,
         rule: Rule | None = None,
         feature_names: Sequence[str] | None = None,
+        agent: Any = None,
     ) -> Explanation:
         """Each feature's share of the chosen action or of the value: see `docs/explaining.md`.
 
         An agent with memory or stacked frames takes a list of the episode's observations so far.
         """
         explainer = Explainer(self._policy, target, part, rule, feature_names)
-        return explainer(history_of(self._policy, observation, action_mask))
+        return explainer(history_of(self._policy, observation, action_mask, agent))
 
     def export(
         self, path: str | PathLike[str], *, probabilities: bool = False, values: bool = False
@@ -243,6 +277,7 @@ class PPO:
             "policy_kind": policy.kind,
             "observation_space": spaces.describe(policy.encoder.space),
             "action_space": spaces.describe(policy.codec.space),
+            "seating": policy.seating and dataclasses.asdict(policy.seating),
             "predict_random": self._predict_rng.bit_generator.state,
             **self._trainer.save_state(),
         }
@@ -339,4 +374,5 @@ def _blank_policy(
     if ":" in kind and not allow_import:
         refuse_imports([kind.partition(":")[0]], path)
     both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
-    return make_policy(kind, both[0], both[1], config, module, seed=None)
+    seating = Seating.from_stored(state["seating"]) if state.get("seating") else None
+    return make_policy(kind, both[0], both[1], config, module, None, seating)

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from trustclip.agent.matches import Stakes
 from trustclip.agent.recent_info import RecentInfo
+from trustclip.agent.snapshots import Snapshots
 from trustclip.backends.cpu.partner import Partner
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch, Episode
 from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.drivers import Driver
+from trustclip.envs.games.seating import refuse_game_settings
 from trustclip.envs.identity import first_difference
 from trustclip.envs.source import EnvSource
 from trustclip.errors import UsageError
@@ -47,6 +50,7 @@ class Trainer:
         self.rng, self.partner = np.random.default_rng([seed, ranks.rank, 1]), Partner()
         self.learner = _learner_for(policy, self.partner, seed + (ranks.rank << 40))
         self.envs: EnvBatch | None = None
+        self.snapshots, self.stakes = Snapshots(policy), Stakes()
         self.last_episodes: list[Episode] = []
         """Those that ended in this rank's last iteration."""
         self._paused: list[dict[str, Any]] = []
@@ -90,8 +94,10 @@ class Trainer:
         refuse_if_too_large(
             rollout_bytes(policy, n_envs), "the rollout buffers", "n_envs, n_steps or n_epochs"
         )
-        driver = source.open(n_envs, policy.encoder, policy.codec)
+        driver = source.open(n_envs, policy.encoder, policy.codec, policy.state_size)
         try:
+            refuse_game_settings(self.config, driver.seating)
+            policy.seating, driver = driver.seating, self.snapshots.among(driver)
             envs, exact = self._start(driver)
         except BaseException:
             driver.close()
@@ -116,6 +122,8 @@ class Trainer:
         policy, config, ranks = self.policy, self.config, self.ranks
         if driver.skips_steps and ranks.size > 1:
             raise UsageError("several ranks need envs that reset in the step that ends an episode")
+        if driver.seating and ranks.size > 1:
+            raise UsageError("a PettingZoo env trains on one rank: use n_workers for more cores")
         seed = derived_seed(self.seed, ranks.rank, self.iteration)
         envs = EnvBatch(driver, seed, policy.normalizers, config.gamma)
         saved: dict[str, Any] = {"envs": None}
@@ -168,12 +176,14 @@ class Trainer:
                 normalizer.load(before)
             raise
         self._rates = rates
+        self.snapshots.take_if_due(self.steps, self.steps + envs.steps - steps)
         return self._count_iteration(envs, envs.steps - steps, history, rates, started)
 
     def _collect_and_update(self, envs: EnvBatch, rates: Rates) -> Array:
         with self.partner.awake(self._acts_on_two_cores):
             self.collector.collect(self.config)
         self.last_episodes = envs.drain_episodes()
+        self.stakes.add(envs.driver.drain_games())
         if self.ranks.size > 1:
             for normalizer in self.policy.normalizers.values():
                 normalizer.agree(self.ranks.add_up)
@@ -247,6 +257,8 @@ class Trainer:
             "optimizer": self.learner.save_state(),
             "normalizers": {name: each.moments for name, each in self.policy.normalizers.items()},
             "masked": self.policy.masked,
+            "snapshots": self.snapshots.save_state(),
+            "stakes": vars(self.stakes),
             "env_identity": self._identity,
             "ranks": self._rank_states(),
             "last_update": self._sample_last_update(),
@@ -265,12 +277,15 @@ class Trainer:
         self._identity, self._env_replaced = state.get("env_identity"), env_replaced
         self.policy.masked, self._paused = state["masked"], state["ranks"]
         self._last_update = state["last_update"]
+        if "snapshots" in state:
+            self.snapshots.load_state(state["snapshots"])
+            self.stakes = Stakes(**state["stakes"])
         if self.ranks.rank < len(self._paused):
             self.rng.bit_generator.state = self._paused[self.ranks.rank]["random"]
 
     def forget_envs(self) -> None:
         """The next envs are known to be others, so they start new episodes."""
-        self._paused, self._identity = [], None
+        self._paused, self._identity, self.stakes = [], None, Stakes()
 
 
 def _learner_for(policy: Any, partner: Partner, seed: int) -> Learner:

@@ -59,18 +59,35 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
         "--max-episode-steps", type=int, default=DEFAULT_STEP_LIMIT, metavar="N",
         help="cut longer episodes, and say so (default: %(default)s)",
     )  # fmt: skip
+    parser.add_argument(
+        "--opponent", metavar="WHO",
+        help="in a PettingZoo env: random, self, or another run (default: random if zero-sum)",
+    )  # fmt: skip
     options = parser.parse_all(arguments)
-    result = _load(options).evaluate(
+    agent = _load(options)
+    result = agent.evaluate(
         options.episodes,
         deterministic=not options.stochastic,
         seed=options.seed,
         max_episode_steps=options.max_episode_steps,
+        opponent=_opponent(agent, options),
     )
     if options.json:
         print(json.dumps(_as_json(result)))
         return
     score = f"{result.mean_return:.2f} +/- {result.std_return:.2f}"
-    print(f"mean return {score} over {result.episodes} episodes{describe_info(result.mean_info)}")
+    info = describe_info(result.rates | result.mean_info)
+    print(f"mean return {score} over {result.episodes} episodes{info}")
+    for name, (wins, draws, losses, mean_return) in result.seats.items():
+        record = f"{wins} wins, {draws} draws, {losses} losses, " if result.had_opponent else ""
+        print(f"as {printable(name)}: {record}mean return {mean_return:.2f}")
+
+
+def _opponent(agent: PPO, options: argparse.Namespace) -> Any:
+    name = options.opponent or ("random" if agent._trainer.stakes.is_zero_sum else "self")
+    if name in ("random", "self"):
+        return None if name == "self" else name
+    return PPO.load(one_run(Path(name)), device="auto", allow_import=options.allow_import)
 
 
 def _as_json(result: Evaluation) -> dict[str, Any]:
@@ -79,7 +96,8 @@ def _as_json(result: Evaluation) -> dict[str, Any]:
         for key, values in result.info.items()
     }
     each = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "info": info}
-    return dataclasses.asdict(result) | each
+    seats = {name: record._asdict() for name, record in result.seats.items() if any(record[:3])}
+    return dataclasses.asdict(result) | each | result.rates | ({"seats": seats} if seats else {})
 
 
 def explain_command(parser: Parser, arguments: Sequence[str]) -> None:

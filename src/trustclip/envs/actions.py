@@ -86,6 +86,14 @@ class ActionCodec:
             ]
         return [] if mask is None else np.ravel(mask).tolist()
 
+    def allows(self, actions: Array, masks: Array) -> bool:
+        """Whether every row's action is legal under its flat mask."""
+        is_masked = [
+            kind != "reals" for kind, n in self.parts for _ in range(kind == "choice" or n)
+        ]
+        entries = self.mask_starts + actions[:, is_masked].astype(int)
+        return bool(np.take_along_axis(masks, entries.astype(int), axis=1).all())
+
     def rows_without_action(self, masks: Array) -> Array:
         """Indices of the flat masks that leave some choice or bit with no legal value."""
         possible = np.logical_or.reduceat(masks, self.mask_starts, axis=1)

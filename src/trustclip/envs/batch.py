@@ -35,6 +35,11 @@ class Observed(Bundle):
     starts: Array  # the observation is an episode's first
     cut: Array  # the last step ended an episode by truncation alone
     final_observations: Array  # of those episodes
+    # For games. See `StepArrays`.
+    can_wait: bool
+    waiting: Array
+    states: Array
+    final_states: Array
 
     def __init__(self, observations: Array, masks: Array | None, finals: Array | None) -> None:
         n_envs = len(observations)
@@ -42,6 +47,8 @@ class Observed(Bundle):
         self.final_observations = (observations if finals is None else finals).reshape(n_envs, -1)
         self.masks = np.zeros((n_envs, 0), bool) if masks is None else masks
         self.starts, self.cut = np.ones(n_envs, bool), np.zeros(n_envs, bool)
+        self.waiting = np.zeros(n_envs, bool)
+        self.states = self.final_states = np.zeros((n_envs, 0), np.float32)
 
 
 class EnvBatch(Bundle):
@@ -55,6 +62,7 @@ class EnvBatch(Bundle):
     terminated: Array
     truncated: Array
     valid: Array
+    deciding: Array
     skips_steps: bool
     # For the checks.
     floats: Array
@@ -63,6 +71,7 @@ class EnvBatch(Bundle):
     refuse: Task
     # Statistics, which have no columns where nothing is to be normalised.
     observation_moments: Array
+    state_moments: Array
     reward_moments: Array
     gamma: float
     discounted: Array
@@ -89,7 +98,9 @@ class EnvBatch(Bundle):
         self.seen = seen = Observed(driver.observations, driver.masks, driver.final_observations)
         self.raw_rewards, self.rewards = driver.rewards, np.zeros(n_envs, np.float32)
         self.terminated, self.truncated = driver.terminated, driver.truncated
-        self.valid = driver.valid
+        self.valid, self.deciding = driver.valid, driver.deciding
+        seen.can_wait, seen.waiting = driver.seating is not None, driver.arrays.waiting
+        seen.states, seen.final_states = driver.arrays.states, driver.arrays.final_states
 
         both, no_floats = (seen.observations, seen.final_observations), np.zeros((n_envs, 0), "f4")
         self.floats, self.final_floats = (x if x.dtype == np.float32 else no_floats for x in both)
@@ -98,6 +109,7 @@ class EnvBatch(Bundle):
 
         moments = {name: each.moments for name, each in (normalizers or {}).items()}
         self.observation_moments = moments.get("observations", np.zeros((3, 0)))
+        self.state_moments = moments.get("states", np.zeros((3, 0)))
         self.reward_moments = moments.get("rewards", np.zeros((3, 0)))
         self.gamma, self.discounted = gamma, np.zeros(n_envs)
 
@@ -128,7 +140,8 @@ class EnvBatch(Bundle):
         seen, running = self.seen, self.running
         for env in range(len(running)):
             ends = self.terminated[env] or self.truncated[env]
-            seen.starts[env] = ends or not self.valid[env]
+            if not seen.waiting[env]:
+                seen.starts[env] = ends or not self.valid[env]
             seen.cut[env] = ends and not self.terminated[env]
             if self.valid[env]:
                 self.steps += 1
@@ -167,22 +180,27 @@ class EnvBatch(Bundle):
             problem = "a NaN or infinite reward"
         else:
             problem = "a mask with no legal action"
-        raise UsageError(f"env {env} gave {problem} at its step {self.calls}")
+        raise UsageError(f"{self.driver.name_of(env)} gave {problem} at its step {self.calls}")
 
     @compiled
     def _update_observation_moments(self) -> None:
         moments, observations = self.observation_moments, self.seen.observations
         for env in range(len(observations) if moments.shape[1] else 0):
             # An observation that only an idle step follows is not one that the policy acts on.
-            if not (self.skips_steps and (self.terminated[env] or self.truncated[env])):
+            is_idle = self.skips_steps and (self.terminated[env] or self.truncated[env])
+            if self.deciding[env] and not is_idle:
                 for column in range(moments.shape[1]):
                     add_sample(moments, column, observations[env, column])
+                for column in range(self.state_moments.shape[1]):
+                    add_sample(self.state_moments, column, self.seen.states[env, column])
 
     @compiled
     def _scale_rewards(self) -> None:
         """By the running deviation of the discounted return, as Stable-Baselines3 does."""
         moments, raw, discounted = self.reward_moments, self.raw_rewards, self.discounted
         for env in range(len(raw) if moments.shape[1] else 0):
+            if self.seen.waiting[env]:
+                continue
             discounted[env] = discounted[env] * self.gamma + raw[env]
             if self.valid[env]:
                 add_sample(moments, 0, discounted[env])

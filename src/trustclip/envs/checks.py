@@ -20,6 +20,7 @@ from trustclip.errors import UsageError
 MASK = "action_mask"
 MASK_COMES_AND_GOES = f'info["{MASK}"] must come with every reset and step, or with none'
 STEPS_BETWEEN_BOUNDS_CHECKS = 1000
+PLAIN_NUMBERS = frozenset({float, np.float64, np.float32, int, np.int64})
 _RESULTS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),

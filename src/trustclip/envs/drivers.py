@@ -1,7 +1,8 @@
 """Drivers step a batch of envs and leave the results, encoded, in arrays that never move.
 
 Whatever the env's autoreset mode, after a step `observations` is what the policy acts on next, and
-`final_observations` holds the last observation of each episode that has just ended.
+`final_observations` holds the last observation of each episode that has just ended. With several
+agents, each has a row of its own, which is one env as far as the rest of the program can tell.
 """
 
 import contextlib
@@ -19,12 +20,11 @@ from trustclip.backends.cpu.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.actions import ActionCodec
-from trustclip.envs.checks import MASK, InterfaceError
-from trustclip.envs.episodes import DEFAULT_INFO_KEYS, SPLITS_GAMES, EpisodeEnd, read_end
+from trustclip.envs.checks import MASK, PLAIN_NUMBERS, InterfaceError
+from trustclip.envs.episodes import DEFAULT_INFO_KEYS, SPLITS_GAMES, EpisodeEnd, GameEnd, read_end
+from trustclip.envs.games.seating import Seating
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.saving import all_or_none, load_env, save_env
-
-_PLAIN_NUMBERS = frozenset({float, np.float64, np.float32, int, np.int64})
 
 
 class StepArrays(NamedTuple):
@@ -36,9 +36,27 @@ class StepArrays(NamedTuple):
     terminated: Array
     truncated: Array
     masks: Array
+    valid: Array
+    """The step completed a transition. It does not if it only resets an env in next-step mode."""
+    # Only games write the rest.
+    deciding: Array
+    """The next step takes this row's action."""
+    waiting: Array
+    """The row has decided, and what comes of that is not known yet."""
+    game_numbers: Array
+    states: Array
+    """For the critic. It has no columns unless that was asked for."""
+    final_states: Array
 
     @classmethod
-    def blank(cls, n_envs: int, encoder: ObservationEncoder, codec: ActionCodec) -> Self:
+    def blank(
+        cls,
+        n_envs: int,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        seating: Seating | None = None,
+    ) -> Self:
+        state_size = seating.state_size if seating else 0
         return cls(
             observations=np.zeros((n_envs, *encoder.shape), encoder.dtype),
             final_observations=np.zeros((n_envs, *encoder.shape), encoder.dtype),
@@ -46,7 +64,16 @@ class StepArrays(NamedTuple):
             terminated=np.zeros(n_envs, bool),
             truncated=np.zeros(n_envs, bool),
             masks=np.ones((n_envs, codec.mask_size), bool),
+            valid=np.ones(n_envs, bool),
+            deciding=np.ones(n_envs, bool),
+            waiting=np.zeros(n_envs, bool),
+            game_numbers=np.zeros(n_envs, np.int64),
+            states=np.zeros((n_envs, state_size), np.float32),
+            final_states=np.zeros((n_envs, state_size), np.float32),
         )
+
+    def of_rows(self, rows: slice) -> "StepArrays":
+        return StepArrays(*(each[rows] for each in self))
 
 
 class Driver(ABC):
@@ -56,16 +83,16 @@ class Driver(ABC):
         encoder: ObservationEncoder,
         codec: ActionCodec,
         arrays: StepArrays | None = None,
+        seating: Seating | None = None,
     ) -> None:
-        self.n_envs, self.encoder, self.codec = n_envs, encoder, codec
-        arrays = arrays or StepArrays.blank(n_envs, encoder, codec)
+        self.n_envs, self.encoder, self.codec, self.seating = n_envs, encoder, codec, seating
+        self.arrays = arrays = arrays or StepArrays.blank(n_envs, encoder, codec, seating)
         self.observations, self.final_observations = arrays.observations, arrays.final_observations
         self.rewards = arrays.rewards
         self.terminated, self.truncated = arrays.terminated, arrays.truncated
-        self.valid = np.ones(n_envs, bool)
-        """False for the step that only resets an env in next-step mode."""
+        self.valid, self.deciding = arrays.valid, arrays.deciding
         self.skips_steps = False
-        """Whether `valid` is ever False."""
+        """Whether an env spends a step on a reset."""
         self.masks: Array | None = None
         """Whether there are any is settled by the first reset."""
         self.on_close = contextlib.ExitStack()
@@ -97,6 +124,16 @@ class Driver(ABC):
         """Every end since the last call or reset, by step and then env. Compiled envs give none."""
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def drain_games(self) -> list[GameEnd]:
+        """The same for whole games, if the envs have several agents."""
+        return []
+
+    def name_of(self, row: int) -> str:
+        if self.seating is None:
+            return f"env {row}"
+        env, seat = divmod(row, len(self.seating.agents))
+        return f"env {env}, for {checks.shown(self.seating.agents[seat])},"
 
     def close(self) -> None:
         self.on_close.close()
@@ -163,7 +200,7 @@ class SerialDriver(Driver):
                     result = checks.results_of("step", result)
                 observation, reward, terminated, truncated, info = result
 
-                if type(reward) not in _PLAIN_NUMBERS:
+                if type(reward) not in PLAIN_NUMBERS:
                     reward = checks.as_reward(reward)
                 self._reward_view[index] = reward
                 if type(info) is not dict:

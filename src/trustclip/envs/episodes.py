@@ -1,8 +1,10 @@
 """What an env's last `info` tells about the episode that has just ended."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 from trustclip.envs.checks import InterfaceError, as_reward, shown
 
@@ -22,6 +24,30 @@ class EpisodeEnd(NamedTuple):
     length: int | None
     info: dict[str, float]
     """Those of the chosen keys that were there."""
+
+
+@dataclass(slots=True)
+class SeatResult:
+    score: float = 0.0
+    decisions: int = 0
+    info: dict[str, float] = field(default_factory=dict)
+
+
+class GameEnd(NamedTuple):
+    """The end of an episode of a PettingZoo env, after which no agent is left."""
+
+    step: int
+    env: int
+    results: dict[int, SeatResult]
+    """Of each seat that took part, even if it never got to move."""
+
+
+_End = TypeVar("_End", EpisodeEnd, GameEnd)
+
+
+def in_order(ends: Iterable[_End]) -> list[_End]:
+    """By step, and then by env."""
+    return sorted(ends, key=itemgetter(0, 1))
 
 
 def read_end(

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,8 +11,9 @@ from gymnasium.vector import VectorEnv
 
 from trustclip.envs.checks import check_declared_spaces
 from trustclip.envs.compiled.vector import VectorEntryPoint
+from trustclip.envs.games.seating import is_game
 from trustclip.envs.sb3 import Sb3VectorEnv, is_vec_env
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, require_extra
 
 WrapperSpec: TypeAlias = str | Mapping[str, Mapping[str, Any]]
 
@@ -22,6 +24,7 @@ _REGISTERING_PACKAGES = [
     ("ALE/", "ale_py", "ale-py"),
     ("NoFrameskip-", "ale_py", "ale-py"),
 ]
+_GAME_PACKAGES = ("pettingzoo", "mpe2")
 _ATARI = "trustclip.envs.atari"
 _WRAPPER_MODULES = ("", "gymnasium.wrappers", "minigrid.wrappers", _ATARI)
 
@@ -39,7 +42,9 @@ def imports_named(env_id: str | None, wrappers: Sequence[WrapperSpec]) -> list[s
     """The modules that making this env would import only because its description names them."""
     modules = [_split_wrapper(spec)[0] for spec in wrappers]
     named = [module for module in modules if module not in _WRAPPER_MODULES]
-    return [env_id.partition(":")[0], *named] if env_id and ":" in env_id else named
+    module, colon, name = (env_id or "").partition(":")
+    is_known = module in _GAME_PACKAGES and ":" not in name
+    return [module, *named] if colon and not is_known else named
 
 
 def import_named(name: str) -> Any:
@@ -50,12 +55,13 @@ def import_named(name: str) -> Any:
 
 
 def is_env(thing: Any) -> bool:
-    return isinstance(thing, gym.Env | VectorEnv) or is_vec_env(thing)
+    return isinstance(thing, gym.Env | VectorEnv) or is_vec_env(thing) or is_game(thing)
 
 
 def as_gymnasium(env: Any) -> Any:
     env = Sb3VectorEnv(env) if is_vec_env(env) else env
-    check_declared_spaces(env)
+    if not is_game(env):
+        check_declared_spaces(env)
     return env
 
 
@@ -75,8 +81,10 @@ def make_env(
     if isinstance(maker, str):
         env = make_by_id(maker, 1, kwargs, single=bool(wrappers) or "render_mode" in kwargs)
     elif not is_env(env := maker(**kwargs)):
-        raise UsageError(f"the env function gave {type(env).__name__}, not a Gymnasium env")
-    if wrappers and not isinstance(env, gym.Env):
+        raise UsageError(
+            f"the env function gave {type(env).__name__}, not a Gymnasium env or a PettingZoo one"
+        )
+    if wrappers and not (isinstance(env, gym.Env) or is_game(env)):
         raise UsageError("env_wrapper needs single envs, not a VectorEnv")
     for spec in wrappers:
         env = _wrapped(env, spec)
@@ -111,12 +119,42 @@ def _import_registering_package(name: str) -> None:
                 raise UsageError(f"{name} needs {package}: pip install {requirement}") from error
 
 
+def game_spec(env_id: str) -> Any:
+    """The id's entry in PettingZoo's registry, or None. Agents move at once where they can."""
+    module, _, name = env_id.rpartition(":")
+    pettingzoo = sys.modules.get("pettingzoo")
+    if not pettingzoo or (name in gym.registry and module not in _GAME_PACKAGES):
+        return None
+    for kind in "parallel", "aec":
+        try:
+            return pettingzoo.spec(kind, name)
+        except pettingzoo.env_registry.exceptions.PettingZooRegistryError as error:
+            problem = error
+    if module in _GAME_PACKAGES:
+        raise UsageError(f"cannot make {name}: {problem}")
+    return None
+
+
+def make_game(spec: Any, /, **kwargs: Any) -> Any:
+    try:
+        return spec.make(**kwargs)
+    except ImportError as error:
+        cure = f"pip install 'pettingzoo[{spec.namespace}]'"
+        raise UsageError(f"cannot make {spec.id}: {error}; try {cure}") from error
+    except (TypeError, ValueError, AssertionError) as error:
+        raise UsageError(f"cannot make {spec.id}: {error}") from error
+
+
 def make_by_id(env_id: str, n_envs: int, kwargs: Mapping[str, Any], single: bool = False) -> Any:
     """A vector of `n_envs` if the id is a compiled env or only a vector env, and else one env."""
     module, _, name = env_id.rpartition(":")
     _import_registering_package(name)
+    if module == "pettingzoo":
+        require_extra("multiagent", name, module)
     if module:
         import_named(module)
+    if game := game_spec(env_id):
+        return make_game(game, **kwargs)
     spec = gym.registry.get(name)
     compiled = spec and isinstance(spec.vector_entry_point, VectorEntryPoint) and not single
     try:

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
@@ -16,8 +16,18 @@ from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.compiled.vector import CompiledVectorEnv
 from trustclip.envs.drivers import Driver, SerialDriver
 from trustclip.envs.episodes import DEFAULT_INFO_KEYS
+from trustclip.envs.games.driver import GameDriver
+from trustclip.envs.games.seating import Seating, is_game, shared_space
 from trustclip.envs.identity import identity_of
-from trustclip.envs.making import WrapperSpec, as_gymnasium, is_env, make_by_id, make_env
+from trustclip.envs.making import (
+    WrapperSpec,
+    as_gymnasium,
+    game_spec,
+    is_env,
+    make_by_id,
+    make_env,
+    make_game,
+)
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.saving import layers_of
 from trustclip.envs.sb3 import Sb3VectorEnv
@@ -43,6 +53,7 @@ class EnvSource:
     n_workers: int | Literal["auto"] | None = None
     """If `in_workers`. None gives each env a worker of its own."""
     info_keys: Sequence[str] = DEFAULT_INFO_KEYS
+    agent_index: bool = False
     _probe: Any = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -57,7 +68,7 @@ class EnvSource:
     def from_config(cls, env: EnvLike, config: PPOConfig, loading: bool = False) -> Self:
         """When `loading`, a ready env stands in for a saved one, and has its options already."""
         if loading and is_env(env):
-            return cls(env, info_keys=config.info_keys)
+            return cls(env, info_keys=config.info_keys, agent_index=config.agent_index)
         in_workers = config.async_envs or config.n_workers is not None
         return cls(
             env,
@@ -66,6 +77,7 @@ class EnvSource:
             in_workers,
             config.n_workers,
             config.info_keys,
+            config.agent_index,
         )
 
     @property
@@ -78,17 +90,28 @@ class EnvSource:
         self.probe()
         return isinstance(self._probe, CompiledVectorEnv)
 
+    def seating(self, critic_state: bool = False) -> Seating | None:
+        """None unless the envs are PettingZoo's."""
+        env = self._made_probe()
+        return Seating.of(env, self.agent_index, critic_state) if is_game(env) else None
+
     def render_modes(self) -> list[str]:
         """The modes in which a single env of this kind can draw itself."""
         if self.is_compiled:
             return ["rgb_array"] if self._probe.definition.render else []
-        return list(self._probe.metadata.get("render_modes", []))
+        return list(getattr(self._probe, "metadata", {}).get("render_modes", []))
+
+    def _made_probe(self) -> Any:
+        if self._probe is None:
+            self._probe = as_gymnasium(self.env) if self.is_ready else self.make_one()
+        return self._probe
 
     def probe(self) -> tuple[Space, Space, int | None]:
         """The observation and action spaces, and the number of envs where that is fixed."""
-        if self._probe is None:
-            self._probe = as_gymnasium(self.env) if self.is_ready else self.make_one()
-        env = self._probe
+        env = self._made_probe()
+        if seating := self.seating():
+            observation_space = seating.policy_space(shared_space(env, "observation"))
+            return observation_space, shared_space(env, "action"), 1 if self.is_ready else None
         if not isinstance(env, VectorEnv):
             return env.observation_space, env.action_space, 1 if self.is_ready else None
         n_envs = None if isinstance(self.env, str) else env.num_envs
@@ -96,7 +119,7 @@ class EnvSource:
 
     def identity(self) -> dict[str, str]:
         self.probe()
-        return identity_of(self._probe)
+        return identity_of(self._probe.unwrapped if is_game(self._probe) else self._probe)
 
     def close_probe(self) -> None:
         if self._probe is not None and not self.is_ready:
@@ -106,12 +129,22 @@ class EnvSource:
     def make_one(self) -> Any:
         return make_env(self.env, self.kwargs, self.wrappers)  # type: ignore[arg-type]
 
-    def open(self, n_envs: int, encoder: ObservationEncoder, codec: ActionCodec) -> Driver:
-        """A driver of `n_envs` envs, or of as many as a ready vector env has."""
+    def open(
+        self, n_envs: int, encoder: ObservationEncoder, codec: ActionCodec, state_size: int = 0
+    ) -> Driver:
+        """A driver of `n_envs` envs, or of as many as a ready vector env has.
+
+        With a `state_size`, it also reads each game's `state()`.
+        """
         observation_space, action_space, fixed_size = self.probe()
         _refuse_other_space("observation", observation_space, encoder.space)
         _refuse_other_space("action", action_space, codec.space)
         _warn_if_self_normalising(self._probe)
+        make_driver: Callable[..., Driver] = SerialDriver
+        if seating := self.seating():
+            seating = replace(seating, state_size=state_size)
+            make_driver = partial(GameDriver, seating=seating)
+        make_driver = partial(make_driver, encoder=encoder, codec=codec, info_keys=self.info_keys)
         with contextlib.ExitStack() as made:
             if isinstance(self._probe, VectorEnv):
                 driver = self._vector_driver(fixed_size or n_envs, encoder, codec, made)
@@ -121,10 +154,9 @@ class EnvSource:
                     f"than {_MOST_PYTHON_ENVS:,}"
                 )
             elif self.in_workers:
-                driver = self._worker_driver(n_envs, encoder, codec)
+                driver = self._worker_driver(n_envs, make_driver, encoder, codec, seating)
             else:
-                envs = self._single_envs(fixed_size or n_envs, made)
-                driver = SerialDriver(envs, encoder, codec, self.info_keys)
+                driver = make_driver(self._single_envs(fixed_size or n_envs, made))
             driver.on_close.push(made.pop_all())
         return driver
 
@@ -165,7 +197,12 @@ class EnvSource:
         return VectorDriver(env, encoder, codec, self.info_keys)
 
     def _worker_driver(
-        self, n_envs: int, encoder: ObservationEncoder, codec: ActionCodec
+        self,
+        n_envs: int,
+        make_driver: Callable[..., Driver],
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        seating: Seating | None,
     ) -> Driver:
         from trustclip.envs.workers import WorkerDriver
 
@@ -180,14 +217,17 @@ class EnvSource:
         if n_envs > 1:  # in workers, each would have a copy of the one env, and nobody could tell
             with contextlib.closing(self.make_one()) as second:
                 _refuse_repeats([first, second])
-        env_id = first.unwrapped.spec.id if first.unwrapped.spec else None
+        env_id = getattr(getattr(first.unwrapped, "spec", None), "id", None)
         imported = isinstance(self.env, str) and ":" in self.env
         registered = (
             {env_id: gym.registry[env_id]} if env_id in gym.registry and not imported else {}
         )
-        make = partial(make_env, self.env, self.kwargs, self.wrappers, registered)  # type: ignore[arg-type]
+        maker: Any = self.env
+        if seating and isinstance(maker, str):  # a new process may lack the id
+            maker = partial(make_game, game_spec(maker))
+        make = partial(make_env, maker, self.kwargs, self.wrappers, registered)
         name = env_id or type(first.unwrapped).__name__
-        return WorkerDriver(make, name, n_envs, n_workers, encoder, codec, self.info_keys)
+        return WorkerDriver(make, make_driver, name, n_envs, n_workers, encoder, codec, seating)
 
 
 def _cores() -> int:

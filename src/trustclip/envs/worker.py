@@ -1,4 +1,4 @@
-"""What runs in a worker process: a `SerialDriver` over its rows of the shared arrays.
+"""What runs in a worker process: one process's driver, over its rows of the shared arrays.
 
 Parent and worker take turns, by one byte on a socket, the bell. STEP and DONE are all that a step
 needs. Anything else is rare, and is a MESSAGE whose pickled content follows on a pipe.
@@ -21,9 +21,7 @@ import numpy as np
 import psutil
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.actions import ActionCodec
-from trustclip.envs.drivers import SerialDriver, StepArrays
-from trustclip.envs.observations import ObservationEncoder
+from trustclip.envs.drivers import Driver, StepArrays
 
 STEP, DONE, MESSAGE = b"s", b"d", b"m"
 SECONDS_TO_FINISH = 2.0
@@ -48,13 +46,14 @@ class SharedArray(NamedTuple):
 class Job(NamedTuple):
     """One worker's share of the envs."""
 
-    rows: range
+    envs: range
+    rows: slice
+    """Theirs, in the arrays."""
     cores: Sequence[int]
     """Those that it keeps to, or none to leave that to the system."""
     make_env: Callable[[], Any]
-    encoder: ObservationEncoder
-    codec: ActionCodec
-    info_keys: Sequence[str]
+    make_driver: Callable[..., Driver]
+    """From the envs, `arrays` and the number of the `first` env."""
     actions: SharedArray
     results: Sequence[SharedArray]
     """The fields of `StepArrays`."""
@@ -74,7 +73,7 @@ def serve(job: Job, bell: socket.socket, pipe: Any, parent: int) -> None:
         os.sched_setaffinity(0, job.cores)
     threading.Thread(target=_outlive_no_parent, args=(parent, bell), daemon=True).start()
     # Forked workers inherit NumPy's global generator, and envs that use it would move as one.
-    np.random.seed([np.random.randint(2**31), job.rows.start])  # noqa: NPY002
+    np.random.seed([np.random.randint(2**31), job.envs.start])  # noqa: NPY002
     warned: list[tuple[str, type[Warning], str, int]] = []
     warnings.showwarning = lambda text, kind, file, line, *_: warned.append(
         (str(text), kind, file, line)
@@ -97,18 +96,15 @@ class _Share:
     """The methods that the parent calls."""
 
     def __init__(self, job: Job, closing: contextlib.ExitStack) -> None:
-        self._job, self._closing, self._rows = job, closing, slice(job.rows.start, job.rows.stop)
-        self._actions = job.actions.view()[self._rows]
+        self._job, self._closing, self._actions = job, closing, job.actions.view()[job.rows]
 
     def open(self) -> None:
         job, envs = self._job, []
-        for _ in job.rows:
+        for _ in job.envs:
             envs.append(job.make_env())
             self._closing.callback(envs[-1].close)
-        arrays = StepArrays(*(each.view()[self._rows] for each in job.results))
-        self._driver = SerialDriver(
-            envs, job.encoder, job.codec, job.info_keys, arrays, job.rows.start
-        )
+        arrays = StepArrays(*(each.view()[job.rows] for each in job.results))
+        self._driver = job.make_driver(envs, arrays=arrays, first=job.envs.start)
 
     def reset(self, seed: int | None) -> bool:
         self._driver.reset(seed)
@@ -119,6 +115,9 @@ class _Share:
 
     def drain_episodes(self) -> Any:
         return self._driver.drain_episodes()
+
+    def drain_games(self) -> Any:
+        return self._driver.drain_games()
 
     def save_state(self) -> Any:
         return self._driver.save_state()

@@ -19,7 +19,8 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
 from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError
 from trustclip.envs.drivers import Driver, StepArrays
-from trustclip.envs.episodes import EpisodeEnd
+from trustclip.envs.episodes import EpisodeEnd, GameEnd, in_order
+from trustclip.envs.games.seating import Seating
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.worker import (
     DONE,
@@ -47,7 +48,7 @@ class _Worker:
     """The parent's end of one worker."""
 
     def __init__(self, job: Job, env_name: str) -> None:
-        self.rows, self._env_name, self.busy = job.rows, env_name, False
+        self.envs, self._env_name, self.busy = job.envs, env_name, False
         self._bell, their_bell = socket.socketpair()
         self._pipe, their_pipe = multiprocessing.Pipe()
         # Not a daemon, since those may not start processes, and simulators do.
@@ -95,7 +96,7 @@ class _Worker:
 
     def _describe_death(self, method: str) -> str:
         self.process.join(SECONDS_TO_FINISH)
-        first, last = self.rows[0], self.rows[-1]
+        first, last = self.envs[0], self.envs[-1]
         envs = f"env {first}" if first == last else f"envs {first} to {last}"
         when = "as it started" if method == "open" else f"in {method}"
         code = self.process.exitcode
@@ -130,19 +131,23 @@ class WorkerDriver(Driver):
     def __init__(
         self,
         make_env: Callable[[], Any],
+        make_driver: Callable[..., Driver],
         env_name: str,
         n_envs: int,
         n_workers: int,
         encoder: ObservationEncoder,
         codec: ActionCodec,
-        info_keys: Sequence[str],
+        seating: Seating | None,
     ) -> None:
         if multiprocessing.get_start_method(allow_none=True) == "loky":
             # This is one of joblib's processes, whose way of starting others cannot share memory.
             multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
-        results = [_shared_like(each) for each in StepArrays.blank(n_envs, encoder, codec)]
-        super().__init__(n_envs, encoder, codec, StepArrays(*(each.view() for each in results)))
-        actions = _shared_like(np.zeros((n_envs, codec.action_size), np.float32))
+        n_seats = len(seating.agents) if seating else 1
+        n_rows = n_envs * n_seats
+        results = [_shared_copy(each) for each in StepArrays.blank(n_rows, encoder, codec, seating)]
+        arrays = StepArrays(*(each.view() for each in results))
+        super().__init__(n_rows, encoder, codec, arrays, seating)
+        actions = _shared_copy(np.zeros((n_rows, codec.action_size), np.float32))
         self._actions = actions.view()
         self._workers: list[_Worker] = []
         self._warned: dict[Any, Any] = {}
@@ -152,10 +157,9 @@ class WorkerDriver(Driver):
         try:
             make_env = CloudpickleWrapper(make_env)
             edges = [n_envs * index // n_workers for index in range(n_workers + 1)]
-            for rows, cores in zip(pairwise(edges), _shares_of_cores(n_workers), strict=True):
-                job = Job(
-                    range(*rows), cores, make_env, encoder, codec, info_keys, actions, results
-                )
+            for span, cores in zip(pairwise(edges), _shares_of_cores(n_workers), strict=True):
+                rows = slice(span[0] * n_seats, span[1] * n_seats)
+                job = Job(range(*span), rows, cores, make_env, make_driver, actions, results)
                 self._workers.append(_Worker(job, env_name))
             self._call("open")
         except BaseException:
@@ -174,7 +178,7 @@ class WorkerDriver(Driver):
         masked = self._call("reset", [(seed,)] * len(self._workers))
         for worker, has_masks in zip(self._workers, masked, strict=True):
             if has_masks != masked[0]:
-                raise InterfaceError(MASK_COMES_AND_GOES).of(worker.rows[0], "reset")
+                raise InterfaceError(MASK_COMES_AND_GOES).of(worker.envs[0], "reset")
         self._expect_masks(masked[0])
 
     def step(self, actions: Array) -> None:
@@ -185,17 +189,19 @@ class WorkerDriver(Driver):
             worker.answer("step", self._warned)
 
     def drain_episodes(self) -> list[EpisodeEnd]:
-        ends = chain.from_iterable(self._call("drain_episodes"))
-        return sorted(ends, key=lambda end: (end.step, end.env))
+        return in_order(chain.from_iterable(self._call("drain_episodes")))
+
+    def drain_games(self) -> list[GameEnd]:
+        return in_order(chain.from_iterable(self._call("drain_games"))) if self.seating else []
 
     def save_state(self) -> Any:
         states = self._call("save_state")
         return None if None in states else list(chain.from_iterable(states))
 
     def load_state(self, state: Any) -> bool:
-        if not (isinstance(state, list) and len(state) == self.n_envs):
+        if not (isinstance(state, list) and len(state) == self._workers[-1].envs.stop):
             return False
-        shares = [(state[each.rows.start : each.rows.stop],) for each in self._workers]
+        shares = [(state[each.envs.start : each.envs.stop],) for each in self._workers]
         return all(self._call("load_state", shares))
 
 
@@ -207,5 +213,7 @@ def _shares_of_cores(n_workers: int) -> list[list[int]]:
     ]
 
 
-def _shared_like(array: Array) -> SharedArray:
-    return SharedArray(multiprocessing.RawArray("b", array.nbytes), array.dtype, array.shape)
+def _shared_copy(array: Array) -> SharedArray:
+    shared = SharedArray(multiprocessing.RawArray("b", array.nbytes), array.dtype, array.shape)
+    shared.view()[...] = array
+    return shared

@@ -50,6 +50,8 @@ class Explainer:
         self._of_value, self._part = target == "value", part
         if target not in ("action", "value"):
             raise UsageError(f"target must be 'action' or 'value', not {target!r}")
+        if self._of_value:
+            policy.refuse_values_without_state()
         # (kind, the network's output columns) of each entry of an action.
         self._entries, start = [], 0
         for kind, size in policy.codec.parts:

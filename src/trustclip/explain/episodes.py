@@ -34,17 +34,28 @@ class Ranking:
 
 
 def play(policy: Policy, driver: Driver, seed: int) -> Iterator[History]:
-    """The first env's history before each greedy step, until its episode ends."""
+    """The first env's history before each greedy step, until its episode ends.
+
+    In a game, the agent plays every seat, and the history is that of the first who is to move.
+    """
     envs = EnvBatch(driver, seed)
     envs.begin()
     player = Player(policy, envs.seen, None)
-    recent: deque[tuple[Array, Array]] = deque(maxlen=_STEPS_BACK if policy.memory_size else 1)
-    while not any(episode.env == 0 for episode in envs.drain_episodes()):
+    seats, length = (
+        driver.seating.agents if driver.seating else [0],
+        _STEPS_BACK if policy.memory_size else 1,
+    )
+    recents = [deque[tuple[Array, Array]](maxlen=length) for _ in seats]
+    drain = driver.drain_games if driver.seating else envs.drain_episodes
+    while not any(end.env == 0 for end in drain()):
         player.observe()
-        if envs.seen.starts[0]:  # as it does after a lost life
-            recent.clear()
-        recent.append((player.inputs[0].copy(), player.memory[:1].copy()))
-        inputs, masks = np.array([row for row, _ in recent]), envs.seen.masks[:1].copy()
+        moving = np.flatnonzero(envs.deciding[: len(seats)]).tolist()
+        for seat in moving:
+            if envs.seen.starts[seat]:  # as it does after a lost life
+                recents[seat].clear()
+            recents[seat].append((player.inputs[seat].copy(), player.memory[[seat]]))
+        recent = recents[moving[0]]
+        inputs, masks = np.array([row for row, _ in recent]), envs.seen.masks[moving[:1]]
         yield History(inputs, recent[0][1], masks, len(recent) + policy.n_frames - 1)
         player.step(envs)
 

@@ -23,13 +23,14 @@ class History(NamedTuple):
     """How many of the latest observations are to get a share."""
 
 
-def history_of(policy: Policy, given: Any, action_mask: Any) -> History:
+def history_of(policy: Policy, given: Any, action_mask: Any, agent: Any = None) -> History:
     """From one observation or, for a policy that remembers, the list of an episode's so far."""
     observations = given if policy.remembers else [given]
     try:
         if isinstance(observations, dict) or not isinstance(observations, Iterable):
             raise UsageError("this is not a list")
-        if not (rows := [policy.encoded(each) for each in observations]):
+        shown = [policy.as_seen(each, action_mask, agent) for each in observations]
+        if not (rows := [policy.encoded(each) for each, _ in shown]):
             raise UsageError("the list is empty")
     except UsageError as error:
         if not policy.remembers:
@@ -46,4 +47,4 @@ def history_of(policy: Policy, given: Any, action_mask: Any) -> History:
         seen.starts[...] = False
         inputs.append(player.inputs.copy())
     steps = np.concatenate(inputs if policy.memory_size else inputs[-1:])
-    return History(steps, player.memory, policy.masks(action_mask), len(rows))
+    return History(steps, player.memory, policy.masks(shown[-1][1]), len(rows))

@@ -17,6 +17,8 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
     """Takes each leaf of the observation, then a mask if training had one. Gives the action."""
     if probabilities and policy.layout.n_reals:
         raise UsageError("continuous actions have no probabilities to export")
+    if values:
+        policy.refuse_values_without_state()
     graph, size = Graph(), policy.encoder.size
     inputs = _normalised(graph, policy, _encoded(graph, policy))
     mask = graph.input("action_mask", bool, [policy.codec.mask_size]) if policy.masked else None
@@ -51,7 +53,9 @@ def _leaf_name(stem: str, leaf: Leaf) -> str:
 def _encoded(graph: Graph, policy: Policy) -> str:
     pieces = []
     for leaf in policy.encoder.leaves:
-        given = graph.input(_leaf_name("observation", leaf), leaf.space.dtype, leaf.space.shape)
+        # With an index, the leaves are already under "observation" and "agent".
+        name = leaf.name if policy.config.agent_index else _leaf_name("observation", leaf)
+        given = graph.input(name, leaf.space.dtype, leaf.space.shape)
         flat = graph.reshape(given, [leaf.size])
         if leaf.choices:
             entries = [at for at, (_, count) in enumerate(leaf.choices) for _ in range(count)]

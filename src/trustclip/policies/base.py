@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Tuple
 
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.partner import Partner
 from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
+from trustclip.envs.games.seating import Seating
 from trustclip.envs.normalize import ObservationNormalizer, RunningMoments
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.errors import UsageError
@@ -32,15 +34,24 @@ class Runner(NamedTuple):
     run_critic: Task
     """From the `wanted` rows of `next_inputs` and `memory` to `next_values`."""
     next_values: Array
+    states: Array
+    """What the critic reads beside `inputs`. It has no columns without `critic_state`."""
+    next_states: Array
 
 
 class Policy(ABC):
     """Weights, and no optimiser. It reads flat rows of `n_frames` encoded observations."""
 
     def __init__(
-        self, encoder: ObservationEncoder, codec: ActionCodec, config: PPOConfig, kind: str
+        self,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        config: PPOConfig,
+        kind: str,
+        seating: Seating | None = None,
     ) -> None:
         self.encoder, self.codec, self.config, self.kind = encoder, codec, config, kind
+        self.seating, self.state_size = seating, seating.state_size if seating else 0
         self.layout, self.n_frames = ActionLayout(codec.parts, config.use_sde), config.frame_stack
         if config.use_sde and not self.layout.n_reals:
             raise UsageError(f"use_sde needs continuous actions, not {codec.space}")
@@ -51,13 +62,14 @@ class Policy(ABC):
         """Whether the env gave action masks in training."""
         self.warned_of_no_mask = False
 
-        self.observation_normalizer = self.reward_normalizer = None
+        self.observation_normalizer = self.state_normalizer = self.reward_normalizer = None
         if config.normalize if config.norm_obs is None else config.norm_obs:
             if encoder.dtype == np.uint8:
                 raise UsageError(
                     "images are scaled, not normalised: set norm_reward, not normalize"
                 )
             self.observation_normalizer = ObservationNormalizer(encoder.continuous)
+            self.state_normalizer = RunningMoments(self.state_size) if self.state_size else None
         if config.normalize if config.norm_reward is None else config.norm_reward:
             self.reward_normalizer = RunningMoments(1)
 
@@ -74,8 +86,12 @@ class Policy(ABC):
 
     @property
     def normalizers(self) -> dict[str, RunningMoments]:
-        both = {"observations": self.observation_normalizer, "rewards": self.reward_normalizer}
-        return {name: each for name, each in both.items() if each is not None}
+        named = {
+            "observations": self.observation_normalizer,
+            "states": self.state_normalizer,
+            "rewards": self.reward_normalizer,
+        }
+        return {name: each for name, each in named.items() if each is not None}
 
     @property
     def remembers(self) -> bool:
@@ -103,6 +119,21 @@ class Policy(ABC):
             distribution.score(n_rows)
             log_probs[step] = arrays.log_probs
         return log_probs
+
+    def as_seen(self, observation: Any, action_mask: Any, agent: Any) -> tuple[Any, Any]:
+        """An observation as the env gives it, as one of `encoder.space` and its mask."""
+        if self.seating is None:
+            return observation, action_mask
+        if not isinstance(self.encoder.space, Tuple):
+            refuse_whole_result(observation)
+        return self.seating.for_policy(observation, action_mask, agent)
+
+    def refuse_values_without_state(self) -> None:
+        if self.state_size:
+            raise UsageError(
+                "this agent's critic reads the env's state() (critic_state), so an observation "
+                "alone has no value"
+            )
 
     def encoded(self, observation: Any) -> Array:
         """One observation as a checked, flat batch of one."""

@@ -1,5 +1,6 @@
 """Builds the policy that the settings and the spaces call for."""
 
+import copy
 import importlib.util
 import warnings
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from trustclip.envs.actions import ActionCodec
+from trustclip.envs.games.seating import Seating
 from trustclip.envs.making import import_named
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.spaces import Space, is_image, leaves
@@ -47,6 +49,7 @@ def make_policy(
     config: PPOConfig,
     module: Any,
     seed: int | None,
+    seating: Seating | None = None,
 ) -> Policy:
     """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
     is_mlp, is_cnn = kind in COMPILED_KINDS, kind in ("cnn", "cnn_lstm")
@@ -56,7 +59,7 @@ def make_policy(
     if is_mlp:
         if config.bfloat16:
             raise UsageError("bfloat16 needs a CNN or torch policy: the MLP runs in float32")
-        return MlpPolicy(encoder, codec, config, kind, seed)
+        return MlpPolicy(encoder, codec, config, kind, seed, seating)
 
     require_extra("torch", "A CNN or torch policy (policy 'mlp' needs none)", "torch")
     from trustclip.policies.cnn import ImageFeatures, MixedFeatures
@@ -77,7 +80,14 @@ def make_policy(
     if kind == "cnn_lstm":
         make_body = partial(_with_lstm, make_body, config)
     device = None if module is not None and config.device == "auto" else config.device
-    return TorchPolicy(encoder, codec, config, kind, make_body, device, seed)
+    return TorchPolicy(encoder, codec, config, kind, make_body, device, seed, seating)
+
+
+def blank_twin(policy: Any) -> Policy:
+    """A policy that can take this one's weights, and shares nothing with it."""
+    module = copy.deepcopy(policy.network.body) if policy.kind == "module" else None
+    both = policy.encoder.space, policy.codec.space
+    return make_policy(policy.kind, *both, policy.config, module, None, policy.seating)
 
 
 def _with_lstm(

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.partner import Pair, Partner
 from trustclip.backends.tensors import Array
 from trustclip.envs.actions import ActionCodec
+from trustclip.envs.games.seating import Seating
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.errors import UsageError
 from trustclip.nn.layers import MLP, n_parameters
@@ -15,7 +17,7 @@ from trustclip.nn.lstm import LSTM, n_lstm_parameters
 from trustclip.policies.base import Policy, Runner
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.limits import refuse_if_too_large
-from trustclip.policies.network import Network, Recurrence, new_rows
+from trustclip.policies.network import Network, Recurrence, WithState, new_rows
 from trustclip.settings.config import PPOConfig
 
 _LINE = 16  # each part of the buffer starts a cache line, so that two cores never share one
@@ -37,9 +39,10 @@ class MlpPolicy(Policy):
         config: PPOConfig,
         kind: str,
         seed: int | None,
+        seating: Seating | None = None,
     ) -> None:
         """With no `seed`, the weights are left at 0, to be loaded."""
-        super().__init__(encoder, codec, config, kind)
+        super().__init__(encoder, codec, config, kind, seating)
         if config.device not in ("auto", "cpu"):
             raise UsageError(
                 f"the MLP runs on the CPU: device {config.device} needs a torch policy"
@@ -51,6 +54,7 @@ class MlpPolicy(Policy):
                 hidden_widths(config), (self.layout.n_outputs, 1), strict=True
             )
         )
+        critic[0] += self.state_size
         self._log_std_shape = (self.layout.n_reals, actor[-2] if config.use_sde else 1)
         sizes = {"actor": n_parameters(actor), "log_std": math.prod(self._log_std_shape)}
         if has_memory:
@@ -151,9 +155,10 @@ class MlpPolicy(Policy):
     def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
         inputs, next_inputs = (new_rows(n_rows, self.input_size) for _ in range(2))
         memory, next_memory = (new_rows(n_rows, self.memory_size) for _ in range(2))
-        actor = self._bound(self.actor, inputs, memory, next_memory)
-        critic = self._bound(self.critic, inputs, memory, next_memory)
-        ahead = self._bound(self.critic, next_inputs, memory, next_memory[:0])
+        states, next_states = (new_rows(n_rows, self.state_size) for _ in range(2))
+        actor = Network(self.actor, *self._features(self.actor, inputs, memory, next_memory))
+        critic = self._bound_critic(inputs, states, memory, next_memory)
+        ahead = self._bound_critic(next_inputs, next_states, memory, next_memory[:0])
         if partner is None or not self.is_worth_two_cores(n_rows):
             partner = Partner()  # which nobody wakes
         return Runner(
@@ -167,19 +172,33 @@ class MlpPolicy(Policy):
             wanted=ahead.wanted,
             run_critic=ahead.run,
             next_values=ahead.outputs.ravel(),
+            states=states,
+            next_states=next_states,
         )
 
-    def _bound(self, network: MLP, inputs: Array, memory: Array, next_memory: Array) -> Network:
+    def _bound_critic(
+        self, inputs: Array, states: Array, memory: Array, next_memory: Array
+    ) -> Network:
+        features, feeder = self._features(self.critic, inputs, memory, next_memory)
+        if not self.state_size:
+            return Network(self.critic, features, feeder)
+        joined = WithState(features, states, feeder)
+        return Network(self.critic, joined.outputs, joined.run)
+
+    def _features(
+        self, network: MLP, inputs: Array, memory: Array, next_memory: Array
+    ) -> tuple[Array, Task | None]:
+        """What the actor or the critic makes of its observations first, and what computes that."""
         front, first_column = self.front_of(network)
         if front is None:
-            return Network(network, inputs)
+            return inputs, None
         if isinstance(front, MLP):
             linear = Network(front, inputs)
-            return Network(network, linear.outputs, linear.run)
+            return linear.outputs, linear.run
         recurrence = Recurrence(front, first_column, inputs)
         recurrence.memory = memory
         recurrence.next_memory = next_memory if self.trains_its_front(network) else next_memory[:0]
-        return Network(network, recurrence.outputs, recurrence.step)
+        return recurrence.outputs, recurrence.step
 
 
 def hidden_widths(config: PPOConfig) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -67,6 +67,27 @@ class Network(Bundle):
                 start = row + 1
 
 
+class WithState(Bundle):
+    """The critic's inputs where it is shown a game's state: its features, and then that."""
+
+    features: Array
+    states: Array
+    outputs: Array
+    feeders: list[Task]
+
+    def __init__(self, features: Array, states: Array, feeder: Task | None = None) -> None:
+        self.features, self.states, self.feeders = features, states, [feeder] if feeder else []
+        self.outputs = new_rows(len(features), features.shape[1] + states.shape[1])
+
+    @compiled
+    def run(self) -> None:
+        for feeder in range(len(self.feeders)):
+            self.feeders[feeder]()
+        for row in range(len(self.outputs)):
+            copy(self.outputs[row], self.features[row])
+            copy(self.outputs[row][self.features.shape[1] :], self.states[row])
+
+
 class Recurrence(Bundle):
     """An LSTM on up to (n_steps, n_rows) inputs. Its memory is some columns of a policy's."""
 

@@ -59,8 +59,10 @@ class ActorCritic(nn.Module):
         layout: ActionLayout,
         config: PPOConfig,
         ortho_init: bool,
+        state_size: int = 0,
     ) -> None:
         super().__init__()
+        self._state_size = state_size
         self.body, self.hidden, self.heads = body, nn.ModuleList(), nn.ModuleList()
         self.input_type = next(body.parameters(), torch.zeros(0)).dtype
         self.memory_size: int = getattr(body, "memory_size", 0)
@@ -76,13 +78,11 @@ class ActorCritic(nn.Module):
         has_hidden = config.net_arch != (64, 64) or getattr(body, "needs_hidden_layers", False)
         hidden = hidden_widths(config) if has_hidden else ((), ())
         if isinstance(found, torch.Tensor):
-            for widths, size, gain in zip(hidden, (layout.n_outputs, 1), (0.01, 1.0), strict=True):
-                self._add_head(
-                    [found[0].numel() // self._n_feature_sets, *widths, size],
-                    config.activation,
-                    gain,
-                    ortho_init,
-                )
+            n_features = found[0].numel() // self._n_feature_sets
+            actor = [n_features, *hidden[0], layout.n_outputs]
+            self._add_head(actor, config.activation, 0.01, ortho_init)
+            critic = [n_features + state_size, *hidden[1], 1]
+            self._add_head(critic, config.activation, 1.0, ortho_init)
             self.hidden.to(found)
             self.heads.to(found)
         else:
@@ -131,17 +131,29 @@ class ActorCritic(nn.Module):
         return tuple(map(torch.cat, zip(*results, strict=True))), memory.float()
 
     def forward(
-        self, observations: torch.Tensor, bfloat16: bool = False, past: Past | None = None
+        self,
+        observations: torch.Tensor,
+        bfloat16: bool = False,
+        past: Past | None = None,
+        states: torch.Tensor | None = None,
     ) -> Outputs:
-        """`bfloat16` is for the body alone: ratios and values need the heads' full precision."""
+        """`bfloat16` is for the body alone: ratios and values need the heads' full precision.
+
+        A critic that reads `states` gives values that mean nothing without them.
+        """
         inputs = observations if self._takes_bytes else self.as_input(observations)
         with torch.autocast(inputs.device.type, torch.bfloat16) if bfloat16 else nullcontext():
             found, memory = self._run_body(inputs, past)
         if self.heads:
             found = found.flatten(1).to(self.input_type) if bfloat16 else found.flatten(1)
             sets = found.chunk(self._n_feature_sets, dim=1)
-            features, for_critic = self.hidden[0](sets[0]), self.hidden[1](sets[-1])
-            outputs, values = self.heads[0](features), self.heads[1](for_critic)
+            features, for_critic = self.hidden[0](sets[0]), sets[-1]
+            if self._state_size:
+                blank = found.new_zeros(found.shape[0], self._state_size)
+                for_critic = torch.cat(
+                    [for_critic, blank if states is None else states.to(found)], 1
+                )
+            outputs, values = self.heads[0](features), self.heads[1](self.hidden[1](for_critic))
         else:
             outputs, values = found
             features = outputs[:, :0]
@@ -168,6 +180,8 @@ def _check_pair(found: object, n_rows: int, n_outputs: int, config: PPOConfig) -
             f"the policy must give features, or (N, {n_outputs}) outputs and (N,) values; "
             f"for N = {n_rows} it gave {[tuple(each.shape) for each in found]}"
         )
+    if config.critic_state:
+        raise UsageError("critic_state needs a module that gives features, not its own values")
     if config.use_sde or (config.net_arch, config.activation) != ((64, 64), "tanh"):
         raise UsageError(
             "net_arch, activation and use_sde need a module that gives features, "

@@ -13,6 +13,7 @@ from torch import nn
 from trustclip.backends.cpu.partner import Partner
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.actions import ActionCodec
+from trustclip.envs.games.seating import Seating
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, Runner
@@ -46,9 +47,10 @@ class TorchPolicy(Policy):
         make_body: Callable[[tuple[int, ...], int], Any],
         device: str | None,
         seed: int | None,
+        seating: Seating | None = None,
     ) -> None:
         """`device=None` leaves the module where it is. No `seed` means that weights are to come."""
-        super().__init__(encoder, codec, config, kind)
+        super().__init__(encoder, codec, config, kind, seating)
         self.input_shape = encoder.shape if self.n_frames == 1 else (self.n_frames, *encoder.shape)
         with seeded(seed or 0, torch.device("cpu")):
             body = make_body(self.input_shape, self.layout.n_outputs)
@@ -58,19 +60,22 @@ class TorchPolicy(Policy):
             self.device = next(body.parameters(), torch.zeros(0)).device
             example = self.as_tensor(np.zeros((2, self.input_size), encoder.dtype))
             ortho_init = config.ortho_init and seed is not None
-            self.network = ActorCritic(body, example, self.layout, config, ortho_init).eval()
+            self.network = ActorCritic(
+                body, example, self.layout, config, ortho_init, self.state_size
+            ).eval()
         self.memory_size = self.network.memory_size
 
     def as_tensor(self, inputs: Array) -> torch.Tensor:
         """A copy, since the module may work in place."""
         return torch.tensor(inputs, device=self.device).view(-1, *self.input_shape)
 
-    def _infer(self, inputs: Array, memory: Array) -> Outputs:
+    def _infer(self, inputs: Array, memory: Array, states: Array) -> Outputs:
         if self.network.training or self.network.body.training:
             self.network.eval()
         past = Past(torch.tensor(memory, device=self.device)) if self.memory_size else None
+        shown = torch.tensor(states, device=self.device) if self.state_size else None
         with torch.no_grad():
-            found: Outputs = self.network(self.as_tensor(inputs), self.config.bfloat16, past)
+            found: Outputs = self.network(self.as_tensor(inputs), self.config.bfloat16, past, shown)
         return found
 
     def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
@@ -79,11 +84,12 @@ class TorchPolicy(Policy):
         wanted, log_std = np.zeros(n_rows, bool), np.zeros(self.network.log_std.shape, np.float32)
         outputs = np.zeros((n_rows, self.layout.n_outputs), np.float32)
         memory, next_memory = np.zeros((2, n_rows, self.memory_size), np.float32)
+        states, next_states = np.zeros((2, n_rows, self.state_size), np.float32)
         n_features = log_std.shape[1] if self.layout.state_dependent else 0
         features = np.zeros((n_rows, n_features), np.float32)
 
         def run() -> None:
-            found = self._infer(inputs, memory)
+            found = self._infer(inputs, memory, states)
             outputs[...], values[...] = to_numpy(found.outputs), to_numpy(found.values)
             if log_std.size:
                 log_std[...] = to_numpy(self.network.log_std)
@@ -95,7 +101,8 @@ class TorchPolicy(Policy):
                 _release_cores()
 
         def run_critic() -> None:
-            next_values[wanted] = to_numpy(self._infer(next_inputs[wanted], memory[wanted]).values)
+            found = self._infer(next_inputs[wanted], memory[wanted], next_states[wanted])
+            next_values[wanted] = to_numpy(found.values)
 
         return Runner(
             inputs=inputs,
@@ -108,6 +115,8 @@ class TorchPolicy(Policy):
             wanted=wanted,
             run_critic=run_critic,
             next_values=next_values,
+            states=states,
+            next_states=next_states,
         )
 
     def weights(self) -> dict[str, Array]:

@@ -5,6 +5,7 @@ import numpy as np
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.copying import copy
 from trustclip.backends.cpu.heartbeat import Heartbeat
+from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch
 from trustclip.policies.player import Player
 from trustclip.ppo.gae import compute_gae
@@ -18,9 +19,11 @@ class Collector(Bundle):
     envs: EnvBatch
     rollout: Rollout
     heartbeat: Heartbeat
+    lengths: Array  # of the columns, without the gaps that will be closed
 
     def __init__(self, player: Player, envs: EnvBatch, rollout: Rollout) -> None:
         self.player, self.envs, self.rollout, self.heartbeat = player, envs, rollout, Heartbeat()
+        self.lengths = np.zeros(envs.n_envs, np.int64)
 
     @compiled
     def play(self) -> None:
@@ -28,10 +31,13 @@ class Collector(Bundle):
         player, envs, rollout = self.player, self.envs, self.rollout
         n_steps, n_envs = rollout.rewards.shape
         for step in range(n_steps):
-            if rollout.chunk_at[step] >= 0:
-                copy(rollout.memories[rollout.chunk_at[step]], player.memory)
+            for env in range(n_envs if player.memory.shape[1] else 0):
+                chunk = rollout.chunk_at[self.lengths[env] if envs.seen.can_wait else step]
+                if chunk >= 0:
+                    copy(rollout.memories[chunk, env], player.memory[env])
             player.act()
             copy(rollout.inputs[step], player.inputs)
+            copy(rollout.states[step], player.states)
             copy(rollout.masks[step], envs.seen.masks)
             copy(rollout.starts[step], envs.seen.starts)
             copy(rollout.actions[step], player.distribution.arrays.actions)
@@ -45,6 +51,8 @@ class Collector(Bundle):
             copy(rollout.terminated[step], envs.terminated)
             copy(rollout.truncated[step], envs.truncated)
             copy(rollout.valid[step], envs.valid)
+            for env in range(n_envs if envs.seen.can_wait else 0):
+                self.lengths[env] += envs.valid[env]
 
             player.look_ahead(step == n_steps - 1)
             copy(rollout.next_values[step], player.next_values)
@@ -55,9 +63,12 @@ class Collector(Bundle):
         """Fill the rollout, advantages included."""
         rollout = self.rollout
         self.player.forget_noise()
+        self.lengths[:] = 0
         self.play()
         # Where an episode went on, the next decision has valued what the step led to.
         np.copyto(rollout.next_values[:-1], rollout.values[1:], where=~rollout.starts[1:])
+        if self.envs.seen.can_wait:
+            rollout.close_gaps()
         if not (np.isfinite(rollout.values).all() and np.isfinite(rollout.next_values).all()):
             raise diverged("the critic's values are not finite")
         rollout.advantages[...], rollout.returns[...] = compute_gae(

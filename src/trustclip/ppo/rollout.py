@@ -10,12 +10,17 @@ from trustclip.policies.base import Policy
 from trustclip.settings.config import PPOConfig
 
 _LONGEST_DEFAULT_CHUNK = 32
+_PLAYED = (
+    *("inputs", "states", "masks", "starts", "actions", "log_probs", "values"),
+    *("rewards", "terminated", "truncated", "valid", "next_values"),
+)
 
 
 class Rows(Bundle):
     """What an update reads: views of a rollout, in which step t of env n is row t * n_envs + n."""
 
     inputs: Array
+    states: Array
     starts: Array
     actions: Array
     masks: Array
@@ -30,6 +35,7 @@ class Rollout(Bundle):
 
     # What the policy was given and did. `masks` has no columns if the envs give none.
     inputs: Array
+    states: Array  # of a game, for the critic alone
     masks: Array
     starts: Array  # an episode begins with this decision
     actions: Array
@@ -39,7 +45,7 @@ class Rollout(Bundle):
     rewards: Array
     terminated: Array
     truncated: Array
-    valid: Array  # False where a vector env spent the step on a reset, and ignored the action
+    valid: Array  # False where a vector env spent the step on a reset, and after `close_gaps`' rows
     next_values: Array  # of the observation that the step led to
     # Raw: each minibatch standardises its own.
     advantages: Array
@@ -52,6 +58,7 @@ class Rollout(Bundle):
     def __init__(self, policy: Policy, n_steps: int, n_envs: int, mask_size: int) -> None:
         shape = n_steps, n_envs
         self.inputs = np.zeros((*shape, policy.input_size), policy.encoder.dtype)
+        self.states = np.zeros((*shape, policy.state_size), np.float32)
         self.masks = np.zeros((*shape, mask_size), bool)
         self.actions = np.zeros((*shape, policy.layout.action_size), np.float32)
         self.log_probs, self.values, self.next_values = np.zeros((3, *shape), np.float32)
@@ -65,6 +72,16 @@ class Rollout(Bundle):
         for name in Rows.__annotations__:
             array = getattr(self, name)
             setattr(self.rows, name, array.reshape(n_steps * n_envs, *array.shape[2:]))
+
+    def close_gaps(self) -> None:
+        """Move each column's valid rows to its start. What is left after them adds nothing."""
+        steps = np.argsort(~self.valid, axis=0, kind="stable")
+        columns = np.arange(steps.shape[1])
+        for name in _PLAYED:
+            array = getattr(self, name)
+            array[...] = array[steps, columns]
+        for array in self.rewards, self.values, self.next_values:
+            array[~self.valid] = 0
 
     def _cut_into_chunks(self, length: int, memory_size: int) -> None:
         """If they do not fit evenly, each env's last chunk overlaps the one before it."""
@@ -93,7 +110,8 @@ def rollout_bytes(policy: Policy, n_envs: int) -> int:
     """The rollout, its epochs' orders, the envs' own arrays and the networks' activations."""
     config, layout = policy.config, policy.layout
     row = policy.input_size * policy.encoder.dtype.itemsize + 12 * layout.action_size + 80
-    row += layout.mask_size + 12 * config.n_epochs
+    row += layout.mask_size + 12 * config.n_epochs + 4 * policy.state_size
+    n_envs *= len(policy.seating.agents) if policy.seating else 1
     n_rows = config.n_steps * n_envs
     in_pass = 4 * row + 12 * layout.n_outputs + policy.activation_bytes()
     length = chunk_length(config, config.n_steps)

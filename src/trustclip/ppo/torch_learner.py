@@ -81,6 +81,7 @@ class TorchLearner(Learner):
 
         columns = {name: moved(getattr(rollout.rows, name)) for name in _COLUMNS}
         inputs, starts = moved(rollout.rows.inputs), moved(rollout.rows.starts)
+        states = moved(rollout.rows.states)
         chunk_rows, memories = moved(rollout.chunk_rows), moved(rollout.memories).flatten(0, 1)
         rows, chunks, cells, ordered = map(
             moved, (order.rows, order.chunks, order.cells, advantages)
@@ -99,6 +100,8 @@ class TorchLearner(Learner):
                         starts[grid],
                         grid.flatten(),
                     )
+                if self.policy.state_size:
+                    batch["states"] = states.index_select(0, chosen)
                 if start < stop:
                     yield batch | {"inputs": inputs.index_select(0, chosen)}
 
@@ -107,7 +110,8 @@ class TorchLearner(Learner):
         policy, config, inputs = self.policy, self.config, batch["inputs"]
         policy.network.train(len(inputs) > 1)  # batch normalisation needs two rows
         past = Past(batch["memory"], batch["starts"]) if policy.memory_size else None
-        found = policy.network(inputs.view(-1, *policy.input_shape), config.bfloat16, past)
+        observations = inputs.view(-1, *policy.input_shape)
+        found = policy.network(observations, config.bfloat16, past, batch.get("states"))
         if past:
             found = Outputs(*(each[batch["cells"]] for each in found[:3]))
         log_std = policy.network.log_std

@@ -176,7 +176,45 @@ class LstmPasses(Bundle):
         )
 
 
-Stage = Gathering | DensePasses | LstmPasses
+class StatePasses(Bundle):
+    """Puts each row's state after what the stage before gives for it."""
+
+    batch: Minibatch
+    feed: Task
+    features: Array
+    outputs: Array
+    # These are empty unless that stage learns.
+    grad_outputs: Array
+    grad_features: Array
+    feed_back: list[Task]
+
+    def __init__(self, batch: Minibatch, stage: "Stage") -> None:
+        self.batch, self.feed, self.features = batch, stage.forward, stage.outputs
+        n_rows, width = len(stage.outputs), stage.outputs.shape[1] + batch.rows.states.shape[1]
+        self.outputs = new_rows(n_rows, width)
+        self.grad_outputs, self.grad_features, self.feed_back = new_rows(0, 0), new_rows(0, 0), []
+        if not isinstance(stage, Gathering):
+            self.grad_outputs = new_rows(n_rows, width)
+            self.grad_features, self.feed_back = stage.grad_outputs, [stage.backward]
+
+    @compiled
+    def forward(self) -> None:
+        batch = self.batch
+        self.feed()
+        for row in range(batch.stop - batch.start):
+            state = batch.rows.states[batch.order[batch.epoch, batch.start + row]]
+            copy(self.outputs[row], self.features[row])
+            copy(self.outputs[row][self.features.shape[1] :], state)
+
+    @compiled
+    def backward(self) -> None:
+        for row in range(len(self.grad_features)):
+            copy(self.grad_features[row], self.grad_outputs[row][: self.features.shape[1]])
+        for stage in range(len(self.feed_back)):
+            self.feed_back[stage]()
+
+
+Stage = Gathering | DensePasses | LstmPasses | StatePasses
 
 
 def passes_of(policy: MlpPolicy, network: MLP, rollout: Rollout, batch: Minibatch) -> DensePasses:
@@ -191,6 +229,8 @@ def passes_of(policy: MlpPolicy, network: MLP, rollout: Rollout, batch: Minibatc
         stage.batch = batch
         stage.outputs = new_rows(k * rollout.chunk_rows.shape[1], policy.input_size)
         stage = DensePasses(front, batch, stage) if front else stage
+    if network is policy.critic and policy.state_size:
+        stage = StatePasses(batch, stage)
     return DensePasses(network, batch, stage, policy.trains_its_front(network))
 
 

@@ -89,6 +89,8 @@ def _load(path: Path, env: EnvLike, config: RunConfig, given: Given, ranks: Rank
 def _checked(agent: PPO, config: RunConfig) -> PPO:
     if config.tensorboard:
         require_extra("tensorboard", "TensorBoard logging", "tensorboard")
+    if config.eval_opponent != "auto" and agent._policy.seating is None:
+        raise UsageError("eval_opponent needs a PettingZoo env")
     if config.feature_names is not None:
         agent._policy.encoder.features(config.feature_names)
     return agent

@@ -24,12 +24,18 @@ class MetricsLog(contextlib.ExitStack):
     """Appends a row for each iteration. Opening it drops what came after `iteration`."""
 
     def __init__(
-        self, folder: Path, iteration: int, info_keys: Sequence[str], tensorboard: bool
+        self,
+        folder: Path,
+        iteration: int,
+        info_keys: Sequence[str],
+        tensorboard: bool,
+        rates: Sequence[str] = (),
     ) -> None:
         super().__init__()
         path = folder / METRICS
         names, rows = _read_cells(path) if path.exists() else ([], [])
         wanted = [*_COLUMNS, *(prefix + key for key in info_keys for prefix in (INFO, EVAL_INFO))]
+        wanted += [EVAL_INFO + name for name in rates]
         self._columns = list(dict.fromkeys([*names, *wanted]))
         padding = [""] * (len(self._columns) - len(names))
         rows = [row + padding for row in rows if not (row[0].isdigit() and int(row[0]) > iteration)]

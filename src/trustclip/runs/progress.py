@@ -24,6 +24,8 @@ class Progress(event.Listener):  # type: ignore[misc]
         self._display: _Lines = _Lines()
         self._total, self._shown_at, self._shown_tenth = 1, -math.inf, 0
         self._said_compiling = False
+        self.rates: Mapping[str, float] | None = None
+        """A game's latest wins, draws and losses, which are shown instead of its return."""
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -67,9 +69,10 @@ class Progress(event.Listener):  # type: ignore[misc]
             tenth > self._shown_tenth or now > self._shown_at + self._display.seconds_between
         ):
             self._shown_at, self._shown_tenth = now, tenth
+            standing = f"  return {_number(metrics.mean_return, '.1f')}"
+            standing = standing if self.rates is None else describe_info(self.rates, "  ")
             figures = (
-                f"{metrics.steps_per_second:,.0f} steps/s  "
-                f"return {_number(metrics.mean_return, '.1f')}  "
+                f"{metrics.steps_per_second:,.0f} steps/s{standing}  "
                 f"KL {metrics.approx_kl:.4f}  clip {metrics.clip_fraction:.2f}  "
                 f"EV {_number(metrics.explained_variance, '.2f')}"
                 f"{describe_info(metrics.info, '  ')}"

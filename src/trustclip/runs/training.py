@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from trustclip.agent.checkpoint import BEST, LAST, read_checkpoint, write_checkpoint
-from trustclip.agent.evaluation import Evaluation
+from trustclip.agent.evaluation import RATES, Evaluation
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
@@ -30,6 +30,7 @@ from trustclip.settings.config import SCHEDULES, RunConfig
 
 _MOST_SECONDS_UNSAVED = 300
 _EVAL_EVERY_FOR_TARGET = 10_000
+_EVALUATIONS_OF_A_GAME = 10
 _WITHOUT_EVALUATING = (
     "This was in an evaluation, which makes envs of its own; the run is saved. To do without "
     "evaluations, resume it with --eval-episodes 0 (in Python, eval_episodes=0, or give eval_env=)."
@@ -91,6 +92,7 @@ class Training:
         summary = f"{status} at {self.agent.steps:,} steps"
         if self._score is not None:
             summary += f": mean return {self._score:.2f} over {self.config.eval_episodes} episodes"
+            summary += " against random moves" if self._opponent() else ""
             summary += describe_info(self._info)
         return Outcome(status, self._score, summary, self._signals.received)
 
@@ -141,6 +143,7 @@ class Training:
                     trainer.iteration,
                     config.info_keys,
                     config.tensorboard,
+                    RATES if trainer.policy.seating else (),
                 )
             )
         if self._evaluation_due:
@@ -158,10 +161,13 @@ class Training:
         def passed(interval: int | None) -> bool:
             return interval is not None and metrics.steps // interval > before // interval
 
-        for_target = None if config.target_return is None else _EVAL_EVERY_FOR_TARGET
+        usual = None if config.target_return is None else _EVAL_EVERY_FOR_TARGET
+        if self._opponent() and config.eval_episodes:  # the return in training says nothing
+            usual = usual or max(1, config.n_timesteps // _EVALUATIONS_OF_A_GAME)
+            self._progress.rates = self._progress.rates or {}
         self._score, self._unsaved = None, True
         self._evaluation_due = config.eval_episodes > 0 and (
-            metrics.steps >= config.n_timesteps or passed(config.eval_every or for_target)
+            metrics.steps >= config.n_timesteps or passed(config.eval_every or usual)
         )
         if self._log:
             self._log.append(metrics)
@@ -210,7 +216,8 @@ class Training:
         if not played:
             return
         if self._log and evaluation:
-            self._info = evaluation.mean_info
+            self._info = evaluation.rates | evaluation.mean_info
+            self._progress.rates = evaluation.rates or None
             self._log.add_evaluation(score, self._info, steps)
         if steps < self.config.n_timesteps:
             info = describe_info(self._info)
@@ -221,10 +228,16 @@ class Training:
                 self._save([BEST, LAST])
                 self._best = score
 
+    def _opponent(self) -> Literal["random"] | None:
+        choice, is_zero_sum = self.config.eval_opponent, self.agent._trainer.stakes.is_zero_sum
+        return "random" if choice == "random" or (choice == "auto" and is_zero_sum) else None
+
     def _play(self) -> Evaluation | None:
         try:
             with self._signals.at_once():
-                return self.agent.evaluate(self.config.eval_episodes, env=self.given.eval_env)
+                return self.agent.evaluate(
+                    self.config.eval_episodes, env=self.given.eval_env, opponent=self._opponent()
+                )
         except KeyboardInterrupt:
             return None
         except Exception as error:

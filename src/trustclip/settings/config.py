@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -29,6 +30,7 @@ from trustclip.settings.yaml_files import read_mapping
 
 SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
 LSTM_SETTINGS = ("lstm_hidden_size", "enable_critic_lstm", "shared_lstm")
+GAME_SETTINGS = ("agent_index", "critic_state", "snapshot_share", "snapshot_every", "n_snapshots")
 MOST_ENVS, MOST_EPISODES, MOST_SEED = 2**20, 10**7, 2**256
 _PRESETS = Path(__file__).with_name("presets.yml")
 _POLICY_ALIASES = {
@@ -88,6 +90,13 @@ class PPOConfig(BaseModel):
     enable_critic_lstm: bool = _about(True, "give the critic an LSTM of its own")
     shared_lstm: bool = _about(False, "have the critic read the actor's LSTM instead")
     chunk_length: Count | None = _about(None, "steps that gradients go back through a memory")
+    agent_index: bool = _about(False, "show a policy that agents share which of them it is")
+    critic_state: bool = _about(False, "show the critic a PettingZoo env's state() (MAPPO)")
+    snapshot_share: Share = _about(0.0, "share of games played against earlier snapshots")
+    snapshot_every: Count = _about(50_000, "steps between snapshots")
+    n_snapshots: Annotated[int, Field(ge=1, le=1000), NUMBER] = _about(
+        10, "how many of the latest snapshots to play against"
+    )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _about(
         "auto", "of a torch policy: auto, cpu, cuda or cuda:N"
     )
@@ -205,6 +214,9 @@ class RunConfig(PPOConfig):
     eval_episodes: Annotated[int, Field(ge=0, le=MOST_EPISODES), NUMBER] = _about(
         20, "episodes in an evaluation; 0 for none"
     )
+    eval_opponent: Literal["auto", "random", "self"] = _about(
+        "auto", "in a PettingZoo env: random, self, or auto for random if it is zero-sum"
+    )
     target_return: Real | None = _about(None, "stop once an evaluation reaches this")
     tensorboard: bool = _about(False, "also write TensorBoard logs")
 
@@ -221,7 +233,8 @@ class RunConfig(PPOConfig):
 
 def plain_id(env_id: str) -> str:
     """The id without its module. A compiled env's is that of the env that it mirrors."""
-    return env_id.rpartition(":")[2].removeprefix("trustclip/")
+    name = env_id.rpartition(":")[2].removeprefix("trustclip/")
+    return re.sub(r"(/\w+)_(v\d+)$", r"\1-\2", name)  # PettingZoo takes both spellings
 
 
 def preset_values(env_id: str) -> dict[str, Any] | None:

@@ -115,6 +115,42 @@ popgym-RepeatPreviousEasy-v0:
   learning_rate: lin_0.005
   norm_reward: true
 
+classic/tictactoe-v3:
+  <<: &self_play
+    n_envs: 16
+    n_steps: 128
+    batch_size: 256
+    n_epochs: 4
+    net_arch: [128, 128]
+    activation: relu
+    learning_rate: lin_0.002
+    eval_episodes: 200
+  n_timesteps: 300_000
+  gamma: 1.0
+  ent_coef: 0.15
+  snapshot_share: 0.2
+
+classic/connect_four-v3:
+  <<: *self_play
+  n_timesteps: 400_000
+  n_envs: 32
+  n_steps: 64
+  gamma: 0.9
+  gae_lambda: 0.8
+  ent_coef: 0.1
+
+mpe/simple_spread-v4:
+  n_timesteps: 500_000
+  n_envs: 16
+  n_steps: 25
+  batch_size: 240
+  n_epochs: 8
+  gamma: 0.9
+  gae_lambda: 0.6
+  learning_rate: lin_0.003
+  ent_coef: 0.01
+  normalize: true
+
 ALE/*-v5:
   n_timesteps: 10_000_000
   n_envs: 8

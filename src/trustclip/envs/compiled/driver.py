@@ -19,11 +19,14 @@ class CompiledDriver(Driver):
         self, env: CompiledVectorEnv, encoder: ObservationEncoder, codec: ActionCodec
     ) -> None:
         self.env, self._simulator = env, env.new_simulator()
-        own = StepArrays._make(getattr(self._simulator, name) for name in StepArrays._fields)
-        shape = (env.num_envs, *encoder.shape)
-        arrays = own._replace(
+        own, shape = self._simulator, (env.num_envs, *encoder.shape)
+        arrays = StepArrays.blank(env.num_envs, encoder, codec)._replace(
             observations=own.observations.reshape(shape),
             final_observations=own.final_observations.reshape(shape),
+            rewards=own.rewards,
+            terminated=own.terminated,
+            truncated=own.truncated,
+            masks=own.masks,
         )
         super().__init__(env.num_envs, encoder, codec, arrays)
         self._expect_masks(env.mask_size > 0)

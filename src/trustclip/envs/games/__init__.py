@@ -1,0 +1,1 @@
+"""PettingZoo envs as batches of transitions, with a row for each agent of each env."""
