@@ -10,12 +10,14 @@ import argparse
 import json
 import statistics
 import sys
+import time
 import zlib
 from functools import partial
 
 import numpy as np
+import pettingzoo
 from pettingzoo.utils import aec_to_parallel
-from reporting import ROOT, publish, table
+from reporting import ROOT, machine, publish, table
 
 import trustclip as tc
 from trustclip.envs.games.seating import takes_turns
@@ -101,6 +103,64 @@ def learning(options):
     return any("NO" in row for row in rows)
 
 
+def median_rates(sides, rounds):
+    """Decisions a second. The sides take turns, after a round to warm up."""
+    rates = {name: [] for name in sides}
+    for _ in range(1 + rounds):
+        for name, side in sides.items():
+            time.sleep(0.05)  # the last side's threads spin for a while before they sleep
+            start = time.perf_counter()
+            rates[name].append(side() / (time.perf_counter() - start))
+    return {name: statistics.median(each[1:]) for name, each in rates.items()}
+
+
+def training_row(label, settings):
+    from sides.side_games import our_training, sb3_training
+
+    make, sides = partial(make_by_id, SPREAD, 1, {}), {}
+    for n_processes in 1, 2:
+        sides["ours", n_processes] = our_training(make, settings, 2 if n_processes > 1 else None)
+        for n_threads, side in enumerate(sb3_training(make, settings, n_processes), 1):
+            sides["SB3", n_processes, n_threads] = side
+    rates = median_rates(sides, rounds=5)
+    ours = [rates["ours", n] for n in (1, 2)]
+    theirs = [max(rates["SB3", n, 1], rates["SB3", n, 2]) for n in (1, 2)]
+    return [label, *(f"{rate:,.0f}" for rate in ours + theirs), f"{max(ours) / max(theirs):.1f}x"]
+
+
+def rollout_row(label, make):
+    from sides.side_games import bare_env, our_rollout
+
+    config = tc.PPOConfig.preset(TICTACTOE, snapshot_share=0)
+    bare = bare_env(make, config.n_envs * config.n_steps)
+    rates = median_rates({"ours": our_rollout(make, config), "bare": bare}, rounds=15)
+    microseconds = [f"{1e6 / rates[name]:.0f}" for name in ("ours", "bare")]
+    return [label, *microseconds, f"{rates['bare'] / rates['ours']:.2f}x"]
+
+
+def speed(options):
+    preset = tc.PPOConfig.preset(SPREAD)
+    sizes = {name: getattr(preset, name) for name in ("n_envs", "n_steps")}
+    own = {name: getattr(preset, name) for name in ("batch_size", "n_epochs")}
+    training = [
+        training_row("SB3's defaults: 64 rows, 10 epochs", sizes),
+        training_row(
+            f"the preset's: {preset.batch_size} rows, {preset.n_epochs} epochs", sizes | own
+        ),
+    ]
+    rollouts = [
+        rollout_row("as registered", partial(make_by_id, TICTACTOE, 1, {})),
+        rollout_row("without PettingZoo's checking wrappers", partial(unchecked, TICTACTOE)),
+    ]
+    sides = [f"{name}, {n}" for name in ("trustclip", "SB3") for n in ("1 process", "2 workers")]
+    tables = [
+        table(["simple_spread, steps a second", *sides, "best against best"], training),
+        table(["tic-tac-toe, µs a move", "our rollout", "the bare env", "ratio"], rollouts),
+    ]
+    text = f"On {machine()}, PettingZoo {pettingzoo.__version__}.\n\n" + "\n\n".join(tables)
+    publish("multiagent-speed", text, options.write)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["learning", "speed"])
@@ -108,7 +168,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    return learning(options)
+    return learning(options) if options.part == "learning" else speed(options)
 
 
 if __name__ == "__main__":

@@ -226,6 +226,11 @@ class PPO:
         finally:
             driver.close()
 
+    def _opponent(self, choice: str) -> Literal["random"] | None:
+        """Whom a value of `eval_opponent` stands for."""
+        is_contest = choice == "auto" and self._trainer.stakes.is_zero_sum
+        return "random" if choice == "random" or is_contest else None
+
     def _evaluation_source(
         self, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
     ) -> EnvSource:

@@ -60,7 +60,7 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
         help="cut longer episodes, and say so (default: %(default)s)",
     )  # fmt: skip
     parser.add_argument(
-        "--opponent", metavar="WHO",
+        "--opponent", default="auto", metavar="WHO",
         help="in a PettingZoo env: random, self, or another run (default: random if zero-sum)",
     )  # fmt: skip
     options = parser.parse_all(arguments)
@@ -84,9 +84,8 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
 
 
 def _opponent(agent: PPO, options: argparse.Namespace) -> Any:
-    name = options.opponent or ("random" if agent._trainer.stakes.is_zero_sum else "self")
-    if name in ("random", "self"):
-        return None if name == "self" else name
+    if (name := options.opponent) in ("auto", "random", "self"):
+        return agent._opponent(name)
     return PPO.load(one_run(Path(name)), device="auto", allow_import=options.allow_import)
 
 

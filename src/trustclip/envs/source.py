@@ -93,7 +93,10 @@ class EnvSource:
     def seating(self, critic_state: bool = False) -> Seating | None:
         """None unless the envs are PettingZoo's."""
         env = self._made_probe()
-        return Seating.of(env, self.agent_index, critic_state) if is_game(env) else None
+        seating = Seating.of(env, self.agent_index, critic_state) if is_game(env) else None
+        if critic_state:
+            self.close_probe()  # it was reset for its state, and so is no longer like a new one
+        return seating
 
     def render_modes(self) -> list[str]:
         """The modes in which a single env of this kind can draw itself."""

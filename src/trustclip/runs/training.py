@@ -229,8 +229,7 @@ class Training:
                 self._best = score
 
     def _opponent(self) -> Literal["random"] | None:
-        choice, is_zero_sum = self.config.eval_opponent, self.agent._trainer.stakes.is_zero_sum
-        return "random" if choice == "random" or (choice == "auto" and is_zero_sum) else None
+        return self.agent._opponent(self.config.eval_opponent)
 
     def _play(self) -> Evaluation | None:
         try:

@@ -118,14 +118,15 @@ def train_and_score(
         for check, share in enumerate(_CHECKS):
             agent.learn(max(0, round(share * total) - agent.steps), total_steps=total)
             if should_prune and agent.steps < total:
-                score = _score(agent, max(1, config.eval_episodes // 2), given)
+                score = _score(agent, max(1, config.eval_episodes // 2), config, given)
                 if should_prune(score, check):
                     return Outcome(score, agent.steps, agent._trainer.seconds, pruned=True)
         agent.learn(total_steps=total)
         agent.close()  # some simulators serve one client at a time
-        score = _score(agent, config.eval_episodes, given)
+        score = _score(agent, config.eval_episodes, config, given)
         return Outcome(score, agent.steps, agent._trainer.seconds)
 
 
-def _score(agent: PPO, episodes: int, given: Given) -> float:
-    return agent.evaluate(episodes, env=given.eval_env).mean_return
+def _score(agent: PPO, episodes: int, config: RunConfig, given: Given) -> float:
+    opponent = agent._opponent(config.eval_opponent)
+    return agent.evaluate(episodes, env=given.eval_env, opponent=opponent).mean_return
