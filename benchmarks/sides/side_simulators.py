@@ -35,7 +35,7 @@ def pong():
 WORKLOADS = {
     "W": (slow_cartpole, 8, {"n_envs": 16, "n_steps": 128, "batch_size": 256, "n_epochs": 4}),
     "P": (pendulum, 16, {"n_envs": 64, "n_steps": 64, "batch_size": 64, "n_epochs": 10}),
-    "I": (pong, 3, {"n_envs": 8, "n_steps": 128, "batch_size": 256, "n_epochs": 4}),
+    "I": (pong, 2, {"n_envs": 8, "n_steps": 128, "batch_size": 256, "n_epochs": 4}),
 }
 
 
