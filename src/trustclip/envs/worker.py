@@ -6,6 +6,7 @@ needs. Anything else is rare, and is a MESSAGE whose pickled content follows on 
 
 import contextlib
 import functools
+import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -14,7 +15,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +27,8 @@ from trustclip.envs.drivers import Driver, StepArrays
 STEP, DONE, MESSAGE = b"s", b"d", b"m"
 SECONDS_TO_FINISH = 2.0
 """How long a worker that must stop may go on with what it is doing."""
-# Waking a sleeping core costs as much as a few steps of a cheap env, so a worker stays awake for
-# about as long as the policy takes to act. During an update it sleeps.
+# Waking a sleeping core costs as much as a few steps of a cheap env, so after a step a worker stays
+# awake for about as long as the policy takes to act. During an update it sleeps.
 _SECONDS_AWAKE = 500e-6
 _yield_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
@@ -80,7 +81,7 @@ def serve(job: Job, bell: socket.socket, pipe: Any, parent: int) -> None:
     )
     with contextlib.ExitStack() as closing, contextlib.suppress(EOFError, ConnectionError):
         share = _Share(job, closing)
-        while order := _next_order(bell):
+        for order in _orders(bell):
             method, arguments = ("step", ()) if order == STEP else pipe.recv()
             reply = _carry_out(getattr(share, method), arguments, warned)
             if order == STEP and not (warned or reply.error):
@@ -145,17 +146,23 @@ def _pickled(reply: Reply) -> bytes:
     return content
 
 
-def _next_order(bell: socket.socket) -> bytes:
-    """Empty once the parent has hung up."""
+def _orders(bell: socket.socket) -> Iterator[bytes]:
+    """Each one, until the parent hangs up."""
     bell.setblocking(False)
-    until = time.perf_counter() + _SECONDS_AWAKE
-    while time.perf_counter() < until:
+    awake_until = 0.0
+    while True:
         try:
-            return bell.recv(1)
+            order = bell.recv(1)
         except BlockingIOError:
-            _yield_core()
-    bell.setblocking(True)
-    return bell.recv(1)
+            if time.perf_counter() < awake_until:
+                _yield_core()
+            else:
+                multiprocessing.connection.wait([bell])
+            continue
+        if not order:
+            return
+        yield order
+        awake_until = time.perf_counter() + _SECONDS_AWAKE if order == STEP else 0.0
 
 
 def _leave_signals_to_parent() -> None:
