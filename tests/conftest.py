@@ -1,5 +1,6 @@
 import os
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,12 @@ import trustclip as tc
 # Without a GPU the Triton kernels run in Triton's interpreter. This must precede its import.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# The oldest Gymnasium that we support has these envs only under their earlier ids.
+for name, earlier in ("Taxi-v4", "Taxi-v3"), ("CliffWalking-v1", "CliffWalking-v0"):
+    if name not in gym.registry:
+        spec = gym.spec(earlier)
+        gym.register(name, spec.entry_point, max_episode_steps=spec.max_episode_steps)
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -165,14 +165,15 @@ def test_truncated_foreign_and_newer_files_are_refused(tmp_path):
     path = tmp_path / "file"
     tc.PPO("CartPole-v1").save(path)
     whole, marked = path.read_bytes(), {"format": "trustclip", "format_version": "1"}
+    tensors = {"w": np.ones(2)}
     for content, message in [
         (whole[:-10], "damaged"),
         (whole[:100], "damaged"),
         (b"", "damaged"),
         (b"PK\x03\x04 a zip file from elsewhere", "not a checkpoint"),
-        (safetensors.numpy.save({"w": np.ones(2)}), "not a trustclip checkpoint"),
-        (safetensors.numpy.save({}, marked | {"state": "{}"}), "damaged"),
-        (safetensors.numpy.save({}, marked | {"format_version": "3"}), "version 3, newer"),
+        (safetensors.numpy.save(tensors), "not a trustclip checkpoint"),
+        (safetensors.numpy.save(tensors, marked | {"state": "{}"}), "damaged"),
+        (safetensors.numpy.save(tensors, marked | {"format_version": "3"}), "version 3, newer"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):

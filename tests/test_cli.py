@@ -59,7 +59,7 @@ def test_compiling_is_announced_once(capsys):
 @pytest.mark.parametrize(
     ("arguments", "blocked", "cause"),
     [
-        ("train Taxi-v3", None, "Taxi-v4"),
+        ("train FrozenLake-v0", None, "FrozenLake-v1"),
         ("train CartPol-v1", None, "CartPole"),
         ("train LunarLander-v3", "Box2D", "pip install"),
         ("train MiniGrid-DoorKey-5x5-v0", "minigrid", "pip install minigrid"),

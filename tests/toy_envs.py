@@ -232,4 +232,5 @@ gym.register("Paid-v0", Paid)
 gym.register("PaidSeven-v0", Paid, kwargs={"pay": 7})
 gym.register("Stalling-v0", Stalling)
 gym.register("Faulty-v0", Faulty, disable_env_checker=True)
-gym.register("FaultyIfMarked-v0", FaultyIfMarked)
+# Gymnasium 1.1 takes no wrapper class as an entry point.
+gym.register("FaultyIfMarked-v0", lambda marker, fault: FaultyIfMarked(marker, fault))
