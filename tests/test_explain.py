@@ -5,11 +5,14 @@ import importlib.util
 import json
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformObservation
 from oracle import relative_error
+from PIL import Image
 from toy_envs import (
     ACTION_SPACES,
     MIXED_ACTIONS,
@@ -23,7 +26,9 @@ from twins import TwoNetworks, randomised, torch_twin
 import trustclip as tc
 from trustclip import nn
 from trustclip.cli import main
-from trustclip.explain.episodes import rank_features
+from trustclip.explain.features import as_planes
+from trustclip.report import write_saliency
+from trustclip.report.relevance import relevance_over_time
 
 RULES = [nn.Epsilon(), nn.Epsilon(0.1), nn.Gamma(0.25), nn.AlphaBeta(2, 1), nn.AlphaBeta(1, 0)]
 
@@ -126,11 +131,66 @@ def observations(noisy_agent):
     return noisy_agent._trainer.rollout.rows.inputs
 
 
-def test_a_noise_feature_ranks_last(noisy_agent):
-    assert (
-        list(rank_features(noisy_agent._policy, noisy_agent._source, episodes=3).shares)[-1]
-        == "noise"
-    )
+def test_a_noise_feature_ranks_last_and_is_worth_nothing(noisy_agent):
+    ranking = noisy_agent.rank_features(episodes=2, measured_episodes=2)
+    assert list(ranking.shares)[-1] == "noise"
+    assert ranking.lost_return["noise"] == (0, 0)
+    assert ranking.lost_return["pole angle"].mean > 100
+
+
+@pytest.mark.parametrize(
+    "settings", [{"normalize": True}, {"frame_stack": 3}, {"policy": "lstm", "lstm_hidden_size": 8}]
+)
+def test_the_lost_return_is_that_of_an_env_that_shows_the_mean(settings):
+    def make():
+        return gym.make("Pendulum-v1", max_episode_steps=20)
+
+    agent = tc.PPO(make, tc.PPOConfig(n_steps=64, feature_names=list("abc"), **settings)).learn(64)
+    randomised(agent._policy.actor)
+    env, player, seen, actions = make(), agent.player(), [], []
+    observation, _ = env.reset(seed=0)
+    for _ in range(20):
+        seen.append(observation)
+        actions.append(player(observation))
+        observation = env.step(actions[-1])[0]
+
+    ranking = agent.rank_features(episodes=1, measured_episodes=3)
+    for name, held in zip("abc", np.eye(3, dtype=bool), strict=True):
+
+        def showing_the_mean(held=held):
+            return TransformObservation(make(), lambda x: np.where(held, np.mean(seen, 0), x), None)
+
+        lost = agent.evaluate(3).returns - agent.evaluate(3, env=showing_the_mean).returns
+        assert np.abs(lost).max() > 0.01
+        expected = lost.mean(), lost.std(ddof=1) / 3**0.5
+        assert ranking.lost_return[name] == pytest.approx(expected, abs=1e-3)
+    (line,) = relevance_over_time(ranking).axes[1].lines
+    np.testing.assert_array_equal(line.get_data(), [range(20), np.ravel(actions)])
+
+
+def test_an_image_is_one_feature_and_its_saliency_lies_on_what_matters(tmp_path):
+    config = tc.PPOConfig(policy="mlp", n_envs=8, n_steps=64, learning_rate=1e-3, normalize=True)
+    agent = tc.PPO(FindTheSquare, config).learn(4096)
+    ranking = agent.rank_features(episodes=8)
+    assert list(ranking.shares) == ["image"]
+    assert ranking.lost_return["image"].mean == pytest.approx(0.75, abs=0.15)  # down to guessing
+    assert len(ranking.moments) == 4
+    for moment in ranking.moments:
+        square = FindTheSquare().reset(seed=moment.episode)[0].min(axis=2) == 255
+        assert square.flat[moment.saliency.argmax()]
+        assert square.flat[moment.frame.sum(axis=2).argmax()]
+    assert Image.open(write_saliency(ranking, tmp_path / "saliency.png")).size == (1080, 552)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((5, 6), None), ((5, 6, 3), (0, 1, 2)), ((3, 5, 6), (1, 2, 0)), ((2, 5, 6, 3), (0, 1, 2, 3))],
+)
+def test_an_images_axes_are_told_apart(shape, axes):
+    image = np.arange(np.prod(shape)).reshape(shape)
+    planes = as_planes(image.ravel(), shape)
+    assert planes.shape[1:3] == (5, 6)
+    np.testing.assert_array_equal(planes.squeeze(), image.transpose(axes or (0, 1)))
 
 
 def test_random_weights_change_the_explanation(noisy_agent, observations):
@@ -175,3 +235,4 @@ def test_the_command_ranks_named_features(tmp_path, capsys):
     shares = list(ranking["shares"].values())
     assert shares == sorted(shares, reverse=True)
     assert sum(shares) + ranking["bias_share"] == pytest.approx(1)
+    assert ranking["lost_return"]["pole angular velocity"]["mean"] > 0

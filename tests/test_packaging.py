@@ -13,7 +13,7 @@ def test_the_wheel_trains_and_evaluates_without_torch(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     output_of(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
-    shipped = ["py.typed", "settings/presets.yml", "report/template.html"]
+    shipped = ["py.typed", "settings/presets.yml", "report/runs.html"]
     assert {f"trustclip/{name}" for name in shipped} < set(zipfile.ZipFile(wheel).namelist())
 
     python, command = tmp_path / "env" / "bin" / "python", tmp_path / "env" / "bin" / "trustclip"

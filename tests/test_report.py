@@ -3,21 +3,24 @@
 import os
 import re
 import shutil
+from dataclasses import replace
 
 import imageio.v3 as imageio
 import numpy as np
 import pytest
 from PIL import Image
 from processes import output_of
-from toy_envs import Counter
+from toy_envs import Counter, Paid
+from toy_games import Nim
 
 import trustclip as tc
 from trustclip.cli import main
 from trustclip.envs.actions import ActionPart
-from trustclip.report import write_report, write_video
+from trustclip.report import charts, write_report, write_video
 from trustclip.report.charts import spread_over_seeds
 from trustclip.report.health import findings
 from trustclip.report.runs import Group, LoggedRun, load_groups
+from trustclip.settings.config import RunConfig
 
 HOSTILE = ["<script>document.title='run'</script>", r"$\frac{$", "a & b", '"><img src=x>']
 
@@ -84,7 +87,10 @@ def test_a_run_in_progress_and_an_env_that_cannot_render(tmp_path):
 
 def logged(**columns):
     return LoggedRun(
-        None, "run", None, {name: np.array(values, float) for name, values in columns.items()}
+        None,
+        "run",
+        RunConfig(),
+        {name: np.array(values, float) for name, values in columns.items()},
     )
 
 
@@ -97,27 +103,121 @@ def test_the_median_and_spread_follow_runs_of_unequal_length():
     assert (steps.tolist(), spread.T.tolist()) == ([2, 3], [[1, 2, 9], [5, 6, 7]])
 
 
+def warnings_of(run):
+    ((logged_run,),) = (group.runs for group in load_groups([run]))
+    return findings(logged_run, run.agent._policy.codec.parts)
+
+
 @pytest.mark.parametrize(
-    ("metric", "values", "kind", "words"),
+    ("env", "fault", "metric"),
     [
-        ("approx_kl", [0.01, 0.3], "choice", "moves far"),
-        ("clip_fraction", [0.1, 0.7], "choice", "Most rows are clipped"),
-        ("entropy", [0.69, 0.001], "choice", "Entropy has collapsed"),
-        ("entropy", [2.8, -6], "reals", "Entropy has collapsed"),
-        ("entropy", [2.8, -1], "reals", None),
-        ("explained_variance", [0, -0.2], "choice", "explains almost nothing"),
+        ("CartPole-v1", {"learning_rate": 0.03, "clip_range": 0.2}, "approx_kl"),
+        ("CartPole-v1", {"clip_range": 0.001}, "clip_fraction"),
+        ("CartPole-v1", {"learning_rate": 1.0}, "entropy"),
+        ("CartPole-v1", {"vf_coef": 0}, "explained_variance"),
+        ("Pendulum-v1", {"preset": False}, "explained_variance"),
     ],
 )
-def test_only_an_unhealthy_figure_gets_a_sentence(metric, values, kind, words):
-    healthy = {
-        "approx_kl": [0.01],
-        "clip_fraction": [0.1],
-        "entropy": [0.6],
-        "explained_variance": [0.9],
-    }
-    found = findings(logged(**healthy | {metric: values}), [ActionPart(kind, 2)])
-    assert list(found) == ([metric] if words else [])
-    assert not words or words in found[metric]
+def test_each_warning_fires_on_a_run_broken_in_that_way(tmp_path, env, fault, metric):
+    assert metric in warnings_of(tc.train(f"trustclip/{env}", steps=20_000, out=tmp_path, **fault))
+
+
+@pytest.fixture(scope="module")
+def solved(tmp_path_factory):
+    out = tmp_path_factory.mktemp("solved")
+    return tc.train("trustclip/CartPole-v1", eval_every=25_000, out=out)
+
+
+def test_no_warning_fires_on_a_healthy_run(solved):
+    assert solved.metrics["eval_return"][-1] == 500
+    assert not warnings_of(solved)
+
+
+RISING, FALLING = np.minimum(np.arange(50), 20), 20 - np.abs(np.arange(50) - 20)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "fires"),
+    [
+        ({"approx_kl": np.linspace(0.2, 0, 50)}, "choice", ["approx_kl"]),
+        ({"approx_kl": [0.01] * 40 + [0.3] * 10}, "choice", ["approx_kl"]),
+        ({"clip_fraction": [0.6] * 50}, "choice", []),
+        (
+            {"clip_fraction": [0.6] * 50, "approx_kl": [1] * 50},
+            "bits",
+            ["approx_kl", "clip_fraction"],
+        ),
+        ({"entropy": np.geomspace(0.69, 1e-4, 50)}, "choice", []),
+        ({"entropy": np.geomspace(0.69, 1e-4, 50), "mean_return": FALLING}, "choice", ["entropy"]),
+        ({"entropy": np.geomspace(0.69, 1e-4, 50), "mean_return": [3] * 50}, "choice", ["entropy"]),
+        ({"entropy": np.linspace(2.8, -8, 50), "mean_return": FALLING}, "reals", ["entropy"]),
+        ({"entropy": np.linspace(2.8, -1, 50), "mean_return": FALLING}, "reals", []),
+        ({"explained_variance": [0.9] * 20 + [-3] * 30}, "choice", []),
+        ({"explained_variance": [0] * 50, "steps": range(50)}, "choice", []),
+        ({"explained_variance": [np.nan] * 50, "mean_return": [np.nan] * 50}, "choice", []),
+    ],
+)
+def test_a_figure_is_judged_by_the_whole_run(changes, kind, fires):
+    steady = {"approx_kl": 0.01, "clip_fraction": 0.1, "entropy": 0.6, "explained_variance": 0.9}
+    healthy = {name: [value] * 50 for name, value in steady.items()}
+    run = logged(**healthy | {"steps": np.arange(50) * 2000, "mean_return": RISING} | changes)
+    assert list(findings(run, [ActionPart(kind, 2)])) == fires
+
+
+def test_gsde_may_move_further_and_tiny_rollouts_say_nothing_of_the_critic():
+    figures = {"approx_kl": 0.2, "clip_fraction": 0.4, "entropy": 1, "explained_variance": -2}
+    run = logged(
+        **{name: [x] * 50 for name, x in (figures | {"mean_return": 0, "steps": 1e5}).items()}
+    )
+    assert list(findings(run, [])) == ["approx_kl", "explained_variance"]
+    assert not findings(replace(run, config=RunConfig(use_sde=True, n_steps=8)), [])
+
+
+def test_the_command_and_the_report_give_the_same_figures(solved, capsys):
+    main.run(["explain", str(solved.folder)])
+    printed = re.findall(r"([\d.]+%)  ((?:cart|pole)[a-z ]+?)  +(.*)", capsys.readouterr().out)
+    page = write_report(solved.folder).read_text()
+    shown = re.findall(r"<td>([a-z ]+)</td><td>([\d.]+%)</td><td>(.*)</td>", page)
+    assert shown == [(name, share, lost) for share, name, lost in printed]
+    assert len(shown) == 4
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of each chart, as it is drawn."""
+    found = []
+    monkeypatch.setattr(charts, "inline", lambda figure: found.append(figure.axes[0]))
+    return found
+
+
+def test_the_learning_chart_has_the_evaluations(solved, drawn):
+    charts.curves(load_groups([solved]), "mean_return", "return", "eval_return")
+    evaluated = np.isfinite(solved.metrics["eval_return"])
+    expected = [solved.metrics[name][evaluated] for name in ("steps", "eval_return")]
+    np.testing.assert_array_equal(drawn[0].lines[1].get_data(), expected)
+    assert evaluated.sum() == 4
+
+
+def test_the_clip_chart_is_the_same_however_narrow_the_clip(drawn):
+    moves, advantages = np.array([-1.5, 0.2, 300]), np.array([1.0, -1, 2])
+    for clip_range in 0.002, 1e-6, 0:
+        charts.clip_at_work(1 + clip_range * moves, advantages, clip_range, moves > 1)
+    for axes in drawn[:2]:
+        np.testing.assert_allclose(axes.collections[-1].get_offsets()[:, 0], moves, rtol=1e-6)
+        (left, _), (right, _) = axes.transData.transform([(-1, 0), (1, 0)])
+        assert right - left > axes.bbox.width / 3
+
+
+def test_the_page_of_a_study(tmp_path):
+    space = {"env_kwargs": [{"pay": 3, "size": HOSTILE[0]}, {"pay": HOSTILE[1]}], "n_steps": None}
+    brief = {"steps": 8, "n_steps": 8, "trials": 6, "jobs": 1, "final_seeds": 1, "test_seeds": 2}
+    tuned = tc.tune(Paid, space=space, out=tmp_path / "<b>", **brief)
+    page = write_report(tuned).read_text()
+    assert f"The winner, trial {tuned.verdict.winner}, scores 3 (95% interval 3 to 3)" in page
+    assert page.count("<td>failed</td>") == sum(each.score is None for each in tuned.trials) > 0
+    assert page.count("data:image/png") == 3
+    assert "<script" not in page
+    assert "study: &lt;b&gt;" in page
 
 
 def test_names_with_control_characters_stay_text(tmp_path, capsys):
@@ -168,3 +268,18 @@ def test_an_env_that_cannot_draw_gets_a_page_with_the_reason_and_no_video(tmp_pa
     with pytest.raises(ValueError, match="no OpenGL context"):
         write_video(run, tmp_path / "video.gif")
     assert not (tmp_path / "video.gif").exists()
+
+
+def test_a_game_is_tuned_explained_and_reported_against_random_moves(tmp_path):
+    config = tc.PPOConfig(n_envs=4, n_steps=64, learning_rate=0.01)
+    brief = {"steps": 1024, "eval_episodes": 40}
+    tuned = tc.tune(
+        Nim, config, trials=1, final_seeds=1, test_seeds=2, jobs=1, out=tmp_path, **brief
+    )
+    run = tc.train(Nim, config, seed=tuned.trials[0].seed, out=tmp_path / "run", **brief)
+    against_random = run.agent.evaluate(40, opponent="random")
+    assert tuned.trials[0].score == against_random.mean_return > 0
+    assert run.agent.rank_features(measured_episodes=40).mean_return == against_random.mean_return
+    page = write_report(run).read_text()
+    assert 'alt="win rate against env steps"' in page
+    assert f"<td>{against_random.rates['win_rate']:.0%}</td>" in page

@@ -117,7 +117,7 @@ def test_info_keys_reach_the_log_tensorboard_evaluations_and_the_report(tmp_path
     assert result["info"] == {"is_success": [0, 1, 0, 1], "distance, m": [1, 3, 5, 7]}
     assert (result["returns"], result["lengths"]) == ([3] * 4, [3] * 4)
     page = write_report(run).read_text()
-    assert ("is_success in evaluation" in page, "absent in training" in page) == (True, False)
+    assert ("success rate in evaluation" in page, "absent in training" in page) == (True, False)
 
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 

@@ -84,7 +84,7 @@ def evaluate(
 def summarise(played: Sequence[Episode], n_cut: int, step_limit: int) -> Evaluation:
     if n_cut:
         message = f"evaluation cut {n_cut} of {len(played)} episodes at {step_limit:,} steps"
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=5)
     returns, lengths = np.array([e.score for e in played]), np.array([e.length for e in played])
     keys = dict.fromkeys(key for episode in played for key in episode.info)
     result = Evaluation(

@@ -1,5 +1,6 @@
 """`PPO`, the public face of training."""
 
+import contextlib
 import dataclasses
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -17,15 +18,20 @@ from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
 from trustclip.agent.imports import refuse_imports
 from trustclip.agent.matches import play_match
 from trustclip.agent.migrations import name_tensors
+from trustclip.agent.rivals import against_random
 from trustclip.agent.sb3_files import is_sb3_file
 from trustclip.agent.trainer import Trainer, derived_seed
+from trustclip.backends.tensors import Array
 from trustclip.envs import spaces
+from trustclip.envs.drivers import Driver
 from trustclip.envs.games.seating import Seating, refuse_game_settings
 from trustclip.envs.making import imports_named
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.decision import Explainer, Explanation
 from trustclip.explain.history import history_of
+from trustclip.explain.ranking import Ranking, rank_features
+from trustclip.explain.survey import survey
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import COMPILED_KINDS, make_policy, policy_kind
@@ -214,17 +220,8 @@ class PPO:
             self._trainer.pause()
         if opponent is not None and source.seating() is None:
             raise UsageError("an opponent needs a PettingZoo env")
-        n_envs = min(episodes, 128 if source.is_compiled else self.config.n_envs)
-        driver = source.open(n_envs, self._policy.encoder, self._policy.codec)
-        try:
-            if driver.seating is None:
-                return evaluate(self._policy, driver, episodes, deterministic, seed, step_limit)
-            rival = opponent._policy if isinstance(opponent, PPO) else opponent
-            return play_match(
-                self._policy, rival, driver, episodes, deterministic, seed, step_limit
-            )
-        finally:
-            driver.close()
+        rival = opponent._policy if isinstance(opponent, PPO) else opponent
+        return _play(self._policy, source, episodes, seed, rival, deterministic, step_limit)
 
     def _opponent(self, choice: str) -> Literal["random"] | None:
         """Whom a value of `eval_opponent` stands for."""
@@ -262,6 +259,41 @@ class PPO:
         """
         explainer = Explainer(self._policy, target, part, rule, feature_names)
         return explainer(history_of(self._policy, observation, action_mask, agent))
+
+    def rank_features(
+        self,
+        episodes: int | None = None,
+        target: Literal["action", "value"] = "action",
+        *,
+        part: int = 0,
+        rule: Rule | None = None,
+        feature_names: Sequence[str] | None = None,
+        top: int = 20,
+        measured_episodes: int | None = None,
+    ) -> Ranking:
+        """Each feature's share of relevance in greedy episodes: see `docs/explaining.md`.
+
+        The `top` ones also get the return that is lost when they are held at their mean.
+        """
+        episodes = None if episodes is None else whole("episodes", episodes, 1, MOST_EPISODES)
+        if measured_episodes:
+            measured_episodes = whole("measured_episodes", measured_episodes, 2, MOST_EPISODES)
+        explainer = Explainer(self._policy, target, part, rule, feature_names)
+        if (source := self._env_source()).is_ready:
+            self._trainer.pause()
+
+        def returns_of(player: Policy, n_episodes: int) -> Array:
+            seed, opponent = derived_seed(self._trainer.seed), self._opponent("auto")
+            return _play(player, source, n_episodes, seed, opponent).returns
+
+        policy, top = self._policy, whole("top", top)
+        with contextlib.closing(source.open(1, policy.encoder, policy.codec)) as driver:
+            found = survey(policy, self._with_opponent(driver), explainer, episodes)
+        return rank_features(found, returns_of, top, measured_episodes)
+
+    def _with_opponent(self, driver: Driver) -> Driver:
+        """Against itself, a greedy agent would play the same game every time."""
+        return against_random(driver) if self._opponent("auto") else driver
 
     def export(
         self, path: str | PathLike[str], *, probabilities: bool = False, values: bool = False
@@ -362,6 +394,22 @@ class PPO:
         if self._source is not None:
             self._trainer.pause()
             self._source.close_probe()
+
+
+def _play(
+    policy: Policy,
+    source: EnvSource,
+    episodes: int,
+    seed: int,
+    rival: Policy | Literal["random"] | None,
+    deterministic: bool = True,
+    step_limit: int = DEFAULT_STEP_LIMIT,
+) -> Evaluation:
+    n_envs = min(episodes, 128 if source.is_compiled else policy.config.n_envs)
+    with contextlib.closing(source.open(n_envs, policy.encoder, policy.codec)) as driver:
+        if driver.seating is None:
+            return evaluate(policy, driver, episodes, deterministic, seed, step_limit)
+        return play_match(policy, rival, driver, episodes, deterministic, seed, step_limit)
 
 
 def _blank_policy(

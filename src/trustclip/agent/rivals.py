@@ -139,6 +139,17 @@ class RivalDriver(Driver):
         return True
 
 
+def against_random(games: Driver) -> Driver:
+    """The agent draws a seat for each game, and the others make random moves."""
+    n_seats = len(games.seating.agents) if games.seating else 1
+
+    def line_up(_: int, rng: np.random.Generator) -> list[int]:
+        own = rng.integers(n_seats)
+        return [OWN if seat == own else 0 for seat in range(n_seats)]
+
+    return RivalDriver(games, [None], line_up)
+
+
 def random_action(codec: ActionCodec, mask: Array, rng: np.random.Generator) -> Array:
     """A row of actions, each uniform over what is legal, or drawn as its Box draws them."""
     groups, entries = iter(np.split(mask, codec.mask_starts[1:])), []

@@ -15,8 +15,9 @@ from trustclip.agent.sb3_files import is_sb3_file
 from trustclip.cli.main import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
 from trustclip.errors import printable, require_extra
+from trustclip.explain.ranking import Ranking
 from trustclip.nn import AlphaBeta, Epsilon, Gamma
-from trustclip.report import write_report, write_video
+from trustclip.report import write_report, write_saliency, write_video
 from trustclip.runs.folder import one_run
 from trustclip.runs.progress import describe_info
 from trustclip.settings.config import PPOConfig
@@ -40,10 +41,10 @@ def _load(options: argparse.Namespace) -> PPO:
     )
 
 
-def _add_episode_flags(parser: Parser, episodes: int) -> None:
+def _add_episode_flags(parser: Parser, episodes: int | None, default: str = "%(default)s") -> None:
     parser.add_run()
     parser.add_argument(
-        "--episodes", type=int, default=episodes, metavar="N", help="(default: %(default)s)"
+        "--episodes", type=int, default=episodes, metavar="N", help=f"(default: {default})"
     )
     _add_env_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -100,9 +101,7 @@ def _as_json(result: Evaluation) -> dict[str, Any]:
 
 
 def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
-    from trustclip.explain.episodes import rank_features
-
-    _add_episode_flags(parser, episodes=5)
+    _add_episode_flags(parser, None, default="5, or more if they are short")
     parser.add_argument(
         "--target", choices=["action", "value"], default="action", help="what to explain"
     )
@@ -118,29 +117,52 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--top", type=int, default=20, metavar="N", help="features to list (default: %(default)s)"
     )
+    parser.add_argument(
+        "--measured-episodes", type=int, metavar="N",
+        help="behind each lost return; 0 for none (default: about 5,000 steps' worth)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--saliency", type=Path, metavar="FILE.png", help="draw which pixels of an image mattered"
+    )
     options = parser.parse_all(arguments)
-    agent = _load(options)
-    rule = _RULES[options.rule]() if options.rule else None
-    ranking = rank_features(
-        agent._policy,
-        agent._env_source(),
+    ranking = _load(options).rank_features(
         options.episodes,
         options.target,
-        options.part,
-        rule,
-        options.feature_names,
+        part=options.part,
+        rule=_RULES[options.rule]() if options.rule else None,
+        feature_names=options.feature_names,
+        top=options.top,
+        measured_episodes=options.measured_episodes,
     )
     if options.json:
-        print(json.dumps(dataclasses.asdict(ranking)))
-        return
+        figures = {x.name: getattr(ranking, x.name) for x in dataclasses.fields(ranking) if x.repr}
+        lost = {name: loss._asdict() for name, loss in ranking.lost_return.items()}
+        print(json.dumps(figures | {"lost_return": lost}))
+    else:
+        _print_ranking(ranking, options.top)
+        if ranking.moments and not options.saliency:
+            print("To see which pixels mattered, add --saliency FILE.png.")
+    if options.saliency:
+        write_saliency(ranking, options.saliency)
+
+
+def _print_ranking(ranking: Ranking, top: int) -> None:
     print(f"{printable(ranking.target)}, by {ranking.method}, over {ranking.steps:,} steps")
-    for name, share in list(ranking.shares.items())[: options.top]:
-        print(f"{share:7.1%}  {printable(name)}")
-    print(f"{ranking.bias_share:7.1%}  (biases: no feature's)")
+    rows = [
+        (f"{share:.1%}", printable(name), str(ranking.lost_return.get(name, "")))
+        for name, share in list(ranking.shares.items())[:top]
+    ]
+    header = "relevance", "feature", "lost return" * bool(ranking.lost_return)
+    rows = [header, *rows, (f"{ranking.bias_share:.1%}", "(biases: no feature's)", "")]
+    width = max(len(name) for _, name, _ in rows)
+    for share, name, lost in rows:
+        print(f"{share:>9}  {name:{width}}  {lost}".rstrip())
+    for sentence in ranking.legend():
+        print(sentence)
 
 
 def report_command(parser: Parser, arguments: Sequence[str]) -> None:
-    parser.add_run("run folders, or folders of seeds", nargs="+")
+    parser.add_run("run folders, folders of seeds, or one study", nargs="+")
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="(default: report.html in the first RUN)"
     )

@@ -47,7 +47,7 @@ class Explainer:
         feature_names: Sequence[str] | None = None,
     ) -> None:
         self._policy, self._runner = policy, policy.runner(1)
-        self._of_value, self._part = target == "value", part
+        self._of_value, self.part = target == "value", part
         if target not in ("action", "value"):
             raise UsageError(f"target must be 'action' or 'value', not {target!r}")
         if self._of_value:
@@ -120,8 +120,8 @@ class Explainer:
         Logits can all be shifted freely, so a choice is explained by its logit less the mean of
         the other legal ones. An action that the mask forces has no margin.
         """
-        (kind, columns), contrast = self._entries[self._part], np.zeros(len(outputs))
-        free, chosen = columns[masked[columns] == outputs[columns]], int(action[self._part])
+        (kind, columns), contrast = self._entries[self.part], np.zeros(len(outputs))
+        free, chosen = columns[masked[columns] == outputs[columns]], int(action[self.part])
         if kind == "reals":
             contrast[columns] = 1.0
         elif kind == "bits":

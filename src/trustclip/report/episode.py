@@ -1,4 +1,4 @@
-"""Plays one episode for the report: its animation, and feature relevance over time."""
+"""The report's part on an agent at play: an animation, and what its actions rest on."""
 
 import itertools
 import warnings
@@ -11,51 +11,45 @@ from PIL import Image
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
-from trustclip.explain.decision import Explainer
 from trustclip.explain.episodes import play
-from trustclip.policies.mlp import MlpPolicy
+from trustclip.explain.thinning import Thinned
 from trustclip.report import charts
 from trustclip.report.camera import camera_on
+from trustclip.report.relevance import relevance_over_time, saliency
 
-_MOST_STEPS, _MOST_FRAMES, _MOST_FEATURES, _FRAME_SIZE = 1000, 100, 10, 360
+_MOST_STEPS, _MOST_FRAMES, _FRAME_SIZE = 1000, 100, 360
 
 
 def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
-    """What the page shows of the episode. The animation takes at most `n_bytes`."""
-    policy = agent._policy
-    with camera_on(agent) as camera:
-        seen, frames, stride = [], [], 1
-        for step, decision in enumerate(
-            itertools.islice(play(policy, camera.driver, 0), _MOST_STEPS)
-        ):
-            seen.append(decision)
-            if step % stride == 0 and (frame := camera.picture()) is not None:
-                frames.append(_small(frame))
-            if len(frames) > _MOST_FRAMES:
-                frames, stride = frames[::2], 2 * stride
-
-    shown: dict[str, Any] = {"length": len(seen), "cut": len(seen) == _MOST_STEPS}
-    shown["animation"] = _animation(frames, stride, n_bytes) if frames else None
-    if camera.failed:
-        warnings.warn(f"the report has no animation: {camera.problem}", stacklevel=1)
-    shown["no_animation"] = camera.problem or "even one frame is too large"
+    """What the page shows of the agent at play. The animation takes at most `n_bytes`."""
+    shown = _filmed(agent, n_bytes)
     try:
-        explainer = Explainer(policy)
+        ranking = agent.rank_features()  # as the explain command does; it starts with that episode
     except UsageError as error:
         return shown | {"no_relevance": str(error)}
-    # Integrated gradients costs dozens of backward passes a step.
-    steps = range(
-        0, len(seen), -(-len(seen) // (_MOST_STEPS if isinstance(policy, MlpPolicy) else 20))
-    )
-    relevance = np.array([explainer(seen[step]).relevance for step in steps]).T
-    top = np.argsort(-np.abs(relevance).sum(axis=1))[:_MOST_FEATURES]
-    names = [explainer.feature_names[index] for index in top]
-    shares = np.abs(relevance[top]).sum(axis=1) / (np.abs(relevance).sum() or 1.0)
     return shown | {
-        "target": explainer.target,
-        "method": explainer.method,
-        "ranking": list(zip(names, shares, strict=True)),
-        "relevance": charts.relevance_over_time(steps, relevance[top], names),
+        "ranking": ranking,
+        "relevance": charts.inline(relevance_over_time(ranking)),
+        "saliency": charts.inline(saliency(ranking.moments)) if ranking.moments else None,
+    }
+
+
+def _filmed(agent: PPO, n_bytes: int) -> dict[str, Any]:
+    frames, length = Thinned(_MOST_FRAMES), 0
+    with camera_on(agent) as camera:
+        decisions = play(agent._policy, agent._with_opponent(camera.driver), 0)
+        for _ in itertools.islice(decisions, _MOST_STEPS):
+            frame = camera.picture() if frames.wants_next else None
+            frames.offer(None if frame is None else _small(frame))
+            length += 1
+    if camera.failed:
+        warnings.warn(f"the report has no animation: {camera.problem}", stacklevel=1)
+    drawn = [frame for frame in frames.kept if frame is not None]
+    return {
+        "length": length,
+        "cut": length == _MOST_STEPS,
+        "animation": _animation(drawn, frames.stride, n_bytes) if drawn else None,
+        "no_animation": camera.problem or "even one frame is too large",
     }
 
 

@@ -1,4 +1,4 @@
-"""Gathers what the page shows, and fills in the template."""
+"""Gathers what the page about runs shows."""
 
 from collections.abc import Iterable, Sequence
 from os import PathLike
@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import jinja2
 import numpy as np
 
 from trustclip.agent.checkpoint import read_checkpoint
 from trustclip.envs.actions import ActionCodec, ActionPart
 from trustclip.envs.spaces import rebuild
-from trustclip.errors import UsageError, printable
+from trustclip.errors import UsageError
 from trustclip.report import charts
 from trustclip.report.episode import describe_episode
+from trustclip.report.filling import fill
 from trustclip.report.health import findings
 from trustclip.report.runs import Group, load_groups
 from trustclip.runs.logs import EVAL_INFO, INFO
@@ -27,6 +27,7 @@ _DIAGNOSTICS = {
     "entropy": "entropy",
     "explained_variance": "explained variance",
 }
+_PHASES = {INFO: " in training", EVAL_INFO: " in evaluation"}
 _ANIMATION_BYTES = 2_000_000
 
 
@@ -51,36 +52,40 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
         for name in sorted(groups[0].settings.keys() - {"feature_names"})
         if any(name not in defaults or group.settings[name] != defaults[name] for group in groups)
     }
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("trustclip.report", "."),
-        autoescape=True,
-        finalize=printable,
-        undefined=jinja2.StrictUndefined,
-    )
-    return templates.get_template("template.html").render(
+    return fill(
+        "runs.html",
         sections=sections,
         colour=charts.colour,
-        learning=charts.curves(groups, "mean_return", "return in training", wide=True),
-        info_charts={label: charts.curves(groups, column, label) for column, label in info.items()},
+        learning=charts.curves(groups, "mean_return", "return", "eval_return", wide=True),
+        info_labels=[_label(key) + _PHASES[prefix] for prefix, key in info],
+        info_charts={
+            _label(key): charts.curves(groups, INFO + key, _label(key), EVAL_INFO + key)
+            for key in dict.fromkeys(key for _, key in info)
+        },
         diagnostics=diagnostics,
         settings=settings,
     )
 
 
-def _info_columns(groups: Sequence[Group]) -> dict[str, str]:
-    """Column -> label, for the info keys that some env gave."""
-    return {
-        column: f"{column.removeprefix(prefix)} in {phase}"
+def _info_columns(groups: Sequence[Group]) -> list[tuple[str, str]]:
+    """The prefix and the key of each column of info that some env gave."""
+    given = {
+        (prefix, column.removeprefix(prefix)): None
         for group in groups
         for run in group.runs
         for column, values in run.metrics.items()
-        for prefix, phase in ((INFO, "training"), (EVAL_INFO, "evaluation"))
+        for prefix in _PHASES
         if column.startswith(prefix) and np.isfinite(values).any()
     }
+    return list(given)
+
+
+def _label(key: str) -> str:
+    return charts.RATE_LABELS.get(key, key)
 
 
 def _section(
-    group: Group, info: Iterable[str], allow_import: bool, animation_bytes: int
+    group: Group, info: Iterable[tuple[str, str]], allow_import: bool, animation_bytes: int
 ) -> dict[str, Any]:
     """One config. Its furthest run stands for it where a single agent is needed."""
     shown = max(group.runs, key=lambda run: run.metrics["steps"][-1])
@@ -98,11 +103,11 @@ def _section(
         "planned": group.settings["n_timesteps"],
         "training": _latest(group, "mean_return"),
         "evaluation": _latest(group, "eval_return"),
-        "info": [_latest(group, column) for column in info],
+        "info": [_latest(group, prefix + key, key in charts.RATE_LABELS) for prefix, key in info],
         "findings": _findings(group, parts),
         "shown": shown.name,
         "checkpoint_steps": state["progress"]["steps"],
-        "clip": _clip(state),
+        "clip": _clip(state, shown.metrics["clip_range"][0]),
         "episode": episode,
     }
 
@@ -116,19 +121,20 @@ def _findings(group: Group, parts: list[ActionPart]) -> dict[str, list[tuple[str
     return by_metric
 
 
-def _latest(group: Group, metric: str) -> str:
+def _latest(group: Group, metric: str, is_rate: bool = False) -> str:
     columns = [run.column(metric)[np.isfinite(run.column(metric))] for run in group.runs]
     scores = [column[-1] for column in columns if len(column)]
+    form = ".0%" if is_rate else ".4g"
     if len(scores) < 2:
-        return f"{scores[0]:.4g}" if scores else "-"
-    return f"{np.median(scores):.4g} ({min(scores):.4g} to {max(scores):.4g})"
+        return f"{scores[0]:{form}}" if scores else "-"
+    return f"{np.median(scores):{form}} ({min(scores):{form}} to {max(scores):{form}})"
 
 
-def _clip(state: dict[str, Any]) -> dict[str, Any] | None:
+def _clip(state: dict[str, Any], first_range: float) -> dict[str, Any] | None:
     if (update := state["last_update"]) is None:
         return None
     ratios, advantages, bound = (
-        np.exp(update["log_ratios"].clip(max=20)),
+        np.exp(update["log_ratios"].clip(max=20), dtype=float),
         update["advantages"],
         update["clip_range"],
     )
@@ -137,4 +143,5 @@ def _clip(state: dict[str, Any]) -> dict[str, Any] | None:
         "chart": charts.clip_at_work(ratios, advantages, bound, held),
         "held": held.mean(),
         "range": bound,
+        "first_range": first_range * (1 - 1e-6),  # the log has seven digits
     }

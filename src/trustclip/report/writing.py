@@ -1,4 +1,4 @@
-"""`write_report` and `write_video`. They import their extras only when called."""
+"""The functions that write a file. They import their extras only when called."""
 
 from collections.abc import Iterable
 from os import PathLike
@@ -7,6 +7,8 @@ from pathlib import Path
 from trustclip.agent.checkpoint import write_output
 from trustclip.agent.ppo import PPO
 from trustclip.errors import UsageError, require_extra
+from trustclip.explain.ranking import Ranking
+from trustclip.runs.folder import STUDY
 from trustclip.runs.run import Run, agent_of
 from trustclip.settings.config import MOST_EPISODES
 from trustclip.settings.kinds import whole
@@ -21,17 +23,39 @@ def write_report(
     """Write one HTML page about runs, and give its path.
 
     Args:
-        runs: one or several of: a `Run`, a run folder, a folder of seeds.
+        runs: one or several of: a `Run`, a run folder, a folder of seeds. Or one study.
         out: None is report.html in the first of them.
         allow_import: whether modules that the runs' files name may be imported.
     """
     require_extra("report", "The report", "matplotlib", "jinja2", "imageio")
-    from trustclip.report.page import render_report
-
     listed = [runs] if isinstance(runs, str | PathLike) else list(runs)
-    page = render_report(listed, allow_import)
+    if any(Path(each, STUDY).exists() for each in listed):
+        if len(listed) > 1:
+            raise UsageError("a study gets a page of its own: name only its folder")
+        require_extra("tune", "The report on a study", "optuna")
+        from trustclip.report.study import render_study
+
+        page = render_study(Path(listed[0]))
+    else:
+        from trustclip.report.page import render_report
+
+        page = render_report(listed, allow_import)
     path = Path(listed[0], "report.html") if out is None else Path(out)
     write_output(path, ".html", page.encode())
+    return path
+
+
+def write_saliency(ranking: Ranking, out: PathName) -> Path:
+    """Draw which pixels mattered, in a few images that `agent.rank_features()` came across."""
+    if (path := Path(out)).suffix != ".png":
+        raise UsageError(f"a saliency picture's name must end in .png, not {path}")
+    if not ranking.moments:
+        raise UsageError("a saliency picture needs an observation that holds an image")
+    require_extra("report", "A saliency picture", "matplotlib")
+    from trustclip.report.charts import png
+    from trustclip.report.relevance import saliency
+
+    write_output(path, ".png", png(saliency(ranking.moments)))
     return path
 
 

@@ -31,6 +31,8 @@ from trustclip.settings.yaml_files import read_mapping
 SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
 LSTM_SETTINGS = ("lstm_hidden_size", "enable_critic_lstm", "shared_lstm")
 GAME_SETTINGS = ("agent_index", "critic_state", "snapshot_share", "snapshot_every", "n_snapshots")
+SCORING = ("n_timesteps", "eval_episodes", "eval_opponent")
+"""The settings of a run that its closing score depends on, beside the seed."""
 MOST_ENVS, MOST_EPISODES, MOST_SEED = 2**20, 10**7, 2**256
 _PRESETS = Path(__file__).with_name("presets.yml")
 _POLICY_ALIASES = {

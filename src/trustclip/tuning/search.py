@@ -16,7 +16,7 @@ from trustclip.runs.configure import configure
 from trustclip.runs.folder import free_folder
 from trustclip.runs.progress import Progress
 from trustclip.runs.signals import StopSignals
-from trustclip.settings.config import SCHEDULES, PPOConfig, RunConfig
+from trustclip.settings.config import SCHEDULES, SCORING, PPOConfig, RunConfig
 from trustclip.settings.kinds import whole
 from trustclip.settings.yaml_files import read_mapping
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from trustclip.tuning.space import Space
     from trustclip.tuning.stages import Tuned
 
-SETTINGS = (*PPOConfig.model_fields, "n_timesteps", "seed", "eval_episodes")
+SETTINGS = (*PPOConfig.model_fields, *SCORING, "seed")
 """Trials write no run folders, so a run's other settings do not apply."""
 _MOST = 10_000
 

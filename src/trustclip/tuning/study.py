@@ -19,7 +19,7 @@ from trustclip.agent.trainer import derived_seed
 from trustclip.errors import UsageError
 from trustclip.runs.agents import MAY_CHANGE_MID_RUN
 from trustclip.runs.folder import STUDY, is_free
-from trustclip.settings.config import RunConfig
+from trustclip.settings.config import SCORING, RunConfig
 from trustclip.settings.yaml_files import dump, read_mapping
 from trustclip.tuning.space import Space
 
@@ -102,7 +102,7 @@ class Study:
     def _refuse_changes(self, start: RunConfig, space: dict[str, Any]) -> None:
         saved, cure = self.start.stored(), "give the same again, or choose another --out"
         for name in differences(saved, start):
-            if name in ("n_timesteps", "eval_episodes") or name not in MAY_CHANGE_MID_RUN:
+            if name in SCORING or name not in MAY_CHANGE_MID_RUN:
                 raise UsageError(f"the study in {self.folder} has {name}={saved[name]!r}: {cure}")
         for name in [*self.space, *space]:
             if self.space.get(name) != space.get(name):

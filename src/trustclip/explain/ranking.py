@@ -1,0 +1,76 @@
+"""Ranks the features over whole episodes, by relevance and by the return that they are worth."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trustclip.backends.tensors import Array
+from trustclip.explain.holding import Loss, holding
+from trustclip.explain.survey import FEWEST_EPISODES, MOST_EPISODES, Moment, Survey, Trace
+from trustclip.policies.base import Policy
+
+_STEPS_FOR_A_LOSS = 5000
+
+
+@dataclass(frozen=True)
+class Ranking:
+    shares: dict[str, float]
+    """Each feature's share of all absolute relevance, the biases' included. Largest first."""
+    bias_share: float
+    steps: int
+    target: str
+    method: str
+    lost_return: dict[str, Loss]
+    """For the first of the features: what is lost when that one is held at its mean."""
+    mean_return: float | None
+    """With all features."""
+    measured_episodes: int
+    first_episode: Trace = field(repr=False)
+    moments: list[Moment] = field(repr=False)
+    """A few for each image in the observation."""
+
+    def legend(self) -> list[str]:
+        """What the two figures are, and how they differ."""
+        measured = [
+            f"Lost return is the fall from {self.mean_return or 0:.4g} when the feature is held at "
+            f"its mean, over {self.measured_episodes} episodes (+/- a standard error).",
+            "Relevance is what moves the network's output, and lost return is what the agent "
+            "needs: a feature that stays small can rank last and be vital.",
+        ]
+        return measured if self.lost_return else []
+
+
+def rank_features(
+    survey: Survey,
+    returns_of: Callable[[Policy, int], Array],
+    top: int,
+    measured_episodes: int | None,
+) -> Ranking:
+    """`returns_of` plays a number of episodes, the same ones whatever the policy."""
+    policy, explainer = survey.policy, survey.explainer
+    order = np.argsort(-survey.relevance, kind="stable")
+    in_all = float(survey.relevance.sum() + survey.absorbed) or 1.0
+
+    if measured_episodes is None:
+        affordable = _STEPS_FOR_A_LOSS * survey.episodes // survey.steps
+        measured_episodes = min(max(affordable, FEWEST_EPISODES), MOST_EPISODES)
+    mean_return, lost_return = None, {}
+    if measured_episodes:
+        returns, means = returns_of(policy, measured_episodes), survey.observations / survey.steps
+        mean_return = float(returns.mean())
+        for name, _, columns, _ in (survey.features[at] for at in order[:top]):
+            without = returns_of(holding(policy, columns, means[columns]), measured_episodes)
+            lost_return[name] = Loss.between(returns, without)
+    return Ranking(
+        shares={survey.features[at].name: float(survey.relevance[at]) / in_all for at in order},
+        bias_share=survey.absorbed / in_all,
+        steps=survey.steps,
+        target=explainer.target,
+        method=explainer.method,
+        lost_return=lost_return,
+        mean_return=mean_return,
+        measured_episodes=measured_episodes,
+        first_episode=survey.first_episode,
+        moments=survey.moments(),
+    )

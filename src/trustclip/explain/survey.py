@@ -1,0 +1,114 @@
+"""Explains the decisions of whole episodes, and adds them up."""
+
+import itertools
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.drivers import Driver
+from trustclip.errors import UsageError
+from trustclip.explain.decision import Explainer
+from trustclip.explain.episodes import play
+from trustclip.explain.features import as_planes, features_of
+from trustclip.explain.history import History
+from trustclip.explain.thinning import Thinned
+from trustclip.policies.base import Policy
+from trustclip.policies.mlp import MlpPolicy
+from trustclip.policies.player import DEFAULT_STEP_LIMIT
+
+# Of each episode. Integrated gradients costs dozens of backward passes a decision.
+_MOST_PROPAGATED, _MOST_INTEGRATED = 1000, 16
+FEWEST_EPISODES, MOST_EPISODES = 5, 100
+"""Where the user names no number."""
+_ENOUGH_STEPS, _MOST_MOMENTS = 200, 4
+
+
+class Moment(NamedTuple):
+    """An image that the agent saw, and each pixel's absolute relevance over channels and frames."""
+
+    name: str
+    episode: int
+    step: int
+    action: Any
+    frame: Array
+    saliency: Array
+
+
+class Trace(NamedTuple):
+    """The explained decisions of one episode."""
+
+    steps: list[int]
+    relevance: dict[str, list[float]]
+    actions: list[float]
+    """The explained entry of each."""
+
+
+class Survey:
+    """Sums over the episodes played."""
+
+    def __init__(self, policy: Policy, explainer: Explainer) -> None:
+        self.policy, self.explainer = policy, explainer
+        self.features = features_of(policy, explainer.feature_names)
+        self._first_entries = [feature.entries.start for feature in self.features]
+        self.relevance, self.absorbed = np.zeros(len(self.features)), 0.0
+        self.observations = np.zeros(policy.encoder.size)
+        self.episodes = self.steps = 0
+        self.first_episode = Trace([], {feature.name: [] for feature in self.features}, [])
+        self._images = [(each, Thinned(8 * _MOST_MOMENTS)) for each in self.features if each.shape]
+
+    def add(self, decisions: Iterable[History]) -> None:
+        is_cheap = isinstance(self.policy, MlpPolicy)
+        chosen, length = Thinned(_MOST_PROPAGATED if is_cheap else _MOST_INTEGRATED), 0
+        for decision in itertools.islice(decisions, DEFAULT_STEP_LIMIT):
+            self.observations += self._newest(decision)
+            chosen.offer((length, decision))
+            length += 1
+        if length == DEFAULT_STEP_LIMIT:
+            warnings.warn(f"an episode was cut after {length:,} steps", stacklevel=4)
+        for step, decision in chosen.kept:
+            self._explain(step, decision, weight=length / len(chosen.kept))
+        self.episodes, self.steps = self.episodes + 1, self.steps + length
+
+    def _newest(self, decision: History) -> Array:
+        newest: Array = decision.inputs[-1, -self.policy.encoder.size :]
+        return newest
+
+    def _explain(self, step: int, decision: History, weight: float) -> None:
+        found = self.explainer(decision)
+        self.relevance += weight * np.add.reduceat(np.abs(found.relevance), self._first_entries)
+        self.absorbed += weight * abs(found.absorbed)
+        entries = [np.ravel(leaf.pick(found.action)) for leaf in self.policy.codec.leaves]
+        action = np.concatenate(entries)[self.explainer.part].item()
+        if not self.steps:
+            self.first_episode.steps.append(step)
+            self.first_episode.actions.append(action)
+            signed = np.add.reduceat(found.relevance, self._first_entries).tolist()
+            for values, value in zip(self.first_episode.relevance.values(), signed, strict=True):
+                values.append(value)
+        for image, moments in self._images:
+            frame = as_planes(self._newest(decision)[image.columns], image.shape)[-1]
+            saliency = np.abs(as_planes(found.relevance[image.entries], image.shape)).sum((0, 3))
+            moments.offer(Moment(image.name, self.episodes, step, action, frame, saliency))
+
+    def moments(self) -> list[Moment]:
+        """From the middle of each of a few equal stretches."""
+        return [
+            each.kept[stretch[len(stretch) // 2]]
+            for _, each in self._images
+            for stretch in np.array_split(np.arange(len(each.kept)), _MOST_MOMENTS)
+            if len(stretch)
+        ]
+
+
+def survey(policy: Policy, driver: Driver, explainer: Explainer, episodes: int | None) -> Survey:
+    found = Survey(policy, explainer)
+    for seed in range(episodes or MOST_EPISODES):
+        found.add(play(policy, driver, seed))
+        if not episodes and found.episodes >= FEWEST_EPISODES and found.steps >= _ENOUGH_STEPS:
+            break
+    if not found.steps:
+        raise UsageError("the agent never had a turn, so there is nothing to explain")
+    return found

@@ -1,0 +1,17 @@
+"""Fills in a page's template. Whatever is put into it stays text."""
+
+from typing import Any
+
+import jinja2
+
+from trustclip.errors import printable
+
+
+def fill(template: str, **values: Any) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("trustclip.report", "."),
+        autoescape=True,
+        finalize=printable,
+        undefined=jinja2.StrictUndefined,
+    )
+    return templates.get_template(template).render(**values)
