@@ -1,4 +1,5 @@
 import os
+import signal
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +18,9 @@ for name, earlier in ("Taxi-v4", "Taxi-v3"), ("CliffWalking-v1", "CliffWalking-v
     if name not in gym.registry:
         spec = gym.spec(earlier)
         gym.register(name, spec.entry_point, max_episode_steps=spec.max_episode_steps)
+
+# A shell's background job ignores SIGINT, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

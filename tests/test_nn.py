@@ -114,8 +114,8 @@ def test_misuse_is_refused(module):
 
 
 def test_the_kernels_are_right_without_avx_512():
-    if "avx2" not in torch.backends.cpu.get_cpu_capability().lower().replace("512", "2"):
-        pytest.skip("needs an x86 processor")
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("on this processor, every other test runs without it")
     tests = [TESTS / "test_nn.py", TESTS / "test_losses.py"]
     chosen = "networks_match or (numpy and (every_loss or bad_input))"
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
