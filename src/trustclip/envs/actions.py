@@ -15,6 +15,7 @@ from trustclip.envs.spaces import Leaf, Space, assemble, leaves
 from trustclip.errors import UsageError
 
 _MOST_WHOLE_NUMBERS = 4096
+_WHOLE = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"]))
 
 
 class ActionPart(NamedTuple):
@@ -72,6 +73,11 @@ class ActionCodec:
             raise InterfaceError(f"the action mask is {shown(mask)}: give 1 if legal, and 0 if not")
         legal: Array = flat != 0
         return legal
+
+    def write_mask(self, mask: Any, out: Array) -> None:
+        """`flat_mask` into `out`. The usual kind needs only a copy."""
+        is_plain = type(mask) is np.ndarray and mask.dtype in _WHOLE and mask.shape == out.shape
+        out[...] = mask if is_plain else self.flat_mask(mask)
 
     def _entries(self, mask: Any, path: tuple[Any, ...]) -> list[Any]:
         if isinstance(mask, Mapping):

@@ -255,7 +255,7 @@ class SerialDriver(Driver):
         method = self._mask_methods[index]
         given = method is not None or MASK in info
         if given and self.masks is not None:
-            self.masks[index] = self.codec.flat_mask(method() if method else info[MASK])
+            self.codec.write_mask(method() if method else info[MASK], self.masks[index])
         elif self.masks is not None or (given and self.codec.mask_size):
             raise InterfaceError(checks.MASK_COMES_AND_GOES)
 

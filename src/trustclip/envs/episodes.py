@@ -53,6 +53,8 @@ def in_order(ends: Iterable[_End]) -> list[_End]:
 def read_end(
     step: int, env: int, info: Mapping[str, Any], keys: Sequence[str], splits_games: bool
 ) -> EpisodeEnd:
+    if not info:
+        return EpisodeEnd(step, env, True, None, None, {})
     recorded = info.get("episode")
     recorded = recorded if isinstance(recorded, Mapping) else {}
     score, length = _number(recorded, "r"), _number(recorded, "l")

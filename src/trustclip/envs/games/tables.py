@@ -44,6 +44,8 @@ class Table(ABC):
             [row.reshape(-1)[: encoder.size].reshape(encoder.shape) for row in rows]
             for rows in (arrays.observations, arrays.final_observations)
         )
+        self._plain_rows = [row.reshape(encoder.plain_shape) for row in self._observations]
+        self._masks = list(arrays.masks)
         # Memory views assign in a third of NumPy's time.
         self._views: Any = StepArrays._make(each.data for each in arrays)
         self.has_masks: bool | None = None
@@ -66,12 +68,13 @@ class Table(ABC):
     def start(self, seed: int, games: int = 0) -> None:
         """Start the game that follows `games` others since the reset with this seed."""
         self.seed, self.games, self.to_move = seed, games, []
-        self.arrays.waiting[:] = self.arrays.deciding[:] = False
+        self.arrays.waiting.fill(False)
+        self.arrays.deciding.fill(False)
         for _ in range(_MOST_EMPTY_GAMES):
             self.results, self._state = {}, None
             self._reset(zlib.crc32(b"%d %d" % (seed, self.games)) >> 1 if self.games else seed)
             if self.to_move:
-                self.arrays.game_numbers[:] = self.games
+                self.arrays.game_numbers.fill(self.games)
                 return
             self._note_game()
         raise InterfaceError("no agent is ever to move after a reset: fill the env's agents")
@@ -105,14 +108,17 @@ class Table(ABC):
     def _ask(self, seat: int, observation: Any, info: Mapping[str, Any]) -> None:
         """Show a seat what it is to decide on."""
         own, mask = self._seating.split(observation)
-        self._encoder.write(own, self._observations[seat])
+        if self._encoder.is_plain(own):
+            self._plain_rows[seat][...] = own
+        else:
+            self._encoder.write(own, self._observations[seat])
         mask = info.get(MASK) if mask is None else mask
         if self.has_masks is None:
             self.has_masks = mask is not None
         if self.has_masks != (mask is not None):
             raise InterfaceError(f"{MASK} must come with every turn, or with none")
         if self.has_masks and self._codec.mask_size:
-            self.arrays.masks[seat] = self._codec.flat_mask(mask)
+            self._codec.write_mask(mask, self._masks[seat])
         if self._seating.state_size:
             self.arrays.states[seat] = self._read_state()
         self._views.deciding[seat] = True
@@ -224,7 +230,7 @@ class ParallelTable(Table):
 
 
 def _checked(terminated: Any, truncated: Any, info: Any) -> tuple[bool, bool, Mapping[str, Any]]:
-    if terminated is not False or truncated is not False:
+    if type(terminated) is not bool or type(truncated) is not bool:
         terminated = checks.as_flag("terminated", terminated)
         truncated = checks.as_flag("truncated", truncated)
     return terminated, truncated, info if type(info) is dict else checks.as_info("step", info)
