@@ -1,7 +1,7 @@
 """Learning and speed on PettingZoo's envs.
 
 python benchmarks/multiagent.py learning [TASK ...] [--seeds N ...] [--write]
-python benchmarks/multiagent.py speed [--write]
+python benchmarks/multiagent.py speed|rollout [--write]
 
 Learning runs stay in runs/benchmarks, so a stopped one resumes and a finished one is not repeated.
 """
@@ -148,27 +148,33 @@ def speed(options):
             f"the preset's: {preset.batch_size} rows, {preset.n_epochs} epochs", sizes | own
         ),
     ]
-    rollouts = [
+    sides = [f"{name}, {n}" for name in ("trustclip", "SB3") for n in ("1 process", "2 workers")]
+    header = ["simple_spread, steps a second", *sides, "best against best"]
+    publish_timings("multiagent-speed", table(header, training), options.write)
+
+
+def rollout(options):
+    rows = [
         rollout_row("as registered", partial(make_by_id, TICTACTOE, 1, {})),
         rollout_row("without PettingZoo's checking wrappers", partial(unchecked, TICTACTOE)),
     ]
-    sides = [f"{name}, {n}" for name in ("trustclip", "SB3") for n in ("1 process", "2 workers")]
-    tables = [
-        table(["simple_spread, steps a second", *sides, "best against best"], training),
-        table(["tic-tac-toe, µs a move", "our rollout", "the bare env", "ratio"], rollouts),
-    ]
-    text = f"On {machine()}, PettingZoo {pettingzoo.__version__}.\n\n" + "\n\n".join(tables)
-    publish("multiagent-speed", text, options.write)
+    header = ["tic-tac-toe, µs a move", "our rollout", "the bare env", "ratio"]
+    publish_timings("multiagent-rollout", table(header, rows), options.write)
+
+
+def publish_timings(section, results, write):
+    publish(section, f"On {machine()}, PettingZoo {pettingzoo.__version__}.\n\n{results}", write)
 
 
 def main():
+    parts = {"learning": learning, "speed": speed, "rollout": rollout}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["learning", "speed"])
+    parser.add_argument("part", choices=parts)
     parser.add_argument("tasks", nargs="*", metavar="TASK")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    return learning(options) if options.part == "learning" else speed(options)
+    return parts[options.part](options)
 
 
 if __name__ == "__main__":
