@@ -56,6 +56,14 @@ def test_an_agent_that_joins_earns_only_from_then_on():
     assert (result.mean_return, result.mean_info, result.rates) == (4, {"is_success": 0.5}, {})
 
 
+def test_an_agent_that_comes_back_starts_another_episode():
+    def call_roll(self):
+        self.agents = ["A"] * (self.time != 2 and self.time < 4) + ["B"] * (self.time < 5)
+
+    a, _ = columns(one_rollout(changed(Shifts, _call_roll=call_roll), 5), "starts", "terminated")
+    assert a == [(True, False), (False, True), (True, True)]
+
+
 def test_a_move_that_the_other_player_wins_after_is_terminal_with_the_loss():
     found = columns(one_rollout(Turns, 2), "rewards", "terminated", "returns")
     assert found == [[(-1, True, pytest.approx(-1))], [(1, True, pytest.approx(1))]]
