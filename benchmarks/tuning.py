@@ -1,6 +1,6 @@
 """Tunes Pendulum from SB3's defaults, and sets the search's time against SB3's for as many steps.
 
-python benchmarks/tuning.py [--searches 3] [--write]
+python benchmarks/tuning.py [--searches 2] [--write]
 """
 
 import argparse
@@ -20,7 +20,7 @@ from trustclip.tuning.verdict import Verdict
 
 CORES = len(os.sched_getaffinity(0))
 TUNE = [sys.executable, "-m", "trustclip", "tune", "trustclip/Pendulum-v1", "--no-preset"]
-# What decides SB3's speed. It is timed over one iteration, after one that warms it up.
+# What decides SB3's speed. It is timed over 4,096 steps, after an iteration that warms it up.
 SHAPE = ("n_steps", "batch_size", "n_epochs")
 SB3_RATE = """
 import json, sys, time, torch
@@ -102,7 +102,7 @@ ROWS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--searches", type=int, default=3)
+    parser.add_argument("--searches", type=int, default=2)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
