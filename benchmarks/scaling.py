@@ -44,18 +44,18 @@ def logged_rate(folder):
     return steps / seconds
 
 
-def alternating(first, second, rounds=3):
+def alternating(first, second, rounds):
     return map(statistics.median, zip(*[(first(), second()) for _ in range(rounds)], strict=True))
 
 
-def envs():
+def envs(rounds):
     train = [*TRUSTCLIP, "train", "trustclip/CartPole-v1", "--no-preset", "--steps", 1_638_400]
     train += ["--n-steps", 128, "--batch-size", 2048, "--n-epochs", 4, "--n-envs"]
-    few, many = alternating(lambda: 1e6 / rate(*train, 64), lambda: 1e6 / rate(*train, 640))
+    few, many = alternating(lambda: 1e6 / rate(*train, 64), lambda: 1e6 / rate(*train, 640), rounds)
     yield "µs a step, workload C with 64 and 640 compiled envs", f"{few:.2f} and {many:.2f}"
 
 
-def length():
+def length(_):
     with tempfile.TemporaryDirectory() as folder:
         train = [*TRUSTCLIP, "train", "trustclip/CartPole-v1", "--n-epochs", 4, "--steps"]
         short, long = (
@@ -67,7 +67,7 @@ def length():
         yield "report on those 10M steps (39,063 iterations)", f"{seconds:.1f} s, {size:.2f} MB"
 
 
-def chunks():
+def chunks(_):
     """A minibatch is 8 chunks, so it grows with them."""
     train = [*TRUSTCLIP, "train", "trustclip/CartPoleNoVel-v1", "--n-epochs", 2, "--n-steps", 4096]
     train += ["--steps", 3 * 8 * 4096, "--eval-episodes", 0]
@@ -81,33 +81,33 @@ def chunks():
     yield "peak MB for the same, with 8 chunks in a minibatch", ", ".join(peaks)
 
 
-def neighbours():
+def neighbours(rounds):
     train = [*TRUSTCLIP, "train", "trustclip/CartPole-v1", "--no-preset", "--steps", 200_000]
 
     def together():
         with ThreadPoolExecutor() as pool:
             return sum(pool.map(lambda _: rate(*train), range(2)))
 
-    one, two = alternating(lambda: rate(*train), together)
+    one, two = alternating(lambda: rate(*train), together, rounds)
     yield "steps a second on A, of one run and of two at once", f"{one:,.0f} and {two:,.0f} in all"
 
 
-def seeds():
+def seeds(rounds):
     def per_minute(*flags, **environment):
         with tempfile.TemporaryDirectory() as folder:
-            command = [*TRUSTCLIP, "train", "CartPole-v1", "--seeds", "0-9", "--out", folder]
-            return 600 / run(*command, *flags, **environment)[0]
+            command = [*TRUSTCLIP, "train", "CartPole-v1", "--seeds", "0-5", "--out", folder]
+            return 6 * 60 / run(*command, *flags, **environment)[0]
 
     one, two = alternating(
-        lambda: per_minute("--jobs", 1, **ONE_THREAD), lambda: per_minute("--jobs", 2)
+        lambda: per_minute("--jobs", 1, **ONE_THREAD), lambda: per_minute("--jobs", 2), rounds
     )
     yield (
-        "CartPole runs a minute, seeds 0-9, 1 single-threaded job and 2 jobs",
+        "CartPole runs a minute, seeds 0-5, 1 single-threaded job and 2 jobs",
         f"{one:.1f} and {two:.1f}: {two / one:.2f}x",
     )
 
 
-def ranks():
+def ranks(rounds):
     train = ["-m", "trustclip", "train", "CartPole-v1", "--steps", 5120]
     train += ["--env-wrapper", "slow_env:Costly"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
@@ -115,6 +115,7 @@ def ranks():
     one, two = alternating(
         lambda: rate(sys.executable, *train),
         lambda: rate(*torchrun, *train, GLOO_SOCKET_IFNAME="lo", **ONE_THREAD),
+        rounds,
     )
     yield (
         "steps a second, Z on an env that costs 1 ms a step, 1 and 2 ranks",
@@ -126,10 +127,12 @@ def main():
     parts = {part.__name__: part for part in (envs, length, chunks, neighbours, seeds, ranks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    rows = [row for name in options.parts for row in parts[name]()]
-    publish("scaling", f"On {machine()}.\n\n{table(['measure', 'result'], rows)}", options.write)
+    rows = [row for name in options.parts for row in parts[name](options.rounds)]
+    method = f"On {machine()}, with `--rounds {options.rounds}`."
+    publish("scaling", f"{method}\n\n{table(['measure', 'result'], rows)}", options.write)
 
 
 if __name__ == "__main__":

@@ -106,11 +106,13 @@ def measure(workloads, peers, rounds):
     samples = defaultdict(list)
     for workload in workloads if "SB3" in peers else ():
         samples["SB3", workload, "threads"] = [best_threads(sides["SB3"], workload)]
+    # Our runs are short, and so noisier: they follow each peer's.
+    turns = [name for peer in peers for name in (peer, OURS, COMPILED)] or list(envs)
     for _ in range(rounds):
-        for workload, (name, side) in itertools.product(workloads, sides.items()):
+        for workload, name in itertools.product(workloads, turns):
             if (name, workload) not in SITS_OUT:
                 (threads,) = samples.get((name, workload, "threads"), [CORES])
-                figures = run_side(side, workload, TORCH_THREADS=str(threads))
+                figures = run_side(sides[name], workload, TORCH_THREADS=str(threads))
                 print(workload, name, figures, file=sys.stderr)
                 for figure, value in figures.items():
                     samples[name, workload, figure].append(value)
@@ -192,7 +194,6 @@ def describe(sides, found, workloads):
             ]
         )
     return [
-        f"On {machine()}.",
         grid("env steps a second, warm", "rate", ",.0f"),
         ratios(found, workloads),
         grid("torch threads, the faster choice", "threads", ".0f"),
@@ -248,7 +249,9 @@ def main():
     )
     options = parser.parse_args()
     sides, found = measure(options.workloads, options.peers, options.rounds)
-    publish("training", "\n\n".join(describe(sides, found, options.workloads)), options.write)
+    method = f"On {machine()}, with `--rounds {options.rounds}`."
+    tables = describe(sides, found, options.workloads)
+    publish("training", "\n\n".join([method, *tables]), options.write)
     if options.write:
         draw(sides, found, options.workloads)
 

@@ -138,3 +138,10 @@ def test_a_failed_update_leaves_the_last_finished_iteration(fault, use_torch):
     with pytest.raises(ConnectionError if fault == "interrupted" else FloatingPointError):
         agent.learn()
     np.testing.assert_equal(trained(), before)
+
+
+def test_actions_that_overflow_are_not_blamed_on_the_env():
+    agent = tc.PPO("trustclip/Pendulum-v1", SMALL.replace(activation="relu"))
+    agent._policy.parameters[:] *= 1e30
+    with pytest.raises(FloatingPointError, match=r"diverged.*the actions are not finite"):
+        agent.learn(1)

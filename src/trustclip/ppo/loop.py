@@ -64,7 +64,12 @@ class Collector(Bundle):
         rollout = self.rollout
         self.player.forget_noise()
         self.lengths[:] = 0
-        self.play()
+        try:
+            self.play()
+        except Exception as error:
+            if not np.isfinite(self.player.actions).all():  # then the env is not to blame
+                raise diverged("the actions are not finite") from error
+            raise
         # Where an episode went on, the next decision has valued what the step led to.
         np.copyto(rollout.next_values[:-1], rollout.values[1:], where=~rollout.starts[1:])
         if self.envs.seen.can_wait:
