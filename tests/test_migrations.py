@@ -65,3 +65,14 @@ def test_tensors_are_stored_by_name(tmp_path):
             **{f"{network}.1.bias": (1,) for network in ("actor", "critic")},
             "log_std": (1, 1),
         }
+
+
+def test_a_version_2_study_carries_on(tmp_path):
+    folder = shutil.copytree(FIXTURES / "version2-study", tmp_path / "study")
+    search = {"steps": 256, "jobs": 1, "finalists": 1, "final_seeds": 2, "test_seeds": 2}
+    tuned = tc.tune(
+        "trustclip/CartPole-v1", tc.PPOConfig(n_steps=64), trials=3, out=folder, **search
+    )
+    assert [trial.score for trial in tuned.trials[:2]] == [56.4, 9.05]
+    assert tuned.trials[2].state == "complete"
+    assert tuned.verdict.finals[0] == [46.8, 114.6]
