@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-lowest bench-env gpu-check
+.PHONY: run test test-slow test-lowest bench-env gpu-check
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -14,7 +14,11 @@ test: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
-	.venv/bin/pytest -n 2 --dist worksteal
+	.venv/bin/pytest -n 2 --dist worksteal -m "not slow"
+
+# The longest end-to-end tests, which would take CI past a quarter of an hour on a slow machine.
+test-slow: .venv/installed
+	.venv/bin/pytest -n 2 --dist worksteal -m slow
 
 # The tests, less those of torch's and Triton's side, with each dependency at its lower bound.
 NOT_BASE = against_sb3 cuda_compiles distributed examples gpu_check images linear packaging \

@@ -93,13 +93,14 @@ def main():
     options = parser.parse_args()
     tasks = [task for task in TASKS if task.env in options.envs or not options.envs]
     tasks = [task for task in tasks if options.zoo or not task.zoo_file]
-    if options.write and tasks != TASKS:
-        parser.error("--write needs every task, and --zoo")
     with tempfile.TemporaryDirectory() as scratch:
         out = options.out or Path(scratch)
         rows = [describe(task, train(task, options.zoo, out)) for task in tasks]
     header = ["task", "settings", "steps", "seeds", "median", "range", "target", "met"]
-    publish("learning", f"On {machine()}.\n\n{table(header, rows)}", options.write)
+    text = f"On {machine()}.\n\n{table(header, rows)}"
+    if left_out := dict.fromkeys(task.env for task in TASKS if task not in tasks):
+        text += f"\n\nLeft out of this run: {', '.join(left_out)}."
+    publish("learning", text, options.write)
     return any("NO" in row for row in rows)
 
 

@@ -27,7 +27,9 @@ def weights(agent):
     return agent._policy.parameters.tolist()
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))]
+)
 def test_the_preset_solves_cartpole(seed):
     agent = tc.PPO("CartPole-v1", tc.PPOConfig.preset("CartPole-v1"), seed).learn(100_000)
     assert agent.evaluate(100).mean_return >= 475

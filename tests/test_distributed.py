@@ -5,6 +5,7 @@ import socket
 import sys
 
 import psutil
+import pytest
 from processes import TESTS, assert_same_run, output_of, started, wait_for_rows
 
 import trustclip as tc
@@ -23,6 +24,7 @@ def test_ranks_stay_identical_and_equal_one_process_on_the_joined_batch():
     assert output_of(*torchrun(), TESTS / "two_ranks.py", **LOOPBACK).count("of 2 agrees") == 2
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_resumes_exactly_and_a_killed_rank_loses_no_iteration(tmp_path):
     train = [
         "-m",

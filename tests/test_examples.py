@@ -9,9 +9,9 @@ import torch
     ("name", "untrained", "trained"),
     [
         ("own_ppo_loop", 40, 200),
-        ("reinforce", 60, 150),
+        pytest.param("reinforce", 60, 150, marks=pytest.mark.slow),
         ("dqn", 0.5, 0.5),
-        ("clone_policy", 40, 400),
+        pytest.param("clone_policy", 40, 400, marks=pytest.mark.slow),
         ("grid_game", 0.3, 0.8),
     ],
 )

@@ -27,7 +27,7 @@ def test_the_interquartile_mean_and_its_interval_match_scipys():
     assert parse_seeds("0-2, 7,1") == [0, 1, 2, 7]
 
 
-@pytest.mark.parametrize("backend", ["loky", "ray"])
+@pytest.mark.parametrize("backend", ["loky", pytest.param("ray", marks=pytest.mark.slow)])
 def test_each_seed_equals_its_own_run(tmp_path, backend):
     flags = ["--seeds", "0-2", "--backend", backend, "--out", tmp_path / "all"]
     # Ray makes a cluster of its own, on the loopback address. Without a cluster file in HOME it

@@ -139,13 +139,12 @@ class Policy(ABC):
         """One observation as a checked, flat batch of one."""
         try:
             batch = self.encoder.encode(observation).reshape(1, -1)
-        except UsageError:
+        except UsageError as error:
             refuse_whole_result(observation)
             shape = getattr(observation, "shape", ())
             if shape and shape[1:] == self.encoder.space.shape:
                 raise UsageError(
-                    f"an array of shape {tuple(shape)} is a batch of observations, not one: "
-                    "use predict_batch, or player(n_envs=...)"
+                    f"{error}: for a batch of observations, use predict_batch or player(n_envs=...)"
                 ) from None
             raise
         if not np.isfinite(batch).all():
