@@ -5,7 +5,7 @@ from typing import Any
 
 from trustclip.backends.cpu.jit import inlined, outlined
 from trustclip.backends.cpu.memory import load_like, store, zeros
-from trustclip.backends.cpu.simd import LANES, where
+from trustclip.backends.cpu.simd import where
 from trustclip.backends.cpu.vector_math import (
     LOG2_E,
     exp2,
@@ -18,7 +18,7 @@ from trustclip.backends.cpu.vector_math import (
 ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu", "gelu")
 TANH, RELU, LEAKY_RELU, ELU, GELU = range(len(ACTIVATIONS))
 LEAK = 0.01
-STEP = 2 * LANES
+STEP = 32  # several vectors, whose long chains of dependent steps then overlap
 """Sizes are rounded up to a multiple of this, so arrays need room past their last value."""
 _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 

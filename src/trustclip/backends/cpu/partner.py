@@ -10,7 +10,6 @@ import contextlib
 import platform
 import sys
 from collections.abc import Iterator
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from trustclip.backends.tensors import Array, aligned_zeros
 
 _IDLE, _OFFERED, _TAKEN = range(3)
 _LOOKS_BEFORE_YIELDING = 200  # a few microseconds
-_LOOKS_BEFORE_SLEEP = 1500  # under a millisecond
+_LOOKS_BEFORE_SLEEP = 4000  # about a millisecond, which spans the Python between two iterations
 # All partners share a few threads, so one that only lingers makes way for the next.
 _LAST_WOKEN = aligned_zeros(8, np.int64)
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -86,11 +85,13 @@ class Partner(Bundle):
     last_woken: Array
     identity: int
     tasks_done: int
+    # `_serve` clears this itself. Its return would tell too late, since that waits for the GIL.
+    is_serving: bool
 
     def __init__(self) -> None:
         self.word, self.needed = aligned_zeros(8, np.int64), aligned_zeros(8, np.int64)
         self.task, self.last_woken, self.identity = no_task, _LAST_WOKEN, id(self)
-        self._serving: Future[None] | None = None
+        self.is_serving = False
 
     @compiled
     def _serve(self) -> None:
@@ -106,6 +107,7 @@ class Partner(Bundle):
             else:
                 _wait(looks)
                 looks += 1
+        self.is_serving = False
 
     @contextlib.contextmanager
     def awake(self, wanted: bool = True) -> Iterator[None]:
@@ -113,8 +115,9 @@ class Partner(Bundle):
         try:
             if wanted and thread_count() > 1:
                 self.needed[0], _LAST_WOKEN[0] = 1, self.identity
-                if self._serving is None or self._serving.done():
-                    self._serving = in_background(self._serve)
+                if not self.is_serving:
+                    self.is_serving = True
+                    in_background(self._serve)
             yield
         finally:
             self.needed[0] = 0

@@ -124,14 +124,21 @@ def _thin_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
             if left_step == 1:
                 for row in range(n):
                     sums[row] = _dot(left + (first + row) * left_row, right, depth)
+            elif n == _RUN:  # a constant count needs no masked loads, which can be slow
+                store(sums, _weighted_runs(left + first, left_step, right, depth, _RUN), _RUN)
             else:
-                run = zeros(right, _RUN)
-                for k in range(depth):
-                    run += right[k] * load_like(run, left + (first + k * left_step), n)
-                store(sums, run, _RUN)
+                store(sums, _weighted_runs(left + first, left_step, right, depth, n), _RUN)
             for row in range(first, first + n):
                 initial = start[0][row * start[1] + column] if start[2] else 0.0
                 c[0][row * c[1] + column] = initial + sums[row - first]
+
+
+@inlined
+def _weighted_runs(first: Any, stride: int, weights: Any, depth: int, n: int) -> Any:
+    sums = zeros(weights, _RUN)
+    for k in range(depth):
+        sums += weights[k] * load_like(sums, first + k * stride, n)
+    return sums
 
 
 @inlined
