@@ -295,7 +295,7 @@ def test_the_reports_episode_is_explained_as_the_user_would_explain_it(recalling
     from trustclip.explain.decision import Explainer
 
     policy = recalling._policy
-    *_, last = play(policy, recalling._source.open(1, policy.encoder, policy.codec), seed=0)
+    *_, last = play(policy, recalling._env.source.open(1, policy.encoder, policy.codec), seed=0)
     expected = recalling.explain(list(last.inputs))
     np.testing.assert_array_equal(Explainer(policy)(last).by_step, expected.by_step)
     assert expected.action == last.inputs[0].argmax()

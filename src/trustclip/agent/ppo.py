@@ -1,7 +1,6 @@
 """`PPO`, the public face of training."""
 
 import contextlib
-import dataclasses
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -12,20 +11,19 @@ import numpy as np
 
 from trustclip.agent import sb3_import
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
-from trustclip.agent.changes import changed_config, differences, warn_of_kwargs
+from trustclip.agent.changes import changed_config
 from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint, write_output
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
-from trustclip.agent.imports import refuse_imports
 from trustclip.agent.matches import play_match
 from trustclip.agent.migrations import name_tensors
+from trustclip.agent.own_env import OwnEnv
 from trustclip.agent.rivals import against_random
+from trustclip.agent.saved_policy import blank_policy, describe_policy
 from trustclip.agent.sb3_files import is_sb3_file
 from trustclip.agent.trainer import Trainer, derived_seed
 from trustclip.backends.tensors import Array
-from trustclip.envs import spaces
 from trustclip.envs.drivers import Driver
-from trustclip.envs.games.seating import Seating, refuse_game_settings
-from trustclip.envs.making import imports_named
+from trustclip.envs.games.seating import refuse_game_settings
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.decision import Explainer, Explanation
@@ -34,7 +32,7 @@ from trustclip.explain.ranking import Ranking, rank_features
 from trustclip.explain.survey import survey
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
-from trustclip.policies.choose import COMPILED_KINDS, make_policy, policy_kind
+from trustclip.policies.choose import make_policy, policy_kind
 from trustclip.policies.limits import refuse_if_too_large
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
@@ -55,10 +53,6 @@ class PPO:
         policy: a `torch.nn.Module`, or None for the policy that `config` names.
     """
 
-    # Modules that a checkpoint names for its env and its wrappers, and that nobody has approved.
-    _untrusted_env: Sequence[str] = ()
-    _untrusted_wrappers: Sequence[str] = ()
-
     def __init__(
         self,
         env: EnvLike,
@@ -75,10 +69,9 @@ class PPO:
             raise UsageError(
                 f"give a policy module or the setting policy={config.policy!r}, not both"
             )
-        self._env_id = env if isinstance(env, str) else None
-        self._source: EnvSource | None = EnvSource.from_config(env, config)
-        self._checked(self._source, config)
-        observation_space, action_space, n_envs = self._source.probe()
+        self._env = OwnEnv.given(env, config)
+        source = self._env.for_training(config)
+        observation_space, action_space, n_envs = source.probe()
         if n_envs not in (None, config.n_envs):
             if "n_envs" in config.model_fields_set:
                 raise UsageError(
@@ -87,7 +80,7 @@ class PPO:
             config = config.model_copy(update={"n_envs": n_envs})
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
         kind = policy_kind(observation_space, config, policy)
-        seating = self._source.seating(config.critic_state)
+        seating = source.seating(config.critic_state)
         refuse_game_settings(config, seating)
         built = make_policy(kind, observation_space, action_space, config, policy, seed, seating)
         refuse_if_too_large(
@@ -105,16 +98,7 @@ class PPO:
         self._predictor = Predictor(policy, self._predict_rng)
 
     def _env_source(self) -> EnvSource:
-        if self._source is None:
-            raise UsageError("this agent's env had no id to save: pass env= to PPO.load")
-        refuse_imports(self._untrusted_env, "the checkpoint")
-        return self._checked(self._source, self.config)
-
-    def _checked(self, source: EnvSource, config: PPOConfig) -> EnvSource:
-        if not source.is_ready:
-            refuse_imports(self._untrusted_wrappers, "the checkpoint")
-            config.require("env_kwargs", "env_wrapper")
-        return source
+        return self._env.for_training(self.config)
 
     @property
     def config(self) -> PPOConfig:
@@ -215,8 +199,8 @@ class PPO:
             if seed is None
             else whole("seed", seed, highest=MOST_SEED)
         )
-        source = self._evaluation_source(env, env_kwargs)
-        if source.is_ready and self._source and source.env is self._source.env:
+        source = self._env.for_evaluation(self.config, env, env_kwargs)
+        if self._env.is_taken_by(source):
             self._trainer.pause()
         if opponent is not None and source.seating() is None:
             raise UsageError("an opponent needs a PettingZoo env")
@@ -227,20 +211,6 @@ class PPO:
         """Whom a value of `eval_opponent` stands for."""
         is_contest = choice == "auto" and self._trainer.stakes.is_zero_sum
         return "random" if choice == "random" or is_contest else None
-
-    def _evaluation_source(
-        self, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
-    ) -> EnvSource:
-        if env is None and (env_kwargs is None or self._source is None):
-            return self._env_source()
-        if env is None and self._source:
-            refuse_imports(self._untrusted_env, "the checkpoint")
-            env = self._source.env
-        assert env is not None
-        if env_kwargs is None:
-            warn_of_kwargs(self.config, self._env_id, env)
-        config = self.config if env_kwargs is None else self.config.replace(env_kwargs=env_kwargs)
-        return self._checked(EnvSource.from_config(env, config, loading=not env_kwargs), config)
 
     def explain(
         self,
@@ -306,15 +276,11 @@ class PPO:
         write_output(Path(path), ".onnx", model.SerializeToString())
 
     def _state(self) -> dict[str, Any]:
-        policy = self._policy
         return {
-            "env": self._env_id,
+            "env": self._env.id,
             "seed": self._trainer.seed,
             "config": self.config.stored(),
-            "policy_kind": policy.kind,
-            "observation_space": spaces.describe(policy.encoder.space),
-            "action_space": spaces.describe(policy.codec.space),
-            "seating": policy.seating and dataclasses.asdict(policy.seating),
+            **describe_policy(self._policy),
             "predict_random": self._predict_rng.bit_generator.state,
             **self._trainer.save_state(),
         }
@@ -358,25 +324,12 @@ class PPO:
             raise UsageError(f"{path} holds its own normalisers, so it takes no vec_normalize=")
         try:
             config = changed_config(state, settings)
-            changed = differences(PPOConfig.from_stored(state["config"]).stored(), config)
-            remade = bool({"env_kwargs", "env_wrapper"}.intersection(changed))
-            chosen = state["env"] if env is None else env
-            agent._env_id = chosen if isinstance(chosen, str) else None
-            agent._source = (
-                None if chosen is None else EnvSource.from_config(chosen, config, not remade)
-            )
-            if not allow_import:
-                agent._untrusted_env = imports_named(state["env"] if env is None else None, ())
-                named = () if "env_wrapper" in settings else config.env_wrapper
-                agent._untrusted_wrappers = imports_named(None, named)
-            if "env_kwargs" not in settings:
-                warn_of_kwargs(config, state["env"], env)
-
-            built = _blank_policy(state, config, policy, allow_import, path)
+            agent._env = OwnEnv.saved(state, env, config, settings, allow_import)
+            built = blank_policy(state, config, policy, allow_import, path)
             agent._build(built, state["seed"], _ranks)
-            agent._trainer.load_state(name_tensors(state, built), chosen != state["env"])
-            other_id = None not in (agent._env_id, state["env"]) and agent._env_id != state["env"]
-            if other_id or remade or "n_envs" in changed:
+            is_replaced = env is not None and env != state["env"]
+            agent._trainer.load_state(name_tensors(state, built), is_replaced)
+            if agent._env.is_known_to_differ:
                 agent._trainer.forget_envs()
             agent._predict_rng.bit_generator.state = state["predict_random"]
         except UsageError:
@@ -391,9 +344,9 @@ class PPO:
 
     def close(self) -> None:
         """Close the envs that the agent made. It can still predict, be saved, or train again."""
-        if self._source is not None:
+        if self._env.source is not None:
             self._trainer.pause()
-            self._source.close_probe()
+            self._env.source.close_probe()
 
 
 def _play(
@@ -410,22 +363,3 @@ def _play(
         if driver.seating is None:
             return evaluate(policy, driver, episodes, deterministic, seed, step_limit)
         return play_match(policy, rival, driver, episodes, deterministic, seed, step_limit)
-
-
-def _blank_policy(
-    state: dict[str, Any], config: PPOConfig, module: Any, allow_import: bool, path: Path
-) -> Policy:
-    """A policy like a checkpoint's, for its weights to be loaded into."""
-    if module is None and state["policy_kind"] == "module":
-        raise UsageError(f"{path} holds the weights of a torch module: pass one like it as policy=")
-    if module is not None and state["policy_kind"] in COMPILED_KINDS:
-        raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
-    kind = state["policy_kind"] if module is None else "module"
-    built_in = ("mlp_lstm", "cnn_lstm") if config.policy == "lstm" else ("mlp", "cnn")
-    if kind not in (*built_in, "module", config.policy):
-        raise ValueError(f"its policy is {config.policy}, but its kind is {kind}")
-    if ":" in kind and not allow_import:
-        refuse_imports([kind.partition(":")[0]], path)
-    both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
-    seating = Seating.from_stored(state["seating"]) if state.get("seating") else None
-    return make_policy(kind, both[0], both[1], config, module, None, seating)

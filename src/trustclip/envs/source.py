@@ -14,7 +14,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from trustclip.envs.actions import ActionCodec
 from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.compiled.vector import CompiledVectorEnv
-from trustclip.envs.drivers import Driver, SerialDriver
+from trustclip.envs.drivers import Driver
 from trustclip.envs.episodes import DEFAULT_INFO_KEYS
 from trustclip.envs.games.driver import GameDriver
 from trustclip.envs.games.seating import Seating, is_game, shared_space
@@ -31,6 +31,7 @@ from trustclip.envs.making import (
 from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.saving import layers_of
 from trustclip.envs.sb3 import Sb3VectorEnv
+from trustclip.envs.serial import SerialDriver
 from trustclip.envs.spaces import Space, same_layout
 from trustclip.envs.vector import VectorDriver
 from trustclip.errors import UsageError

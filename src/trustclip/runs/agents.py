@@ -59,7 +59,7 @@ def resumed_agent(
     saved = PPOConfig.from_stored(state["config"]).stored()
     refuse_changes({"env": state["env"], "seed": state["seed"], **saved}, config)
     agent = _load(folder, _env_of(config, given), config, given, ranks)
-    agent._env_id = config.env
+    agent._env.id = config.env
     return _checked(agent, config)
 
 
