@@ -1,5 +1,7 @@
 """Searches, on envs whose scores are known."""
 
+import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -235,6 +237,20 @@ def test_two_processes_share_a_study_and_one_takes_over_when_the_other_is_killed
     assert states == ["complete", "running", "complete", "complete"]
     assert second.result() == 0
     assert Study(tmp_path).trials()[1][1:] == ("complete", Job(1).seed(0), drawn, 1, None)
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_every_worker_quietly_and_fails_no_trial(tmp_path):
+    flags = ["--steps", "8000", "--trials", "40", "--jobs", "2", "--out", tmp_path]
+    with started(*TRUSTCLIP, "tune", "trustclip/Pendulum-v1", *flags) as search:
+        assert any(line.startswith("trial ") for line in search.stdout)
+        os.killpg(search.pid, signal.SIGINT)
+        said = search.stdout.read().splitlines()  # it ends once no worker holds the pipe
+        assert search.wait() == 130
+    assert [line.split(";")[0] for line in said if not line.startswith("trial ")] == ["stopped"]
+    states = {trial.state for trial in Study(tmp_path).trials()}
+    assert "complete" in states
+    assert "failed" not in states
 
 
 def test_a_trial_whose_process_dies_is_recorded_as_failed(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Runs tasks in joblib's processes, so that a task that kills its process loses no other."""
 
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
 
@@ -39,10 +40,21 @@ def _with_key(task: Callable[[Key], Result], key: Key) -> tuple[Key, Result]:
 def _in_parallel(task: Callable[[Key], Any], keys: list[Key], jobs: int, backend: str) -> Any:
     calls = [joblib.delayed(_with_key)(task, key) for key in keys]
     if backend != "ray":
-        return joblib.Parallel(jobs, backend, batch_size=1, return_as="generator_unordered")(calls)
+        pool = joblib.Parallel(jobs, backend, batch_size=1, return_as="generator_unordered")
+        return _quiet_if_abandoned(pool(calls))
     require_extra("ray", "The Ray back end", "ray")
     from ray.util.joblib import register_ray
 
     register_ray()
     with joblib.parallel_config(backend="ray"):
         return joblib.Parallel(jobs, batch_size=1)(calls)
+
+
+def _quiet_if_abandoned(results: Generator[Any, None, None]) -> Iterator[Any]:
+    """After Ctrl-C, joblib would advise the user on the tasks that it had to cancel."""
+    try:
+        for result in results:  # noqa: UP028 - `yield from` would close them first
+            yield result
+    finally:
+        with warnings.catch_warnings(action="ignore"):
+            results.close()
