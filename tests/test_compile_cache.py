@@ -6,6 +6,7 @@ import warnings
 import numba
 import pytest
 from numba.core.caching import IndexDataCacheFile, _CacheLocator
+from processes import python
 
 from trustclip.backends import compile_cache
 
@@ -59,3 +60,14 @@ def test_a_failed_write_does_not_leave_the_index_naming_other_code(tmp_path, mon
         with pytest.warns(UserWarning, match="No space left"):
             fresh()(1.25)
     assert fresh()(1.25) == 2.5
+
+
+def test_a_warm_start_does_not_load_the_compiler():
+    """A kernel that failed to load would be compiled again, and only the clock would tell."""
+    code = """
+import sys, trustclip as tc
+tc.PPO("trustclip/CartPole-v1", tc.PPOConfig(n_steps=8)).learn(8)
+print("numba.np.arraymath" in sys.modules)
+"""
+    python(code)  # fills the cache
+    assert python(code).strip() == "False"

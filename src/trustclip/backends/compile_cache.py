@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from numba.core.caching import FunctionCache, NullCache
+from numba.core.runtime import rtsys
 
 _warned = False
 
@@ -23,7 +24,12 @@ def keep_on_disk(dispatcher: Any) -> Any:
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            if not self._py_func.__module__.startswith("trustclip."):
+                return super().load_overload(signature, context)
+            # That first imports all that Numba can compile, which is a fifth of a warm start.
+            # To run, our own functions need only its runtime.
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # a damaged pickle can raise anything
             self._forget()
             return None
