@@ -19,8 +19,9 @@ for name, earlier in ("Taxi-v4", "Taxi-v3"), ("CliffWalking-v1", "CliffWalking-v
         spec = gym.spec(earlier)
         gym.register(name, spec.entry_point, max_episode_steps=spec.max_episode_steps)
 
-# A shell's background job ignores SIGINT, and so would every process that a test interrupts.
+# A background job ignores SIGINT and nohup SIGHUP, and so would every run that a test signals.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
