@@ -32,6 +32,13 @@ def test_train_then_eval(tmp_path):
     assert f"mean return {result['mean_return']:.2f} over 20 episodes" in output
 
 
+def test_an_atari_run_ends_on_its_own_last_line(tmp_path):
+    brief = "--steps 16 --n-envs 1 --n-steps 16 --n-epochs 1 --batch-size 16 --eval-episodes 0"
+    result = run(*TRUSTCLIP, "train", "ALE/Pong-v5", *brief.split(), cwd=tmp_path)
+    assert "finished at 16 steps" in result.stdout
+    assert "leaked" not in result.stderr
+
+
 def test_a_terminal_gets_a_bar(tmp_path):
     screen, terminal = pty.openpty()
     command = [*TRUSTCLIP, "train", "CartPole-v1", "--steps", "1000"]

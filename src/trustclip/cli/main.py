@@ -27,6 +27,8 @@ _COMMANDS = {
     "video": ("inspect", "film an agent's episodes"),
     "export": ("inspect", "write an agent as an ONNX model"),
 }
+# At exit, the bindings of these modules print a page about any object of theirs that is left.
+_LISTS_UNCOLLECTED_OBJECTS = {"ale_py", "triton"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -104,5 +106,6 @@ def main() -> NoReturn:
             stream.flush()
         except OSError:  # Python would try again as it exits, and complain
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    gc.freeze()
+    if not sys.modules.keys() & _LISTS_UNCOLLECTED_OBJECTS:
+        gc.freeze()  # the collections at exit would take a quarter of a short command's time
     sys.exit(status)
