@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 import zlib
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -118,11 +119,14 @@ def training_row(label, settings):
     from sides.side_games import our_training, sb3_training
 
     make, sides = partial(make_by_id, SPREAD, 1, {}), {}
-    for n_processes in 1, 2:
-        sides["ours", n_processes] = our_training(make, settings, 2 if n_processes > 1 else None)
-        for n_threads, side in enumerate(sb3_training(make, settings, n_processes), 1):
-            sides["SB3", n_processes, n_threads] = side
-    rates = median_rates(sides, rounds=5)
+    with ExitStack() as stack:
+        for n_processes in 1, 2:
+            n_workers = n_processes if n_processes > 1 else None
+            sides["ours", n_processes] = our_training(make, settings, n_workers)
+            by_threads = stack.enter_context(sb3_training(make, settings, n_processes))
+            for n_threads, side in enumerate(by_threads, 1):
+                sides["SB3", n_processes, n_threads] = side
+        rates = median_rates(sides, rounds=5)
     ours = [rates["ours", n] for n in (1, 2)]
     theirs = [max(rates["SB3", n, 1], rates["SB3", n, 2]) for n in (1, 2)]
     return [label, *(f"{rate:,.0f}" for rate in ours + theirs), f"{max(ours) / max(theirs):.1f}x"]

@@ -1,5 +1,6 @@
 """The sides of the speed comparisons on PettingZoo's envs. Each call gives its decisions."""
 
+from contextlib import closing, contextmanager
 from functools import partial
 
 import numpy as np
@@ -20,6 +21,7 @@ def our_training(make_env, settings, n_workers):
     return iterate
 
 
+@contextmanager
 def sb3_training(make_env, settings, n_processes):
     """As in PettingZoo's tutorial. A call takes the number of torch's threads."""
     settings = dict(settings)
@@ -34,7 +36,8 @@ def sb3_training(make_env, settings, n_processes):
         before = model.num_timesteps
         return model.learn(1, reset_num_timesteps=False).num_timesteps - before
 
-    return [partial(iterate, 1), partial(iterate, 2)]
+    with closing(env):  # or Python would wait at its exit for SuperSuit's processes
+        yield [partial(iterate, 1), partial(iterate, 2)]
 
 
 def our_rollout(make_env, config):
