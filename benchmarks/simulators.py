@@ -1,6 +1,6 @@
 """Trains on envs that cost something: with and without workers, and against SB3 and rl-tools.
 
-python benchmarks/simulators.py [--workloads W P I] [--rounds 3] [--write]
+python benchmarks/simulators.py [--workloads W P I] [--rounds 7] [--write]
 
 rl-tools is installed on first use, under benchmarks/.peers, and needs a C++ compiler.
 """
@@ -80,7 +80,7 @@ def rows(rates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list("WPI"), default=list("WPI"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     header = ["steps a second", "against one process", "against the best peer"]
