@@ -41,7 +41,15 @@ class RecurrentNetwork(torch.nn.Module):
 
 
 def trained_agents():
-    config = tc.PPOConfig(n_envs=8, n_steps=32, n_epochs=4, learning_rate=0.01)
+    config = tc.PPOConfig(
+        n_envs=8,
+        n_steps=32,
+        batch_size=256,
+        n_epochs=4,
+        learning_rate=0.01,
+        # Once every answer is right, advantages are noise, which must not be scaled up.
+        normalize_advantage=False,
+    )
     torch.manual_seed(0)
     agents = {
         "MLP": tc.PPO(Recall, config),
