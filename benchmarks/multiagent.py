@@ -21,7 +21,7 @@ from pettingzoo.utils import aec_to_parallel
 from reporting import ROOT, machine, publish, table
 
 import trustclip as tc
-from trustclip.envs.games.seating import takes_turns
+from trustclip.envs.adapters.pettingzoo.seating import takes_turns
 from trustclip.envs.making import make_by_id
 from trustclip.settings.config import preset_values
 

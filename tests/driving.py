@@ -5,9 +5,9 @@ import contextlib
 import numpy as np
 
 import trustclip as tc
-from trustclip.envs.actions import ActionCodec
-from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.source import EnvSource
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
 
 
 def opened(env, n_envs=2, **settings):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.checkpoints.files import read_checkpoint
 from trustclip.runs.logs import read_metrics
 
 TESTS = Path(__file__).parent

@@ -7,7 +7,7 @@ import safetensors.numpy
 from toy_envs import Reaching
 
 import trustclip as tc
-from trustclip.agent import checkpoint
+from trustclip.checkpoints import files as checkpoint
 
 
 def repeat_a_tensor(state):

@@ -13,7 +13,7 @@ from numba.core import event
 from processes import TRUSTCLIP, environment, output_of, run
 
 import trustclip as tc
-from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.checkpoints.files import read_checkpoint
 from trustclip.cli import main
 from trustclip.runs.logs import read_metrics
 from trustclip.runs.progress import Progress

@@ -15,8 +15,8 @@ from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.threads import thread_count
 from trustclip.backends.tensors import Array
-from trustclip.ppo.compiled_learner import Epochs
-from trustclip.ppo.loop import Collector
+from trustclip.ppo.collector import Collector
+from trustclip.ppo.compiled.learner import Epochs
 from trustclip.ppo.ranks import Ranks
 
 SMALL = tc.PPOConfig(n_envs=2, n_steps=64, n_epochs=2, normalize=True)

@@ -16,7 +16,7 @@ from processes import TRUSTCLIP, assert_same_run, run, started, wait_for_rows
 from toy_envs import Counter, Slow
 
 import trustclip as tc
-from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.checkpoints.files import read_checkpoint
 
 CONFIG = tc.PPOConfig(n_envs=2, n_steps=16, n_epochs=2, learning_rate="lin_0.01", normalize=True)
 ROLLOUT, STEPS = 32, 320

@@ -10,7 +10,7 @@ from processes import assert_same_run
 from toy_envs import Masked, Paid, Reaching
 
 import trustclip as tc
-from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.checkpoints.files import read_checkpoint
 from trustclip.cli import main
 
 TINY = {"n_steps": 16, "n_epochs": 1}

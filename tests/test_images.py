@@ -15,7 +15,7 @@ from torch.nn.functional import conv2d, linear
 from toy_envs import FindTheSquare, Sampled
 
 import trustclip as tc
-from trustclip.policies.cnn import ImageFeatures
+from trustclip.policies.torch.cnn import ImageFeatures
 
 TINY = tc.PPOConfig(n_steps=8, n_epochs=1)
 

@@ -8,7 +8,7 @@ import pytest
 from processes import TESTS
 
 import trustclip as tc
-from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.checkpoints.files import read_checkpoint
 from trustclip.cli import main
 
 FIXTURES = TESTS / "fixtures"

@@ -15,7 +15,7 @@ from toy_games import Nim
 
 import trustclip as tc
 from trustclip.cli import main
-from trustclip.envs.actions import ActionPart
+from trustclip.envs.spaces.actions import ActionPart
 from trustclip.report import charts, write_report, write_video
 from trustclip.report.charts import spread_over_seeds
 from trustclip.report.health import findings

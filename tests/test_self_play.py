@@ -20,12 +20,12 @@ from toy_games import Nim, Roles, SavedNim, Shifts, Turns, UnseededNim
 from twins import randomised, torch_twin
 
 import trustclip as tc
-from trustclip.agent.checkpoint import BEST, read_checkpoint
 from trustclip.agent.evaluation import Record
-from trustclip.agent.rivals import random_action
+from trustclip.checkpoints.files import BEST, read_checkpoint
 from trustclip.cli.main import run as command
-from trustclip.envs.actions import ActionCodec
+from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.errors import UsageError
+from trustclip.games.opponents import random_action
 
 TICTACTOE = "pettingzoo:classic/tictactoe-v3"
 QUICK = tc.PPOConfig(n_envs=4, n_steps=15, batch_size=20, n_epochs=2, net_arch=[16])

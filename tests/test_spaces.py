@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from toy_envs import ACTION_SPACES, NESTED_OBSERVATIONS, Masked, Sampled
 
 import trustclip as tc
-from trustclip.envs.observations import ObservationEncoder
+from trustclip.envs.spaces.observations import ObservationEncoder
 
 POINT = spaces.Box(-1, 1, (1,))
 SHORT = tc.PPOConfig(n_envs=2, n_steps=64, n_epochs=2)

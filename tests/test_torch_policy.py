@@ -11,7 +11,7 @@ from toy_envs import FindTheSquare, Sampled
 from twins import TwoNetworks
 
 import trustclip as tc
-from trustclip.agent.checkpoint import read_checkpoint
+from trustclip.checkpoints.files import read_checkpoint
 
 DEVICES = [
     "cpu",

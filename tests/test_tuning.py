@@ -12,9 +12,9 @@ from scipy import stats
 from toy_envs import Faulty, Paid
 
 import trustclip as tc
-from trustclip.agent.trainer import derived_seed
 from trustclip.cli import main
 from trustclip.errors import UsageError
+from trustclip.ppo.trainer import derived_seed
 from trustclip.tuning.space import Range, changed_space, default_space
 from trustclip.tuning.study import FINAL, SEARCH, TEST, Job, Study
 from trustclip.tuning.verdict import Verdict, choose, estimate

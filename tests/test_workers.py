@@ -22,7 +22,7 @@ from toy_envs import MIXED_ACTIONS, NESTED_OBSERVATIONS, Counter, FindTheSquare,
 
 import trustclip as tc
 from trustclip.cli import main
-from trustclip.envs.workers import WorkerDiedError
+from trustclip.envs.workers.driver import WorkerDiedError
 
 
 @pytest.fixture(autouse=True)

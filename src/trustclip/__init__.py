@@ -17,8 +17,8 @@ if TYPE_CHECKING:
         PPOClippedLoss,
         log_probs,
     )
+    from trustclip.ppo.advantages import compute_gae
     from trustclip.ppo.buffer import RolloutBuffer
-    from trustclip.ppo.gae import compute_gae
     from trustclip.ppo.metrics import Metrics
     from trustclip.runs.run import Run, train
     from trustclip.settings.config import PPOConfig
@@ -51,7 +51,7 @@ _HOMES = {
     "PPO": "agent.ppo",
     "RolloutBuffer": "ppo.buffer",
     "PPOConfig": "settings.config",
-    "compute_gae": "ppo.gae",
+    "compute_gae": "ppo.advantages",
     "Metrics": "ppo.metrics",
     "Run": "runs.run",
     "train": "runs.run",

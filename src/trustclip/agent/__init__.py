@@ -1,1 +1,1 @@
-"""`PPO`, the public face of training, and its checkpoints."""
+"""`PPO`, the public face of training."""

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import Observed
-from trustclip.envs.spaces import assemble
+from trustclip.envs.spaces.tree import assemble
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, refuse_whole_result
 from trustclip.policies.player import Player

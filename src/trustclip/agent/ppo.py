@@ -9,27 +9,26 @@ from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
-from trustclip.agent import sb3_import
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
-from trustclip.agent.changes import changed_config
-from trustclip.agent.checkpoint import read_checkpoint, write_checkpoint, write_output
+from trustclip.agent.env import OwnEnv
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
-from trustclip.agent.matches import play_match
-from trustclip.agent.migrations import name_tensors
-from trustclip.agent.own_env import OwnEnv
-from trustclip.agent.rivals import against_random
-from trustclip.agent.saved_policy import blank_policy, describe_policy
-from trustclip.agent.sb3_files import is_sb3_file
-from trustclip.agent.trainer import Trainer, derived_seed
 from trustclip.backends.tensors import Array
+from trustclip.checkpoints.changes import changed_config
+from trustclip.checkpoints.files import read_checkpoint, write_checkpoint, write_output
+from trustclip.checkpoints.migrations import name_tensors
+from trustclip.checkpoints.policy import blank_policy, describe_policy
+from trustclip.checkpoints.sb3 import importing as sb3_import
+from trustclip.checkpoints.sb3.files import is_sb3_file
+from trustclip.envs.adapters.pettingzoo.seating import refuse_game_settings
 from trustclip.envs.drivers import Driver
-from trustclip.envs.games.seating import refuse_game_settings
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.decision import Explainer, Explanation
 from trustclip.explain.history import history_of
 from trustclip.explain.ranking import Ranking, rank_features
 from trustclip.explain.survey import survey
+from trustclip.games.matches import play_match
+from trustclip.games.opponents import against_random
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import make_policy, policy_kind
@@ -37,6 +36,7 @@ from trustclip.policies.limits import refuse_if_too_large
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import rollout_bytes
+from trustclip.ppo.trainer import Trainer, derived_seed
 from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, SCHEDULES, PPOConfig
 from trustclip.settings.kinds import whole
 

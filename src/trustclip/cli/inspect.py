@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trustclip.agent.checkpoint import read_checkpoint
 from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation
 from trustclip.agent.ppo import PPO
-from trustclip.agent.sb3_files import is_sb3_file
+from trustclip.checkpoints.files import read_checkpoint
+from trustclip.checkpoints.sb3.files import is_sb3_file
 from trustclip.cli.main import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
 from trustclip.errors import printable, require_extra

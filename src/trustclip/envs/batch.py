@@ -94,12 +94,12 @@ class EnvBatch(Bundle):
         driver.reset(seed)
         self.driver, self.n_envs = driver, (n_envs := driver.n_envs)
         self.actions = np.zeros((n_envs, driver.codec.action_size), np.float32)
-        self.step_driver, self.skips_steps = driver.stepper(self.actions), driver.skips_steps
+        self.step_driver, self.skips_steps = driver.stepper(self.actions), driver.traits.skips_steps
         self.seen = seen = Observed(driver.observations, driver.masks, driver.final_observations)
         self.raw_rewards, self.rewards = driver.rewards, np.zeros(n_envs, np.float32)
         self.terminated, self.truncated = driver.terminated, driver.truncated
         self.valid, self.deciding = driver.valid, driver.deciding
-        seen.can_wait, seen.waiting = driver.seating is not None, driver.arrays.waiting
+        seen.can_wait, seen.waiting = driver.traits.can_wait, driver.arrays.waiting
         seen.states, seen.final_states = driver.arrays.states, driver.arrays.final_states
 
         both, no_floats = (seen.observations, seen.final_observations), np.zeros((n_envs, 0), "f4")

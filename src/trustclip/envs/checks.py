@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from trustclip.envs.spaces import Space, leaves
+from trustclip.envs.spaces.tree import Space, leaves
 from trustclip.errors import UsageError
 
 MASK = "action_mask"

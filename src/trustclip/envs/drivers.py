@@ -15,10 +15,10 @@ import numpy as np
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
-from trustclip.envs.actions import ActionCodec
+from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.episodes import EpisodeEnd, GameEnd
-from trustclip.envs.games.seating import Seating
-from trustclip.envs.observations import ObservationEncoder
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
 
 
 class StepArrays(NamedTuple):
@@ -70,6 +70,19 @@ class StepArrays(NamedTuple):
         return StepArrays(*(each[rows] for each in self))
 
 
+class Traits(NamedTuple):
+    """What an adapter's envs are like. Code above it reads these, not the envs' class."""
+
+    skips_steps: bool = False
+    """An env spends a step on each reset."""
+    can_wait: bool = False
+    """A row may wait, over several steps, for the outcome of its decision."""
+    is_compiled: bool = False
+    """A step needs no Python."""
+    rows_per_env: int = 1
+    """One for each agent."""
+
+
 class Driver(ABC):
     def __init__(
         self,
@@ -85,8 +98,9 @@ class Driver(ABC):
         self.rewards = arrays.rewards
         self.terminated, self.truncated = arrays.terminated, arrays.truncated
         self.valid, self.deciding = arrays.valid, arrays.deciding
-        self.skips_steps = False
-        """Whether an env spends a step on a reset."""
+        self.traits = (
+            Traits(can_wait=True, rows_per_env=len(seating.agents)) if seating else Traits()
+        )
         self.masks: Array | None = None
         """Whether there are any is settled by the first reset."""
         self.on_close = contextlib.ExitStack()

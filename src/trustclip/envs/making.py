@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from trustclip.envs.adapters.pettingzoo.seating import is_game
+from trustclip.envs.adapters.sb3 import Sb3VectorEnv, is_vec_env
 from trustclip.envs.checks import check_declared_spaces
 from trustclip.envs.compiled.vector import VectorEntryPoint
-from trustclip.envs.games.seating import is_game
-from trustclip.envs.sb3 import Sb3VectorEnv, is_vec_env
 from trustclip.errors import UsageError, require_extra
 
 WrapperSpec: TypeAlias = str | Mapping[str, Mapping[str, Any]]

@@ -11,13 +11,15 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from trustclip.envs.actions import ActionCodec
+from trustclip.envs.adapters.gymnasium import SerialDriver
+from trustclip.envs.adapters.pettingzoo.driver import GameDriver
+from trustclip.envs.adapters.pettingzoo.seating import Seating, is_game, shared_space
+from trustclip.envs.adapters.sb3 import Sb3VectorEnv
+from trustclip.envs.adapters.vector import VectorDriver
 from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.compiled.vector import CompiledVectorEnv
 from trustclip.envs.drivers import Driver
 from trustclip.envs.episodes import DEFAULT_INFO_KEYS
-from trustclip.envs.games.driver import GameDriver
-from trustclip.envs.games.seating import Seating, is_game, shared_space
 from trustclip.envs.identity import identity_of
 from trustclip.envs.making import (
     WrapperSpec,
@@ -28,12 +30,10 @@ from trustclip.envs.making import (
     make_env,
     make_game,
 )
-from trustclip.envs.observations import ObservationEncoder
 from trustclip.envs.saving import layers_of
-from trustclip.envs.sb3 import Sb3VectorEnv
-from trustclip.envs.serial import SerialDriver
-from trustclip.envs.spaces import Space, same_layout
-from trustclip.envs.vector import VectorDriver
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.tree import Space, same_layout
 from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig
 
@@ -208,7 +208,7 @@ class EnvSource:
         codec: ActionCodec,
         seating: Seating | None,
     ) -> Driver:
-        from trustclip.envs.workers import WorkerDriver
+        from trustclip.envs.workers.driver import WorkerDriver
 
         n_workers = min(n_envs, _cores() if self.n_workers == "auto" else self.n_workers or n_envs)
         if n_workers > _MOST_WORKERS:

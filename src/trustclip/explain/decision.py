@@ -13,7 +13,7 @@ from trustclip.nn import MLP, Epsilon
 from trustclip.nn.lstm import LSTM
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
-from trustclip.policies.mlp import MlpPolicy
+from trustclip.policies.compiled import MlpPolicy
 
 _INTEGRATION_STEPS, _MOST_ROWS_IN_A_PASS = 32, 256
 
@@ -163,7 +163,7 @@ class Explainer:
         import torch
         from captum.attr import IntegratedGradients
 
-        from trustclip.policies.torch_network import Past
+        from trustclip.policies.torch.network import Past
 
         weights = torch.tensor(contrast, dtype=torch.float32, device=policy.device)
         memory = torch.tensor(history.memory, device=policy.device)

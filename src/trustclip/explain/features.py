@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.spaces import is_image
+from trustclip.envs.spaces.tree import is_image
 from trustclip.policies.base import Policy
 
 

@@ -16,7 +16,7 @@ from trustclip.explain.features import as_planes, features_of
 from trustclip.explain.history import History
 from trustclip.explain.thinning import Thinned
 from trustclip.policies.base import Policy
-from trustclip.policies.mlp import MlpPolicy
+from trustclip.policies.compiled import MlpPolicy
 from trustclip.policies.player import DEFAULT_STEP_LIMIT
 
 # Of each episode. Integrated gradients costs dozens of backward passes a decision.

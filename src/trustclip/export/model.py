@@ -5,12 +5,12 @@ import onnx
 from gymnasium import spaces
 
 from trustclip.backends.cpu.moments import LIMIT
-from trustclip.envs.spaces import Leaf
+from trustclip.envs.spaces.tree import Leaf
 from trustclip.errors import UsageError
 from trustclip.export.graph import Graph
 from trustclip.export.networks import built_in_networks, torch_network
 from trustclip.policies.base import Policy
-from trustclip.policies.mlp import MlpPolicy
+from trustclip.policies.compiled import MlpPolicy
 
 
 def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -> onnx.ModelProto:

@@ -8,7 +8,7 @@ from trustclip.backends.cpu.activations import LEAK
 from trustclip.export.graph import BATCH, OPSET, Graph
 from trustclip.nn import MLP
 from trustclip.nn.lstm import LSTM
-from trustclip.policies.mlp import MlpPolicy
+from trustclip.policies.compiled import MlpPolicy
 
 
 def built_in_networks(
@@ -65,7 +65,7 @@ def _activated(graph: Graph, activation: str, value: str) -> str:
 def torch_network(graph: Graph, policy: Any, inputs: str, memory: str) -> list[str]:
     import torch
 
-    from trustclip.policies.torch_network import Past
+    from trustclip.policies.torch.network import Past
 
     class OneStep(torch.nn.Module):
         def __init__(self) -> None:

@@ -9,10 +9,10 @@ from gymnasium.spaces import Tuple
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.partner import Partner
 from trustclip.backends.tensors import Array
-from trustclip.envs.actions import ActionCodec
-from trustclip.envs.games.seating import Seating
+from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.normalize import ObservationNormalizer, RunningMoments
-from trustclip.envs.observations import ObservationEncoder
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.errors import UsageError
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layout import ActionLayout

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from trustclip.envs.actions import ActionCodec
-from trustclip.envs.games.seating import Seating
+from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.making import import_named
-from trustclip.envs.observations import ObservationEncoder
-from trustclip.envs.spaces import Space, is_image, leaves
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.tree import Space, is_image, leaves
 from trustclip.errors import UsageError, require_extra
 from trustclip.policies.base import Policy
-from trustclip.policies.mlp import MlpPolicy
+from trustclip.policies.compiled import MlpPolicy
 from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
 
 COMPILED_KINDS = ("mlp", "mlp_lstm")
@@ -62,8 +62,8 @@ def make_policy(
         return MlpPolicy(encoder, codec, config, kind, seed, seating)
 
     require_extra("torch", "A CNN or torch policy (policy 'mlp' needs none)", "torch")
-    from trustclip.policies.cnn import ImageFeatures, MixedFeatures
-    from trustclip.policies.torch_policy import TorchPolicy
+    from trustclip.policies.torch.cnn import ImageFeatures, MixedFeatures
+    from trustclip.policies.torch.policy import TorchPolicy
 
     n_frames, ortho_init = config.frame_stack, config.ortho_init and seed is not None
     make_body: Callable[[tuple[int, ...], int], Any]
@@ -95,7 +95,7 @@ def _with_lstm(
 ) -> Any:
     import torch
 
-    from trustclip.policies.torch_lstm import LstmOverFeatures
+    from trustclip.policies.torch.lstm import LstmOverFeatures
 
     extractor = make_extractor(shape, n_outputs)
     return LstmOverFeatures(extractor, extractor(torch.zeros(1, *shape)).numel(), config)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.tensors import Array, Tensor
-from trustclip.envs.actions import ActionPart
+from trustclip.envs.spaces.actions import ActionPart
 from trustclip.policies.kinds import KINDS
 from trustclip.policies.kinds.base import Place
 

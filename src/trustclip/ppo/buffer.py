@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from trustclip.backends.tensors import Array
-from trustclip.ppo.gae import compute_gae
+from trustclip.ppo.advantages import compute_gae
 
 
 class Batch(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
-from trustclip.envs.games.driver import GameDriver
-from trustclip.envs.serial import SerialDriver
+from trustclip.envs.adapters.gymnasium import SerialDriver
+from trustclip.envs.adapters.pettingzoo.driver import GameDriver
 from trustclip.envs.source import EnvSource
 
 _NO_FRAMES = "this env gives no frames: it must be made with render_mode='rgb_array'"

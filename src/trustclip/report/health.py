@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.actions import ActionPart
+from trustclip.envs.spaces.actions import ActionPart
 from trustclip.report.runs import LoggedRun
 from trustclip.runs.logs import EVAL_INFO
 

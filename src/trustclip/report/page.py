@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trustclip.agent.checkpoint import read_checkpoint
-from trustclip.envs.actions import ActionCodec, ActionPart
-from trustclip.envs.spaces import rebuild
+from trustclip.checkpoints.files import read_checkpoint
+from trustclip.envs.spaces.actions import ActionCodec, ActionPart
+from trustclip.envs.spaces.tree import rebuild
 from trustclip.errors import UsageError
 from trustclip.report import charts
 from trustclip.report.episode import describe_episode

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 
-from trustclip.agent.checkpoint import write_output
 from trustclip.agent.ppo import PPO
+from trustclip.checkpoints.files import write_output
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.ranking import Ranking
 from trustclip.runs.folder import STUDY

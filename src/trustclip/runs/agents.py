@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trustclip.agent.changes import differences
 from trustclip.agent.ppo import PPO
+from trustclip.checkpoints.changes import differences
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.metrics import Metrics

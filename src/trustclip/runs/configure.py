@@ -7,10 +7,10 @@ from typing import Any
 
 import gymnasium as gym
 
-from trustclip.agent.changes import warn_of_kwargs
-from trustclip.agent.checkpoint import read_checkpoint
-from trustclip.agent.imports import modules_named, refuse_imports
-from trustclip.agent.sb3_files import Sb3File, is_sb3_file
+from trustclip.checkpoints.changes import warn_of_kwargs
+from trustclip.checkpoints.files import read_checkpoint
+from trustclip.checkpoints.imports import modules_named, refuse_imports
+from trustclip.checkpoints.sb3.files import Sb3File, is_sb3_file
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.runs.folder import one_run

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from trustclip.agent.checkpoint import BEST, LAST, read_checkpoint, write_atomically
-from trustclip.agent.imports import modules_named, refuse_imports
+from trustclip.checkpoints.files import BEST, LAST, read_checkpoint, write_atomically
+from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.errors import UsageError
 from trustclip.runs.logs import METRICS, has_rows
 from trustclip.settings.config import RunConfig

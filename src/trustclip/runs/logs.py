@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trustclip.agent.checkpoint import write_atomically
 from trustclip.backends.tensors import Array
+from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 

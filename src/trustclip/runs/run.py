@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from trustclip.agent.imports import modules_named, refuse_imports
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
+from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics

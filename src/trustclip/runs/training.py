@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from trustclip.agent.checkpoint import BEST, LAST, read_checkpoint, write_checkpoint
 from trustclip.agent.evaluation import RATES, Evaluation
+from trustclip.checkpoints.files import BEST, LAST, read_checkpoint, write_checkpoint
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks

@@ -10,9 +10,9 @@ import filelock
 import optuna
 
 from trustclip.agent.ppo import PPO
-from trustclip.agent.trainer import derived_seed
 from trustclip.errors import needs_traceback
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.trainer import derived_seed
 from trustclip.runs.agents import Given, new_agent
 from trustclip.settings.config import RunConfig
 from trustclip.settings.stored import from_plain

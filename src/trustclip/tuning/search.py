@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trustclip.agent.imports import modules_named, refuse_imports
+from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.ranks import Ranks

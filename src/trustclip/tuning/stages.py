@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from trustclip.agent.checkpoint import write_atomically
+from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import UsageError
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.progress import Progress

@@ -13,10 +13,10 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from trustclip.agent.changes import differences
-from trustclip.agent.checkpoint import FORMAT_VERSION, write_atomically
-from trustclip.agent.trainer import derived_seed
+from trustclip.checkpoints.changes import differences
+from trustclip.checkpoints.files import FORMAT_VERSION, write_atomically
 from trustclip.errors import UsageError
+from trustclip.ppo.trainer import derived_seed
 from trustclip.runs.agents import MAY_CHANGE_MID_RUN
 from trustclip.runs.folder import STUDY, is_free
 from trustclip.settings.config import SCORING, RunConfig

@@ -6,10 +6,10 @@ import numpy as np
 
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.tensors import Array
-from trustclip.envs.actions import ActionCodec
 from trustclip.envs.compiled.vector import CompiledVectorEnv
-from trustclip.envs.drivers import Driver, StepArrays
-from trustclip.envs.observations import ObservationEncoder
+from trustclip.envs.drivers import Driver, StepArrays, Traits
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
 
 
 class CompiledDriver(Driver):
@@ -29,6 +29,7 @@ class CompiledDriver(Driver):
             masks=own.masks,
         )
         super().__init__(env.num_envs, encoder, codec, arrays)
+        self.traits = Traits(is_compiled=True)
         self._expect_masks(env.mask_size > 0)
 
     def reset(self, seed: int | None) -> None:

@@ -10,7 +10,7 @@ from trustclip.backends.compile_cache import keep_on_disk
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Routine
 from trustclip.backends.tensors import Array
-from trustclip.envs.actions import ActionCodec
+from trustclip.envs.spaces.actions import ActionCodec
 
 STEP, RESET, OBSERVE = range(3)
 

@@ -16,7 +16,6 @@ from numba.core import types
 
 from trustclip.backends.cpu.calls import Routine
 from trustclip.backends.tensors import Array
-from trustclip.envs.actions import ActionCodec
 from trustclip.envs.compiled.checked import checked_routine
 from trustclip.envs.compiled.kernel import (
     OBSERVE,
@@ -27,6 +26,7 @@ from trustclip.envs.compiled.kernel import (
     no_actions,
     observe_state,
 )
+from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.errors import UsageError
 
 

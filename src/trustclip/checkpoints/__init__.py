@@ -1,0 +1,1 @@
+"""The checkpoint format, its migrations, and Stable-Baselines3's files."""

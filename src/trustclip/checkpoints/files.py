@@ -1,0 +1,136 @@
+"""A tree of arrays and JSON values as one safetensors file. `docs/runs.md` gives the format."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors.numpy
+
+from trustclip.backends.tensors import Array
+from trustclip.checkpoints.migrations import upgrade
+from trustclip.errors import UsageError
+
+FORMAT_VERSION = 2
+LAST, BEST = "last.safetensors", "best.safetensors"
+_TENSOR = "$tensor"
+# Safetensors refuses a header of over 100 MB, so a long tree is stored as a tensor of this name.
+_TREE, _LONG_TREE, _LONGEST_HEADER = "$state", 10_000_000, 100_000_000
+_REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash or a full disk, `path` holds all of `content` or what it held before."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        _replace(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while another process reads `path`."""
+    for pause in _REPLACE_PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(partial, path)
+        time.sleep(pause)
+    os.replace(partial, path)
+
+
+def write_output(path: Path, suffix: str, content: bytes) -> None:
+    """Write a report or the like, but never over a file of another kind, such as a checkpoint."""
+    if path.exists() and path.suffix != suffix:
+        raise UsageError(f"{path} exists and is not a {suffix} file, so it is left alone")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path.resolve(), content)
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    tensors: dict[str, Array] = {}
+
+    def extract(value: Any, name: str) -> Any:
+        if isinstance(value, np.ndarray):
+            name += "'" * len(tensors) if name in tensors else ""
+            tensors[name] = np.asarray(value, order="C")
+            return {_TENSOR: name}
+        if isinstance(value, dict):
+            return {key: extract(each, f"{name}/{key}".lstrip("/")) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [extract(each, f"{name}/{index}") for index, each in enumerate(value)]
+        return value.item() if isinstance(value, np.generic) else value
+
+    try:
+        tree = json.dumps(extract(state, ""))
+        metadata = {"format": "trustclip", "format_version": str(FORMAT_VERSION), "state": tree}
+        if len(tree) > _LONG_TREE:
+            tensors[_TREE] = np.frombuffer(metadata.pop("state").encode(), np.uint8)
+        content = safetensors.numpy.save(tensors, metadata)
+    except (TypeError, safetensors.SafetensorError) as error:
+        raise UsageError(
+            f"{path} cannot be written ({error}): an env's save_state must give "
+            "JSON values and arrays of numbers, and under a million arrays"
+        ) from error
+    write_atomically(path, content)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """The state in a checkpoint, or in a run folder's last one."""
+    path = path / LAST if path.is_dir() else path
+    if not path.is_file():
+        hint = f"; for SB3's file, give {path}.zip" if os.path.isfile(f"{path}.zip") else ""
+        raise UsageError(f"there is no checkpoint at {path}{hint}")
+    try:
+        # One read, not a memory map: training may want to replace the file.
+        with path.open("rb") as file:
+            metadata = _metadata(file)
+            version = _version(metadata, path)
+            file.seek(0)
+            tensors = safetensors.numpy.load(file.read())
+
+        def restore(value: dict[str, Any]) -> Any:
+            # Each tensor is given out once, so a small file cannot stand for a huge tree.
+            return np.array(tensors.pop(value[_TENSOR])) if _TENSOR in value else value
+
+        tree = metadata["state"] if "state" in metadata else tensors[_TREE].tobytes()
+        state = upgrade(dict(json.loads(tree, object_hook=restore)), version)
+    except UsageError:
+        raise
+    except (
+        safetensors.SafetensorError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+    ) as error:
+        raise UsageError(f"{path} is damaged or is not a checkpoint ({error!s:.200})") from error
+    return state
+
+
+def _metadata(file: BinaryIO) -> dict[str, str]:
+    """Safetensors' own reader of the header takes only paths that are UTF-8."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > _LONGEST_HEADER:
+        raise ValueError("it has no safetensors header")
+    return dict(json.loads(file.read(length)).get("__metadata__") or {})
+
+
+def _version(metadata: dict[str, str], path: Path) -> int:
+    if metadata.get("format") != "trustclip":
+        raise UsageError(f"{path} is a safetensors file, but not a trustclip checkpoint")
+    version = int(metadata["format_version"])
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, newer than {FORMAT_VERSION}: upgrade trustclip"
+        )
+    return version

@@ -1,0 +1,60 @@
+"""Reads what older releases stored. `docs/runs.md` lists the differences."""
+
+from typing import Any
+
+import numpy as np
+
+from trustclip.backends.tensors import Array
+from trustclip.policies.base import Policy
+from trustclip.policies.compiled import MlpPolicy
+
+_VERSION_1_ALIGNMENT = 16
+
+
+def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
+    """All but the names of the weights, which come from the policy: see `name_tensors`."""
+    if version == 1:
+        space = state["observation_space"]
+        is_bytes = space["kind"] == "Box" and space["low"].dtype == np.uint8
+        if state["policy_kind"] != "mlp" and is_bytes and 2 <= space["low"].ndim <= 4:
+            # Every such space counted as an image, whatever its bounds.
+            space["high"] = np.full_like(space["high"], 255)
+        for rank in state["ranks"]:
+            rank["player"] = None
+    return state
+
+
+def name_tensors(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
+    """Version 1 kept the weights and Adam's state together, and knew them by position."""
+    if "optimizer" in state:
+        return state
+    convert = _from_flat_buffers if isinstance(policy, MlpPolicy) else _from_torch_positions
+    weights, optimizer = convert(state["policy"], policy)
+    return state | {"policy": weights, "optimizer": optimizer}
+
+
+def _from_flat_buffers(old: dict[str, Any], policy: Any) -> tuple[Any, Any]:
+    def named(flat: Array) -> dict[str, Array]:
+        tensors, start = {}, 0
+        for part in "actor", "critic", "log_std":
+            for name, model in policy.weights().items():
+                if name.startswith(part):
+                    tensors[name] = flat[start : (start := start + model.size)].reshape(model.shape)
+            start += -start % _VERSION_1_ALIGNMENT
+        if start != len(flat):
+            raise ValueError(f"it holds {len(flat)} parameters, not {start}")
+        return tensors
+
+    moments = {"mean": named(old["adam_mean"]), "square": named(old["adam_square"])}
+    return named(old["parameters"]), {"steps": old["adam_steps"], **moments}
+
+
+def _from_torch_positions(old: dict[str, Any], policy: Any) -> tuple[Any, Any]:
+    trained = [name for name, each in policy.network.named_parameters() if each.requires_grad]
+    names = ["log_std", *(name for name in trained if name != "log_std")]
+    optimizer = {"steps": old["updates"]}
+    for new, key in ("mean", "exp_avg"), ("square", "exp_avg_sq"), ("steps_of", "step"):
+        tensors = optimizer[new] = {names[int(at)]: each[key] for at, each in old["adam"].items()}
+        if "log_std" in tensors and key != "step":
+            tensors["log_std"] = tensors["log_std"][:, None]
+    return old["network"] | {"log_std": old["head"][:, None]}, optimizer

@@ -1,0 +1,41 @@
+"""What a checkpoint says of its policy besides the weights, and a policy built from that."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from trustclip.checkpoints.imports import refuse_imports
+from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.spaces import tree as spaces
+from trustclip.errors import UsageError
+from trustclip.policies.base import Policy
+from trustclip.policies.choose import COMPILED_KINDS, make_policy
+from trustclip.settings.config import PPOConfig
+
+
+def describe_policy(policy: Policy) -> dict[str, Any]:
+    return {
+        "policy_kind": policy.kind,
+        "observation_space": spaces.describe(policy.encoder.space),
+        "action_space": spaces.describe(policy.codec.space),
+        "seating": policy.seating and dataclasses.asdict(policy.seating),
+    }
+
+
+def blank_policy(
+    state: dict[str, Any], config: PPOConfig, module: Any, allow_import: bool, path: Path
+) -> Policy:
+    """A policy like a checkpoint's, for its weights to be loaded into."""
+    if module is None and state["policy_kind"] == "module":
+        raise UsageError(f"{path} holds the weights of a torch module: pass one like it as policy=")
+    if module is not None and state["policy_kind"] in COMPILED_KINDS:
+        raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
+    kind = state["policy_kind"] if module is None else "module"
+    built_in = ("mlp_lstm", "cnn_lstm") if config.policy == "lstm" else ("mlp", "cnn")
+    if kind not in (*built_in, "module", config.policy):
+        raise ValueError(f"its policy is {config.policy}, but its kind is {kind}")
+    if ":" in kind and not allow_import:
+        refuse_imports([kind.partition(":")[0]], path)
+    both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
+    seating = Seating.from_stored(state["seating"]) if state.get("seating") else None
+    return make_policy(kind, both[0], both[1], config, module, None, seating)

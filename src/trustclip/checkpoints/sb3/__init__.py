@@ -1,0 +1,1 @@
+"""Makes an agent from a `.zip` that Stable-Baselines3 (SB3) saved."""

@@ -1,0 +1,137 @@
+"""Who plays a PettingZoo env, and what the policy that they share is shown of it."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.checks import MASK, InterfaceError, shown
+from trustclip.envs.spaces.tree import Space, same_layout
+from trustclip.errors import UsageError
+from trustclip.settings.config import GAME_SETTINGS, PPOConfig
+
+_PADDING = {"observation": "PadObservations", "action": "PadActionSpace"}
+
+
+def is_game(thing: Any) -> bool:
+    """Whoever has a PettingZoo env has imported PettingZoo."""
+    pettingzoo = sys.modules.get("pettingzoo")
+    return bool(pettingzoo and isinstance(thing, pettingzoo.AECEnv | pettingzoo.ParallelEnv))
+
+
+def takes_turns(game: Any) -> bool:
+    return isinstance(game, sys.modules["pettingzoo"].AECEnv)
+
+
+@dataclass(frozen=True)
+class Seating:
+    agents: tuple[str, ...]
+    """The names of `possible_agents`. An agent's place here is its seat."""
+    beside_mask: tuple[str, ...]
+    """If an observation is a dict that holds the mask, its other keys."""
+    agent_index: bool
+    """Whether the policy is shown the seat."""
+    state_size: int
+    """How many numbers of `state()` the critic is shown."""
+
+    @classmethod
+    def of(cls, game: Any, agent_index: bool, critic_state: bool) -> Self:
+        space = shared_space(game, "observation")
+        holds_mask = isinstance(space, spaces.Dict) and MASK in space.spaces
+        beside_mask = tuple(key for key in space if key != MASK) if holds_mask else ()  # type: ignore[attr-defined]
+        state_size = 0
+        if critic_state:
+            game.reset(seed=0)
+            state_size = len(state_of(game))
+        return cls(tuple(map(str, game.possible_agents)), beside_mask, agent_index, state_size)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        agents, beside_mask = tuple(stored["agents"]), tuple(stored["beside_mask"])
+        return cls(agents, beside_mask, bool(stored["agent_index"]), int(stored["state_size"]))
+
+    def policy_space(self, space: Any) -> Space:
+        """From the env's observation space to the policy's."""
+        kept = self.split(space)[0]
+        own: Space = spaces.Dict(list(kept.items())) if isinstance(kept, dict) else kept
+        if not self.agent_index:
+            return own
+        return spaces.Dict([("observation", own), ("agent", spaces.Discrete(len(self.agents)))])
+
+    def split(self, observation: Any) -> tuple[Any, Any]:
+        """An observation as the env gives it, without its mask, and that mask if it held one."""
+        if not self.beside_mask:
+            return observation, None
+        try:
+            if len(self.beside_mask) == 1:
+                return observation[self.beside_mask[0]], observation[MASK]
+            return {key: observation[key] for key in self.beside_mask}, observation[MASK]
+        except (LookupError, TypeError) as error:
+            raise InterfaceError(
+                f"the observation is {shown(observation)}, but observation_space declares a dict "
+                f"of {', '.join([*self.beside_mask, MASK])}"
+            ) from error
+
+    def for_policy(self, observation: Any, action_mask: Any, agent: Any) -> tuple[Any, Any]:
+        """What a user passes for one agent, as a value of `policy_space` and a mask."""
+        if (
+            isinstance(observation, Mapping)
+            and observation
+            and {*map(str, observation)} <= {*self.agents}
+        ):
+            raise UsageError(
+                "this holds several agents' observations: pass one, observations[agent]"
+            )
+        own, mask = self.split(observation)
+        mask = mask if action_mask is None else action_mask
+        if not self.agent_index:
+            return own, mask
+        if str(agent) not in self.agents:
+            raise UsageError(
+                f"this agent trained with agent_index, so it must be told whose observation this "
+                f"is: agent must be one of {shown(self.agents)}, not {shown(agent)}"
+            )
+        return {"observation": own, "agent": self.agents.index(str(agent))}, mask
+
+
+def refuse_game_settings(config: PPOConfig, seating: Seating | None) -> None:
+    """With one agent, they would do nothing."""
+    for name in () if seating else GAME_SETTINGS:
+        if getattr(config, name) != PPOConfig.model_fields[name].default:
+            raise UsageError(f"{name} needs a PettingZoo env")
+
+
+def shared_space(game: Any, role: str) -> Space:
+    """The observation or action space, which every agent must have."""
+    agents = getattr(game, "possible_agents", None)
+    if not agents:
+        raise UsageError("the env has no possible_agents: list every agent that may ever play")
+    each = {agent: getattr(game, f"{role}_space")(agent) for agent in agents}
+    for agent, space in each.items():
+        if not isinstance(space, spaces.Space):
+            raise UsageError(f"{role}_space({agent!r}) is {shown(space)}: give a Gymnasium space")
+    (first, space), *others = each.items()
+    for agent, other in others:
+        if not same_layout(other, space, role):
+            wrapper = f"{_PADDING[role]}{'' if takes_turns(game) else 'Parallel'}V1"
+            raise UsageError(
+                f"the agents share one policy, but the {role} space of {first!r} is {shown(space)} "
+                f"and that of {agent!r} is {shown(other)}: give them all the same one, as "
+                f"pettingzoo.utils.wrappers.{wrapper} does"
+            )
+    return space  # type: ignore[no-any-return]
+
+
+def state_of(game: Any) -> Array:
+    try:
+        given = game.state()
+    except NotImplementedError as error:
+        raise InterfaceError("critic_state needs a state() method, and the env has none") from error
+    state = np.ravel(given)
+    if state.dtype.kind not in "biuf" or not (state.size and np.isfinite(state).all()):
+        raise InterfaceError(f"state() gave {shown(given)}: return an array of finite numbers")
+    return state

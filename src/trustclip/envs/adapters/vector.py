@@ -1,0 +1,224 @@
+"""The driver of any `VectorEnv`, in any autoreset mode."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import iterate
+
+from trustclip.backends.tensors import Array
+from trustclip.envs import checks
+from trustclip.envs.checks import MASK, InterfaceError
+from trustclip.envs.drivers import Driver, Traits
+from trustclip.envs.episodes import DEFAULT_INFO_KEYS, SPLITS_GAMES, read_end
+from trustclip.envs.saving import has_protocol
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
+
+_OVERWRITTEN = (
+    "a truncated episode's final_obs equals the next episode's first observation: if the env "
+    "reuses its array, have it return copies, or use another autoreset mode"
+)
+
+
+class VectorDriver(Driver):
+    def __init__(
+        self,
+        env: Any,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        info_keys: Sequence[str] = DEFAULT_INFO_KEYS,
+    ) -> None:
+        super().__init__(env.num_envs, encoder, codec)
+        self.env, self._info_keys = env, info_keys
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        # Resetting an env ourselves saves next-step mode its idle step. Only this class is known
+        # to allow that: others, and wrappers, ignore `reset_mask` or reset everything.
+        allows = type(env) is AsyncVectorEnv and env.shared_memory
+        self._same_step = mode is AutoresetMode.SAME_STEP
+        self.traits = Traits(skips_steps=mode is AutoresetMode.NEXT_STEP and not allows)
+        self._ended = np.zeros(self.n_envs, bool)
+        self._ask_masks = _mask_method(env)
+        self._splits_games = hasattr(env, SPLITS_GAMES) or _all_have(env, SPLITS_GAMES)
+        self._n_steps, self._in_bounds = 0, True
+
+    def reset(self, seed: int | None) -> None:
+        self._ended[:], self._episodes = False, []
+        with _calling("reset"):
+            observations, info = self._reset(seed=None if seed is None else int(seed))
+            self._expect_masks(self._ask_masks is not None or MASK in info)
+            self._read(observations, info, ~self._ended)
+            self._check_bounds("reset", observations)
+
+    def _reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
+        observations, info = checks.results_of("reset", self.env.reset(**arguments))
+        return observations, _as_info(info)
+
+    def step(self, actions: Array) -> None:
+        self._n_steps += 1
+        with _calling("step"):
+            result = checks.results_of("step", self.env.step(self.codec.batch(actions)))
+            observations, rewards, terminated, truncated, info = result
+            self.rewards[:] = self._column("rewards", rewards)
+            self.terminated[:] = self._column("terminated", terminated)
+            self.truncated[:] = self._column("truncated", truncated)
+            if self.traits.skips_steps:
+                self.valid[:] = ~self._ended
+            ended = self._ended = self.terminated | self.truncated
+            before = self.observations[self.truncated]
+            self._read(observations, _as_info(info), ~ended | self._same_step)
+            if self._n_steps % checks.STEPS_BETWEEN_BOUNDS_CHECKS == 1:
+                self._check_bounds("step", observations)
+            if not ended.any():
+                return
+            self._note_ends(info)
+            if self._same_step:
+                self._read_final_observations(info, before)
+                return
+            self.final_observations[ended] = self.observations[ended]
+        if not self.traits.skips_steps:
+            with _calling("reset"):
+                observations, info = self._reset(options={"reset_mask": ended.copy()})
+                self._read(observations, info, ended, only_those=True)
+
+    def _column(self, name: str, values: Any) -> Array:
+        column = np.asarray(values)
+        if column.size != self.n_envs or column.dtype.kind not in "biuf":
+            raise InterfaceError(
+                f"{name} is {checks.shown(values)}: return an array of {self.n_envs} numbers"
+            )
+        return column.reshape(-1)
+
+    def _check_bounds(self, method: str, observations: Any) -> None:
+        if self._in_bounds:
+            first = next(iter(self._each(observations)))
+            space = self.env.single_observation_space
+            self._in_bounds = not checks.warn_if_out_of_bounds(method, first, space)
+
+    def _note_ends(self, info: Mapping[str, Any]) -> None:
+        keys = ("episode", "lives", *self._info_keys)
+        for index in np.flatnonzero(self._ended & self.valid).tolist():
+            # Vector wrappers write at the top, and the envs' own last words are one level down.
+            own = _entries(info, index, keys)
+            own |= _entries(info.get("final_info", {}), index, keys)
+            self._episodes.append(
+                read_end(self._n_steps, index, own, self._info_keys, self._splits_games)
+            )
+
+    def _read_final_observations(self, info: Mapping[str, Any], before: Array) -> None:
+        if "final_obs" not in info:
+            raise InterfaceError(
+                'an episode ended in same-step mode with no info["final_obs"]: return it, or '
+                'correct metadata["autoreset_mode"]'
+            )
+        for index in np.flatnonzero(self._ended).tolist():
+            self.encoder.write(_row(info["final_obs"], index), self.final_observations[index])
+        # Gymnasium does not copy `final_obs`, so a reset that reuses the array destroys it.
+        final, first = self.final_observations[self.truncated], self.observations[self.truncated]
+        if np.array_equal(final, first) and not np.array_equal(final, before):
+            warnings.warn(_OVERWRITTEN, stacklevel=2)
+
+    def _each(self, batch: Any) -> Sequence[Any]:
+        try:
+            each = list(
+                batch if self.encoder.is_box else iterate(self.env.observation_space, batch)
+            )
+        except (LookupError, TypeError, ValueError):
+            each = []
+        if len(each) != self.n_envs:
+            raise InterfaceError(
+                f"the observations are {checks.shown(batch)}: return one for each of "
+                f"{self.n_envs} envs, batched as in observation_space"
+            )
+        return each
+
+    def _read(
+        self, batch: Any, info: Mapping[str, Any], acting: Array, only_those: bool = False
+    ) -> None:
+        """Encode the observations, and the masks of the envs that are `acting` on them."""
+        plain = type(batch) is np.ndarray and batch.dtype in self.encoder.plain_dtypes
+        if plain and not only_those and batch.shape == (self.n_envs, *self.encoder.plain_shape):
+            self.observations[...] = batch.reshape(self.observations.shape)
+        else:
+            for index, observation in enumerate(self._each(batch)):
+                if acting[index] or not only_those:
+                    self.encoder.write(observation, self.observations[index])
+        if self.masks is None:
+            if MASK in info and self.codec.mask_size:
+                raise InterfaceError(checks.MASK_COMES_AND_GOES)
+            return
+        if not only_those:
+            self.masks[:] = True
+        asked = self._ask_masks() if self._ask_masks else None
+        for index in np.flatnonzero(acting).tolist():
+            if asked is None and not (MASK in info and info.get("_" + MASK, acting)[index]):
+                raise InterfaceError(checks.MASK_COMES_AND_GOES)
+            self.masks[index] = self.codec.flat_mask(
+                _row(info[MASK] if asked is None else asked, index)
+            )
+
+    def save_state(self) -> Any:
+        if has_protocol(self.env):
+            return copy.deepcopy({"vector": self.env.save_state(), "ended": self._ended})
+        return None
+
+    def load_state(self, state: Any) -> bool:
+        if not (has_protocol(self.env) and isinstance(state, dict) and "vector" in state):
+            return False
+        self.env.load_state(state["vector"])
+        self._ended = state["ended"].copy()
+        return True
+
+
+@contextmanager
+def _calling(method: str) -> Iterator[None]:
+    try:
+        try:
+            yield
+        except Exception as error:
+            checks.refuse_if_interface(method, error)
+            raise
+    except InterfaceError as error:
+        raise error.of(None, method) from None
+
+
+def _as_info(info: Any) -> Mapping[str, Any]:
+    if not isinstance(info, Mapping):
+        raise InterfaceError(f"info is {checks.shown(info)}: return a dict, with no DictInfoToList")
+    return info
+
+
+def _row(batch: Any, index: int) -> Any:
+    """One env's entry of a vector env's info, in which dicts are batched key by key."""
+    if isinstance(batch, dict):
+        return {key: _row(value, index) for key, value in batch.items()}
+    return batch[index] if isinstance(batch, list | tuple) or np.ndim(batch) else None
+
+
+def _entries(info: Any, index: int, keys: Sequence[str]) -> dict[str, Any]:
+    """Those of `keys` that env `index` gave, from a batched info or a list of each env's."""
+    if not isinstance(info, Mapping):
+        return dict(info[index] or {})
+    given = [
+        key for key in keys if key in info and ("_" + key not in info or info["_" + key][index])
+    ]
+    return {key: _row(info[key], index) for key in given}
+
+
+def _all_have(env: Any, name: str) -> bool:
+    base = env.unwrapped
+    is_of_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+    return is_of_envs and all(base.call("has_wrapper_attr", name))
+
+
+def _mask_method(env: Any) -> Any:
+    """A function that gives every env's `action_masks()`, or None if they have no such method."""
+    base = env.unwrapped
+    if method := getattr(env, "action_masks", None) or getattr(base, "action_masks", None):
+        return method
+    return (lambda: base.call("action_masks")) if _all_have(env, "action_masks") else None

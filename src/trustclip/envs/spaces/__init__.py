@@ -1,0 +1,1 @@
+"""Gymnasium's spaces as the flat rows that a policy reads and writes."""

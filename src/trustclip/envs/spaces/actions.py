@@ -1,0 +1,138 @@
+"""Between a policy's flat action rows and the actions and masks that an env speaks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.checks import InterfaceError, shown
+from trustclip.envs.spaces.tree import Leaf, Space, assemble, leaves
+from trustclip.errors import UsageError
+
+_MOST_WHOLE_NUMBERS = 4096
+_WHOLE = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"]))
+
+
+class ActionPart(NamedTuple):
+    """One choice among `size`, or `size` bits, or `size` real numbers."""
+
+    kind: Literal["choice", "bits", "reals"]
+    size: int
+
+
+class ActionCodec:
+    """A stored action has a column for each choice (counted from 0), bit and real number.
+
+    A flat mask has an entry for each value of each choice, and two for each bit.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self.space, self.leaves = space, leaves(space, "action")
+        self.parts = [part for leaf in self.leaves for part in _parts(leaf)]
+        groups = [[n] if kind == "choice" else [2] * n for kind, n in self.parts if kind != "reals"]
+        widths = [width for group in groups for width in group]
+        self.mask_size, self.mask_starts = sum(widths), np.cumsum([0, *widths])[:-1]
+        self.action_size = sum(leaf.size for leaf in self.leaves)
+        self._is_plain_choice = isinstance(space, spaces.Discrete) and space.start == 0
+        self._is_leaf = not self.leaves[0].path
+        self._decoders = [_decoder(leaf) for leaf in self.leaves]
+        self._columns = list(pairwise(accumulate([leaf.size for leaf in self.leaves], initial=0)))
+
+    def batch(self, actions: Array) -> Any:
+        """The rows as a vector env takes them, in new arrays. Real numbers are clipped."""
+        return assemble(self.space, iter(self._decode(actions)))
+
+    def each(self, actions: Array) -> Sequence[Any]:
+        """The rows as single envs take them."""
+        if self._is_plain_choice:
+            return [*map(math.trunc, actions.ravel().tolist())]
+        if self._is_leaf:
+            return list(self._decoders[0](actions))
+        return [assemble(self.space, iter(row)) for row in zip(*self._decode(actions), strict=True)]
+
+    def _decode(self, actions: Array) -> list[Array]:
+        return [
+            decode(actions[:, start:stop])
+            for decode, (start, stop) in zip(self._decoders, self._columns, strict=True)
+        ]
+
+    def flat_mask(self, mask: Any) -> Array:
+        """One env's mask, given flat or nested like the space, as booleans."""
+        flat = mask.ravel() if type(mask) is np.ndarray else np.array(self._entries(mask, ()))
+        if flat.size != self.mask_size:
+            raise InterfaceError(
+                f"the action mask has {flat.size} entries, but {self.space} needs {self.mask_size}"
+            )
+        # A mask of 0 and -inf, made to be added to logits, would be read as its opposite.
+        if flat.dtype.kind not in "biu" and not (flat.dtype.kind in "fO" and (flat >= 0).all()):
+            raise InterfaceError(f"the action mask is {shown(mask)}: give 1 if legal, and 0 if not")
+        legal: Array = flat != 0
+        return legal
+
+    def write_mask(self, mask: Any, out: Array) -> None:
+        """`flat_mask` into `out`. The usual kind needs only a copy."""
+        is_plain = type(mask) is np.ndarray and mask.dtype in _WHOLE and mask.shape == out.shape
+        out[...] = mask if is_plain else self.flat_mask(mask)
+
+    def _entries(self, mask: Any, path: tuple[Any, ...]) -> list[Any]:
+        if isinstance(mask, Mapping):
+            depth = len(path)
+            keys = dict.fromkeys(
+                leaf.path[depth] for leaf in self.leaves if leaf.path[:depth] == path
+            )
+            return [entry for key in keys for entry in self._entries(mask.get(key), (*path, key))]
+        if isinstance(mask, tuple | list):
+            return [
+                entry for at, part in enumerate(mask) for entry in self._entries(part, (*path, at))
+            ]
+        return [] if mask is None else np.ravel(mask).tolist()
+
+    def allows(self, actions: Array, masks: Array) -> bool:
+        """Whether every row's action is legal under its flat mask."""
+        is_masked = [
+            kind != "reals" for kind, n in self.parts for _ in range(kind == "choice" or n)
+        ]
+        entries = self.mask_starts + actions[:, is_masked].astype(int)
+        return bool(np.take_along_axis(masks, entries.astype(int), axis=1).all())
+
+    def rows_without_action(self, masks: Array) -> Array:
+        """Indices of the flat masks that leave some choice or bit with no legal value."""
+        possible = np.logical_or.reduceat(masks, self.mask_starts, axis=1)
+        return np.flatnonzero(~possible.all(axis=1))
+
+
+def _parts(leaf: Leaf) -> list[ActionPart]:
+    if isinstance(leaf.space, spaces.MultiBinary):
+        return [ActionPart("bits", leaf.size)]
+    if isinstance(leaf.space, spaces.Box) and any(n > _MOST_WHOLE_NUMBERS for _, n in leaf.choices):
+        raise UsageError(
+            f"each whole number in the actions' {leaf.space} is a choice of its own, and an entry "
+            f"may have {_MOST_WHOLE_NUMBERS:,}: use a float Box, and round in the env"
+        )
+    return [ActionPart("choice", n) for _, n in leaf.choices] or [ActionPart("reals", leaf.size)]
+
+
+def _decoder(leaf: Leaf) -> Callable[[Array], Array]:
+    """From a leaf's columns to a new array of its values."""
+    space, shape, dtype = leaf.space, (-1, *leaf.space.shape), leaf.space.dtype
+    if leaf.choices:
+        firsts = np.array([first for first, _ in leaf.choices])
+        return partial(_decode_choices, firsts, shape, dtype)
+    if isinstance(space, spaces.Box):
+        return partial(_decode_reals, space.low, space.high, shape)
+    return partial(_decode_choices, 0, shape, dtype)
+
+
+def _decode_choices(firsts: Any, shape: tuple[int, ...], dtype: Any, columns: Array) -> Array:
+    values: Array = (columns.astype(np.int64) + firsts).astype(dtype, copy=False)
+    return values.reshape(shape)
+
+
+def _decode_reals(low: Array, high: Array, shape: tuple[int, ...], columns: Array) -> Array:
+    values: Array = np.minimum(np.maximum(columns.reshape(shape), low), high)
+    return values.astype(low.dtype, copy=False)

@@ -1,0 +1,144 @@
+"""Observations as the arrays that a policy reads."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.checks import InterfaceError, shown
+from trustclip.envs.spaces.tree import Leaf, Space, is_image, leaves
+from trustclip.errors import UsageError
+
+_REAL_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]))
+
+
+class ObservationEncoder:
+    """Lays the leaves of a space end to end as float32, with discrete values one-hot.
+
+    With `keep_shape`, a lone Box keeps its shape, and a lone image stays uint8. With
+    `nested_images`, those in a Dict or Tuple count as images too, though stored as float32.
+    """
+
+    def __init__(self, space: Space, keep_shape: bool = False, nested_images: bool = False) -> None:
+        self.space, self.leaves = space, leaves(space, "observation")
+        self.sizes = [sum(n for _, n in leaf.choices) or leaf.size for leaf in self.leaves]
+        self.size = sum(self.sizes)
+        self.is_box = isinstance(space, spaces.Box)
+        self.shape = (space.shape or (1,)) if keep_shape and self.is_box else (self.size,)
+        self.dtype = np.dtype(np.uint8 if keep_shape and is_image(space) else np.float32)
+        has_images = nested_images or self.dtype == np.uint8
+        self.is_image = [has_images and is_image(leaf.space) for leaf in self.leaves]
+        choices = [leaf.choices for leaf in self.leaves]
+        self._parts = list(zip(self.leaves, choices, self.sizes, self.is_image, strict=True))
+        safe = {self.dtype} if self.dtype == np.uint8 else _REAL_DTYPES
+        self.plain_dtypes = frozenset(safe if self.is_box else ())
+        """An array of one of these and of `plain_shape` is encoded by copying it."""
+        self.plain_shape = (space.shape or (1,)) if self.is_box else self.shape
+        self._n_children = len(space) if isinstance(space, spaces.Dict | spaces.Tuple) else None
+
+    @property
+    def continuous(self) -> Array:
+        """Which inputs come from a Box that is not an image. Only those are normalised."""
+        boxes = np.array([isinstance(leaf.space, spaces.Box) for leaf in self.leaves])
+        return np.repeat(boxes & ~np.array(self.is_image), self.sizes)
+
+    def features(self, given: Sequence[str] | None) -> tuple[list[str], Array]:
+        """Names of the observation's entries, `given` or made up, and each input's entry."""
+        names, widths = [], []
+        for leaf in self.leaves:
+            stem = leaf.name if leaf.path and isinstance(leaf.path[0], str) else ""
+            stem = stem or ".".join(filter(None, ["observation", leaf.name]))
+            indices = np.ndindex(leaf.space.shape)
+            names += [stem if leaf.size == 1 else f"{stem}{list(index)}" for index in indices]
+            widths += [n for _, n in leaf.choices] or [1] * leaf.size
+        if given is not None:
+            n_entries, names = len(names), list(map(str, given))
+            if not n_entries == len(names) == len(set(names)):
+                raise UsageError(
+                    f"feature_names must be {n_entries} different names, one for each entry"
+                )
+        return names, np.repeat(np.arange(len(names)), widths)
+
+    def is_plain(self, observation: Any) -> bool:
+        is_array = type(observation) is np.ndarray and observation.dtype in self.plain_dtypes
+        return is_array and observation.shape == self.plain_shape
+
+    def write(self, observation: Any, out: Array) -> None:
+        """Encode one observation into `out`, which has this encoder's `shape`."""
+        if self.is_plain(observation):
+            out[...] = observation.reshape(self.shape)
+            return
+        flat, start = out.reshape(-1), 0
+        for leaf, choices, size, holds_pixels in self._parts:
+            values = _values_of(leaf, observation)
+            if choices:
+                _write_one_hot(values, leaf, choices, flat[start : start + size])
+            elif holds_pixels and values.dtype != np.uint8:
+                flat[start : start + size] = _as_bytes(values).ravel()
+            else:
+                flat[start : start + size] = values.ravel()
+            start += size
+        if self._n_children is not None and len(observation) > self._n_children:
+            warnings.warn(
+                f"the observation has {len(observation)} entries, and the agent sees only the "
+                f"{self._n_children} in observation_space: declare the others, or leave them out",
+                stacklevel=1,
+            )
+
+    def encode(self, observation: Any) -> Array:
+        """One observation as a batch of one."""
+        if self.dtype == np.uint8 and np.asarray(observation).dtype.kind == "f":
+            raise UsageError("the agent takes images as whole numbers from 0 to 255, not as floats")
+        batch = np.empty((1, *self.shape), self.dtype)
+        self.write(observation, batch[0])
+        return batch
+
+
+def _values_of(leaf: Leaf, observation: Any) -> Array:
+    """The leaf's part of an observation, as real numbers in the leaf's shape."""
+    try:
+        given = leaf.pick(observation)
+    except (LookupError, TypeError) as error:
+        raise InterfaceError(
+            f"the observation has no entry {leaf.name!r}: nest it as observation_space is nested"
+        ) from error
+    try:
+        values = np.asarray(given)
+        if values.dtype == object and all(isinstance(each, Real) for each in values.flat):
+            values = values.astype(float)
+    except ValueError:  # rows of different lengths
+        values = np.array(None)
+    if values.dtype.kind not in "biuf":
+        raise InterfaceError(f"the observation {shown(given)} is not in {leaf.space}: give numbers")
+    if values.shape != leaf.space.shape and not values.size == leaf.size == 1:
+        raise InterfaceError(
+            f"an observation of shape {values.shape} is not in {leaf.space}: reshape it, or "
+            "correct observation_space"
+        )
+    return values
+
+
+def _write_one_hot(values: Array, leaf: Leaf, choices: list[tuple[int, int]], out: Array) -> None:
+    out.fill(0)
+    position = 0
+    for (first, count), value in zip(choices, values.ravel().tolist(), strict=True):
+        if not (first <= value < first + count and value == int(value)):
+            raise InterfaceError(
+                f"the observation {values} is not in {leaf.space}: correct it or observation_space"
+            )
+        out[position + int(value) - first] = 1
+        position += count
+
+
+def _as_bytes(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        pixels = values.astype(np.uint8)
+    if (changed := values[pixels != values]).size:
+        raise InterfaceError(
+            f"the image holds {changed[0]}: give whole numbers from 0 to 255, or use a float Box"
+        )
+    return pixels

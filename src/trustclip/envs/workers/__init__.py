@@ -1,0 +1,1 @@
+"""Steps envs in other processes."""

@@ -1,0 +1,1 @@
+"""Opponents in PettingZoo envs: self-play against snapshots, and matches."""

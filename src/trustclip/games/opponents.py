@@ -1,0 +1,165 @@
+"""Seats that other policies play. To the agent they are part of the env."""
+
+import copy
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.batch import Observed
+from trustclip.envs.drivers import Driver
+from trustclip.envs.episodes import EpisodeEnd, GameEnd
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.policies.base import Policy
+from trustclip.policies.player import Player
+
+OWN = -1
+"""In a line-up, a seat that the agent plays itself. Any other number is that of a rival."""
+LineUp: TypeAlias = Callable[[int, np.random.Generator], Sequence[int]]
+"""Who plays each seat in the next game of the env with this number."""
+
+_OUTCOMES = ("rewards", "terminated", "truncated", "valid")
+_TURNS = ("deciding", "waiting")
+
+
+class RivalDriver(Driver):
+    """A game's driver, in which the rivals' rows look like those of agents who are not there."""
+
+    def __init__(
+        self,
+        games: Driver,
+        rivals: Sequence[Policy | None],
+        line_up: LineUp,
+        deterministic: bool = False,
+    ) -> None:
+        """A rival that is None makes random legal moves. More may be appended at any time."""
+        assert games.seating is not None
+        own = {name: getattr(games.arrays, name).copy() for name in _OUTCOMES + _TURNS}
+        arrays = games.arrays._replace(**own)
+        super().__init__(games.n_envs, games.encoder, games.codec, arrays, games.seating)
+        self.on_close.callback(games.close)
+        self._games, self._rivals, self._line_up = games, rivals, line_up
+        self._n_seats, self._deterministic = len(games.seating.agents), deterministic
+        self._rng = np.random.default_rng(0)
+        self._players: dict[tuple[int, int], Player] = {}
+        """By rival and row."""
+        self._owners, self._starts = np.full(self.n_envs, OWN), np.ones(self.n_envs, bool)
+        self._numbers = np.zeros(self.n_envs // self._n_seats, np.int64)
+        """Of the game that each env's line-up is for."""
+        self._ends_are_own: list[bool] = []
+        """For each end that `games` has yet to give."""
+
+    def reset(self, seed: int | None) -> None:
+        self._games.reset(seed)
+        self._expect_masks(self._games.masks is not None)
+        self._rng.bit_generator.state = np.random.default_rng([seed or 0, 3]).bit_generator.state
+        self._numbers[:], self._starts[:] = -1, True
+        self._ends_are_own.clear()
+        self._seat_new_games()
+
+    def step(self, actions: Array) -> None:
+        games, actions, is_own = self._games, actions.copy(), self._owners == OWN
+        for row in np.flatnonzero(games.deciding & ~is_own).tolist():
+            actions[row] = self._move_of(row)
+        games.step(actions)
+        for name in _OUTCOMES:
+            np.multiply(getattr(games, name), is_own, out=getattr(self, name))
+        ended = games.terminated | games.truncated
+        self._starts |= ended
+        self._ends_are_own += is_own[ended].tolist()
+        self._seat_new_games()
+
+    def _seat_new_games(self) -> None:
+        numbers = self._games.arrays.game_numbers[:: self._n_seats]
+        for env in np.flatnonzero(numbers != self._numbers).tolist():
+            self._owners.reshape(-1, self._n_seats)[env] = self._line_up(env, self._rng)
+        self._numbers[:], is_own = numbers, self._owners == OWN
+        for name in _TURNS:
+            np.multiply(getattr(self._games.arrays, name), is_own, out=getattr(self.arrays, name))
+
+    def _move_of(self, row: int) -> Array:
+        mask = self.arrays.masks[row]
+        if (player := self._player_of(row)) is None:
+            return random_action(self.codec, mask, self._rng)
+        seen, observation = player.seen, self.observations[row].reshape(-1)
+        # Either side may be shown the seat, after the observation itself.
+        size = len(observation) - self._n_seats * bool(self.seating and self.seating.agent_index)
+        seen.observations[0, :size], seen.observations[0, size:] = observation[:size], 0
+        if size < seen.observations.shape[1]:
+            seen.observations[0, size + row % self._n_seats] = 1
+        seen.masks[0], seen.starts[0], self._starts[row] = mask, self._starts[row], False
+        player.forget_noise()
+        player.observe()
+        player.act()
+        action: Array = player.actions[0]
+        return action
+
+    def _player_of(self, row: int) -> Player | None:
+        key = int(self._owners[row]), row
+        if (policy := self._rivals[key[0]]) is not None and key not in self._players:
+            observations = np.zeros((1, policy.encoder.size), policy.encoder.dtype)
+            seen = Observed(observations, np.ones((1, self.codec.mask_size), bool), None)
+            self._players[key] = Player(policy, seen, None if self._deterministic else self._rng)
+        return self._players.get(key)
+
+    def drain_episodes(self) -> list[EpisodeEnd]:
+        are_own, self._ends_are_own = self._ends_are_own, []
+        return list(compress(self._games.drain_episodes(), are_own))
+
+    def drain_games(self) -> list[GameEnd]:
+        return self._games.drain_games()
+
+    def _players_under_way(self) -> list[Player]:
+        rows = np.flatnonzero((self._owners != OWN) & ~self._starts).tolist()
+        return [player for row in rows if (player := self._player_of(row))]
+
+    def save_state(self) -> Any:
+        if (games := self._games.save_state()) is None:
+            return None
+        return {
+            "games": games,
+            "owners": self._owners.copy(),
+            "starts": self._starts.copy(),
+            "players": [(x.inputs.copy(), x.memory.copy()) for x in self._players_under_way()],
+            "random": self._rng.bit_generator.state,
+        }
+
+    def load_state(self, state: Any) -> bool:
+        fits = isinstance(state, dict) and max(state["owners"]) < len(self._rivals)
+        if not (fits and self._games.load_state(state["games"])):
+            return False
+        self._owners[:], self._starts[:] = state["owners"], state["starts"]
+        self._numbers[:] = self._games.arrays.game_numbers[:: self._n_seats]
+        self._seat_new_games()
+        for player, saved in zip(self._players_under_way(), state["players"], strict=True):
+            player.inputs[...], player.memory[...] = saved
+        self._rng.bit_generator.state = state["random"]
+        return True
+
+
+def against_random(games: Driver) -> Driver:
+    """The agent draws a seat for each game, and the others make random moves."""
+    n_seats = len(games.seating.agents) if games.seating else 1
+
+    def line_up(_: int, rng: np.random.Generator) -> list[int]:
+        own = rng.integers(n_seats)
+        return [OWN if seat == own else 0 for seat in range(n_seats)]
+
+    return RivalDriver(games, [None], line_up)
+
+
+def random_action(codec: ActionCodec, mask: Array, rng: np.random.Generator) -> Array:
+    """A row of actions, each uniform over what is legal, or drawn as its Box draws them."""
+    groups, entries = iter(np.split(mask, codec.mask_starts[1:])), []
+    for leaf in codec.leaves:
+        if leaf.space.dtype.kind == "f":
+            space = copy.copy(leaf.space)
+            space.seed(int(rng.integers(2**31)))
+            entries += space.sample().ravel().tolist()
+            continue
+        for _ in range(leaf.size):
+            legal = np.flatnonzero(next(groups))
+            entries.append(legal[rng.integers(len(legal))] if len(legal) else 0)
+    return np.array(entries, np.float32)

@@ -1,0 +1,1 @@
+"""Policies whose network is a `torch.nn.Module`."""

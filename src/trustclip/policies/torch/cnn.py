@@ -1,0 +1,90 @@
+"""The ready networks for observations that are, or hold, images."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.policies.torch.network import orthogonal
+
+# (channels, kernel, stride, padding). The first is that of Mnih et al. 2015, and needs 36 pixels.
+_LARGE = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
+_SMALL = [(16, 3, 1, 1), (32, 3, 2, 1)]
+_PIXELS_IN_A_CHUNK = 2**21
+
+
+class ImageFeatures(nn.Module):
+    """Convolutions and one dense layer, shared by actor and critic.
+
+    An image is (H, W), or has channels first or last: the shorter of those two axes. With a
+    fourth axis, it is a stack of such frames. `n_frames` images in a row count as more channels.
+    """
+
+    takes_bytes = True
+
+    def __init__(
+        self, shape: tuple[int, ...], n_frames: int, ortho_init: bool, n_features: int = 512
+    ) -> None:
+        super().__init__()
+        self.shape = shape
+        self.channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        example = self._channels_first(torch.zeros(1, n_frames, *shape))
+        large = min(example.shape[2:]) >= 36
+        self.layers, channels = nn.Sequential(), example.shape[1]
+
+        def add(layer: nn.Conv2d | nn.Linear) -> None:
+            self.layers.extend([orthogonal(layer) if ortho_init else layer, nn.ReLU(inplace=True)])
+
+        for width, kernel, stride, padding in _LARGE if large else _SMALL:
+            add(nn.Conv2d(channels, width, kernel, stride, padding))
+            channels = width
+        self.layers.append(nn.Flatten())
+        add(nn.Linear(self.layers(example).numel(), n_features if large else 128))
+
+    def _channels_first(self, images: Tensor) -> Tensor:
+        images = images.reshape(images.shape[0], -1, *self.shape)
+        return (images.movedim(-1, -3) if self.channels_last else images).flatten(1, -3)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """`images` are bytes, or floats that are scaled already."""
+        *_, dense, activation = self.layers
+        if self.training and images.is_cpu:
+            # Smaller tensors stay in the cache, and in memory that the allocator has already.
+            chunks = images.chunk(math.ceil(images.numel() / _PIXELS_IN_A_CHUNK))
+            found = torch.cat([self._convolve(chunk) for chunk in chunks])
+        else:
+            found = self._convolve(images)
+        features: Tensor = activation(dense(found))
+        return features
+
+    def _convolve(self, images: Tensor) -> Tensor:
+        # Convolutions are fastest with a pixel's channels side by side. Stacking the planes, while
+        # they are still bytes, gets there in half the time that `contiguous` takes.
+        values = torch.stack(self._channels_first(images).unbind(1), dim=-1).movedim(-1, 1)
+        if values.dtype == torch.uint8:
+            values = values.float().div_(255)
+        for layer in list(self.layers)[:-2]:
+            values = layer(values)
+        return values
+
+
+class MixedFeatures(nn.Module):
+    """For a Dict or Tuple: each image's features from a CNN of its own, and the rest as it is."""
+
+    needs_hidden_layers = True
+
+    def __init__(self, encoder: ObservationEncoder, n_frames: int, ortho_init: bool) -> None:
+        super().__init__()
+        self.sizes, self.is_image = encoder.sizes, encoder.is_image
+        self.entries = nn.ModuleList(
+            ImageFeatures(leaf.space.shape, n_frames, ortho_init, 256) if is_image else nn.Flatten()
+            for leaf, is_image in zip(encoder.leaves, encoder.is_image, strict=True)
+        )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """`rows` are flat encodings, or stacks of them, in which pixels run up to 255."""
+        parts = zip(self.entries, rows.split(self.sizes, dim=-1), self.is_image, strict=True)
+        return torch.cat(
+            [entry(part / 255 if is_image else part) for entry, part, is_image in parts], dim=1
+        )

@@ -1,0 +1,145 @@
+"""Any `torch.nn.Module` as the policy, on its own device."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.tensors import Array, to_numpy
+from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.errors import UsageError
+from trustclip.policies.base import Policy, Runner
+from trustclip.policies.distribution import Distribution
+from trustclip.policies.torch.network import ActorCritic, Outputs, Past
+from trustclip.settings.config import PPOConfig
+
+_LOADED = ctypes.CDLL(None) if sys.platform == "linux" else None
+_pause_openmp, _SOFT_PAUSE = getattr(_LOADED, "omp_pause_resource_all", None), 1
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Torch's random numbers follow `seed` in here, and the host's carry on afterwards."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield
+
+
+class TorchPolicy(Policy):
+    """The network runs on its device. Actions are chosen from its outputs where the envs are."""
+
+    def __init__(
+        self,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        config: PPOConfig,
+        kind: str,
+        make_body: Callable[[tuple[int, ...], int], Any],
+        device: str | None,
+        seed: int | None,
+        seating: Seating | None = None,
+    ) -> None:
+        """`device=None` leaves the module where it is. No `seed` means that weights are to come."""
+        super().__init__(encoder, codec, config, kind, seating)
+        self.input_shape = encoder.shape if self.n_frames == 1 else (self.n_frames, *encoder.shape)
+        with seeded(seed or 0, torch.device("cpu")):
+            body = make_body(self.input_shape, self.layout.n_outputs)
+            if not isinstance(body, nn.Module):
+                raise UsageError(f"the policy must be a torch.nn.Module, not {type(body).__name__}")
+            body = body if device is None else body.to(_available(device))
+            self.device = next(body.parameters(), torch.zeros(0)).device
+            example = self.as_tensor(np.zeros((2, self.input_size), encoder.dtype))
+            ortho_init = config.ortho_init and seed is not None
+            self.network = ActorCritic(
+                body, example, self.layout, config, ortho_init, self.state_size
+            ).eval()
+        self.memory_size = self.network.memory_size
+
+    def as_tensor(self, inputs: Array) -> torch.Tensor:
+        """A copy, since the module may work in place."""
+        return torch.tensor(inputs, device=self.device).view(-1, *self.input_shape)
+
+    def _infer(self, inputs: Array, memory: Array, states: Array) -> Outputs:
+        if self.network.training or self.network.body.training:
+            self.network.eval()
+        past = Past(torch.tensor(memory, device=self.device)) if self.memory_size else None
+        shown = torch.tensor(states, device=self.device) if self.state_size else None
+        with torch.no_grad():
+            found: Outputs = self.network(self.as_tensor(inputs), self.config.bfloat16, past, shown)
+        return found
+
+    def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
+        inputs, next_inputs = np.zeros((2, n_rows, self.input_size), self.encoder.dtype)
+        values, next_values = np.zeros((2, n_rows), np.float32)
+        wanted, log_std = np.zeros(n_rows, bool), np.zeros(self.network.log_std.shape, np.float32)
+        outputs = np.zeros((n_rows, self.layout.n_outputs), np.float32)
+        memory, next_memory = np.zeros((2, n_rows, self.memory_size), np.float32)
+        states, next_states = np.zeros((2, n_rows, self.state_size), np.float32)
+        n_features = log_std.shape[1] if self.layout.state_dependent else 0
+        features = np.zeros((n_rows, n_features), np.float32)
+
+        def run() -> None:
+            found = self._infer(inputs, memory, states)
+            outputs[...], values[...] = to_numpy(found.outputs), to_numpy(found.values)
+            if log_std.size:
+                log_std[...] = to_numpy(self.network.log_std)
+            if self.memory_size:
+                next_memory[...] = to_numpy(found.memory)
+            if n_features:
+                features[...] = to_numpy(found.features)
+            if self.config.n_workers or self.config.async_envs:
+                _release_cores()
+
+        def run_critic() -> None:
+            found = self._infer(next_inputs[wanted], memory[wanted], next_states[wanted])
+            next_values[wanted] = to_numpy(found.values)
+
+        return Runner(
+            inputs=inputs,
+            memory=memory,
+            run=run,
+            distribution=Distribution(self.layout, outputs, features, log_std),
+            values=values,
+            next_memory=next_memory,
+            next_inputs=next_inputs,
+            wanted=wanted,
+            run_critic=run_critic,
+            next_values=next_values,
+            states=states,
+            next_states=next_states,
+        )
+
+    def weights(self) -> dict[str, Array]:
+        return {name: to_numpy(tensor) for name, tensor in self.network.state_dict().items()}
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        try:
+            self.network.load_state_dict(
+                {name: torch.tensor(each) for name, each in weights.items()}
+            )
+        except RuntimeError as error:
+            raise UsageError(f"the policy does not fit the checkpoint: {error}") from error
+
+
+def _release_cores() -> None:
+    """Torch's threads spin for milliseconds after their work, on cores that env workers need."""
+    if _pause_openmp is not None:
+        _pause_openmp(_SOFT_PAUSE)
+
+
+def _available(device: str) -> str:
+    if device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device != "cpu" and torch.cuda.device_count() <= (torch.device(device).index or 0):
+        raise UsageError(f"torch finds no device {device}: use device 'cpu'")
+    return device

@@ -1,0 +1,1 @@
+"""The engine that updates any torch module, on its own device."""
