@@ -1,13 +1,17 @@
-"""Whatever is wrong with the compile cache, the code is compiled and runs."""
+"""The compile cache never runs stale code. Whatever is wrong with it, the code is compiled."""
 
 import errno
+import importlib
+import re
+import sys
 import warnings
 
 import numba
 import pytest
 from numba.core.caching import IndexDataCacheFile, _CacheLocator
-from processes import python
+from processes import ROOT, python
 
+import trustclip
 from trustclip.backends import compile_cache
 
 
@@ -17,6 +21,7 @@ def double(x):
 
 def fresh():
     """As a new process would find it."""
+    double.__qualname__ = "double"
     return compile_cache.keep_on_disk(numba.njit(double))
 
 
@@ -71,3 +76,88 @@ print("numba.np.arraymath" in sys.modules)
 """
     python(code)  # fills the cache
     assert python(code).strip() == "False"
+
+
+HELPER = """
+from trustclip.backends.cpu.jit import inlined
+from trustclip.edited.factor import FACTOR
+
+@inlined
+def scale(x):
+    return FACTOR * x
+"""
+CALLER = """
+from trustclip.backends.cpu.jit import kernel
+from trustclip.edited import (
+    helper,
+)
+
+@kernel
+def run(x):
+    return helper.scale(x)
+"""
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Writes modules of `trustclip.edited`, and imports its `caller` as a new process would."""
+    folder = tmp_path / "trustclip" / "edited"
+    folder.mkdir(parents=True)
+    monkeypatch.setattr(trustclip, "__path__", [*trustclip.__path__, str(folder.parent)])
+    monkeypatch.setattr(compile_cache, "_PACKAGE", str(folder.parent))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def forget():
+        compile_cache._digest.cache_clear()
+        compile_cache._read.cache_clear()
+        vars(trustclip).pop("edited", None)
+        for name in [name for name in sys.modules if name.startswith("trustclip.edited")]:
+            del sys.modules[name]
+
+    def edit(**sources):
+        for name, source in sources.items():
+            (folder / f"{name}.py").write_text(source)
+        forget()
+        importlib.invalidate_caches()
+        return importlib.import_module("trustclip.edited.caller")
+
+    yield edit
+    forget()
+
+
+def test_an_edit_recompiles_the_kernels_that_import_it_and_no_others(edit):
+    def result_and_hits(**sources):
+        run = edit(**sources).run
+        return run(10), len(run.stats.cache_hits)
+
+    assert result_and_hits(caller=CALLER, helper=HELPER, factor="FACTOR = 2") == (20, 0)
+    assert result_and_hits(unrelated="FACTOR = 5") == (20, 1)
+    assert result_and_hits(factor="FACTOR = 3") == (30, 0)
+    assert result_and_hits(helper=HELPER.replace("* x", "+ x")) == (13, 0)
+
+
+def test_the_source_imports_itself_only_in_the_way_that_the_digest_follows():
+    for file in (ROOT / "src").rglob("*.py"):
+        assert not re.search(r"^(from \.|import trustclip)", file.read_text("utf-8"), re.M), file
+
+
+def test_bundles_of_one_name_with_their_fields_in_another_order_share_no_code(edit):
+    caller = edit(
+        caller="""
+from trustclip.backends.cpu.bundles import Bundle, compiled
+
+def subtract(self):
+    self.left -= self.right
+
+def new(*fields):
+    subtract.__qualname__ = "subtract"
+    method = compiled(subtract)
+    members = {"__annotations__": dict.fromkeys(fields, int), "subtract": method}
+    return type("Same", (Bundle,), members)()
+"""
+    )
+    for fields in ("left", "right"), ("right", "left"):
+        bundle = caller.new(*fields)
+        bundle.left, bundle.right = 5, 2
+        bundle.subtract()
+        assert (bundle.left, bundle.right) == (3, 2)
