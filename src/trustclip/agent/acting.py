@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from trustclip.backends.tensors import Array
+from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.batch import Observed
 from trustclip.envs.spaces.tree import assemble
 from trustclip.errors import UsageError
@@ -51,11 +51,11 @@ class AgentPlayer:
         """Start new episodes: in every env, or in those for which `ended` is true."""
         if ended is None:
             self._player.forget_noise()
-        elif np.size(ended) != len(self._seen.starts):
+        elif to_numpy(ended).size != len(self._seen.starts):
             raise UsageError(
                 f"ended must have one truth value for each of {len(self._seen.starts)}"
             )
-        self._seen.starts[...] |= True if ended is None else np.asarray(ended, bool).ravel()
+        self._seen.starts[...] |= True if ended is None else to_numpy(ended).astype(bool).ravel()
 
     def __call__(self, observation: Any, action_mask: Any = None, *, agent: Any = None) -> Any:
         """The action, as `env.step` takes it. With `agent_index`, `agent` says whose it is."""

@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from trustclip.backends.tensors import to_numpy
 from trustclip.envs.spaces.tree import Space, leaves
 from trustclip.errors import UsageError
 
@@ -123,7 +124,7 @@ def warn_if_out_of_bounds(method: str, observation: Any, space: Space) -> bool:
             continue  # the encoder checks each of these
         is_box = isinstance(leaf.space, spaces.Box)
         low, high = (leaf.space.low, leaf.space.high) if is_box else (0, 1)
-        values = np.reshape(leaf.pick(observation), leaf.space.shape)
+        values = to_numpy(leaf.pick(observation)).reshape(leaf.space.shape)
         with np.errstate(all="ignore"):
             declared = values.astype(leaf.space.dtype)
         outside = (declared < low) | (declared > high)

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
-from trustclip.backends.tensors import Array
+from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.checks import MASK, InterfaceError
 from trustclip.envs.drivers import Driver, Traits
@@ -87,7 +87,7 @@ class VectorDriver(Driver):
                 self._read(observations, info, ended, only_those=True)
 
     def _column(self, name: str, values: Any) -> Array:
-        column = np.asarray(values)
+        column = to_numpy(values)
         if column.size != self.n_envs or column.dtype.kind not in "biuf":
             raise InterfaceError(
                 f"{name} is {checks.shown(values)}: return an array of {self.n_envs} numbers"

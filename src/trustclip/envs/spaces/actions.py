@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from trustclip.backends.tensors import Array
+from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import InterfaceError, shown
 from trustclip.envs.spaces.tree import Leaf, Space, assemble, leaves
 from trustclip.errors import UsageError
@@ -90,7 +90,7 @@ class ActionCodec:
             return [
                 entry for at, part in enumerate(mask) for entry in self._entries(part, (*path, at))
             ]
-        return [] if mask is None else np.ravel(mask).tolist()
+        return [] if mask is None else to_numpy(mask).ravel().tolist()
 
     def allows(self, actions: Array, masks: Array) -> bool:
         """Whether every row's action is legal under its flat mask."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from trustclip.backends.tensors import Array
+from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import InterfaceError, shown
 from trustclip.envs.spaces.tree import Leaf, Space, is_image, leaves
 from trustclip.errors import UsageError
@@ -91,7 +91,7 @@ class ObservationEncoder:
 
     def encode(self, observation: Any) -> Array:
         """One observation as a batch of one."""
-        if self.dtype == np.uint8 and np.asarray(observation).dtype.kind == "f":
+        if self.dtype == np.uint8 and to_numpy(observation).dtype.kind == "f":
             raise UsageError("the agent takes images as whole numbers from 0 to 255, not as floats")
         batch = np.empty((1, *self.shape), self.dtype)
         self.write(observation, batch[0])
@@ -107,7 +107,7 @@ def _values_of(leaf: Leaf, observation: Any) -> Array:
             f"the observation has no entry {leaf.name!r}: nest it as observation_space is nested"
         ) from error
     try:
-        values = np.asarray(given)
+        values = to_numpy(given)
         if values.dtype == object and all(isinstance(each, Real) for each in values.flat):
             values = values.astype(float)
     except ValueError:  # rows of different lengths

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from trustclip.backends.tensors import Array
+from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.spaces.tree import Space, same_layout
 from trustclip.errors import UsageError
@@ -131,7 +131,7 @@ def state_of(game: Any) -> Array:
         given = game.state()
     except NotImplementedError as error:
         raise InterfaceError("critic_state needs a state() method, and the env has none") from error
-    state = np.ravel(given)
+    state = to_numpy(given).ravel()
     if state.dtype.kind not in "biuf" or not (state.size and np.isfinite(state).all()):
         raise InterfaceError(f"state() gave {shown(given)}: return an array of finite numbers")
     return state
