@@ -57,7 +57,7 @@ class AtariWrapper(gym.Wrapper[Array, int, Array, int]):
         self._noop_max, self._frame_skip, self._size = noop_max, frame_skip, screen_size
         self._ends_at_lost_life, self._clips = terminal_on_life_loss, clip_reward
         self._stickiness = action_repeat_probability
-        self._needs_fire = "FIRE" in game.get_action_meanings()
+        self._starting_actions = _STARTING_ACTIONS if "FIRE" in game.get_action_meanings() else ()
         self.observation_space = gym.spaces.Box(0, 255, (screen_size, screen_size, 1), np.uint8)
         self.was_real_done = True
         """Whether the game is over. Drivers know this wrapper, and SB3's, by this name."""
@@ -69,7 +69,7 @@ class AtariWrapper(gym.Wrapper[Array, int, Array, int]):
     ) -> tuple[Array, dict[str, Any]]:
         self.was_real_done |= seed is not None
         step = self._next_life(seed, options)
-        for action in _STARTING_ACTIONS if self._needs_fire else ():
+        for action in self._starting_actions:
             step = self._play(action)
             if step.terminated or step.truncated:
                 step = self._next_life(seed, options)

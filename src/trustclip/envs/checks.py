@@ -7,10 +7,10 @@ would have to be guessed at is refused. One that is wrong but plain in meaning g
 import numbers
 import traceback
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
@@ -22,6 +22,7 @@ MASK = "action_mask"
 MASK_COMES_AND_GOES = f'info["{MASK}"] must come with every reset and step, or with none'
 STEPS_BETWEEN_BOUNDS_CHECKS = 1000
 PLAIN_NUMBERS = frozenset({float, np.float64, np.float32, int, np.int64})
+_BOOLS = (bool, np.bool_)
 _RESULTS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),
@@ -70,6 +71,19 @@ def refuse_if_interface(method: str, error: Exception) -> None:
         raise InterfaceError(f"{str(error).rstrip('.')}: {_cure(method)}") from error
 
 
+@contextmanager
+def calling(method: str, env: int | None = None) -> Iterator[None]:
+    """Name the env and its method in any error about a broken interface."""
+    try:
+        try:
+            yield
+        except Exception as error:
+            refuse_if_interface(method, error)
+            raise
+    except InterfaceError as error:
+        raise error.of(env, method) from None
+
+
 def _lone_number(value: Any) -> Any:
     """The Python number in a number, or in an array, tensor or list of one. Otherwise None."""
     if isinstance(value, numbers.Real):
@@ -82,27 +96,31 @@ def _lone_number(value: Any) -> Any:
 
 
 def as_reward(value: Any) -> float:
-    if (number := _lone_number(value)) is None:
+    if (number := value if type(value) in PLAIN_NUMBERS else _lone_number(value)) is None:
         raise InterfaceError(f"the reward is {shown(value)}: return one number")
     return float(number)
 
 
-def as_flag(name: str, value: Any) -> bool:
-    """`terminated` or `truncated`."""
-    if type(value) is bool or type(value) is np.bool_:
-        return bool(value)
+def as_flags(terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
+        return bool(terminated), bool(truncated)
+    return _as_flag("terminated", terminated), _as_flag("truncated", truncated)
+
+
+def _as_flag(name: str, value: Any) -> bool:
     number = _lone_number(value)
     if number in (0, 1):
         return bool(number)
     problem = f"{name} is {shown(value)}: return True or False"
-    if number is None and value is not None and not _is_empty(value):
+    is_empty = value is None or (isinstance(value, dict | list | tuple | str) and not value)
+    if number is None and not is_empty:
         raise InterfaceError(problem)
     warnings.warn(f"the env, in step: {problem}. It was read as {bool(number)}", stacklevel=1)
     return bool(number)
 
 
 def as_info(method: str, value: Any) -> Mapping[str, Any]:
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return value
     if not isinstance(value, Container):
         raise InterfaceError(f"info is {shown(value)}: return a dict as the last value, even {{}}")
@@ -113,12 +131,8 @@ def as_info(method: str, value: Any) -> Mapping[str, Any]:
     return {}
 
 
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, dict | list | tuple | str) and not value
-
-
 def warn_if_out_of_bounds(method: str, observation: Any, space: Space) -> bool:
-    """Gives whether it warned. Such values are used as they are, so a spot check is enough."""
+    """Gives True if it warned. Such values are used as they are, so a spot check is enough."""
     for leaf in leaves(space, "observation"):
         if leaf.choices:
             continue  # the encoder checks each of these
@@ -140,8 +154,18 @@ def warn_if_out_of_bounds(method: str, observation: Any, space: Space) -> bool:
     return False
 
 
-def check_declared_spaces(env: Any) -> None:
-    for name in "observation_space", "action_space":
-        name = f"single_{name}" if isinstance(env, gym.vector.VectorEnv) else name
-        if not isinstance(space := getattr(env, name, None), gym.Space):
+def declared_spaces(env: Any, prefix: str = "") -> tuple[Space, Space]:
+    names = f"{prefix}observation_space", f"{prefix}action_space"
+    for name in names:
+        if not isinstance(space := getattr(env, name, None), spaces.Space):
             raise UsageError(f"the env's {name} is {shown(space)}: set it to a Gymnasium space")
+    return getattr(env, names[0]), getattr(env, names[1])
+
+
+def refuse_repeats(envs: Sequence[Any]) -> None:
+    bases = [getattr(env, "unwrapped", env) for env in envs]
+    if len({*map(id, bases)}) < len(bases):
+        raise UsageError(
+            f"the env function gave the same {type(bases[0]).__name__} twice: it must "
+            "make a new env each time it is called"
+        )

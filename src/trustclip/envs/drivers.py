@@ -7,6 +7,7 @@ agents, each has a row of its own, which is one env as far as the rest of the pr
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -16,9 +17,10 @@ from trustclip.backends.cpu.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.adapters.pettingzoo.seating import Seating
-from trustclip.envs.episodes import EpisodeEnd, GameEnd
+from trustclip.envs.episodes import EpisodeEnd, GameEnd, drained
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.tree import Space
 
 
 class StepArrays(NamedTuple):
@@ -83,7 +85,23 @@ class Traits(NamedTuple):
     """One for each agent."""
 
 
+class DriverConfig(NamedTuple):
+    """What an adapter needs, besides the envs, to make their driver."""
+
+    encoder: ObservationEncoder
+    codec: ActionCodec
+    info_keys: Sequence[str]
+    seating: Seating | None = None
+    arrays: StepArrays | None = None
+    """In a worker, its rows of the shared arrays."""
+    first: int = 0
+    """In a worker, the number of its first env."""
+
+
 class Driver(ABC):
+    envs: Sequence[Any] = ()
+    """The single envs that it steps in this process, if any."""
+
     def __init__(
         self,
         n_envs: int,
@@ -102,11 +120,13 @@ class Driver(ABC):
             Traits(can_wait=True, rows_per_env=len(seating.agents)) if seating else Traits()
         )
         self.masks: Array | None = None
-        """Whether there are any is settled by the first reset."""
+        """None unless the first reset gave masks."""
         self.on_close = contextlib.ExitStack()
         """Closes the envs that were made for this driver."""
-        self._unsettled_masks: Array | None = arrays.masks
+        self._masks_if_any: Array | None = arrays.masks
         self._episodes: list[EpisodeEnd] = []
+        self._game_ends: list[GameEnd] = []
+        self._n_steps, self._warned_of_bounds = 0, False
 
     @abstractmethod
     def reset(self, seed: int | None) -> None:
@@ -116,13 +136,13 @@ class Driver(ABC):
     def step(self, actions: Array) -> None:
         """`actions` has a row for each env, as it was sampled, and is left as it is."""
 
-    @abstractmethod
     def save_state(self) -> Any:
         """The envs' own state, or None if they cannot give it."""
+        return None
 
-    @abstractmethod
     def load_state(self, state: Any) -> bool:
         """Restore what `save_state` gave, after a reset. Gives whether that worked."""
+        return False
 
     def stepper(self, actions: Array) -> Task:
         """A task that steps by whatever `actions` holds at the time."""
@@ -130,12 +150,11 @@ class Driver(ABC):
 
     def drain_episodes(self) -> list[EpisodeEnd]:
         """Every end since the last call or reset, by step and then env. Compiled envs give none."""
-        episodes, self._episodes = self._episodes, []
-        return episodes
+        return drained(self._episodes)
 
     def drain_games(self) -> list[GameEnd]:
         """The same for whole games, if the envs have several agents."""
-        return []
+        return drained(self._game_ends)
 
     def name_of(self, row: int) -> str:
         if self.seating is None:
@@ -146,7 +165,15 @@ class Driver(ABC):
     def close(self) -> None:
         self.on_close.close()
 
+    def _forget_ends(self) -> None:
+        self._episodes.clear()
+        self._game_ends.clear()
+
+    def _check_bounds(self, method: str, observation: Any, space: Space) -> None:
+        if not self._warned_of_bounds:
+            self._warned_of_bounds = checks.warn_if_out_of_bounds(method, observation, space)
+
     def _expect_masks(self, found: bool) -> None:
-        if self._unsettled_masks is not None and found and self.codec.mask_size:
-            self.masks = self._unsettled_masks
-        self._unsettled_masks = None
+        if self._masks_if_any is not None and found and self.codec.mask_size:
+            self.masks = self._masks_if_any
+        self._masks_if_any = None

@@ -1,14 +1,13 @@
 """What an env's last `info` tells about the episode that has just ended."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from trustclip.envs.checks import InterfaceError, as_reward, shown
 
-DEFAULT_INFO_KEYS = ("is_success",)
 SPLITS_GAMES = "was_real_done"
 """The attribute of the Atari wrappers, ours and SB3's, that end an episode at each lost life."""
 
@@ -23,7 +22,7 @@ class EpisodeEnd(NamedTuple):
     """From `info["episode"]`, where a wrapper records the rewards before others change them."""
     length: int | None
     info: dict[str, float]
-    """Those of the chosen keys that were there."""
+    """The values of the `info_keys` that the last `info` held."""
 
 
 @dataclass(slots=True)
@@ -45,9 +44,11 @@ class GameEnd(NamedTuple):
 _End = TypeVar("_End", EpisodeEnd, GameEnd)
 
 
-def in_order(ends: Iterable[_End]) -> list[_End]:
-    """By step, and then by env."""
-    return sorted(ends, key=itemgetter(0, 1))
+def drained(ends: list[_End]) -> list[_End]:
+    """Empty the list, and give what it held, by step and then by env."""
+    in_order = sorted(ends, key=itemgetter(0, 1))
+    ends.clear()
+    return in_order
 
 
 def read_end(

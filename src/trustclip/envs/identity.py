@@ -6,24 +6,24 @@ from typing import Any
 from trustclip.envs.saving import layers_of
 from trustclip.settings.stored import to_plain
 
-_IMMATERIAL = {"env", "render_mode", "num_envs", "vectorization_mode"}
+_IGNORED = {"env", "render_mode", "num_envs", "vectorization_mode"}
 _LONGEST_VALUE = 200
 
 
 def identity_of(env: Any) -> dict[str, str]:
-    """Of an env that has not been stepped: its id, and what its layers keep of their arguments."""
-    env = (getattr(env, "envs", None) or [env])[0] if hasattr(env, "num_envs") else env
-    spec = getattr(env.unwrapped, "spec", None)
+    """The env's id and class, and the arguments that its layers keep. Ask before any step."""
+    base = getattr(env, "unwrapped", env)
+    spec = getattr(base, "spec", None)
     arguments = dict(spec.kwargs) if spec else {}
     for layer in reversed(layers_of(env)):
         kept = vars(layer)
         for name in inspect.signature(type(layer).__init__).parameters:
             if name in kept or f"_{name}" in kept:
                 arguments[name] = kept.get(name, kept.get(f"_{name}"))
-    return {"its id": spec.id if spec else "", "its class": type(env.unwrapped).__name__} | {
+    return {"its id": spec.id if spec else "", "its class": type(base).__name__} | {
         name: str(to_plain(value))[:_LONGEST_VALUE]
         for name, value in arguments.items()
-        if name not in _IMMATERIAL
+        if name not in _IGNORED
     }
 
 

@@ -2,18 +2,27 @@
 
 import importlib
 import pkgutil
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
 
-from trustclip.envs.adapters.pettingzoo.seating import is_game
-from trustclip.envs.adapters.sb3 import Sb3VectorEnv, is_vec_env
-from trustclip.envs.checks import check_declared_spaces
-from trustclip.envs.compiled.vector import VectorEntryPoint
+from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.adapters.compiled import CompiledAdapter
+from trustclip.envs.adapters.gymnasium import GymnasiumAdapter
+from trustclip.envs.adapters.pettingzoo.adapter import GAME_PACKAGES, PettingZooAdapter
+from trustclip.envs.adapters.sb3 import Sb3Adapter
+from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.errors import UsageError, require_extra
+
+ADAPTERS: list[type[Adapter]] = [
+    PettingZooAdapter,
+    Sb3Adapter,
+    CompiledAdapter,
+    VectorAdapter,
+    GymnasiumAdapter,
+]
+"""The first adapter to accept an env or an id gets it."""
 
 WrapperSpec: TypeAlias = str | Mapping[str, Mapping[str, Any]]
 
@@ -24,7 +33,6 @@ _REGISTERING_PACKAGES = [
     ("ALE/", "ale_py", "ale-py"),
     ("NoFrameskip-", "ale_py", "ale-py"),
 ]
-_GAME_PACKAGES = ("pettingzoo", "mpe2")
 _ATARI = "trustclip.envs.atari"
 _WRAPPER_MODULES = ("", "gymnasium.wrappers", "minigrid.wrappers", _ATARI)
 
@@ -43,7 +51,7 @@ def imports_named(env_id: str | None, wrappers: Sequence[WrapperSpec]) -> list[s
     modules = [_split_wrapper(spec)[0] for spec in wrappers]
     named = [module for module in modules if module not in _WRAPPER_MODULES]
     module, colon, name = (env_id or "").partition(":")
-    is_known = module in _GAME_PACKAGES and ":" not in name
+    is_known = module in GAME_PACKAGES and ":" not in name
     return [module, *named] if colon and not is_known else named
 
 
@@ -55,23 +63,25 @@ def import_named(name: str) -> Any:
 
 
 def is_env(thing: Any) -> bool:
-    return isinstance(thing, gym.Env | VectorEnv) or is_vec_env(thing) or is_game(thing)
+    return any(adapter.accepts(thing) for adapter in ADAPTERS)
 
 
-def as_gymnasium(env: Any) -> Any:
-    env = Sb3VectorEnv(env) if is_vec_env(env) else env
-    if not is_game(env):
-        check_declared_spaces(env)
-    return env
+def adapted(env: Any) -> Adapter:
+    for adapter in ADAPTERS:
+        if adapter.accepts(env):
+            return adapter(env)
+    kind = type(env).__name__
+    raise UsageError(f"the env function gave {kind}, not a Gymnasium env or a PettingZoo one")
 
 
 def make_env(
-    maker: str | Callable[..., Any],
+    maker: Any,
     kwargs: Mapping[str, Any],
     wrappers: Sequence[WrapperSpec],
+    n_envs: int = 1,
     registered: Mapping[str, Any] | None = None,
-) -> Any:
-    """One env with its wrappers. For ids that are best or only made as vectors, a vector of one.
+) -> Adapter:
+    """One env with its wrappers, from an id or a function. Some ids give a batch of `n_envs`.
 
     `registered` holds specs that another process registered while it ran, which this one may lack.
     """
@@ -79,16 +89,15 @@ def make_env(
         _import_registering_package(env_id)
         gym.registry.setdefault(env_id, spec)
     if isinstance(maker, str):
-        env = make_by_id(maker, 1, kwargs, single=bool(wrappers) or "render_mode" in kwargs)
-    elif not is_env(env := maker(**kwargs)):
-        raise UsageError(
-            f"the env function gave {type(env).__name__}, not a Gymnasium env or a PettingZoo one"
-        )
-    if wrappers and not (isinstance(env, gym.Env) or is_game(env)):
+        in_python = bool(wrappers) or "render_mode" in kwargs
+        adapter = adapted(make_by_id(maker, n_envs, kwargs, in_python))
+    else:
+        adapter = adapted(maker(**kwargs))
+    if wrappers and adapter.is_batch:
         raise UsageError("env_wrapper needs single envs, not a VectorEnv")
     for spec in wrappers:
-        env = _wrapped(env, spec)
-    return as_gymnasium(env)
+        adapter = adapted(_wrapped(adapter.env, spec))
+    return adapter
 
 
 def _wrapped(env: Any, spec: WrapperSpec) -> Any:
@@ -119,47 +128,17 @@ def _import_registering_package(name: str) -> None:
                 raise UsageError(f"{name} needs {package}: pip install {requirement}") from error
 
 
-def game_spec(env_id: str) -> Any:
-    """The id's entry in PettingZoo's registry, or None. Agents move at once where they can."""
-    module, _, name = env_id.rpartition(":")
-    pettingzoo = sys.modules.get("pettingzoo")
-    if not pettingzoo or (name in gym.registry and module not in _GAME_PACKAGES):
-        return None
-    for kind in "parallel", "aec":
-        try:
-            return pettingzoo.spec(kind, name)
-        except pettingzoo.env_registry.exceptions.PettingZooRegistryError as error:
-            problem = error
-    if module in _GAME_PACKAGES:
-        raise UsageError(f"cannot make {name}: {problem}")
-    return None
-
-
-def make_game(spec: Any, /, **kwargs: Any) -> Any:
-    try:
-        return spec.make(**kwargs)
-    except ImportError as error:
-        cure = f"pip install 'pettingzoo[{spec.namespace}]'"
-        raise UsageError(f"cannot make {spec.id}: {error}; try {cure}") from error
-    except (TypeError, ValueError, AssertionError) as error:
-        raise UsageError(f"cannot make {spec.id}: {error}") from error
-
-
-def make_by_id(env_id: str, n_envs: int, kwargs: Mapping[str, Any], single: bool = False) -> Any:
-    """A vector of `n_envs` if the id is a compiled env or only a vector env, and else one env."""
+def make_by_id(env_id: str, n_envs: int, kwargs: Mapping[str, Any], in_python: bool = False) -> Any:
+    """With `in_python`, a compiled env is made as a Gymnasium env, which can be wrapped."""
     module, _, name = env_id.rpartition(":")
     _import_registering_package(name)
     if module == "pettingzoo":
         require_extra("multiagent", name, module)
     if module:
         import_named(module)
-    if game := game_spec(env_id):
-        return make_game(game, **kwargs)
-    spec = gym.registry.get(name)
-    compiled = spec and isinstance(spec.vector_entry_point, VectorEntryPoint) and not single
+    adapters = [each for each in ADAPTERS if not (in_python and each.is_compiled)]
     try:
-        if spec and (compiled or spec.entry_point is None):
-            return gym.make_vec(name, n_envs, **kwargs)
-        return gym.make(name, **kwargs)
+        answers = (adapter.make(env_id, n_envs, kwargs) for adapter in adapters)
+        return next(env for env in answers if env is not None)
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
         raise UsageError(f"cannot make {name}: {error}") from error

@@ -32,11 +32,8 @@ _KNOWN_STATE = {
 
 
 def layers_of(env: Any) -> list[Any]:
-    return (
-        [env, *layers_of(env.env)]
-        if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper)
-        else [env]
-    )
+    is_wrapper = isinstance(env, gym.Wrapper | gym.vector.VectorWrapper)
+    return [env, *layers_of(env.env)] if is_wrapper else [env]
 
 
 def _known_state(layer: Any) -> tuple[str, ...] | None:

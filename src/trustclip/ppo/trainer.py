@@ -11,7 +11,6 @@ from trustclip.backends.cpu.partner import Partner
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.pettingzoo.seating import refuse_game_settings
 from trustclip.envs.batch import EnvBatch, Episode
-from trustclip.envs.compiled.driver import CompiledDriver
 from trustclip.envs.drivers import Driver
 from trustclip.envs.identity import first_difference
 from trustclip.envs.source import EnvSource
@@ -134,9 +133,7 @@ class Trainer:
         restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
 
         # With a Python env, the second core would only wait, and workers may want it.
-        self._acts_on_two_cores = isinstance(driver, CompiledDriver) and isinstance(
-            policy, MlpPolicy
-        )
+        self._acts_on_two_cores = driver.traits.is_compiled and isinstance(policy, MlpPolicy)
         self.player = Player(policy, envs.seen, self.rng, config.n_steps, self.partner)
         self.player.observe()
         if restored and saved["player"]:

@@ -12,8 +12,6 @@ import numpy as np
 
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
-from trustclip.envs.adapters.gymnasium import SerialDriver
-from trustclip.envs.adapters.pettingzoo.driver import GameDriver
 from trustclip.envs.source import EnvSource
 
 _NO_FRAMES = "this env gives no frames: it must be made with render_mode='rgb_array'"
@@ -23,7 +21,7 @@ _NO_SCREEN = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
 class Camera:
     def __init__(self, driver: Any) -> None:
         self.driver = driver
-        self._env = driver.envs[0] if isinstance(driver, SerialDriver | GameDriver) else None
+        self._env = driver.envs[0] if driver.envs else None
         self.problem = (
             None if getattr(self._env, "render_mode", None) == "rgb_array" else _NO_FRAMES
         )

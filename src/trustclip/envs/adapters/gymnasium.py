@@ -1,8 +1,8 @@
-"""The driver that steps Python envs in this process."""
+"""Gymnasium's single envs, which are stepped one after another."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -10,37 +10,42 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
+from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.checks import MASK, PLAIN_NUMBERS, InterfaceError
-from trustclip.envs.drivers import Driver, StepArrays
-from trustclip.envs.episodes import DEFAULT_INFO_KEYS, SPLITS_GAMES, read_end
+from trustclip.envs.drivers import Driver, DriverConfig
+from trustclip.envs.episodes import SPLITS_GAMES, read_end
 from trustclip.envs.saving import all_or_none, load_env, save_env
-from trustclip.envs.spaces.actions import ActionCodec
-from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.tree import Space
+
+
+class GymnasiumAdapter(Adapter):
+    @staticmethod
+    def accepts(thing: Any) -> bool:
+        return isinstance(thing, gym.Env)
+
+    @staticmethod
+    def make(env_id: str, n_envs: int, kwargs: Mapping[str, Any]) -> Any:
+        return gym.make(env_id.rpartition(":")[2], **kwargs)
+
+    def spaces(self) -> tuple[Space, Space]:
+        return checks.declared_spaces(self.env)
+
+    def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
+        return SerialDriver(envs, config)
 
 
 class SerialDriver(Driver):
-    """Steps Python envs one after another. In a worker, they are those from `first` on."""
-
-    def __init__(
-        self,
-        envs: Sequence[gym.Env[Any, Any]],
-        encoder: ObservationEncoder,
-        codec: ActionCodec,
-        info_keys: Sequence[str] = DEFAULT_INFO_KEYS,
-        arrays: StepArrays | None = None,
-        first: int = 0,
-    ) -> None:
-        super().__init__(len(envs), encoder, codec, arrays)
-        self.envs, self._info_keys, self._first = envs, info_keys, first
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]], config: DriverConfig) -> None:
+        super().__init__(len(envs), config.encoder, config.codec, config.arrays)
+        self.envs, self._info_keys, self._first = envs, config.info_keys, config.first
         self._steps: list[Callable[[Any], Any]] = [env.step for env in envs]
-        self._rows = [row.reshape(encoder.plain_shape) for row in self.observations]
+        self._rows = [row.reshape(self.encoder.plain_shape) for row in self.observations]
         self._reward_view: Any = self.rewards.data  # assigns in a third of NumPy's time
         self._mask_methods = [
             env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
             for env in envs
         ]
         self._splits_games = envs[0].has_wrapper_attr(SPLITS_GAMES)
-        self._n_steps = self._next_bounds_check = 0
         self._any_ended = False
         self._fresh_seed: tuple[int, int] | None = None
         """(`_n_steps`, seed) at the last seeded reset."""
@@ -51,10 +56,10 @@ class SerialDriver(Driver):
         for index in range(self.n_envs):
             seeding = {"seed": None if seed is None else int(seed) + self._first + index}
             observation = self._reset_one(index, seeding)
-        self._check_bounds("reset", observation, again_in=1)
+        self._check_bounds("reset", observation, self.envs[-1].observation_space)
 
     def step(self, actions: Array) -> None:
-        # This loop is most of what we add to a cheap env, so the usual types are known on sight.
+        # This loop is most of what we add to a cheap env, so the usual types skip the checks.
         if self._any_ended:
             self.terminated.fill(False)
             self.truncated.fill(False)
@@ -80,8 +85,7 @@ class SerialDriver(Driver):
                 if type(info) is not dict:
                     info = checks.as_info("step", info)
                 if terminated is not False or truncated is not False:
-                    terminated = checks.as_flag("terminated", terminated)
-                    truncated = checks.as_flag("truncated", truncated)
+                    terminated, truncated = checks.as_flags(terminated, truncated)
                     if terminated or truncated:
                         observation = self._end(index, observation, terminated, truncated, info)
                         continue
@@ -95,8 +99,8 @@ class SerialDriver(Driver):
                     self._read_mask(index, info)
             except InterfaceError as error:
                 raise error.of(self._first + index, "step") from None
-        if self._n_steps == self._next_bounds_check:
-            self._check_bounds("step", observation, checks.STEPS_BETWEEN_BOUNDS_CHECKS)
+        if self._n_steps % checks.STEPS_BETWEEN_BOUNDS_CHECKS == 1:
+            self._check_bounds("step", observation, self.envs[-1].observation_space)
 
     def _end(
         self, index: int, final: Any, terminated: bool, truncated: bool, info: Mapping[str, Any]
@@ -110,19 +114,12 @@ class SerialDriver(Driver):
         return self._reset_one(index, {})
 
     def _reset_one(self, index: int, seeding: Mapping[str, Any]) -> Any:
-        try:
-            try:
-                result = self.envs[index].reset(**seeding)
-            except Exception as error:
-                checks.refuse_if_interface("reset", error)
-                raise
-            observation, info = checks.results_of("reset", result)
-            info = info if type(info) is dict else checks.as_info("reset", info)
+        with checks.calling("reset", self._first + index):
+            observation, info = checks.results_of("reset", self.envs[index].reset(**seeding))
+            info = checks.as_info("reset", info)
             self._expect_masks(self._mask_methods[index] is not None or MASK in info)
             self.encoder.write(observation, self.observations[index])
             self._read_mask(index, info)
-        except InterfaceError as error:
-            raise error.of(self._first + index, "reset") from None
         return observation
 
     def _read_mask(self, index: int, info: Mapping[str, Any]) -> None:
@@ -133,15 +130,9 @@ class SerialDriver(Driver):
         elif self.masks is not None or (given and self.codec.mask_size):
             raise InterfaceError(checks.MASK_COMES_AND_GOES)
 
-    def _check_bounds(self, method: str, observation: Any, again_in: int) -> None:
-        if self._next_bounds_check >= 0:
-            space = self.envs[-1].observation_space
-            warned = checks.warn_if_out_of_bounds(method, observation, space)
-            self._next_bounds_check = -1 if warned else self._n_steps + again_in
-
     def _step_again_with_numpy(self, index: int, action: int) -> Any:
-        """Some envs need a Python int, and others call `action.item()`. Only a failure tells."""
-        self._give_numpy_actions(index)
+        """Some envs need exactly an `int`, and others call `action.item()`. No type suits both."""
+        self._steps[index] = partial(_step_with_numpy, self.envs[index])
         if self._fresh_seed and self._fresh_seed[0] + 1 == self._n_steps:
             self._reset_one(index, {"seed": self._fresh_seed[1] + index})  # undoes the half step
         else:
@@ -152,13 +143,10 @@ class SerialDriver(Driver):
             )
         return self._steps[index](action)
 
-    def _give_numpy_actions(self, index: int) -> None:
-        self._steps[index] = _NumpyStep(self.envs[index])
-
     def save_state(self) -> Any:
         states = [save_env(env) for env in self.envs]
         for state, step in zip(states, self._steps, strict=True):
-            if state is not None and isinstance(step, _NumpyStep):
+            if state is not None and getattr(step, "func", None) is _step_with_numpy:
                 state["numpy_actions"] = True
         return all_or_none(states)
 
@@ -168,16 +156,12 @@ class SerialDriver(Driver):
         self._fresh_seed = None
         for index, each in enumerate(state):
             if each.get("numpy_actions"):
-                self._give_numpy_actions(index)
+                self._steps[index] = partial(_step_with_numpy, self.envs[index])
         return True
 
 
-@dataclass
-class _NumpyStep:
-    env: gym.Env[Any, Any]
-
-    def __call__(self, action: int) -> Any:
-        return self.env.step(self.env.action_space.dtype.type(action))  # type: ignore[union-attr]
+def _step_with_numpy(env: Any, action: int) -> Any:
+    return env.step(env.action_space.dtype.type(action))
 
 
 def _is_about_int(error: AttributeError, action: Any) -> bool:

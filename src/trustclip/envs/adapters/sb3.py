@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
+from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.envs.checks import MASK, MASK_COMES_AND_GOES, InterfaceError
 from trustclip.envs.episodes import SPLITS_GAMES
 
@@ -20,12 +21,25 @@ def is_vec_env(thing: Any) -> bool:
     return _PACKAGE + "base_vec_env.VecEnv" in map(_full_name, type(thing).__mro__)
 
 
+class Sb3Adapter(VectorAdapter):
+    accepts = staticmethod(is_vec_env)
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(Sb3VectorEnv(env))
+
+    def layers(self) -> Any:
+        return self.env.layers
+
+    def single_envs(self) -> Any:
+        return self.env.envs
+
+
 class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
     """A `VecEnv` resets in the step that ends an episode, and has a list of infos."""
 
     def __init__(self, vec_env: Any) -> None:
         self.layers = [vec_env]
-        """It, and what it wraps."""
+        """The `VecEnv`'s wrappers from the outside in, and then the `VecEnv` itself."""
         while "venv" in vars(self.layers[-1]):
             self.layers.append(self.layers[-1].venv)
         is_plain = _full_name(type(vec_env)) == _PACKAGE + "dummy_vec_env.DummyVecEnv"

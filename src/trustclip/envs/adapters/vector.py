@@ -1,23 +1,25 @@
-"""The driver of any `VectorEnv`, in any autoreset mode."""
+"""Gymnasium's `VectorEnv`, in any autoreset mode."""
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs import checks
+from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.adapters.gymnasium import SerialDriver
 from trustclip.envs.checks import MASK, InterfaceError
-from trustclip.envs.drivers import Driver, Traits
-from trustclip.envs.episodes import DEFAULT_INFO_KEYS, SPLITS_GAMES, read_end
+from trustclip.envs.drivers import Driver, DriverConfig, Traits
+from trustclip.envs.episodes import SPLITS_GAMES, read_end
+from trustclip.envs.identity import identity_of
 from trustclip.envs.saving import has_protocol
-from trustclip.envs.spaces.actions import ActionCodec
-from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.tree import Space
 
 _OVERWRITTEN = (
     "a truncated episode's final_obs equals the next episode's first observation: if the env "
@@ -25,16 +27,39 @@ _OVERWRITTEN = (
 )
 
 
+class VectorAdapter(Adapter):
+    is_batch = True
+
+    @staticmethod
+    def accepts(thing: Any) -> bool:
+        return isinstance(thing, gym.vector.VectorEnv)
+
+    @staticmethod
+    def make(env_id: str, n_envs: int, kwargs: Mapping[str, Any]) -> Any:
+        spec = gym.registry.get(env_id.rpartition(":")[2])
+        return gym.make_vec(spec.id, n_envs, **kwargs) if spec and not spec.entry_point else None
+
+    def spaces(self) -> tuple[Space, Space]:
+        return checks.declared_spaces(self.env, "single_")
+
+    def identity(self) -> dict[str, str]:
+        return identity_of((getattr(self.env, "envs", None) or [self.env])[0])
+
+    def single_envs(self) -> Sequence[Any] | None:
+        """The envs inside, if nothing is lost by stepping them directly."""
+        return self.env.envs if type(self.env) is SyncVectorEnv else None
+
+    def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
+        if single_envs := self.single_envs():  # faster, and no autoreset overwrites anything
+            checks.refuse_repeats(single_envs)
+            return SerialDriver(single_envs, config)
+        return VectorDriver(self.env, config)
+
+
 class VectorDriver(Driver):
-    def __init__(
-        self,
-        env: Any,
-        encoder: ObservationEncoder,
-        codec: ActionCodec,
-        info_keys: Sequence[str] = DEFAULT_INFO_KEYS,
-    ) -> None:
-        super().__init__(env.num_envs, encoder, codec)
-        self.env, self._info_keys = env, info_keys
+    def __init__(self, env: Any, config: DriverConfig) -> None:
+        super().__init__(env.num_envs, config.encoder, config.codec)
+        self.env, self._info_keys = env, config.info_keys
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         # Resetting an env ourselves saves next-step mode its idle step. Only this class is known
@@ -45,15 +70,14 @@ class VectorDriver(Driver):
         self._ended = np.zeros(self.n_envs, bool)
         self._ask_masks = _mask_method(env)
         self._splits_games = hasattr(env, SPLITS_GAMES) or _all_have(env, SPLITS_GAMES)
-        self._n_steps, self._in_bounds = 0, True
 
     def reset(self, seed: int | None) -> None:
         self._ended[:], self._episodes = False, []
-        with _calling("reset"):
+        with checks.calling("reset"):
             observations, info = self._reset(seed=None if seed is None else int(seed))
             self._expect_masks(self._ask_masks is not None or MASK in info)
             self._read(observations, info, ~self._ended)
-            self._check_bounds("reset", observations)
+            self._check_first("reset", observations)
 
     def _reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
         observations, info = checks.results_of("reset", self.env.reset(**arguments))
@@ -61,7 +85,7 @@ class VectorDriver(Driver):
 
     def step(self, actions: Array) -> None:
         self._n_steps += 1
-        with _calling("step"):
+        with checks.calling("step"):
             result = checks.results_of("step", self.env.step(self.codec.batch(actions)))
             observations, rewards, terminated, truncated, info = result
             self.rewards[:] = self._column("rewards", rewards)
@@ -73,7 +97,7 @@ class VectorDriver(Driver):
             before = self.observations[self.truncated]
             self._read(observations, _as_info(info), ~ended | self._same_step)
             if self._n_steps % checks.STEPS_BETWEEN_BOUNDS_CHECKS == 1:
-                self._check_bounds("step", observations)
+                self._check_first("step", observations)
             if not ended.any():
                 return
             self._note_ends(info)
@@ -82,7 +106,7 @@ class VectorDriver(Driver):
                 return
             self.final_observations[ended] = self.observations[ended]
         if not self.traits.skips_steps:
-            with _calling("reset"):
+            with checks.calling("reset"):
                 observations, info = self._reset(options={"reset_mask": ended.copy()})
                 self._read(observations, info, ended, only_those=True)
 
@@ -94,20 +118,17 @@ class VectorDriver(Driver):
             )
         return column.reshape(-1)
 
-    def _check_bounds(self, method: str, observations: Any) -> None:
-        if self._in_bounds:
-            first = next(iter(self._each(observations)))
-            space = self.env.single_observation_space
-            self._in_bounds = not checks.warn_if_out_of_bounds(method, first, space)
+    def _check_first(self, method: str, observations: Any) -> None:
+        self._check_bounds(method, self._each(observations)[0], self.env.single_observation_space)
 
     def _note_ends(self, info: Mapping[str, Any]) -> None:
         keys = ("episode", "lives", *self._info_keys)
         for index in np.flatnonzero(self._ended & self.valid).tolist():
-            # Vector wrappers write at the top, and the envs' own last words are one level down.
-            own = _entries(info, index, keys)
-            own |= _entries(info.get("final_info", {}), index, keys)
+            # Vector wrappers write at the top, and each env's last info is one level down.
+            entries = _entries(info, index, keys)
+            entries |= _entries(info.get("final_info", {}), index, keys)
             self._episodes.append(
-                read_end(self._n_steps, index, own, self._info_keys, self._splits_games)
+                read_end(self._n_steps, index, entries, self._info_keys, self._splits_games)
             )
 
     def _read_final_observations(self, info: Mapping[str, Any], before: Array) -> None:
@@ -173,18 +194,6 @@ class VectorDriver(Driver):
         self.env.load_state(state["vector"])
         self._ended = state["ended"].copy()
         return True
-
-
-@contextmanager
-def _calling(method: str) -> Iterator[None]:
-    try:
-        try:
-            yield
-        except Exception as error:
-            checks.refuse_if_interface(method, error)
-            raise
-    except InterfaceError as error:
-        raise error.of(None, method) from None
 
 
 def _as_info(info: Any) -> Mapping[str, Any]:

@@ -72,7 +72,7 @@ class CompiledEnv:
         gym.register(
             env_id,
             entry_point=lambda **options: SingleCompiledEnv(self, **options),
-            vector_entry_point=VectorEntryPoint(self),
+            vector_entry_point=self.make_vec,
             max_episode_steps=self.max_episode_steps,
         )
 
@@ -92,14 +92,6 @@ class CompiledEnv:
         return {name: value for name, value in vars(self).items() if name != "_functions"}
 
 
-@dataclass(frozen=True)
-class VectorEntryPoint:
-    env: CompiledEnv
-
-    def __call__(self, num_envs: int = 1, **options: Any) -> "CompiledVectorEnv":
-        return self.env.make_vec(num_envs, **options)
-
-
 class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
     def __init__(
         self,
@@ -112,10 +104,8 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
         self.metadata = {"autoreset_mode": self.autoreset_mode, **_drawing(env)}
         self.render_mode = render_mode
-        self.single_observation_space, self.single_action_space = (
-            env.observation_space,
-            env.action_space,
-        )
+        self.single_observation_space = env.observation_space
+        self.single_action_space = env.action_space
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_space = batch_space(env.action_space, num_envs)
         self.mask_size = ActionCodec(env.action_space).mask_size if env.mask else 0
@@ -126,7 +116,7 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         self._elapsed, self._orders = np.zeros(num_envs, np.int64), np.full(num_envs, RESET)
 
     def new_simulator(self) -> Simulator:
-        """It advances this env's state, and has arrays of its own for the results."""
+        """A simulator that advances this env's state, with new arrays for the results."""
         env, n_envs, simulator = self.definition, self.num_envs, Simulator()
         reset, step, observe, mask = env._functions
         simulator.reset_one, simulator.step_one = reset, step
@@ -162,9 +152,10 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         if isinstance(seed, Integral):
             seed = range(int(seed), int(seed) + self.num_envs)
         earlier, self._orders[:] = self._orders.copy(), np.where(chosen, RESET, OBSERVE)
-        for index, each in enumerate(() if seed is None else seed):
-            if each is not None and self._orders[index] == RESET:
-                self._streams[index] = np.random.SeedSequence(each).generate_state(1, np.uint64)
+        if seed is not None:
+            for index, each in enumerate(seed):
+                if each is not None and self._orders[index] == RESET:
+                    self._streams[index] = np.random.SeedSequence(each).generate_state(1, np.uint64)
         simulator.advance(False)
         self._orders[:] = np.where(chosen, STEP, earlier)
 

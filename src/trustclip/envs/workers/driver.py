@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import Any
 
@@ -16,12 +16,9 @@ import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError
-from trustclip.envs.drivers import Driver, StepArrays
-from trustclip.envs.episodes import EpisodeEnd, GameEnd, in_order
-from trustclip.envs.spaces.actions import ActionCodec
-from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
+from trustclip.envs.episodes import EpisodeEnd, GameEnd, drained
 from trustclip.envs.workers.process import (
     DONE,
     MESSAGE,
@@ -49,20 +46,22 @@ class _Worker:
 
     def __init__(self, job: Job, env_name: str) -> None:
         self.envs, self._env_name, self.busy = job.envs, env_name, False
-        self._bell, their_bell = socket.socketpair()
+        self._channel, their_channel = socket.socketpair()
         self._pipe, their_pipe = multiprocessing.Pipe()
         # Not a daemon, since those may not start processes, and simulators do.
         self.process = multiprocessing.Process(
-            target=serve, args=(job, their_bell, their_pipe, os.getpid()), daemon=False
+            target=serve, args=(job, their_channel, their_pipe, os.getpid()), daemon=False
         )
-        with their_bell, their_pipe:
+        with their_channel, their_pipe:
             self.process.start()
-        self._bell.settimeout(0.5)
+        self._channel.settimeout(0.5)
 
     def ask(self, method: str, *arguments: Any) -> None:
+        if self.busy:
+            raise WorkerDiedError("the workers were interrupted, and can only be closed")
         self.busy = True
         try:
-            self._bell.send(STEP if method == "step" else MESSAGE)
+            self._channel.send(STEP if method == "step" else MESSAGE)
             if method != "step":
                 self._pipe.send((method, arguments))
         except ConnectionError:
@@ -70,7 +69,7 @@ class _Worker:
 
     def answer(self, method: str, warned: dict[Any, Any]) -> Any:
         try:
-            if (signal := self._wait_for_bell()) == DONE:
+            if (signal := self._wait_for_signal()) == DONE:
                 self.busy = False
                 return None
             reply: Reply | None = self._pipe.recv() if signal else None
@@ -85,10 +84,10 @@ class _Worker:
             raise reply.error from WorkerTracebackError(f"in a worker process\n{reply.traceback}")
         return reply.value
 
-    def _wait_for_bell(self) -> bytes:
+    def _wait_for_signal(self) -> bytes:
         while True:
             try:
-                return self._bell.recv(1)
+                return self._channel.recv(1)
             except TimeoutError:
                 # A process that the env started may keep a dead worker's socket open.
                 if not self.process.is_alive():
@@ -104,8 +103,8 @@ class _Worker:
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
-            self._bell.shutdown(socket.SHUT_RDWR)  # closing is not enough: forks hold copies
-        self._bell.close()
+            self._channel.shutdown(socket.SHUT_RDWR)  # closing is not enough: forks hold copies
+        self._channel.close()
         self._pipe.close()
 
 
@@ -129,19 +128,12 @@ class WorkerDriver(Driver):
     """Its arrays are shared memory, and each worker's own driver writes its rows of them."""
 
     def __init__(
-        self,
-        make_env: Callable[[], Any],
-        make_driver: Callable[..., Driver],
-        env_name: str,
-        n_envs: int,
-        n_workers: int,
-        encoder: ObservationEncoder,
-        codec: ActionCodec,
-        seating: Seating | None,
+        self, make_env: Any, env_name: str, n_envs: int, n_workers: int, config: DriverConfig
     ) -> None:
         if multiprocessing.get_start_method(allow_none=True) == "loky":
             # This is one of joblib's processes, whose way of starting others cannot share memory.
             multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+        encoder, codec, seating = config.encoder, config.codec, config.seating
         n_seats = len(seating.agents) if seating else 1
         n_rows = n_envs * n_seats
         results = [_shared_copy(each) for each in StepArrays.blank(n_rows, encoder, codec, seating)]
@@ -159,23 +151,24 @@ class WorkerDriver(Driver):
             edges = [n_envs * index // n_workers for index in range(n_workers + 1)]
             for span, cores in zip(pairwise(edges), _shares_of_cores(n_workers), strict=True):
                 rows = slice(span[0] * n_seats, span[1] * n_seats)
-                job = Job(range(*span), rows, cores, make_env, make_driver, actions, results)
+                job = Job(range(*span), rows, cores, make_env, config, actions, results)
                 self._workers.append(_Worker(job, env_name))
             self._call("open")
         except BaseException:
             self.close()
             raise
 
-    def _call(self, method: str, arguments: Iterable[Sequence[Any]] | None = None) -> list[Any]:
-        """Every worker's answer. The first to fail has the env that would in one process."""
-        for worker, own in zip(self._workers, arguments or [()] * len(self._workers), strict=True):
-            if worker.busy:
-                raise WorkerDiedError("the workers were interrupted, and can only be closed")
-            worker.ask(method, *own)
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        """Every worker's answer. If several fail, the lowest env's error is raised."""
+        for worker in self._workers:
+            worker.ask(method, *arguments)
+        return self._answers(method)
+
+    def _answers(self, method: str) -> list[Any]:
         return [worker.answer(method, self._warned) for worker in self._workers]
 
     def reset(self, seed: int | None) -> None:
-        masked = self._call("reset", [(seed,)] * len(self._workers))
+        masked = self._call("reset", seed)
         for worker, has_masks in zip(self._workers, masked, strict=True):
             if has_masks != masked[0]:
                 raise InterfaceError(MASK_COMES_AND_GOES).of(worker.envs[0], "reset")
@@ -183,26 +176,24 @@ class WorkerDriver(Driver):
 
     def step(self, actions: Array) -> None:
         self._actions[...] = actions
-        for worker in self._workers:
-            worker.ask("step")
-        for worker in self._workers:
-            worker.answer("step", self._warned)
+        self._call("step")
 
     def drain_episodes(self) -> list[EpisodeEnd]:
-        return in_order(chain.from_iterable(self._call("drain_episodes")))
+        return drained([*chain(*self._call("drain_episodes"))])
 
     def drain_games(self) -> list[GameEnd]:
-        return in_order(chain.from_iterable(self._call("drain_games"))) if self.seating else []
+        return drained([*chain(*self._call("drain_games"))]) if self.seating else []
 
     def save_state(self) -> Any:
         states = self._call("save_state")
-        return None if None in states else list(chain.from_iterable(states))
+        return None if None in states else [*chain(*states)]
 
     def load_state(self, state: Any) -> bool:
         if not (isinstance(state, list) and len(state) == self._workers[-1].envs.stop):
             return False
-        shares = [(state[each.envs.start : each.envs.stop],) for each in self._workers]
-        return all(self._call("load_state", shares))
+        for worker in self._workers:
+            worker.ask("load_state", state[worker.envs.start : worker.envs.stop])
+        return all(self._answers("load_state"))
 
 
 def _shares_of_cores(n_workers: int) -> list[list[int]]:

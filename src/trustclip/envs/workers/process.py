@@ -1,6 +1,6 @@
 """What runs in a worker process: one process's driver, over its rows of the shared arrays.
 
-Parent and worker take turns, by one byte on a socket, the bell. STEP and DONE are all that a step
+Parent and worker take turns, by sending one byte on a socket. STEP and DONE are all that a step
 needs. Anything else is rare, and is a MESSAGE whose pickled content follows on a pipe.
 """
 
@@ -22,7 +22,8 @@ import numpy as np
 import psutil
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.drivers import Driver, StepArrays
+from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
 
 STEP, DONE, MESSAGE = b"s", b"d", b"m"
 SECONDS_TO_FINISH = 2.0
@@ -49,12 +50,11 @@ class Job(NamedTuple):
 
     envs: range
     rows: slice
-    """Theirs, in the arrays."""
+    """Their rows in the arrays."""
     cores: Sequence[int]
-    """Those that it keeps to, or none to leave that to the system."""
-    make_env: Callable[[], Any]
-    make_driver: Callable[..., Driver]
-    """From the envs, `arrays` and the number of the `first` env."""
+    """The cores that it is pinned to, if any."""
+    make_env: Callable[[], Adapter]
+    config: DriverConfig
     actions: SharedArray
     results: Sequence[SharedArray]
     """The fields of `StepArrays`."""
@@ -67,12 +67,12 @@ class Reply(NamedTuple):
     traceback: str = ""
 
 
-def serve(job: Job, bell: socket.socket, pipe: Any, parent: int) -> None:
+def serve(job: Job, channel: socket.socket, pipe: Any, parent: int) -> None:
     """Answer the parent until it hangs up or dies."""
     _leave_signals_to_parent()
     if job.cores:
         os.sched_setaffinity(0, job.cores)
-    threading.Thread(target=_outlive_no_parent, args=(parent, bell), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent, channel), daemon=True).start()
     # Forked workers inherit NumPy's global generator, and envs that use it would move as one.
     np.random.seed([np.random.randint(2**31), job.envs.start])  # noqa: NPY002
     warned: list[tuple[str, type[Warning], str, int]] = []
@@ -80,58 +80,44 @@ def serve(job: Job, bell: socket.socket, pipe: Any, parent: int) -> None:
         (str(text), kind, file, line)
     )
     with contextlib.ExitStack() as closing, contextlib.suppress(EOFError, ConnectionError):
-        share = _Share(job, closing)
-        for order in _orders(bell):
-            method, arguments = ("step", ()) if order == STEP else pipe.recv()
-            reply = _carry_out(getattr(share, method), arguments, warned)
-            if order == STEP and not (warned or reply.error):
-                bell.send(DONE)
+        server = _Server(job, closing)
+        for command in _commands(channel):
+            method, arguments = ("step", ()) if command == STEP else pipe.recv()
+            try:
+                reply = Reply(server.call(method, arguments), warned)
+            except Exception as error:
+                reply = Reply(None, warned, error, traceback.format_exc())
+            if command == STEP and not (warned or reply.error):
+                channel.send(DONE)
             else:
                 content = _pickled(reply)
-                bell.send(MESSAGE)
+                channel.send(MESSAGE)
                 pipe.send_bytes(content)
                 warned.clear()
 
 
-class _Share:
-    """The methods that the parent calls."""
+class _Server:
+    """Makes the worker's envs, and passes the parent's calls on to their driver."""
 
     def __init__(self, job: Job, closing: contextlib.ExitStack) -> None:
         self._job, self._closing, self._actions = job, closing, job.actions.view()[job.rows]
 
-    def open(self) -> None:
+    def call(self, method: str, arguments: Sequence[Any]) -> Any:
+        if method == "step":
+            return self._driver.step(self._actions)
+        if method == "open":
+            return self._open()
+        result = getattr(self._driver, method)(*arguments)
+        return self._driver.masks is not None if method == "reset" else result
+
+    def _open(self) -> None:
         job, envs = self._job, []
         for _ in job.envs:
-            envs.append(job.make_env())
-            self._closing.callback(envs[-1].close)
+            adapter = job.make_env()
+            envs.append(self._closing.enter_context(contextlib.closing(adapter.env)))
         arrays = StepArrays(*(each.view()[job.rows] for each in job.results))
-        self._driver = job.make_driver(envs, arrays=arrays, first=job.envs.start)
-
-    def reset(self, seed: int | None) -> bool:
-        self._driver.reset(seed)
-        return self._driver.masks is not None
-
-    def step(self) -> None:
-        self._driver.step(self._actions)
-
-    def drain_episodes(self) -> Any:
-        return self._driver.drain_episodes()
-
-    def drain_games(self) -> Any:
-        return self._driver.drain_games()
-
-    def save_state(self) -> Any:
-        return self._driver.save_state()
-
-    def load_state(self, states: list[Any]) -> bool:
-        return self._driver.load_state(states)
-
-
-def _carry_out(method: Callable[..., Any], arguments: Sequence[Any], warned: list[Any]) -> Reply:
-    try:
-        return Reply(method(*arguments), warned)
-    except Exception as error:
-        return Reply(None, warned, error, traceback.format_exc())
+        config = job.config._replace(arrays=arrays, first=job.envs.start)
+        self._driver: Driver = adapter.driver(envs, config)
 
 
 def _pickled(reply: Reply) -> bytes:
@@ -146,23 +132,23 @@ def _pickled(reply: Reply) -> bytes:
     return content
 
 
-def _orders(bell: socket.socket) -> Iterator[bytes]:
-    """Each one, until the parent hangs up."""
-    bell.setblocking(False)
+def _commands(channel: socket.socket) -> Iterator[bytes]:
+    """The parent's commands, until it hangs up."""
+    channel.setblocking(False)
     awake_until = 0.0
     while True:
         try:
-            order = bell.recv(1)
+            command = channel.recv(1)
         except BlockingIOError:
             if time.perf_counter() < awake_until:
                 _yield_core()
             else:
-                multiprocessing.connection.wait([bell])
+                multiprocessing.connection.wait([channel])
             continue
-        if not order:
+        if not command:
             return
-        yield order
-        awake_until = time.perf_counter() + _SECONDS_AWAKE if order == STEP else 0.0
+        yield command
+        awake_until = time.perf_counter() + _SECONDS_AWAKE if command == STEP else 0.0
 
 
 def _leave_signals_to_parent() -> None:
@@ -173,13 +159,13 @@ def _leave_signals_to_parent() -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
 
 
-def _outlive_no_parent(parent: int, bell: socket.socket) -> None:
-    """The bell alone cannot tell: forked siblings hold the parent's end, and a step may hang."""
+def _exit_with_parent(parent: int, channel: socket.socket) -> None:
+    """The socket alone cannot tell: forked siblings hold the parent's end, and a step may hang."""
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.25)
     with contextlib.suppress(OSError):
-        bell.shutdown(socket.SHUT_RD)
+        channel.shutdown(socket.SHUT_RD)
     time.sleep(SECONDS_TO_FINISH)
     os._exit(1)

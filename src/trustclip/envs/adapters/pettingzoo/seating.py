@@ -17,12 +17,6 @@ from trustclip.settings.config import GAME_SETTINGS, PPOConfig
 _PADDING = {"observation": "PadObservations", "action": "PadActionSpace"}
 
 
-def is_game(thing: Any) -> bool:
-    """Whoever has a PettingZoo env has imported PettingZoo."""
-    pettingzoo = sys.modules.get("pettingzoo")
-    return bool(pettingzoo and isinstance(thing, pettingzoo.AECEnv | pettingzoo.ParallelEnv))
-
-
 def takes_turns(game: Any) -> bool:
     return isinstance(game, sys.modules["pettingzoo"].AECEnv)
 
@@ -57,10 +51,10 @@ class Seating:
     def policy_space(self, space: Any) -> Space:
         """From the env's observation space to the policy's."""
         kept = self.split(space)[0]
-        own: Space = spaces.Dict(list(kept.items())) if isinstance(kept, dict) else kept
+        inner: Space = spaces.Dict(list(kept.items())) if isinstance(kept, dict) else kept
         if not self.agent_index:
-            return own
-        return spaces.Dict([("observation", own), ("agent", spaces.Discrete(len(self.agents)))])
+            return inner
+        return spaces.Dict([("observation", inner), ("agent", spaces.Discrete(len(self.agents)))])
 
     def split(self, observation: Any) -> tuple[Any, Any]:
         """An observation as the env gives it, without its mask, and that mask if it held one."""
@@ -78,30 +72,27 @@ class Seating:
 
     def for_policy(self, observation: Any, action_mask: Any, agent: Any) -> tuple[Any, Any]:
         """What a user passes for one agent, as a value of `policy_space` and a mask."""
-        if (
-            isinstance(observation, Mapping)
-            and observation
-            and {*map(str, observation)} <= {*self.agents}
-        ):
+        keys = {*map(str, observation)} if isinstance(observation, Mapping) else set()
+        if keys and keys <= {*self.agents}:
             raise UsageError(
                 "this holds several agents' observations: pass one, observations[agent]"
             )
-        own, mask = self.split(observation)
+        inner, mask = self.split(observation)
         mask = mask if action_mask is None else action_mask
         if not self.agent_index:
-            return own, mask
+            return inner, mask
         if str(agent) not in self.agents:
             raise UsageError(
                 f"this agent trained with agent_index, so it must be told whose observation this "
                 f"is: agent must be one of {shown(self.agents)}, not {shown(agent)}"
             )
-        return {"observation": own, "agent": self.agents.index(str(agent))}, mask
+        return {"observation": inner, "agent": self.agents.index(str(agent))}, mask
 
 
 def refuse_game_settings(config: PPOConfig, seating: Seating | None) -> None:
-    """With one agent, they would do nothing."""
-    for name in () if seating else GAME_SETTINGS:
-        if getattr(config, name) != PPOConfig.model_fields[name].default:
+    """Refuse the settings for several agents if the env has only one."""
+    for name in GAME_SETTINGS:
+        if seating is None and getattr(config, name) != PPOConfig.model_fields[name].default:
             raise UsageError(f"{name} needs a PettingZoo env")
 
 

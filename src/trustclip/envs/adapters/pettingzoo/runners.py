@@ -4,41 +4,42 @@ A seat's transition runs from its decision to its next turn, or to its end. In b
 `waiting`. The step that completes the transition marks it `valid`, and gives its summed reward.
 """
 
+import copy
+import dataclasses
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
-from trustclip.envs.adapters.pettingzoo.seating import Seating, state_of
+from trustclip.envs.adapters.pettingzoo.seating import state_of
 from trustclip.envs.checks import MASK, InterfaceError, shown
-from trustclip.envs.drivers import StepArrays
+from trustclip.envs.drivers import DriverConfig, StepArrays
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, SeatResult, read_end
-from trustclip.envs.spaces.actions import ActionCodec
-from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.saving import has_protocol
 
-_MOST_EMPTY_GAMES = 1000
+_MOST_EMPTY_GAMES, _MOST_MOVES_KEPT = 1000, 10_000
+_SHOWN = ("observations", "masks", "states")
+_TURNS = ("deciding", "waiting", "game_numbers")
 _NO_INFO: Mapping[str, Any] = {}
 
 
-class Table(ABC):
+class GameRunner(ABC):
     """Each game has a seed of its own, so that its moves are enough to play it again."""
 
     def __init__(
-        self,
-        env: Any,
-        number: int,
-        seating: Seating,
-        encoder: ObservationEncoder,
-        codec: ActionCodec,
-        info_keys: Sequence[str],
-        arrays: StepArrays,
+        self, env: Any, config: DriverConfig, episodes: list[EpisodeEnd], games: list[GameEnd]
     ) -> None:
-        """`encoder` is that of an observation alone, and `arrays` are this table's rows."""
-        self.env, self.number, self.arrays = env, number, arrays
-        self._seating, self._encoder, self._codec = seating, encoder, codec
-        self._info_keys = info_keys
+        """`config` has this env's number and rows. What ends is appended to the two lists."""
+        assert config.seating
+        assert config.arrays
+        encoder, arrays = config.encoder, config.arrays
+        self.env, self.number, self.arrays = env, config.first, arrays
+        self._seating, self._encoder, self._codec = config.seating, encoder, config.codec
+        self._info_keys, self._episode_ends, self._game_ends = config.info_keys, episodes, games
         self._seats = {agent: seat for seat, agent in enumerate(env.possible_agents)}
         self._observations, self._finals = (
             [row.reshape(-1)[: encoder.size].reshape(encoder.shape) for row in rows]
@@ -51,23 +52,23 @@ class Table(ABC):
         self.has_masks: bool | None = None
         self.n_steps = self.seed = self.games = 0
         self.to_move: list[int] = []
+        self._moves: list[Array] = []
+        """Every seat's sampled action, at each move of this game so far."""
         self.results: dict[int, SeatResult] = {}
-        """So far, of each seat that has been in this game."""
-        self.episode_ends: list[EpisodeEnd] = []
-        self.game_ends: list[GameEnd] = []
+        """The result so far of each seat that has been in this game."""
         self._state: Array | None = None
 
     @abstractmethod
     def _reset(self, seed: int) -> None:
-        """Reset the env, and `_ask` those who are to move."""
+        """Reset the env, and call `_show` for each seat that is to move."""
 
     @abstractmethod
     def _step(self, seats: list[int], actions: Sequence[Any]) -> None:
-        """Take the actions of `seats`, `_settle` what has come of any, and `_ask` who is next."""
+        """Take the actions of `seats`, `_complete` any transitions, and `_show` who moves next."""
 
     def start(self, seed: int, games: int = 0) -> None:
         """Start the game that follows `games` others since the reset with this seed."""
-        self.seed, self.games, self.to_move = seed, games, []
+        self.seed, self.games, self.to_move, self._moves = seed, games, [], []
         self.arrays.waiting.fill(False)
         self.arrays.deciding.fill(False)
         for _ in range(_MOST_EMPTY_GAMES):
@@ -79,23 +80,64 @@ class Table(ABC):
             self._note_game()
         raise InterfaceError("no agent is ever to move after a reset: fill the env's agents")
 
-    def move(self, actions: Sequence[Any]) -> None:
-        """`actions` has one for each seat. Only those who are to move are heard."""
+    def move(self, actions: Sequence[Any], sampled: Array) -> None:
+        """`actions` has one for each seat. Only those of the seats to move are used."""
         seats, self.to_move, self._state = self.to_move, [], None
         self.n_steps += 1
+        if len(self._moves) <= _MOST_MOVES_KEPT:
+            self._moves.append(sampled)
         for seat in seats:
             self._views.waiting[seat] = True
             self.results[seat].decisions += 1
         self._step(seats, actions)
         if not self.to_move:
-            for seat in self.results:  # whoever was removed without a word has ended too
+            for seat in self.results:  # an agent removed with no flag set has ended too
                 if self._views.waiting[seat]:
-                    self._settle(seat, 0.0, True, False, None, _NO_INFO)
+                    self._complete(seat, 0.0, True, False, None, _NO_INFO)
             self._note_game()
             self.start(self.seed, self.games)
 
+    def save_state(self) -> dict[str, Any] | None:
+        saved = {name: getattr(self.arrays, name).copy() for name in (*_SHOWN, *_TURNS)}
+        saved |= {"seed": self.seed, "games": self.games}
+        if has_protocol(self.env):
+            results = [(seat, dataclasses.asdict(result)) for seat, result in self.results.items()]
+            state = copy.deepcopy(self.env.save_state())
+            return saved | {"env": state, "results": results, "moves": []}
+        if len(self._moves) > _MOST_MOVES_KEPT:
+            return None
+        return saved | {"moves": np.array(self._moves, np.float32)}
+
+    def load_state(self, saved: dict[str, Any]) -> bool:
+        """Restore the env's own state if it gave one, and else play the game's moves again."""
+        if "moves" not in saved or ("env" in saved) != has_protocol(self.env):
+            return False
+        self.start(saved["seed"], saved["games"])
+        if "env" not in saved:
+            return self._replay(saved)
+        self.env.load_state(saved["env"])
+        for name in *_SHOWN, *_TURNS:
+            getattr(self.arrays, name)[...] = saved[name]
+        self.to_move = np.flatnonzero(saved["deciding"]).tolist()
+        self.results = {seat: SeatResult(**result) for seat, result in saved["results"]}
+        return True
+
+    def _replay(self, saved: dict[str, Any]) -> bool:
+        arrays, deciding = self.arrays, self.arrays.deciding
+        for move in saved["moves"]:
+            # In an env that does not follow its seed, the same move may now be illegal.
+            if self.has_masks and not self._codec.allows(move[deciding], arrays.masks[deciding]):
+                return False
+            deciding[:] = False
+            self.move(self._codec.each(move), move)
+            self.n_steps -= 1  # ends are sorted by step, so every env must count the same ones
+        seated = deciding | arrays.waiting
+        return all(np.array_equal(getattr(arrays, name), saved[name]) for name in _TURNS) and all(
+            np.array_equal(getattr(arrays, name)[seated], saved[name][seated]) for name in _SHOWN
+        )
+
     def _note_game(self) -> None:
-        self.game_ends.append(GameEnd(self.n_steps, self.number, self.results))
+        self._game_ends.append(GameEnd(self.n_steps, self.number, self.results))
         self.games += 1
 
     def _seat_of(self, agent: Any) -> int:
@@ -105,13 +147,13 @@ class Table(ABC):
             self.results[seat] = SeatResult()
         return seat
 
-    def _ask(self, seat: int, observation: Any, info: Mapping[str, Any]) -> None:
+    def _show(self, seat: int, observation: Any, info: Mapping[str, Any]) -> None:
         """Show a seat what it is to decide on."""
-        own, mask = self._seating.split(observation)
-        if self._encoder.is_plain(own):
-            self._plain_rows[seat][...] = own
+        inner, mask = self._seating.split(observation)
+        if self._encoder.is_plain(inner):
+            self._plain_rows[seat][...] = inner
         else:
-            self._encoder.write(own, self._observations[seat])
+            self._encoder.write(inner, self._observations[seat])
         mask = info.get(MASK) if mask is None else mask
         if self.has_masks is None:
             self.has_masks = mask is not None
@@ -124,7 +166,7 @@ class Table(ABC):
         self._views.deciding[seat] = True
         self.to_move.append(seat)
 
-    def _settle(
+    def _complete(
         self,
         seat: int,
         reward: Any,
@@ -135,7 +177,7 @@ class Table(ABC):
     ) -> None:
         """Complete a seat's transition. With none open, the reward counts only in the result."""
         views, result = self._views, self.results[seat]
-        reward = float(reward) if type(reward) in checks.PLAIN_NUMBERS else checks.as_reward(reward)
+        reward = checks.as_reward(reward)
         result.score += reward
         if not views.waiting[seat]:
             return
@@ -148,8 +190,8 @@ class Table(ABC):
             if self._seating.state_size:
                 self.arrays.final_states[seat] = self._read_state()
         row = self.number * len(self._seats) + seat
-        self.episode_ends.append(read_end(self.n_steps, row, info, self._info_keys, False))
-        result.info = self.episode_ends[-1].info
+        self._episode_ends.append(read_end(self.n_steps, row, info, self._info_keys, False))
+        result.info = self._episode_ends[-1].info
 
     def _read_state(self) -> Array:
         if self._state is None:
@@ -159,8 +201,8 @@ class Table(ABC):
         return self._state
 
 
-class TurnTable(Table):
-    """Of an `AECEnv`, whose `last` gives an agent's rewards since its own last move."""
+class AecRunner(GameRunner):
+    """Plays an `AECEnv`, whose `last` gives an agent's rewards since its own last move."""
 
     def _reset(self, seed: int) -> None:
         self.env.reset(seed=seed)
@@ -175,26 +217,27 @@ class TurnTable(Table):
         while env.agents:
             seat = self._seat_of(agent := env.agent_selection)
             observation, reward, terminated, truncated, info = env.last()
-            terminated, truncated, info = _checked(terminated, truncated, info)
+            terminated, truncated = checks.as_flags(terminated, truncated)
+            info = checks.as_info("step", info)
             if seat in retired and (terminated or truncated):
                 raise InterfaceError(
                     f"{shown(agent)} has ended, and is still to move after step(None): have step "
                     "call self._was_dead_step(action) for such an agent"
                 )
-            self._settle(seat, reward, terminated, truncated, observation, info)
+            self._complete(seat, reward, terminated, truncated, observation, info)
             if not (terminated or truncated):
-                self._ask(seat, observation, info)
+                self._show(seat, observation, info)
                 return
             retired.append(seat)
             env.step(None)
 
 
-class ParallelTable(Table):
-    """Of a `ParallelEnv`. Its dicts are read by name, so their order is of no account."""
+class ParallelRunner(GameRunner):
+    """Plays a `ParallelEnv`. Its dicts are read by name, so their order does not matter."""
 
     def _reset(self, seed: int) -> None:
         observations, infos = checks.results_of("reset", self.env.reset(seed=seed))
-        self._ask_all(self.env.agents, _by_agent("observations", observations), infos)
+        self._show_all(self.env.agents, _by_agent("observations", observations), infos)
 
     def _step(self, seats: list[int], actions: Sequence[Any]) -> None:
         agents = self.env.possible_agents
@@ -212,28 +255,19 @@ class ParallelTable(Table):
             agent = agents[seat]
             if agent not in rewards:
                 raise InterfaceError(f"{shown(agent)} has moved, but is not in the rewards")
-            terminated, truncated, info = _checked(
-                terminations.get(agent, False),
-                truncations.get(agent, False),
-                infos.get(agent, _NO_INFO),
-            )
+            flags = terminations.get(agent, False), truncations.get(agent, False)
+            terminated, truncated = checks.as_flags(*flags)
             terminated = terminated or not (truncated or agent in staying)
-            self._settle(seat, rewards[agent], terminated, truncated, observations.get(agent), info)
-        self._ask_all(staying, observations, infos)
+            last, info = observations.get(agent), checks.as_info("step", infos.get(agent, _NO_INFO))
+            self._complete(seat, rewards[agent], terminated, truncated, last, info)
+        self._show_all(staying, observations, infos)
 
-    def _ask_all(self, agents: Sequence[Any], observations: Any, infos: Any) -> None:
+    def _show_all(self, agents: Sequence[Any], observations: Any, infos: Any) -> None:
         for seat in sorted(map(self._seat_of, agents)):
             agent = self.env.possible_agents[seat]
             if agent not in observations:
                 raise InterfaceError(f"{shown(agent)} is in agents, but has no observation")
-            self._ask(seat, observations[agent], _by_agent("infos", infos).get(agent) or _NO_INFO)
-
-
-def _checked(terminated: Any, truncated: Any, info: Any) -> tuple[bool, bool, Mapping[str, Any]]:
-    if type(terminated) is not bool or type(truncated) is not bool:
-        terminated = checks.as_flag("terminated", terminated)
-        truncated = checks.as_flag("truncated", truncated)
-    return terminated, truncated, info if type(info) is dict else checks.as_info("step", info)
+            self._show(seat, observations[agent], _by_agent("infos", infos).get(agent) or _NO_INFO)
 
 
 def _by_agent(name: str, values: Any) -> Mapping[Any, Any]:

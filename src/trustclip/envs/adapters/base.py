@@ -1,0 +1,58 @@
+"""What an adapter must say about the envs of one interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.drivers import Driver, DriverConfig
+from trustclip.envs.identity import identity_of
+from trustclip.envs.saving import layers_of
+from trustclip.envs.spaces.tree import Space
+
+
+class Adapter(ABC):
+    """Describes one env, and so every env that is made in the same way."""
+
+    is_batch = False
+    """One object steps `env.num_envs` envs. If not, we step several objects, here or in workers."""
+    is_compiled = False
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    @staticmethod
+    @abstractmethod
+    def accepts(thing: Any) -> bool:
+        """Whether `thing` is an env of this interface. This must not import its library."""
+
+    @staticmethod
+    def make(env_id: str, n_envs: int, kwargs: Mapping[str, Any]) -> Any:
+        """A new env, or None if the id is not this interface's. Only a batch reads `n_envs`."""
+        return None
+
+    @abstractmethod
+    def spaces(self) -> tuple[Space, Space]:
+        """The observation and action spaces of one env, or of one agent."""
+
+    @abstractmethod
+    def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
+        """The driver of `envs`: this env and, unless it is a batch, others like it."""
+
+    def layers(self) -> list[Any]:
+        """The env's wrappers from the outside in, and then the env itself."""
+        return layers_of(self.env)
+
+    def identity(self) -> dict[str, str]:
+        return identity_of(self.env)
+
+    def seating(self, agent_index: bool, critic_state: bool) -> Seating | None:
+        """Who plays, if the env has several agents."""
+        return None
+
+    def render_modes(self) -> list[str]:
+        return list(getattr(self.env, "metadata", {}).get("render_modes", []))
+
+    def maker_for_workers(self, maker: Any) -> Any:
+        """The id or function that made this env, in a form that works in a new process."""
+        return maker

@@ -1,0 +1,71 @@
+"""Compiled envs, which step without Python."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from trustclip.backends.cpu.calls import Task
+from trustclip.backends.tensors import Array
+from trustclip.envs.adapters.vector import VectorAdapter
+from trustclip.envs.compiled.vector import CompiledEnv, CompiledVectorEnv
+from trustclip.envs.drivers import Driver, DriverConfig, StepArrays, Traits
+
+
+class CompiledAdapter(VectorAdapter):
+    is_compiled = True
+
+    @staticmethod
+    def accepts(thing: Any) -> bool:
+        return type(thing) is CompiledVectorEnv
+
+    @staticmethod
+    def make(env_id: str, n_envs: int, kwargs: Mapping[str, Any]) -> Any:
+        spec = gym.registry.get(name := env_id.rpartition(":")[2])
+        owner = spec and getattr(spec.vector_entry_point, "__self__", None)
+        return gym.make_vec(name, n_envs, **kwargs) if isinstance(owner, CompiledEnv) else None
+
+    def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
+        return CompiledDriver(self.env, config)
+
+
+class CompiledDriver(Driver):
+    """Its arrays are the simulator's own, so a step needs no Python."""
+
+    def __init__(self, env: CompiledVectorEnv, config: DriverConfig) -> None:
+        encoder, codec = config.encoder, config.codec
+        self.env, self._simulator = env, env.new_simulator()
+        simulator, shape = self._simulator, (env.num_envs, *encoder.shape)
+        arrays = StepArrays.blank(env.num_envs, encoder, codec)._replace(
+            observations=simulator.observations.reshape(shape),
+            final_observations=simulator.final_observations.reshape(shape),
+            rewards=simulator.rewards,
+            terminated=simulator.terminated,
+            truncated=simulator.truncated,
+            masks=simulator.masks,
+        )
+        super().__init__(env.num_envs, encoder, codec, arrays)
+        self.traits = Traits(is_compiled=True)
+        self._expect_masks(env.mask_size > 0)
+
+    def reset(self, seed: int | None) -> None:
+        self.env.restart(seed, self._simulator)
+
+    def step(self, actions: Array) -> None:
+        self.stepper(np.ascontiguousarray(actions, np.float32))()
+
+    def stepper(self, actions: Array) -> Task:
+        if actions.shape != self._simulator.entries.shape:
+            raise ValueError(f"actions must have shape {self._simulator.entries.shape}")
+        self._simulator.sampled = actions
+        return self._simulator.take_sampled
+
+    def save_state(self) -> Any:
+        return {"compiled": self.env.save_state()}
+
+    def load_state(self, state: Any) -> bool:
+        if not (isinstance(state, dict) and "compiled" in state):
+            return False
+        self.env.load_state(state["compiled"])
+        return True

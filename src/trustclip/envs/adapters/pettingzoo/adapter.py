@@ -1,0 +1,125 @@
+"""PettingZoo's envs. A step is one move in each env: one agent's, or all at once."""
+
+import secrets
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.adapters.pettingzoo.runners import AecRunner, GameRunner, ParallelRunner
+from trustclip.envs.adapters.pettingzoo.seating import Seating, shared_space, takes_turns
+from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError, calling
+from trustclip.envs.drivers import Driver, DriverConfig
+from trustclip.envs.identity import identity_of
+from trustclip.envs.saving import all_or_none
+from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.tree import Space
+from trustclip.errors import UsageError
+
+GAME_PACKAGES = ("pettingzoo", "mpe2")
+
+
+class PettingZooAdapter(Adapter):
+    @staticmethod
+    def accepts(thing: Any) -> bool:
+        pettingzoo = sys.modules.get("pettingzoo")  # whoever has such an env has imported it
+        return bool(pettingzoo and isinstance(thing, pettingzoo.AECEnv | pettingzoo.ParallelEnv))
+
+    @staticmethod
+    def make(env_id: str, n_envs: int, kwargs: Mapping[str, Any]) -> Any:
+        return _make(spec, **kwargs) if (spec := _spec_of(env_id)) else None
+
+    def spaces(self) -> tuple[Space, Space]:
+        return shared_space(self.env, "observation"), shared_space(self.env, "action")
+
+    def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
+        return GameDriver(envs, config)
+
+    def identity(self) -> dict[str, str]:
+        return identity_of(self.env.unwrapped)
+
+    def seating(self, agent_index: bool, critic_state: bool) -> Seating:
+        return Seating.of(self.env, agent_index, critic_state)
+
+    def maker_for_workers(self, maker: Any) -> Any:
+        return partial(_make, _spec_of(maker)) if isinstance(maker, str) else maker
+
+
+def _spec_of(env_id: str) -> Any:
+    """The id's entry in PettingZoo's registry, or None. Agents move at once where they can."""
+    module, _, name = env_id.rpartition(":")
+    pettingzoo = sys.modules.get("pettingzoo")
+    if not pettingzoo or (name in gym.registry and module not in GAME_PACKAGES):
+        return None
+    for kind in "parallel", "aec":
+        try:
+            return pettingzoo.spec(kind, name)
+        except pettingzoo.env_registry.exceptions.PettingZooRegistryError as error:
+            problem = error
+    if module in GAME_PACKAGES:
+        raise UsageError(problem)
+    return None
+
+
+def _make(spec: Any, /, **kwargs: Any) -> Any:
+    try:
+        return spec.make(**kwargs)
+    except ImportError as error:
+        raise UsageError(f"{error}; try pip install 'pettingzoo[{spec.namespace}]'") from error
+    except AssertionError as error:  # PettingZoo's envs check their arguments with assert
+        raise UsageError(error) from error
+
+
+class GameDriver(Driver):
+    """Seat s of env i has row i * n_seats + s."""
+
+    def __init__(self, envs: Sequence[Any], config: DriverConfig) -> None:
+        encoder, seating = config.encoder, config.seating
+        assert seating is not None
+        n_seats = len(seating.agents)
+        super().__init__(len(envs) * n_seats, encoder, config.codec, config.arrays, seating)
+        self.envs = envs
+        if seating.agent_index:  # a row's seat never changes, so it is written once
+            for array in self.observations, self.final_observations:
+                array[:, -n_seats:] = np.tile(np.eye(n_seats), (len(envs), 1))
+            encoder = ObservationEncoder(encoder.space["observation"])  # type: ignore[index]
+        kind = AecRunner if takes_turns(envs[0]) else ParallelRunner
+        self._rows = [slice(at, at + n_seats) for at in range(0, self.n_envs, n_seats)]
+        self._runners: list[GameRunner] = []
+        for number, (env, rows) in enumerate(zip(envs, self._rows, strict=True), config.first):
+            part = config._replace(encoder=encoder, arrays=self.arrays.of_rows(rows), first=number)
+            self._runners.append(kind(env, part, self._episodes, self._game_ends))
+
+    def reset(self, seed: int | None) -> None:
+        seed = secrets.randbits(31) if seed is None else int(seed)
+        for runner in self._runners:
+            with calling("reset", runner.number):
+                runner.start(seed + runner.number)
+                if runner.has_masks != self._runners[0].has_masks:
+                    raise InterfaceError(MASK_COMES_AND_GOES)
+        self._forget_ends()
+        self._expect_masks(bool(self._runners[0].has_masks))
+
+    def step(self, actions: Array) -> None:
+        for flags in self.valid, self.deciding, self.terminated, self.truncated, self.rewards:
+            flags.fill(0)
+        sampled, decoded = actions.copy(), self.codec.each(actions)
+        for runner, rows in zip(self._runners, self._rows, strict=True):
+            try:
+                runner.move(decoded[rows], sampled[rows])
+            except InterfaceError as error:
+                raise error.of(runner.number, "step") from None
+
+    def save_state(self) -> Any:
+        return all_or_none([runner.save_state() for runner in self._runners])
+
+    def load_state(self, state: Any) -> bool:
+        fits = isinstance(state, list) and len(state) == len(self._runners)
+        restored = fits and all(map(GameRunner.load_state, self._runners, state))
+        self._forget_ends()
+        return restored
