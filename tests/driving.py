@@ -42,4 +42,4 @@ def play(driver, n_steps, seed=0):
 
 
 def weights(agent):
-    return agent._state()["policy"]
+    return agent.core.state()["policy"]

@@ -13,9 +13,10 @@ from toy_envs import ACTION_SPACES, MIXED_ACTIONS, Sampled
 from twins import randomised, torch_twin
 
 import trustclip as tc
-from trustclip.ppo.learner import Losses, Rates
-from trustclip.ppo.order import Order
+from trustclip.ppo.minibatches import Order
+from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rates import Rates
 
 POINT = spaces.Box(-1, 1, (1,))
 
@@ -34,9 +35,12 @@ def torch_distributions(parts, outputs, deviations, masks):
         yield distributions.Categorical(logits=logits)
 
 
+WIDE_AND_DUAL = {"clip_range_high": 0.28, "dual_clip": 3.0}
 GRADIENT_CASES = {
     **CASES,
     "wide choice": (spaces.MultiDiscrete([70, 3]), 73, {"activation": "elu"}),
+    "wide and dual clip, fused": (spaces.Discrete(5), 0, WIDE_AND_DUAL),
+    "wide and dual clip": (MIXED_ACTIONS, 13, WIDE_AND_DUAL),
     "gSDE": (ACTION_SPACES["box"], 0, {"use_sde": True, "activation": "gelu"}),
     "mixed, gSDE": (MIXED_ACTIONS, 13, {"use_sde": True, "activation": "leaky_relu"}),
 }
@@ -53,7 +57,8 @@ def test_a_minibatchs_gradient_is_that_of_float64_autograd(case):
     policy.log_std[...] = rng.uniform(-1, 0, policy.log_std.shape)
     rollout = agent.learn(1)._trainer.rollout
     rows, played = rollout.rows, rollout.rows.log_probs.copy()
-    rows.log_probs[...] -= np.log(np.resize([0.5, 0.9, 1.1, 2.0], 120))
+    rows.log_probs[...] -= np.log(np.resize([0.5, 0.9, 1.1, 1.25, 2.0, 4.0], 120))
+    rows.advantages[::5] *= -1
     rows.values[...] += np.resize([-1, 0.1, 1], 120)
     order = Order.in_batches(rng.permutation(120)[None], 120)
     (found,) = agent._trainer.learner.update(rollout, order, Rates(0.0, 0.2, 0.1), Ranks())
@@ -72,19 +77,26 @@ def test_a_minibatchs_gradient_is_that_of_float64_autograd(case):
     taken = actions.split([d.batch_shape[1] for d in each], 1)
     log_probs = sum(d.log_prob(a).sum(1) for d, a in zip(each, taken, strict=True))
     entropy = sum(d.entropy().sum(1) for d in each).mean()
-    surrogate = oracle.clipped_terms(log_probs, old, advantages).mean()
+    ratios, high = (log_probs - old).exp(), 1 + (config.clip_range_high or 0.2)
+    gains = torch.minimum(ratios * advantages, ratios.clamp(0.8, high) * advantages)
+    if config.dual_clip:
+        assert ((ratios > 3) & (advantages < 0)).any()
+        assert (((ratios - 1.25).abs() < 0.01) & (advantages > 0)).any()
+        gains = gains.where(advantages >= 0, gains.maximum(3 * advantages))
+    surrogate = -gains.mean()
     values = old_values + (critic(inputs)[:, 0] - old_values).clamp(-0.3, 0.3)
     value_loss = (values - returns).square().mean()
     (surrogate - 0.1 * entropy + 0.5 * value_loss).backward()
 
     assert oracle.relative_error(played, log_probs) <= 1e-5
     assert found[:3] == pytest.approx([surrogate.item(), value_loss.item(), entropy.item()], 1e-5)
-    assert Losses(*found).clip_fraction == 0.5
+    assert Losses(*found).clip_fraction == pytest.approx(3 / 6 if config.dual_clip else 4 / 6)
+    gradients = agent._trainer.learner.gradients
     for ours, twin in (policy.actor, actor), (policy.critic, critic):
         expected = torch.cat([each.grad.t().flatten() for each in twin.parameters()])
-        assert oracle.relative_error(ours.gradients, expected) <= 1e-5
+        assert oracle.relative_error(policy.part_of(gradients, ours), expected) <= 1e-5
     if log_std.numel():
-        grad_log_std = policy.named(policy.gradients)["log_std"]
+        grad_log_std = policy.named(gradients)["log_std"]
         assert oracle.relative_error(grad_log_std, log_std.grad) <= 1e-5
 
 
@@ -151,6 +163,6 @@ def test_gsde_is_finite_where_all_features_are_0_and_needs_real_actions():
     agent = tc.PPO(env, tc.PPOConfig(n_steps=16, use_sde=True, activation="relu"))
     agent.learn(16, history.append)
     assert history[0].entropy == pytest.approx(0.5 * np.log(2 * np.pi * np.e * 1e-6))
-    assert np.isfinite(agent._policy.gradients).all()
+    assert np.isfinite(agent._trainer.learner.gradients).all()
     with pytest.raises(ValueError, match="use_sde needs continuous actions"):
         tc.PPO("CartPole-v1", tc.PPOConfig(use_sde=True))

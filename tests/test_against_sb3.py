@@ -8,9 +8,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 import trustclip as tc
-from trustclip.ppo.learner import Losses, Rates
-from trustclip.ppo.order import Order
+from trustclip.ppo.minibatches import Order
+from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rates import Rates
 from trustclip.ppo.rollout import Rollout
 
 
@@ -68,7 +69,7 @@ def test_one_update_gives_the_same_parameters(env, use_sde, settings):
     for theirs, ours in paired_parameters(model.policy, policy):
         ours[...] = theirs.detach().numpy()
     before = policy.parameters.copy()
-    ours = Rollout(policy, 64, 4, 0)
+    ours = Rollout(policy, 64, 4)
     ours.inputs[...], ours.actions[...] = rollout.observations, rollout.actions
     ours.log_probs[...], ours.values[...] = rollout.log_probs, rollout.values
     ended = np.concatenate([rollout.episode_starts[1:], [model._last_episode_starts]])

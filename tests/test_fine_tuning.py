@@ -35,13 +35,13 @@ def test_new_settings_keep_the_weights_and_normalisers_and_take_effect(source):
     with warnings.catch_warnings(action="error"):
         agent.learn(1, seen.append)
     assert (seen[0].steps, seen[0].learning_rate) == (64 + 48, 0)
-    np.testing.assert_equal(agent._state()["policy"], read_checkpoint(source.folder)["policy"])
+    np.testing.assert_equal(agent.core.state()["policy"], read_checkpoint(source.folder)["policy"])
 
 
 def test_reward_normalisation_can_be_turned_on_later(tmp_path):
     tc.PPO("Pendulum-v1", tc.PPOConfig(**TINY)).learn(16).save(tmp_path / "agent")
     agent = tc.PPO.load(tmp_path / "agent", settings={"norm_reward": True}).learn(16)
-    assert agent._state()["normalizers"]["rewards"][0, 0] == pytest.approx(16, abs=0.01)
+    assert agent.core.state()["normalizers"]["rewards"][0, 0] == pytest.approx(16, abs=0.01)
 
 
 @pytest.mark.parametrize(

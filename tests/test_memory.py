@@ -19,10 +19,11 @@ import trustclip as tc
 from trustclip.backends.cpu import lstm
 from trustclip.explain.episodes import play
 from trustclip.nn import Epsilon
-from trustclip.nn.lstm import LSTM
-from trustclip.ppo.learner import Rates
-from trustclip.ppo.order import shuffled
+from trustclip.policies.layers.base import Batch
+from trustclip.policies.layers.lstm import LSTM
+from trustclip.ppo.minibatches import shuffled
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rates import Rates
 from trustclip.ppo.rollout import Rollout
 
 SMALL = tc.PPOConfig(policy="lstm", lstm_hidden_size=12, net_arch=[9], n_envs=3, n_steps=23)
@@ -41,16 +42,39 @@ def paired(theirs, layers, suffix=""):
 
 
 def lstm_twin(layer):
-    twin = torch.nn.LSTM(layer.n_inputs, layer.size, dtype=torch.float64)
+    twin = torch.nn.LSTM(layer.n_inputs, layer.n_units, dtype=torch.float64)
     for theirs, ours in paired(twin, layer.layers(), "_l0"):
         theirs.data = torch.tensor(ours).double()
     return twin
 
 
+def random_lstm(n_inputs, n_units, dtype=np.float32):
+    layer = LSTM("lstm", n_inputs, n_units)
+    layer.attach(np.zeros(layer.size, dtype))
+    return randomised(layer)
+
+
+def both_passes(layer, x, starts, memory, grad, placed=np.copy):
+    """The kernels' outputs, last memory and gradients, with each array `placed` in memory."""
+    (n_steps, n_rows), size, dtype = starts.shape, layer.n_units, layer.parameters.dtype
+
+    def rows(values):
+        return placed(np.ascontiguousarray(values, dtype).reshape(-1, values.shape[-1]))
+
+    shared = placed(layer.parameters), rows(x), placed(starts.ravel()), n_rows
+    memory, outputs = rows(memory), rows(0 * grad)
+    kept = rows(np.zeros((n_steps * n_rows, lstm.KEPT_BLOCKS * size)))
+    lstm.lstm_forward(*shared, memory, kept, outputs)
+    gradients = placed(np.full(layer.size, np.nan, dtype))
+    workspace = placed(np.zeros(lstm.workspace_size(n_steps, n_rows, size), dtype))
+    lstm.lstm_backward(*shared, kept, rows(grad), gradients, workspace)
+    return outputs.reshape(grad.shape), memory, gradients
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("n_steps", "n_rows", "size"), [(1, 1, 1), (40, 8, 64), (7, 15, 19)])
 def test_the_gradient_through_time_is_torchs(n_steps, n_rows, size, dtype):
-    rng, layer = np.random.default_rng(0), randomised(LSTM(5, size, dtype=dtype))
+    rng, layer = np.random.default_rng(0), random_lstm(5, size, dtype)
     x, grad = (rng.standard_normal((n_steps, n_rows, n)) for n in (5, size))
     starts, memory = rng.random((n_steps, n_rows)) < 0.1, rng.standard_normal((n_rows, 2 * size))
     twin, state, expected = lstm_twin(layer), torch.tensor(memory)[None].chunk(2, 2), []
@@ -60,28 +84,20 @@ def test_the_gradient_through_time_is_torchs(n_steps, n_rows, size, dtype):
         expected.append(output)
     torch.cat(expected).backward(torch.tensor(grad))
 
-    outputs, last = layer.forward(x, starts, memory)
-    layer.gradients[:] = np.nan
-    layer.backward(grad)
+    outputs, last, gradients = both_passes(layer, x, starts, memory, grad)
     assert relative_error(outputs, torch.cat(expected)) <= TOLERANCE[dtype]
     assert relative_error(last, torch.cat(state, 2)[0]) <= TOLERANCE[dtype]
-    for theirs, ours in paired(twin, layer.layers(layer.gradients), "_l0"):
+    for theirs, ours in paired(twin, layer.layers(gradients), "_l0"):
         assert relative_error(ours, theirs.grad) <= TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("before", [False, True])
 def test_the_kernels_stay_inside_their_arrays(before):
-    layer, rng = randomised(LSTM(3, 11)), np.random.default_rng(0)
+    layer, rng = random_lstm(3, 11), np.random.default_rng(0)
     x, grad = (rng.standard_normal((4, 5, n), np.float32) for n in (3, 11))
     starts, memory = rng.random((4, 5)) < 0.3, np.ones((5, 22), np.float32)
-    layer.forward(x, starts, memory), layer.backward(grad)
-    edged = partial(guarded, before=before)
-    shared = [edged(each) for each in (layer.parameters, x.reshape(20, 3), starts)]
-    kept, gradients = edged(0 * layer._kept), edged(0 * layer.gradients)
-    lstm.lstm_forward(*shared, edged(memory), kept, edged(np.zeros((20, 11), np.float32)))
-    workspace = edged(np.zeros(lstm.workspace_size(4, 5, 11), np.float32))
-    lstm.lstm_backward(*shared, kept, edged(grad.reshape(20, 11)), gradients, workspace)
-    np.testing.assert_array_equal(gradients, layer.gradients)
+    edged = both_passes(layer, x, starts, memory, grad, partial(guarded, before=before))
+    np.testing.assert_equal(edged, both_passes(layer, x, starts, memory, grad))
 
 
 def sb3_pairs(theirs, ours):
@@ -95,8 +111,9 @@ def sb3_pairs(theirs, ours):
         for index, layer in enumerate(layers):
             yield layer.weight, weights[f"{name}.{index}.weight"].T
             yield layer.bias, weights[f"{name}.{index}.bias"]
-    for name, layer in ("actor_lstm", theirs.lstm_actor), ("critic_lstm", theirs.lstm_critic):
-        yield from paired(layer, ours._parts[name].layers(), "_l0") if layer else ()
+    lstms = theirs.lstm_actor, theirs.lstm_critic
+    for network, layer in zip([ours.actor_network, ours.critic_network], lstms, strict=True):
+        yield from paired(layer, network.layers[0].layers(), "_l0") if layer else ()
 
 
 @pytest.mark.parametrize("critic", CRITICS)
@@ -118,7 +135,7 @@ def test_a_whole_rollout_update_equals_recurrent_ppos(critic, monkeypatch):
     trainer = tc.PPO("CartPole-v1", config)._trainer
     for theirs, ours in sb3_pairs(model.policy, trainer.policy):
         ours[...] = theirs.detach().numpy()
-    rollout = Rollout(trainer.policy, 40, 3, 0)
+    rollout = Rollout(trainer.policy, 40, 3)
     rollout.inputs[...], rollout.starts[...] = played.observations, played.episode_starts
     for name in "actions", "log_probs", "values", "advantages", "returns":
         getattr(rollout, name)[...] = getattr(played, name)
@@ -154,7 +171,7 @@ def test_a_replayed_rollout_gives_every_ratio_as_1_and_each_row_once(case, chunk
     randomised(agent._policy.actor)
     rollout = agent.learn(2 * 69, history.append)._trainer.rollout
     assert [metrics.approx_kl for metrics in history] == [0, 0]
-    assert not agent._state()["last_update"]["log_ratios"].any()
+    assert not agent.core.state()["last_update"]["log_ratios"].any()
     order = shuffled(rollout, config, np.random.default_rng(0))
     assert (np.sort(order.rows) == np.arange(69)).all()
 
@@ -165,8 +182,8 @@ class TwoLstms(torch.nn.Module):
     def __init__(self, policy):
         super().__init__()
         self.memory_size = policy.memory_size
-        parts = policy._parts
-        self.lstms = torch.nn.ModuleList(lstm_twin(parts[f"{n}_lstm"]) for n in ("actor", "critic"))
+        networks = policy.actor_network, policy.critic_network
+        self.lstms = torch.nn.ModuleList(lstm_twin(each.layers[0]) for each in networks)
         self.mlps = torch.nn.ModuleList(map(torch_twin, (policy.actor, policy.critic)))
 
     def forward(self, observations, memory):
@@ -204,7 +221,7 @@ def test_padding_changes_no_gradient_and_no_figure():
             getattr(rollout, name)[~rollout.valid] = padding
         order = shuffled(rollout, config, np.random.default_rng(0))
         losses = trainer.learner.update(rollout, order, Rates.at(config, 1.0), Ranks())
-        results.append([losses.copy(), trainer.policy.gradients.copy()])
+        results.append([losses.copy(), trainer.learner.gradients.copy()])
     np.testing.assert_equal(*results)
 
 
@@ -213,7 +230,8 @@ def test_a_truncation_is_valued_under_the_memory_from_before_the_reset(critic):
     config = SMALL.replace(n_envs=1, n_steps=4, gamma=0.5, learning_rate=0, **CRITICS[critic])
     agent = tc.PPO(partial(Counter, ends=(False, True)), config)
     policy, episode = agent._policy, torch.tensor([[step, 1.0] for step in range(4)]).double()
-    front, _ = policy.front_of(randomised(policy.critic))
+    front = policy.critic_network.layers[0]
+    randomised(policy.critic)
     features = torch_twin(front)(episode) if critic == "linear" else lstm_twin(front)(episode)[0]
     policy.critic.layers()[-1][1][0] += 10 - torch_twin(policy.critic)(features[-1]).item()
     assert agent.learn(4)._trainer.rollout.returns[2, 0] == pytest.approx(1 + 0.5 * 10, abs=1e-5)
@@ -295,7 +313,7 @@ def test_the_reports_episode_is_explained_as_the_user_would_explain_it(recalling
     from trustclip.explain.decision import Explainer
 
     policy = recalling._policy
-    *_, last = play(policy, recalling._env.source.open(1, policy.encoder, policy.codec), seed=0)
+    *_, last = play(policy, recalling.core.env.source.open(1, policy.encoder, policy.codec), seed=0)
     expected = recalling.explain(list(last.inputs))
     np.testing.assert_array_equal(Explainer(policy)(last).by_step, expected.by_step)
     assert expected.action == last.inputs[0].argmax()
@@ -304,12 +322,15 @@ def test_the_reports_episode_is_explained_as_the_user_would_explain_it(recalling
 
 
 def test_relevance_through_time_is_conserved_where_there_are_no_biases():
-    layer, rng = randomised(LSTM(4, 6, dtype=np.float64)), np.random.default_rng(0)
+    policy = tc.PPO("CartPole-v1", SMALL)._policy
+    layer, batch = randomised(policy.actor_network.layers[0]), Batch(policy, 1, n_steps=9)
     for _, bias in layer.layers():
         bias[...] = 0
-    outputs, _ = layer.forward(rng.standard_normal((9, 1, 4)), np.zeros((9, 1)), np.zeros((1, 12)))
-    by_step = layer.propagate_relevance(outputs[-1], Epsilon(1e-12))
-    assert by_step.sum() == pytest.approx(outputs[-1].sum(), rel=1e-3)
+    batch.inputs[...] = np.random.default_rng(0).standard_normal((9, 4))
+    forward = layer.forward_pass(batch, batch.inputs)
+    forward.run(9)
+    by_step = layer.relevance(forward, forward.outputs[-1:], Epsilon(1e-12))
+    assert by_step.sum() == pytest.approx(forward.outputs[-1].sum(), rel=1e-3)
     assert np.abs(by_step[:-1]).sum() > 0.1 * np.abs(by_step).sum()
 
 

@@ -17,7 +17,7 @@ def figures(case):
     policy = agent._policy
     return {
         "weights": flat(policy.named(policy.parameters)),
-        "gradients": flat(policy.named(policy.gradients)),
+        "gradients": flat(policy.named(agent._trainer.learner.gradients)),
         "metrics": np.array([m._replace(seconds=0, steps_per_second=0) for m in history]),
     }
 

@@ -20,11 +20,11 @@ from toy_games import Nim, Roles, SavedNim, Shifts, Turns, UnseededNim
 from twins import randomised, torch_twin
 
 import trustclip as tc
-from trustclip.agent.evaluation import Record
 from trustclip.checkpoints.files import BEST, read_checkpoint
 from trustclip.cli.main import run as command
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.errors import UsageError
+from trustclip.games.matches import Record
 from trustclip.games.opponents import random_action
 
 TICTACTOE = "pettingzoo:classic/tictactoe-v3"
@@ -110,7 +110,7 @@ def test_snapshots_play_their_share_with_their_own_weights_and_are_not_trained_o
     assert len(transitions) == agent.steps - before
     assert all(action == [1] for action, _ in transitions)
     # Each move pays its action to both, so a game pays 1 against a snapshot and 2 otherwise.
-    scores = [episode.score for episode in agent._trainer.last_episodes]
+    scores = [episode.score for episode in agent._trainer.envs.collector.episodes]
     n_against = 800 - len(transitions)
     assert n_against == pytest.approx(100, abs=30)
     assert sum(scores) < 2 * len(transitions) - n_against + 1
@@ -124,7 +124,7 @@ def test_the_latest_snapshots_are_kept_and_saved(tmp_path):
     agent = tc.PPO(Nim, config)
     agent.learn(300, lambda _: history.append(agent._policy.parameters.tolist()))
     agent.save(tmp_path / "agent")
-    kept = tc.PPO.load(tmp_path / "agent")._trainer.snapshots.policies
+    kept = tc.PPO.load(tmp_path / "agent").core.self_play.snapshots
     assert sorted(each.parameters.tolist() for each in kept) == sorted(history[-3:])
 
 
@@ -155,7 +155,11 @@ def test_the_critics_gradient_with_a_state_is_autograds(settings):
     policy, rollout = agent._policy, agent.learn(1)._trainer.rollout
     critic, features = torch_twin(policy.critic), torch.tensor(rollout.inputs).double()
     if settings:
-        front, memory, steps = lstm_twin(policy._parts["critic_lstm"]), torch.zeros(2, 1, 2, 6), []
+        front, memory, steps = (
+            lstm_twin(policy.critic_network.layers[0]),
+            torch.zeros(2, 1, 2, 6),
+            [],
+        )
         for row, starts in zip(features, torch.tensor(rollout.starts), strict=True):
             output, memory = front(row[None], [x.double() * ~starts[:, None] for x in memory])
             steps.append(output)
@@ -165,7 +169,7 @@ def test_the_critics_gradient_with_a_state_is_autograds(settings):
     values = critic(torch.cat([features, torch.tensor(rollout.states)], 2))[..., 0][rollout.valid]
     np.testing.assert_allclose(values.detach(), rollout.values[rollout.valid], atol=1e-5)
     (0.5 * (values - torch.tensor(rollout.returns[rollout.valid])).square().mean()).backward()
-    found = policy.named(policy.gradients)
+    found = policy.named(agent._trainer.learner.gradients)
     np.testing.assert_allclose(found["critic.0.weight"], critic[0].weight.grad.T, atol=1e-5)
     if settings:
         np.testing.assert_allclose(
@@ -193,7 +197,7 @@ def test_a_torch_critic_learns_from_the_state_and_its_snapshots_are_copies():
     config = tc.PPOConfig(n_steps=32, learning_rate=0.05, critic_state=True, snapshot_share=0.1)
     agent = tc.PPO(coin, config, policy=module).learn(150, history.append)
     assert history[0].explained_variance < 0.9 < history[-1].explained_variance
-    (snapshot,) = agent._trainer.snapshots.policies
+    (snapshot,) = agent.core.self_play.snapshots
     assert not torch.equal(snapshot.network.body.bias, module.bias)
 
 

@@ -6,17 +6,18 @@ import torch
 from twins import TwoNetworks
 
 import trustclip as tc
-from trustclip.ppo.learner import Rates
-from trustclip.ppo.order import Order
+from trustclip.agent.core import Core
+from trustclip.ppo.minibatches import Order
 from trustclip.ppo.ranks import Ranks, launched_ranks
-from trustclip.ppo.rollout import Rollout, Rows
+from trustclip.ppo.rates import Rates
+from trustclip.ppo.rollout import COLUMNS, Rollout
 
 
 def joined(policy, updates, batch_size):
     """Both ranks' rollouts as one, and an order that joins each pair of their minibatches."""
     (first, first_order), (second, second_order) = updates
     n_rows = len(first["inputs"])
-    rollout = Rollout(policy, 2 * n_rows, 1, 0)
+    rollout = Rollout(policy, 2 * n_rows, 1)
     for name in first:
         getattr(rollout.rows, name)[...] = np.concatenate([first[name], second[name]])
     pieces = [
@@ -54,14 +55,14 @@ def check(ranks, env, use_torch, **settings):
             n_envs=2, n_steps=40, n_epochs=4, batch_size=batch_size, normalize=True, **settings
         )
         module = TwoNetworks(tc.PPO(env, seed=torch_seed)._policy) if use_torch else None
-        return tc.PPO(recording(raw, env), config, policy=module, _ranks=ranks)
+        return tc.PPO.from_core(Core.new(recording(raw, env), config, 0, module, ranks))
 
     updates, history, raw = [], [], []
     agent = make(32, ranks, torch_seed=ranks.rank)
     update = agent._trainer.learner.update
 
     def recorded(rollout, order, *rest):
-        rows = {name: getattr(rollout.rows, name).copy() for name in Rows.__annotations__}
+        rows = {name: getattr(rollout.rows, name).copy() for name in COLUMNS}
         updates.append((rows, order.rows))
         return update(rollout, order, *rest)
 
@@ -94,7 +95,10 @@ def check(ranks, env, use_torch, **settings):
 
 def check_memory(ranks):
     config = tc.PPOConfig(policy="lstm", lstm_hidden_size=8, n_steps=50, batch_size=20, n_epochs=2)
-    together, alone = (tc.PPO("CartPole-v1", config, _ranks=each) for each in (ranks, Ranks()))
+    together, alone = (
+        tc.PPO.from_core(Core.new("CartPole-v1", config, 0, None, each))
+        for each in (ranks, Ranks())
+    )
     np.testing.assert_equal(*ranks.gather(weights(together.learn(100))))
     assert not np.allclose(weights(together), weights(alone.learn(50)))
 

@@ -45,11 +45,9 @@ def our_rollout(make_env, config):
     trainer = tc.PPO(make_env, config.replace(learning_rate=0)).learn(1)._trainer
 
     def collect():
-        before = trainer.envs.steps
-        trainer.collector.collect(config)
-        trainer.envs.drain_episodes()
-        trainer.envs.driver.drain_games()
-        return trainer.envs.steps - before
+        rollout = trainer.envs.collector.collect()
+        trainer.envs.batch.drain_games()
+        return int(rollout.valid.sum())
 
     return collect
 

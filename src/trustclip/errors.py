@@ -12,6 +12,10 @@ class BadValueError(ValueError):
     """A loss was given a value that it cannot use, or it overflowed."""
 
 
+def diverged(cause: object) -> FloatingPointError:
+    return FloatingPointError(f"training diverged; lower learning_rate or set normalize ({cause})")
+
+
 def needs_traceback(error: BaseException) -> bool:
     """Whether the message is not enough, as for anything that an env raised."""
     if isinstance(error, UsageError | ChildProcessError):

@@ -13,7 +13,7 @@ from trustclip.settings.config import PPOConfig
 
 
 @dataclass
-class OwnEnv:
+class AgentEnv:
     id: str | None
     """What a checkpoint can keep of it."""
     source: EnvSource | None
@@ -42,16 +42,18 @@ class OwnEnv:
         remade = bool({"env_kwargs", "env_wrapper"}.intersection(changed))
         env = state["env"] if replacement is None else replacement
         source = None if env is None else EnvSource.from_config(env, config, loading=not remade)
-        own = cls(_id_of(env), source)
-        has_other_id = None not in (own.id, state["env"]) and own.id != state["env"]
-        own.is_known_to_differ = has_other_id or remade or "n_envs" in changed
+        agent_env = cls(_id_of(env), source)
+        has_other_id = None not in (agent_env.id, state["env"]) and agent_env.id != state["env"]
+        agent_env.is_known_to_differ = has_other_id or remade or "n_envs" in changed
         if not allow_import:
-            own.untrusted_env = imports_named(state["env"] if replacement is None else None, ())
+            agent_env.untrusted_env = imports_named(
+                state["env"] if replacement is None else None, ()
+            )
             named = () if "env_wrapper" in settings else config.env_wrapper
-            own.untrusted_wrappers = imports_named(None, named)
+            agent_env.untrusted_wrappers = imports_named(None, named)
         if "env_kwargs" not in settings:
             warn_of_kwargs(config, state["env"], replacement)
-        return own
+        return agent_env
 
     def for_training(self, config: PPOConfig) -> EnvSource:
         if self.source is None:

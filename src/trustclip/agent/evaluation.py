@@ -1,21 +1,25 @@
 """Plays whole episodes without learning from them."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import NamedTuple
 
 import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch, Episode
 from trustclip.envs.drivers import Driver
+from trustclip.envs.episodes import SeatResult
+from trustclip.envs.source import EnvSource
+from trustclip.games.matches import Match, Opponent, Record, Results
 from trustclip.policies.base import Policy
 from trustclip.policies.player import DEFAULT_STEP_LIMIT as DEFAULT_STEP_LIMIT
 from trustclip.policies.player import Player
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
+_MOST_COMPILED_ENVS = 128
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,6 @@ class _Summary:
     mean_length: float
     cut_episodes: int
     """How many episodes had not ended at the step limit. Their returns so far are counted."""
-
-
-class Record(NamedTuple):
-    """How the agent did in one seat of a game."""
-
-    wins: int
-    draws: int
-    losses: int
-    mean_return: float
 
 
 class Evaluation(_Summary):
@@ -63,28 +58,61 @@ class Evaluation(_Summary):
 
 
 def evaluate(
-    policy: Policy, driver: Driver, episodes: int, deterministic: bool, seed: int, step_limit: int
+    policy: Policy,
+    source: EnvSource,
+    episodes: int,
+    seed: int,
+    opponent: Opponent = None,
+    deterministic: bool = True,
+    step_limit: int = DEFAULT_STEP_LIMIT,
 ) -> Evaluation:
     """Each env plays one episode a round. Taking episodes as they end would favour short ones."""
-    envs = EnvBatch(driver, seed)
-    envs.begin()
-    player = Player(policy, envs.seen, None if deterministic else np.random.default_rng(seed))
-    played: list[Episode] = []
-    n_cut = 0
-    while len(played) < episodes:
-        if played:
-            envs.reset(seed + len(played))
-        n_playing = min(envs.n_envs, episodes - len(played))
-        ended, cut = _play_round(player, envs, n_playing, step_limit)
-        played += sorted(ended + cut)
-        n_cut += len(cut)
-    return summarise(played, n_cut, step_limit)
+    n_envs = min(episodes, _MOST_COMPILED_ENVS if source.is_compiled else policy.config.n_envs)
+    with contextlib.closing(source.open(n_envs, policy.encoder, policy.codec)) as games:
+        match, n_cut = Match(games, policy, opponent, deterministic), 0
+        envs = EnvBatch(match.driver, seed)
+        envs.begin()
+        player = Player(policy, envs.seen, None if deterministic else np.random.default_rng(seed))
+        while len(match.played) < episodes:
+            if match.played:
+                envs.reset(seed + len(match.played))
+            results, cut = _play_round(
+                player, envs, games, episodes - len(match.played), step_limit
+            )
+            match.played, n_cut = match.played + results, n_cut + cut
+    evaluation = _summarise(match.episodes(), n_cut, step_limit)
+    evaluation.seats, evaluation.had_opponent = match.records(), opponent is not None
+    return evaluation
 
 
-def summarise(played: Sequence[Episode], n_cut: int, step_limit: int) -> Evaluation:
+def _play_round(
+    player: Player, envs: EnvBatch, games: Driver, most: int, step_limit: int
+) -> tuple[list[Results], int]:
+    """The first episode of each env, or of the first `most`, and how many of those were cut."""
+    n_seats, ended = games.traits.rows_per_env, dict[int, Results]()
+    n_playing = min(games.n_envs // n_seats, most)
+    # Unlike the envs' own sums, these outlast a lost life.
+    scores, decisions = np.zeros(games.n_envs), np.zeros(games.n_envs, int)
+    for _ in range(step_limit):
+        decisions += games.deciding
+        player.observe()
+        player.step(envs)
+        scores += games.rewards
+        if (games.terminated | games.truncated).any():
+            for end in envs.drain_games():
+                if end.env < n_playing:
+                    ended.setdefault(end.env, end.results)
+            if len(ended) == n_playing:
+                break
+    so_far = np.reshape([*map(SeatResult, scores, decisions)], (-1, n_seats))
+    results = [ended.get(env, dict(enumerate(so_far[env]))) for env in range(n_playing)]
+    return results, n_playing - len(ended)
+
+
+def _summarise(played: Sequence[Episode], n_cut: int, step_limit: int) -> Evaluation:
     if n_cut:
         message = f"evaluation cut {n_cut} of {len(played)} episodes at {step_limit:,} steps"
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=4)
     returns, lengths = np.array([e.score for e in played]), np.array([e.length for e in played])
     keys = dict.fromkeys(key for episode in played for key in episode.info)
     result = Evaluation(
@@ -97,22 +125,3 @@ def summarise(played: Sequence[Episode], n_cut: int, step_limit: int) -> Evaluat
     result.returns, result.lengths = returns, lengths
     result.info = {key: np.array([e.info.get(key, np.nan) for e in played]) for key in keys}
     return result
-
-
-def _play_round(
-    player: Player, envs: EnvBatch, n_playing: int, step_limit: int
-) -> tuple[list[Episode], list[Episode]]:
-    """The first episode of each of the first envs: those that ended, and those that were cut."""
-    ended: dict[int, Episode] = {}
-    so_far = np.zeros(envs.n_envs)  # unlike the envs' own sums, this outlasts a lost life
-    for _ in range(step_limit):
-        player.observe()
-        player.step(envs)
-        so_far += envs.raw_rewards
-        for episode in envs.drain_episodes():
-            if episode.env < n_playing:
-                ended.setdefault(episode.env, episode)
-        if len(ended) == n_playing:
-            break
-    going = [env for env in range(n_playing) if env not in ended]
-    return [*ended.values()], [Episode(env, so_far[env], step_limit, {}) for env in going]

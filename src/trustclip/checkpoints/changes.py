@@ -35,7 +35,8 @@ def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPO
     saved = PPOConfig.from_stored(state["config"])
     config = saved.replace(**settings)
     refuse_misfits(saved, config, state["policy_kind"])
-    return config.replace(policy=saved.policy)
+    # Both have several spellings, and the saved ones are those that built the networks.
+    return config.replace(policy=saved.policy, net_arch=saved.net_arch)
 
 
 def refuse_misfits(saved: PPOConfig, config: PPOConfig, policy_kind: str) -> None:

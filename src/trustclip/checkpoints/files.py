@@ -14,7 +14,7 @@ from trustclip.backends.tensors import Array
 from trustclip.checkpoints.migrations import upgrade
 from trustclip.errors import UsageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LAST, BEST = "last.safetensors", "best.safetensors"
 _TENSOR = "$tensor"
 # Safetensors refuses a header of over 100 MB, so a long tree is stored as a tensor of this name.

@@ -6,7 +6,7 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy
-from trustclip.policies.compiled import MlpPolicy
+from trustclip.policies.compiled import CompiledPolicy
 
 _VERSION_1_ALIGNMENT = 16
 
@@ -28,7 +28,7 @@ def name_tensors(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
     """Version 1 kept the weights and Adam's state together, and knew them by position."""
     if "optimizer" in state:
         return state
-    convert = _from_flat_buffers if isinstance(policy, MlpPolicy) else _from_torch_positions
+    convert = _from_flat_buffers if isinstance(policy, CompiledPolicy) else _from_torch_positions
     weights, optimizer = convert(state["policy"], policy)
     return state | {"policy": weights, "optimizer": optimizer}
 

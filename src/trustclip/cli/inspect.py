@@ -86,7 +86,7 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
 
 def _opponent(agent: PPO, options: argparse.Namespace) -> Any:
     if (name := options.opponent) in ("auto", "random", "self"):
-        return agent._opponent(name)
+        return agent.core.opponent(name)
     return PPO.load(one_run(Path(name)), device="auto", allow_import=options.allow_import)
 
 

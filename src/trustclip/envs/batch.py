@@ -12,6 +12,7 @@ from trustclip.backends.cpu.moments import add_sample, scaled
 from trustclip.backends.cpu.simd import LANES, total
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
+from trustclip.envs.episodes import GameEnd, SeatResult
 from trustclip.envs.normalize import RunningMoments
 from trustclip.errors import UsageError
 
@@ -185,7 +186,9 @@ class EnvBatch(Bundle):
     @compiled
     def _update_observation_moments(self) -> None:
         moments, observations = self.observation_moments, self.seen.observations
-        for env in range(len(observations) if moments.shape[1] else 0):
+        if not moments.shape[1]:
+            return
+        for env in range(len(observations)):
             # An observation that only an idle step follows is not one that the policy acts on.
             is_idle = self.skips_steps and (self.terminated[env] or self.truncated[env])
             if self.deciding[env] and not is_idle:
@@ -198,8 +201,8 @@ class EnvBatch(Bundle):
     def _scale_rewards(self) -> None:
         """By the running deviation of the discounted return, as Stable-Baselines3 does."""
         moments, raw, discounted = self.reward_moments, self.raw_rewards, self.discounted
-        for env in range(len(raw) if moments.shape[1] else 0):
-            if self.seen.waiting[env]:
+        for env in range(len(raw)):
+            if self.seen.waiting[env] or not moments.shape[1]:
                 continue
             discounted[env] = discounted[env] * self.gamma + raw[env]
             if self.valid[env]:
@@ -234,6 +237,13 @@ class EnvBatch(Bundle):
             self._take_ended()
         episodes, self._undrained = self._undrained, []
         return episodes
+
+    def drain_games(self) -> list[GameEnd]:
+        """The same for whole games. One agent's episode counts as a game with one seat."""
+        episodes = self.drain_episodes()
+        if self.seen.can_wait:
+            return self.driver.drain_games()
+        return [GameEnd(self.calls, each.env, {0: SeatResult(*each[1:])}) for each in episodes]
 
     @property
     def recent(self) -> Array:

@@ -9,11 +9,12 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.history import History
-from trustclip.nn import MLP, Epsilon
-from trustclip.nn.lstm import LSTM
+from trustclip.nn import Epsilon
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
-from trustclip.policies.compiled import MlpPolicy
+from trustclip.policies.compiled import CompiledPolicy
+from trustclip.policies.layers.base import Batch
+from trustclip.policies.layers.network import Passes
 
 _INTEGRATION_STEPS, _MOST_ROWS_IN_A_PASS = 32, 256
 
@@ -47,6 +48,7 @@ class Explainer:
         feature_names: Sequence[str] | None = None,
     ) -> None:
         self._policy, self._runner = policy, policy.runner(1)
+        self._passes: Passes | None = None
         self._of_value, self.part = target == "value", part
         if target not in ("action", "value"):
             raise UsageError(f"target must be 'action' or 'value', not {target!r}")
@@ -70,7 +72,7 @@ class Explainer:
 
         self._rule = rule or Epsilon()
         self.method = f"layer-wise relevance propagation, {self._rule}"
-        if not isinstance(policy, MlpPolicy):
+        if not isinstance(policy, CompiledPolicy):
             if rule is not None:
                 raise UsageError("relevance rules apply to the built-in MLP, not to a torch policy")
             require_extra("torch", "Explaining a torch policy", "captum")
@@ -78,9 +80,12 @@ class Explainer:
 
     def __call__(self, history: History) -> Explanation:
         policy, runner, distribution = self._policy, self._runner, self._runner.distribution
-        runner.next_memory[...], distribution.arrays.masks = history.memory, np.array(history.masks)
+        runner.batch.next_memory[...], distribution.arrays.masks = (
+            history.memory,
+            np.array(history.masks),
+        )
         for inputs in history.inputs:
-            runner.inputs[...], runner.memory[...] = inputs, runner.next_memory
+            runner.batch.inputs[...], runner.batch.memory[...] = inputs, runner.batch.next_memory
             runner.run()
         outputs = distribution.arrays.outputs[0].copy()
         distribution.mask(1)
@@ -88,7 +93,7 @@ class Explainer:
         masked, action = distribution.arrays.outputs[0], distribution.arrays.actions
         contrast = np.ones(1) if self._of_value else self._contrast(outputs, masked, action[0])
         output = float((runner.values if self._of_value else outputs) @ contrast)
-        if isinstance(policy, MlpPolicy):
+        if isinstance(policy, CompiledPolicy):
             by_input = self._propagate(policy, history, contrast, output)
         else:
             by_input = self._integrate(policy, history, contrast)
@@ -132,32 +137,19 @@ class Explainer:
         return contrast
 
     def _propagate(
-        self, policy: MlpPolicy, history: History, contrast: Array, output: float
+        self, policy: CompiledPolicy, history: History, contrast: Array, output: float
     ) -> Array:
-        network = policy.critic if self._of_value else policy.actor
-        (front, column), inputs = policy.front_of(network), history.inputs
-        if isinstance(front, LSTM):
-            memory = history.memory[:, column : column + 2 * front.size]
-            outputs, _ = front.forward(inputs[:, None], np.zeros((len(inputs), 1), bool), memory)
-            relevance = self._through_mlp(network, outputs[-1], contrast, output)
-            return front.propagate_relevance(relevance, self._rule)
-        features = front.forward(inputs[-1:]) if front else inputs[-1:]
-        relevance, by_input = (
-            self._through_mlp(network, features, contrast, output),
-            np.zeros(inputs.shape),
-        )
-        by_input[-1:] = front.propagate_relevance(relevance, self._rule) if front else relevance
+        network = policy.critic_network if self._of_value else policy.actor_network
+        inputs = history.inputs if network.is_recurrent else history.inputs[-1:]
+        if self._passes is None or len(self._passes.outputs) < len(inputs):
+            self._passes = Passes(network, Batch(policy, 1, len(inputs)))
+        batch = self._passes.batch
+        batch.inputs[: len(inputs)], batch.memory[...] = inputs, history.memory
+        batch.n_steps, batch.n_rows, batch.cells[0] = len(inputs), 1, len(inputs) - 1
+        self._passes.forward()
+        by_input = np.zeros(history.inputs.shape)
+        by_input[-len(inputs) :] = network.relevance(self._passes, contrast, output, self._rule)
         return by_input
-
-    def _through_mlp(self, network: MLP, inputs: Array, contrast: Array, output: float) -> Array:
-        network.forward(inputs)
-        # The contrast is folded into the last layer, so that every rule ignores a shared shift.
-        *layers, (weight, bias) = network.layers()
-        layers.append((weight @ contrast[:, None], bias @ contrast[:, None]))
-        relevance = np.array([[output]])
-        for x, layer in zip(network.layer_inputs()[::-1], layers[::-1], strict=True):
-            relevance = self._rule(x, *layer, relevance)
-        return relevance
 
     def _integrate(self, policy: Any, history: History, contrast: Array) -> Array:
         import torch

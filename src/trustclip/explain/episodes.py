@@ -23,20 +23,16 @@ def play(policy: Policy, driver: Driver, seed: int) -> Iterator[History]:
     envs = EnvBatch(driver, seed)
     envs.begin()
     player = Player(policy, envs.seen, None)
-    seats, length = (
-        driver.seating.agents if driver.seating else [0],
-        _STEPS_BACK if policy.memory_size else 1,
-    )
-    recents = [deque[tuple[Array, Array]](maxlen=length) for _ in seats]
-    drain = driver.drain_games if driver.seating else envs.drain_episodes
-    while not any(end.env == 0 for end in drain()):
+    n_seats, length = driver.traits.rows_per_env, _STEPS_BACK if policy.memory_size else 1
+    recents = [deque[tuple[Array, Array]](maxlen=length) for _ in range(n_seats)]
+    while not any(end.env == 0 for end in envs.drain_games()):
         player.observe()
-        moving = np.flatnonzero(envs.deciding[: len(seats)]).tolist()
+        moving = np.flatnonzero(envs.deciding[:n_seats]).tolist()
         for seat in moving:
             if envs.seen.starts[seat]:  # as it does after a lost life
                 recents[seat].clear()
-            recents[seat].append((player.inputs[seat].copy(), player.memory[[seat]]))
-        if moving:  # or it is a rival's turn
+            recents[seat].append((player.batch.inputs[seat].copy(), player.batch.memory[[seat]]))
+        if moving:  # or it is an opponent's turn
             recent = recents[moving[0]]
             inputs, masks = np.array([row for row, _ in recent]), envs.seen.masks[moving[:1]]
             yield History(inputs, recent[0][1], masks, len(recent) + policy.n_frames - 1)

@@ -38,7 +38,7 @@ def holding(policy: Policy, columns: Array, values: Array) -> Policy:
         plain = policy.runner(n_rows, partner)
 
         def run() -> None:
-            plain.inputs[:, newest] = values
+            plain.batch.inputs[:, newest] = values
             plain.run()
 
         return plain._replace(run=run)

@@ -16,7 +16,7 @@ from trustclip.explain.features import as_planes, features_of
 from trustclip.explain.history import History
 from trustclip.explain.thinning import Thinned
 from trustclip.policies.base import Policy
-from trustclip.policies.compiled import MlpPolicy
+from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.player import DEFAULT_STEP_LIMIT
 
 # Of each episode. Integrated gradients costs dozens of backward passes a decision.
@@ -60,7 +60,7 @@ class Survey:
         self._images = [(each, Thinned(8 * _MOST_MOMENTS)) for each in self.features if each.shape]
 
     def add(self, decisions: Iterable[History]) -> None:
-        is_cheap = isinstance(self.policy, MlpPolicy)
+        is_cheap = isinstance(self.policy, CompiledPolicy)
         chosen, length = Thinned(_MOST_PROPAGATED if is_cheap else _MOST_INTEGRATED), 0
         for decision in itertools.islice(decisions, DEFAULT_STEP_LIMIT):
             self.observations += self._newest(decision)

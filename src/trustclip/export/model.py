@@ -8,9 +8,9 @@ from trustclip.backends.cpu.moments import LIMIT
 from trustclip.envs.spaces.tree import Leaf
 from trustclip.errors import UsageError
 from trustclip.export.graph import Graph
-from trustclip.export.networks import built_in_networks, torch_network
+from trustclip.export.torch_network import torch_network
 from trustclip.policies.base import Policy
-from trustclip.policies.compiled import MlpPolicy
+from trustclip.policies.compiled import CompiledPolicy
 
 
 def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -> onnx.ModelProto:
@@ -31,8 +31,10 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
             [graph.cast(graph.span(state, 0, n_kept), policy.encoder.dtype), inputs]
         )
 
-    if isinstance(policy, MlpPolicy):
-        outputs, value, *memories = built_in_networks(graph, policy, inputs, memory, values)
+    if isinstance(policy, CompiledPolicy):
+        outputs, *memories = policy.actor_network.export(graph, inputs, memory)
+        value, *critic_memories = policy.critic_network.export(graph, inputs, memory, values)
+        memories += critic_memories
     else:
         outputs, value, *memories = torch_network(graph, policy, inputs, memory)
     shares = _actions(graph, policy, outputs, mask, probabilities)

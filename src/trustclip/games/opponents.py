@@ -15,8 +15,8 @@ from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 
-OWN = -1
-"""In a line-up, a seat that the agent plays itself. Any other number is that of a rival."""
+AGENT = -1
+"""In a line-up, a seat that the agent plays itself. Any other number is that of an opponent."""
 LineUp: TypeAlias = Callable[[int, np.random.Generator], Sequence[int]]
 """Who plays each seat in the next game of the env with this number."""
 
@@ -24,60 +24,61 @@ _OUTCOMES = ("rewards", "terminated", "truncated", "valid")
 _TURNS = ("deciding", "waiting")
 
 
-class RivalDriver(Driver):
-    """A game's driver, in which the rivals' rows look like those of agents who are not there."""
+class OpponentDriver(Driver):
+    """A game's driver, in which the opponents' rows look like those of agents who are not there."""
 
     def __init__(
         self,
         games: Driver,
-        rivals: Sequence[Policy | None],
+        opponents: Sequence[Policy | None],
         line_up: LineUp,
         deterministic: bool = False,
     ) -> None:
-        """A rival that is None makes random legal moves. More may be appended at any time."""
-        assert games.seating is not None
-        own = {name: getattr(games.arrays, name).copy() for name in _OUTCOMES + _TURNS}
-        arrays = games.arrays._replace(**own)
+        """An opponent that is None makes random legal moves. More may be appended at any time."""
+        copies = {name: getattr(games.arrays, name).copy() for name in _OUTCOMES + _TURNS}
+        arrays = games.arrays._replace(**copies)
         super().__init__(games.n_envs, games.encoder, games.codec, arrays, games.seating)
         self.on_close.callback(games.close)
-        self._games, self._rivals, self._line_up = games, rivals, line_up
-        self._n_seats, self._deterministic = len(games.seating.agents), deterministic
+        self._games, self._opponents, self._line_up = games, opponents, line_up
+        self._n_seats, self._deterministic = games.traits.rows_per_env, deterministic
         self._rng = np.random.default_rng(0)
         self._players: dict[tuple[int, int], Player] = {}
-        """By rival and row."""
-        self._owners, self._starts = np.full(self.n_envs, OWN), np.ones(self.n_envs, bool)
+        """By opponent and row."""
+        self._owners, self._starts = np.full(self.n_envs, AGENT), np.ones(self.n_envs, bool)
         self._numbers = np.zeros(self.n_envs // self._n_seats, np.int64)
-        """Of the game that each env's line-up is for."""
-        self._ends_are_own: list[bool] = []
-        """For each end that `games` has yet to give."""
+        """For each env, the number of the game that its line-up was drawn for."""
+        self._ends_are_agents: list[bool] = []
+        """For each episode that `games` has yet to give, whether the agent played it."""
 
     def reset(self, seed: int | None) -> None:
         self._games.reset(seed)
         self._expect_masks(self._games.masks is not None)
         self._rng.bit_generator.state = np.random.default_rng([seed or 0, 3]).bit_generator.state
         self._numbers[:], self._starts[:] = -1, True
-        self._ends_are_own.clear()
+        self._ends_are_agents.clear()
         self._seat_new_games()
 
     def step(self, actions: Array) -> None:
-        games, actions, is_own = self._games, actions.copy(), self._owners == OWN
-        for row in np.flatnonzero(games.deciding & ~is_own).tolist():
+        games, actions, is_agents = self._games, actions.copy(), self._owners == AGENT
+        for row in np.flatnonzero(games.deciding & ~is_agents).tolist():
             actions[row] = self._move_of(row)
         games.step(actions)
         for name in _OUTCOMES:
-            np.multiply(getattr(games, name), is_own, out=getattr(self, name))
+            np.multiply(getattr(games, name), is_agents, out=getattr(self, name))
         ended = games.terminated | games.truncated
         self._starts |= ended
-        self._ends_are_own += is_own[ended].tolist()
+        self._ends_are_agents += is_agents[ended].tolist()
         self._seat_new_games()
 
     def _seat_new_games(self) -> None:
         numbers = self._games.arrays.game_numbers[:: self._n_seats]
         for env in np.flatnonzero(numbers != self._numbers).tolist():
             self._owners.reshape(-1, self._n_seats)[env] = self._line_up(env, self._rng)
-        self._numbers[:], is_own = numbers, self._owners == OWN
+        self._numbers[:], is_agents = numbers, self._owners == AGENT
         for name in _TURNS:
-            np.multiply(getattr(self._games.arrays, name), is_own, out=getattr(self.arrays, name))
+            np.multiply(
+                getattr(self._games.arrays, name), is_agents, out=getattr(self.arrays, name)
+            )
 
     def _move_of(self, row: int) -> Array:
         mask = self.arrays.masks[row]
@@ -98,21 +99,21 @@ class RivalDriver(Driver):
 
     def _player_of(self, row: int) -> Player | None:
         key = int(self._owners[row]), row
-        if (policy := self._rivals[key[0]]) is not None and key not in self._players:
+        if (policy := self._opponents[key[0]]) is not None and key not in self._players:
             observations = np.zeros((1, policy.encoder.size), policy.encoder.dtype)
             seen = Observed(observations, np.ones((1, self.codec.mask_size), bool), None)
             self._players[key] = Player(policy, seen, None if self._deterministic else self._rng)
         return self._players.get(key)
 
     def drain_episodes(self) -> list[EpisodeEnd]:
-        are_own, self._ends_are_own = self._ends_are_own, []
-        return list(compress(self._games.drain_episodes(), are_own))
+        are_agents, self._ends_are_agents = self._ends_are_agents, []
+        return list(compress(self._games.drain_episodes(), are_agents))
 
     def drain_games(self) -> list[GameEnd]:
         return self._games.drain_games()
 
     def _players_under_way(self) -> list[Player]:
-        rows = np.flatnonzero((self._owners != OWN) & ~self._starts).tolist()
+        rows = np.flatnonzero((self._owners != AGENT) & ~self._starts).tolist()
         return [player for row in rows if (player := self._player_of(row))]
 
     def save_state(self) -> Any:
@@ -122,32 +123,34 @@ class RivalDriver(Driver):
             "games": games,
             "owners": self._owners.copy(),
             "starts": self._starts.copy(),
-            "players": [(x.inputs.copy(), x.memory.copy()) for x in self._players_under_way()],
+            "players": [
+                (x.batch.inputs.copy(), x.batch.memory.copy()) for x in self._players_under_way()
+            ],
             "random": self._rng.bit_generator.state,
         }
 
     def load_state(self, state: Any) -> bool:
-        fits = isinstance(state, dict) and max(state["owners"]) < len(self._rivals)
+        fits = isinstance(state, dict) and max(state["owners"]) < len(self._opponents)
         if not (fits and self._games.load_state(state["games"])):
             return False
         self._owners[:], self._starts[:] = state["owners"], state["starts"]
         self._numbers[:] = self._games.arrays.game_numbers[:: self._n_seats]
         self._seat_new_games()
         for player, saved in zip(self._players_under_way(), state["players"], strict=True):
-            player.inputs[...], player.memory[...] = saved
+            player.batch.inputs[...], player.batch.memory[...] = saved
         self._rng.bit_generator.state = state["random"]
         return True
 
 
 def against_random(games: Driver) -> Driver:
     """The agent draws a seat for each game, and the others make random moves."""
-    n_seats = len(games.seating.agents) if games.seating else 1
+    n_seats = games.traits.rows_per_env
 
     def line_up(_: int, rng: np.random.Generator) -> list[int]:
-        own = rng.integers(n_seats)
-        return [OWN if seat == own else 0 for seat in range(n_seats)]
+        agent_seat = rng.integers(n_seats)
+        return [AGENT if seat == agent_seat else 0 for seat in range(n_seats)]
 
-    return RivalDriver(games, [None], line_up)
+    return OpponentDriver(games, [None], line_up)
 
 
 def random_action(codec: ActionCodec, mask: Array, rng: np.random.Generator) -> Array:

@@ -1,66 +1,88 @@
-"""Earlier copies of a policy, which take the other seats in a share of its games."""
+"""Self-play: snapshots of a policy take the other seats in a share of its games."""
 
 from typing import Any
 
 import numpy as np
 
 from trustclip.envs.drivers import Driver
-from trustclip.games.opponents import OWN, RivalDriver
+from trustclip.games.opponents import AGENT, OpponentDriver
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import blank_twin
+from trustclip.settings.config import GAME_SETTINGS
 
 
-class Snapshots:
-    """The latest `n_snapshots`. A new one overwrites the oldest, even in the middle of a game."""
+class SelfPlay:
+    """It keeps the latest `n_snapshots`. A new one overwrites the oldest, even during a game."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._config = policy, policy.config
-        self.policies: list[Policy] = []
-        self._n_taken = 0
+        self.snapshots: list[Policy] = []
+        self._n_taken, self._steps = 0, 0
+        # Together these tell whether one seat's gain has always been the others' loss.
+        self.had_winner = self.had_surplus = False
 
-    def among(self, games: Driver) -> Driver:
+    @property
+    def is_zero_sum(self) -> bool:
+        return self.had_winner and not self.had_surplus
+
+    def join(self, driver: Driver) -> Driver:
         """The driver to train on."""
-        if not (self._config.snapshot_share and games.seating):
-            return games
-        n_seats = len(games.seating.agents)
-        if not self.policies:
-            self._take()
+        if driver.seating is None:
+            self._config.refuse(GAME_SETTINGS, "a PettingZoo env")
+        self._policy.seating, n_seats = driver.seating, driver.traits.rows_per_env
+        if not self._config.snapshot_share:
+            return driver
+        if not self.snapshots:
+            self._take_snapshot(self._steps)
 
         def line_up(env: int, rng: np.random.Generator) -> list[int]:
             if rng.random() >= self._config.snapshot_share:
-                return [OWN] * n_seats
-            own_seat, rival = rng.integers([n_seats, len(self.policies)]).tolist()
-            return [OWN if seat == own_seat else rival for seat in range(n_seats)]
+                return [AGENT] * n_seats
+            agent_seat, opponent = rng.integers([n_seats, len(self.snapshots)]).tolist()
+            return [AGENT if seat == agent_seat else opponent for seat in range(n_seats)]
 
-        return RivalDriver(games, self.policies, line_up)
+        return OpponentDriver(driver, self.snapshots, line_up)
 
-    def take_if_due(self, steps_before: int, steps: int) -> None:
+    def learn_from(self, driver: Driver) -> None:
+        """Take note of the games that have ended."""
+        for game in driver.drain_games():
+            scores = [each.score for each in game.results.values()]
+            at_stake = sum(map(abs, scores))
+            self.had_winner |= at_stake > 0
+            self.had_surplus |= abs(sum(scores)) > 1e-5 * at_stake
+
+    def keep_up(self, steps: int) -> None:
+        """Take a snapshot if one has come due. After an interruption, a second call finishes it."""
         every = self._config.snapshot_every
-        if self._config.snapshot_share and steps // every > steps_before // every:
-            self._take()
+        if self._config.snapshot_share and steps // every > self._steps // every:
+            self._take_snapshot(steps)
 
-    def _take(self) -> None:
-        self._put(
-            min(self._n_taken % self._config.n_snapshots, len(self.policies)),
-            _state_of(self._policy),
-        )
-        self._n_taken += 1
+    def _take_snapshot(self, steps: int) -> None:
+        place = min(self._n_taken % self._config.n_snapshots, len(self.snapshots))
+        self._put(place, _state_of(self._policy))
+        self._n_taken, self._steps = self._n_taken + 1, steps
 
     def _put(self, place: int, state: dict[str, Any]) -> None:
-        if place == len(self.policies):
-            self.policies.append(blank_twin(self._policy))
-        snapshot = self.policies[place]
+        if place == len(self.snapshots):
+            self.snapshots.append(blank_twin(self._policy))
+        snapshot = self.snapshots[place]
         snapshot.load_weights(state["policy"])
         if snapshot.observation_normalizer:
             snapshot.observation_normalizer.load(state["moments"])
 
     def save_state(self) -> dict[str, Any]:
-        return {"taken": self._n_taken, "kept": [*map(_state_of, self.policies)]}
+        return {
+            "snapshots": {"taken": self._n_taken, "kept": [*map(_state_of, self.snapshots)]},
+            "stakes": {"had_winner": self.had_winner, "had_surplus": self.had_surplus},
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._n_taken = int(state["taken"])
-        for place, each in enumerate(state["kept"][: self._config.n_snapshots]):
-            self._put(place, each)
+        self._steps = state["progress"]["steps"]
+        if "snapshots" in state:
+            self._n_taken, stakes = int(state["snapshots"]["taken"]), state["stakes"]
+            self.had_winner, self.had_surplus = stakes["had_winner"], stakes["had_surplus"]
+            for place, each in enumerate(state["snapshots"]["kept"][: self._config.n_snapshots]):
+                self._put(place, each)
 
 
 def _state_of(policy: Policy) -> dict[str, Any]:

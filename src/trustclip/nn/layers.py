@@ -35,9 +35,9 @@ class MLP(Module):
         input_gradient: bool = True,
         rng: np.random.Generator | int | None = None,
         dtype: DTypeLike = np.float32,
-        _zeros: Array | None = None,
+        _is_blank: bool = False,
     ) -> None:
-        """`_zeros` is a (2, size) home for the parameters and gradients, which is left as it is."""
+        """A blank one has no parameters until a policy gives it some."""
         if len(sizes) < 2 or min(sizes) < 1:
             raise ValueError(f"sizes must be two or more positive widths, not {sizes}")
         if activation not in ACTIVATIONS or np.dtype(dtype) not in (np.float32, np.float64):
@@ -49,13 +49,9 @@ class MLP(Module):
         self._activation, self._input_gradient = ACTIVATIONS.index(activation), input_gradient
         self._input: Array | None = None
         self._hidden = self._workspace = np.zeros((0, 0, 0), dtype)
-        size = n_parameters(self.sizes)
-        home = (
-            [aligned_zeros(size, dtype), aligned_zeros(size, dtype)] if _zeros is None else _zeros
-        )
-        self._parameters: Array = home[0]
-        self._gradients: Array = home[1]
-        if _zeros is None:
+        size = 0 if _is_blank else n_parameters(self.sizes)
+        self._parameters, self._gradients = aligned_zeros(size, dtype), aligned_zeros(size, dtype)
+        if not _is_blank:
             self.start_orthogonal(output_gain, np.random.default_rng(rng))
 
     def start_orthogonal(self, output_gain: float, rng: np.random.Generator) -> None:

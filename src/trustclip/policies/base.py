@@ -15,43 +15,44 @@ from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.errors import UsageError
 from trustclip.policies.distribution import Distribution
+from trustclip.policies.layers.base import Batch
 from trustclip.policies.layout import ActionLayout
 from trustclip.settings.config import PPOConfig
 
 
-class Runner(NamedTuple):
-    """A policy's networks, bound to arrays with a row for each env."""
+class PolicySpec(NamedTuple):
+    """What a policy is built from, in either engine."""
 
-    inputs: Array
-    memory: Array
+    encoder: ObservationEncoder
+    codec: ActionCodec
+    config: PPOConfig
+    kind: str
+    seating: Seating | None
+
+
+class Runner(NamedTuple):
+    """A policy's networks, bound to a batch with a row for each env."""
+
+    batch: Batch
     run: Task
-    """From `inputs` and `memory` to the distribution's outputs, `values` and `next_memory`."""
+    """Fills the distribution's outputs, `values` and the batch's `next_memory`."""
+    run_critic: Task
+    """Fills at least `values`."""
     distribution: Distribution
     values: Array
-    next_memory: Array
-    next_inputs: Array
-    wanted: Array
-    run_critic: Task
-    """From the `wanted` rows of `next_inputs` and `memory` to `next_values`."""
-    next_values: Array
-    states: Array
-    """What the critic reads beside `inputs`. It has no columns without `critic_state`."""
-    next_states: Array
 
 
 class Policy(ABC):
-    """Weights, and no optimiser. It reads flat rows of `n_frames` encoded observations."""
+    """Weights, and no optimiser.
 
-    def __init__(
-        self,
-        encoder: ObservationEncoder,
-        codec: ActionCodec,
-        config: PPOConfig,
-        kind: str,
-        seating: Seating | None = None,
-    ) -> None:
-        self.encoder, self.codec, self.config, self.kind = encoder, codec, config, kind
-        self.seating, self.state_size = seating, seating.state_size if seating else 0
+    It has two views of an env. `inputs` are the last `n_frames` observations, end to end.
+    `states` are readings that only the critic gets, and have no columns unless there are any.
+    """
+
+    def __init__(self, spec: PolicySpec) -> None:
+        encoder, codec, config, self.kind, self.seating = spec
+        self.encoder, self.codec, self.config = encoder, codec, config
+        self.state_size = spec.seating.state_size if spec.seating else 0
         self.layout, self.n_frames = ActionLayout(codec.parts, config.use_sde), config.frame_stack
         if config.use_sde and not self.layout.n_reals:
             raise UsageError(f"use_sde needs continuous actions, not {codec.space}")
@@ -69,7 +70,8 @@ class Policy(ABC):
                     "images are scaled, not normalised: set norm_reward, not normalize"
                 )
             self.observation_normalizer = ObservationNormalizer(encoder.continuous)
-            self.state_normalizer = RunningMoments(self.state_size) if self.state_size else None
+            if self.state_size:
+                self.state_normalizer = ObservationNormalizer(np.ones(self.state_size, bool))
         if config.normalize if config.norm_reward is None else config.norm_reward:
             self.reward_normalizer = RunningMoments(1)
 
@@ -98,6 +100,10 @@ class Policy(ABC):
         """Whether an action depends on more than the newest observation."""
         return self.memory_size > 0 or self.n_frames > 1
 
+    @property
+    def rows_per_env(self) -> int:
+        return len(self.seating.agents) if self.seating else 1
+
     def activation_bytes(self) -> int:
         """What a pass keeps for each row, as far as that is known."""
         return 0
@@ -108,11 +114,11 @@ class Policy(ABC):
         """The log-probabilities of (steps, rows) of decisions, replayed from `memory`."""
         n_rows, log_probs = len(memory), np.zeros(starts.shape, np.float32)
         runner = self.runner(n_rows)
-        distribution, arrays = runner.distribution, runner.distribution.arrays
-        arrays.masks, runner.next_memory[...] = np.zeros(masks.shape[1:], bool), memory
+        batch, distribution, arrays = runner.batch, runner.distribution, runner.distribution.arrays
+        arrays.masks, batch.next_memory[...] = np.zeros(masks.shape[1:], bool), memory
         for step in range(len(starts)):
-            runner.memory[...] = runner.next_memory * ~starts[step, :, None]
-            runner.inputs[...], arrays.actions[...] = inputs[step], actions[step]
+            batch.memory[...] = batch.next_memory * ~starts[step, :, None]
+            batch.inputs[...], arrays.actions[...] = inputs[step], actions[step]
             arrays.masks[...] = masks[step]
             runner.run()
             distribution.mask(n_rows)
@@ -159,6 +165,12 @@ class Policy(ABC):
         if len(self.codec.rows_without_action(masks)):
             raise UsageError("the action mask leaves no legal action")
         return masks
+
+
+def hidden_widths(config: PPOConfig) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The hidden layers of the actor, and those of the critic."""
+    widths = config.net_arch
+    return (widths["pi"], widths["vf"]) if isinstance(widths, dict) else (widths, widths)
 
 
 def refuse_whole_result(given: Any) -> None:

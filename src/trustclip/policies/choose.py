@@ -13,11 +13,15 @@ from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space, is_image, leaves
 from trustclip.errors import UsageError, require_extra
-from trustclip.policies.base import Policy
-from trustclip.policies.compiled import MlpPolicy
+from trustclip.policies.base import Policy, PolicySpec
+from trustclip.policies.compiled import CompiledPolicy
 from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
 
 COMPILED_KINDS = ("mlp", "mlp_lstm")
+_DEFAULT_WIDTHS_ADD_NOTHING = (
+    "net_arch=[64, 64] is the default, which puts no hidden layers on the features of a CNN or a "
+    "module: to have them, set net_arch to {'pi': [64, 64], 'vf': [64, 64]}"
+)
 
 
 def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str:
@@ -54,12 +58,13 @@ def make_policy(
     """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
     is_mlp, is_cnn = kind in COMPILED_KINDS, kind in ("cnn", "cnn_lstm")
     encoder = ObservationEncoder(observation_space, not is_mlp, nested_images=is_cnn)
-    codec = ActionCodec(action_space)
-    _refuse_unused_settings(kind, config)
+    spec = PolicySpec(encoder, ActionCodec(action_space), config, kind, seating)
+    if kind not in ("mlp_lstm", "cnn_lstm"):
+        config.refuse(LSTM_SETTINGS, "policy 'lstm'")
     if is_mlp:
         if config.bfloat16:
             raise UsageError("bfloat16 needs a CNN or torch policy: the MLP runs in float32")
-        return MlpPolicy(encoder, codec, config, kind, seed, seating)
+        return CompiledPolicy(spec, seed)
 
     require_extra("torch", "A CNN or torch policy (policy 'mlp' needs none)", "torch")
     from trustclip.policies.torch.cnn import ImageFeatures, MixedFeatures
@@ -80,7 +85,10 @@ def make_policy(
     if kind == "cnn_lstm":
         make_body = partial(_with_lstm, make_body, config)
     device = None if module is not None and config.device == "auto" else config.device
-    return TorchPolicy(encoder, codec, config, kind, make_body, device, seed, seating)
+    policy = TorchPolicy(spec, make_body, device, seed)
+    if seed is not None and "net_arch" in config.explicit() and not policy.network.follows_net_arch:
+        warnings.warn(_DEFAULT_WIDTHS_ADD_NOTHING, stacklevel=4)
+    return policy
 
 
 def blank_twin(policy: Any) -> Policy:
@@ -99,12 +107,6 @@ def _with_lstm(
 
     extractor = make_extractor(shape, n_outputs)
     return LstmOverFeatures(extractor, extractor(torch.zeros(1, *shape)).numel(), config)
-
-
-def _refuse_unused_settings(kind: str, config: PPOConfig) -> None:
-    for name in () if kind.endswith("_lstm") and ":" not in kind else LSTM_SETTINGS:
-        if getattr(config, name) != PPOConfig.model_fields[name].default:
-            raise UsageError(f"{name} needs policy 'lstm'")
 
 
 def _given(module: Any, shape: tuple[int, ...], n_outputs: int) -> Any:

@@ -43,8 +43,9 @@ class Distribution(Bundle):
 
     @compiled
     def mask(self, n_rows: int) -> None:
-        for part in range(len(self.maskers) if self.arrays.masks.shape[1] else 0):
-            self.maskers[part](n_rows)
+        if self.arrays.masks.shape[1]:
+            for part in range(len(self.maskers)):
+                self.maskers[part](n_rows)
 
     @compiled
     def choose(self, n_rows: int, step: int) -> None:

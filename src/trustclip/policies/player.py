@@ -5,34 +5,45 @@ import numpy as np
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.copying import copy
-from trustclip.backends.cpu.jit import outlined
+from trustclip.backends.cpu.jit import inlined, outlined
 from trustclip.backends.cpu.moments import scaled
 from trustclip.backends.cpu.partner import Partner
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch, Observed
+from trustclip.envs.normalize import ObservationNormalizer
 from trustclip.policies.base import Policy
 from trustclip.policies.distribution import Distribution
+from trustclip.policies.layers.base import Batch
 
 DEFAULT_STEP_LIMIT = 10_000
 """Outside training, an episode is cut after this many steps."""
-_HELD = ("inputs", "states", "held_actions", "held_log_probs")
+
+
+class View(Bundle):
+    """How a network sees each env: its last readings, normalised, the newest last."""
+
+    readings: Array
+    final_readings: Array
+    # The normaliser, which has no columns if there is none, and the columns that it applies to.
+    moments: Array
+    normalised: Array
+
+    def __init__(
+        self, readings: Array, final_readings: Array, normalizer: ObservationNormalizer | None
+    ) -> None:
+        self.readings, self.final_readings, self.normalizer = readings, final_readings, normalizer
+        self.moments = normalizer.moments if normalizer else np.zeros((3, 0))
+        self.normalised = normalizer.chosen if normalizer else np.zeros(0, bool)
 
 
 class Player(Bundle):
     """What acting needs between steps, for a batch of envs: call `observe`, then `act`."""
 
     seen: Observed
-    # The normaliser, which has no columns if there is none, and the columns that it applies to.
-    moments: Array
-    normalised: Array
-    # Each env's last observations, normalised, the newest last. Before an episode they are 0.
-    inputs: Array
-    memory: Array
-    # A game's state, for the critic, and its normaliser.
-    states: Array
-    state_moments: Array
+    input_view: View
+    state_view: View
+    batch: Batch  # each env's views and memory. Before an episode they are 0
     run_networks: Task
-    next_memory: Array
     distribution: Distribution
     values: Array
     # Noise is drawn for `horizon` steps at a time.
@@ -43,11 +54,11 @@ class Player(Bundle):
     held_memory: Array
     held_actions: Array
     held_log_probs: Array
-    # For `look_ahead`.
-    next_inputs: Array
-    next_states: Array
-    wanted: Array
+    # `look_ahead` runs the critic on a second batch, with a row for each of `envs_ahead`.
+    ahead: Batch
+    envs_ahead: Array
     run_critic: Task
+    values_ahead: Array
     next_values: Array
 
     def __init__(
@@ -60,17 +71,14 @@ class Player(Bundle):
     ) -> None:
         """With no `rng`, it takes the likeliest actions. gSDE has a horizon of its own."""
         n_envs, config = len(seen.starts), policy.config
-        runner, normalizer = policy.runner(n_envs, partner), policy.observation_normalizer
         self.seen, self.policy, self._rng = seen, policy, rng
-        self.moments = normalizer.moments if normalizer else np.zeros((3, 0))
-        self.normalised = normalizer.chosen if normalizer else np.zeros(0, bool)
-        self.inputs, self.run_networks, self.values = runner.inputs, runner.run, runner.values
-        self.memory, self.next_memory = runner.memory, runner.next_memory
-        self.next_inputs, self.wanted = runner.next_inputs, runner.wanted
-        self.run_critic, self.next_values = runner.run_critic, runner.next_values
-        self.states, self.next_states = runner.states, runner.next_states
-        state_normalizer = policy.state_normalizer
-        self.state_moments = state_normalizer.moments if state_normalizer else np.zeros((3, 0))
+        normalizer = policy.observation_normalizer
+        self.input_view = View(seen.observations, seen.final_observations, normalizer)
+        self.state_view = View(seen.states, seen.final_states, policy.state_normalizer)
+        runner = policy.runner(n_envs, partner)
+        self.batch, self.run_networks, self.values = runner.batch, runner.run, runner.values
+        self.ahead, _, self.run_critic, _, self.values_ahead = policy.runner(n_envs)
+        self.envs_ahead, self.next_values = np.zeros(n_envs, np.int64), np.zeros(n_envs, np.float32)
 
         distribution = runner.distribution
         distribution.arrays.masks, n_drawn = seen.masks, n_envs if rng else 0
@@ -86,7 +94,7 @@ class Player(Bundle):
         self.draw_noise = self._draw_noise
         self.held_memory, self.held_actions, self.held_log_probs = (
             np.zeros_like(each[: n_envs if seen.can_wait else 0])
-            for each in (self.memory, self.actions, distribution.arrays.log_probs)
+            for each in (self.batch.memory, self.actions, distribution.arrays.log_probs)
         )
 
     def _draw_noise(self) -> None:
@@ -99,20 +107,17 @@ class Player(Bundle):
 
     @compiled
     def observe(self) -> None:
-        seen = self.seen
-        for env in range(len(self.inputs)):
+        seen, batch = self.seen, self.batch
+        for env in range(len(batch.inputs)):
             if seen.waiting[env]:
-                copy(self.memory[env], self.held_memory[env])
+                copy(batch.memory[env], self.held_memory[env])
                 continue
-            frames = self.inputs[env]
             if seen.starts[env]:
-                for at in range(len(frames)):
-                    frames[at] = 0
-                for at in range(self.memory.shape[1]):
-                    self.memory[env, at] = 0
-            _push(self, frames, seen.observations[env])
+                _clear(batch.inputs[env])
+                _clear(batch.memory[env])
+            _push(self.input_view, batch.inputs[env], env, False)
             if seen.states.shape[1]:
-                _read_state(self, self.states[env], seen.states[env])
+                _push(self.state_view, batch.states[env], env, False)
 
     @compiled
     def act(self) -> None:
@@ -124,11 +129,11 @@ class Player(Bundle):
         if self.age == self.horizon:
             self.draw_noise()
             self.age = 0
-        n_envs, distribution = len(self.inputs), self.distribution
+        n_envs, batch, distribution = len(self.values), self.batch, self.distribution
         self.run_networks()
         if self.seen.can_wait:
-            copy(self.held_memory, self.memory)
-        copy(self.memory, self.next_memory)
+            copy(self.held_memory, batch.memory)
+        copy(batch.memory, batch.next_memory)
         distribution.mask(n_envs)
         distribution.choose(n_envs, self.age)
         distribution.score(n_envs)
@@ -148,19 +153,22 @@ class Player(Bundle):
 
         That is done for each episode that was cut short and, if asked, for those that go on.
         """
-        seen, any_wanted = self.seen, False
-        for env in range(len(self.inputs)):
-            self.wanted[env] = seen.cut[env] or (in_all_episodes != 0 and not seen.starts[env])
-            if self.wanted[env]:
-                following = seen.final_observations if seen.cut[env] else seen.observations
-                copy(self.next_inputs[env], self.inputs[env])
-                _push(self, self.next_inputs[env], following[env])
+        seen, batch, ahead, n_rows = self.seen, self.batch, self.ahead, 0
+        for env in range(len(batch.inputs)):
+            if seen.cut[env] or (in_all_episodes != 0 and not seen.starts[env]):
+                copy(ahead.memory[n_rows], batch.memory[env])
+                copy(ahead.inputs[n_rows], batch.inputs[env])
+                _push(self.input_view, ahead.inputs[n_rows], env, seen.cut[env])
                 if seen.states.shape[1]:
-                    states = seen.final_states if seen.cut[env] else seen.states
-                    _read_state(self, self.next_states[env], states[env])
-                any_wanted = True
-        if any_wanted:
+                    copy(ahead.states[n_rows], batch.states[env])
+                    _push(self.state_view, ahead.states[n_rows], env, seen.cut[env])
+                self.envs_ahead[n_rows] = env
+                n_rows += 1
+        if n_rows:
+            ahead.n_rows = ahead.n_sequences = n_rows
             self.run_critic()
+            for row in range(n_rows):
+                self.next_values[self.envs_ahead[row]] = self.values_ahead[row]
 
     def step(self, envs: EnvBatch) -> None:
         """Act, and have the envs take the actions. A rollout does the same, and keeps a record."""
@@ -169,37 +177,43 @@ class Player(Bundle):
         envs.step()
 
     def renormalise(self) -> None:
-        """Read the newest observations again, after the normaliser has changed."""
-        if normalizer := self.policy.observation_normalizer:
-            self.inputs[:, -self.policy.encoder.size :] = normalizer(self.seen.observations)
+        """Read the newest observations again, after the normalisers have changed."""
+        views = (self.input_view, self.batch.inputs), (self.state_view, self.batch.states)
+        for view, frames in views:
+            if view.normalizer:
+                frames[:, -view.readings.shape[1] :] = view.normalizer(view.readings)
+
+    def _lasting_arrays(self) -> dict[str, Array]:
+        """Those that `observe` cannot fill again from the envs."""
+        batch = self.batch
+        arrays = {"frames": batch.inputs[:, : -self.policy.encoder.size], "memory": batch.memory}
+        if self.seen.can_wait:
+            arrays |= {"inputs": batch.inputs, "states": batch.states}
+            arrays |= {"held_actions": self.held_actions, "held_log_probs": self.held_log_probs}
+        return arrays
 
     def save_state(self) -> dict[str, Array]:
-        frames = self.inputs[:, : -self.policy.encoder.size]
-        held = {name: getattr(self, name).copy() for name in _HELD if self.seen.can_wait}
-        return {"frames": frames.copy(), "memory": self.memory.copy(), **held}
+        return {name: array.copy() for name, array in self._lasting_arrays().items()}
 
     def load_state(self, state: dict[str, Array]) -> None:
-        """Follows `observe`."""
-        self.inputs[:, : -self.policy.encoder.size] = state["frames"]
-        self.memory[...] = state["memory"]
-        for name in _HELD if self.seen.can_wait else ():
-            getattr(self, name)[...] = state[name]
+        """Call this after `observe`."""
+        for name, array in self._lasting_arrays().items():
+            array[...] = state[name]
+
+
+@inlined
+def _clear(values: Array) -> None:
+    for at in range(len(values)):
+        values[at] = 0
 
 
 @outlined
-def _push(player: Player, frames: Array, observation: Array) -> None:
-    """Drop the oldest of `frames`, and add `observation`."""
-    moments, newest = player.moments, frames[len(frames) - len(observation) :]
-    copy(frames, frames[len(observation) :])
-    copy(newest, observation)
+def _push(view: View, frames: Array, env: int, is_final: bool) -> None:
+    """Drop the oldest of `frames`, and add the env's newest reading, or its episode's final one."""
+    reading = view.final_readings[env] if is_final else view.readings[env]
+    moments, newest = view.moments, frames[len(frames) - len(reading) :]
+    copy(frames, frames[len(reading) :])
+    copy(newest, reading)
     for column in range(moments.shape[1]):
-        if player.normalised[column]:
-            newest[column] = scaled(moments, column, observation[column] - moments[1, column])
-
-
-@outlined
-def _read_state(player: Player, target: Array, state: Array) -> None:
-    moments = player.state_moments
-    copy(target, state)
-    for column in range(moments.shape[1]):
-        target[column] = scaled(moments, column, state[column] - moments[1, column])
+        if view.normalised[column]:
+            newest[column] = scaled(moments, column, reading[column] - moments[1, column])

@@ -1,10 +1,38 @@
 """Generalised advantage estimation (Schulman et al. 2016, arXiv:1506.02438)."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trustclip.backends.cpu.advantages import accumulate_advantages
+from trustclip.backends.cpu.advantages import (
+    accumulate_advantages,
+    minibatch_sums,
+    standardise_minibatches,
+)
 from trustclip.backends.tensors import Array
+from trustclip.errors import diverged
+from trustclip.ppo.ranks import Ranks
+
+if TYPE_CHECKING:  # `compute_gae` is public, and must not load Gymnasium
+    from trustclip.ppo.rollout import Rollout
+
+
+def estimate_advantages(rollout: "Rollout", gamma: float, gae_lambda: float) -> None:
+    if not (np.isfinite(rollout.values).all() and np.isfinite(rollout.next_values).all()):
+        raise diverged("the critic's values are not finite")
+    ends = rollout.terminated, rollout.truncated
+    rollout.advantages[...], rollout.returns[...] = compute_gae(
+        rollout.rewards, rollout.values, rollout.next_values, *ends, gamma, gae_lambda
+    )
+
+
+def standardise_advantages(advantages: Array, bounds: Array, ranks: Ranks) -> None:
+    """Each minibatch of each epoch, in place, with statistics over all the ranks."""
+    sums = np.empty((len(bounds), bounds.shape[1] - 1, 3))
+    minibatch_sums(advantages, bounds, sums)
+    ranks.add_up(sums)
+    standardise_minibatches(advantages, bounds, sums)
 
 
 def compute_gae(

@@ -6,6 +6,19 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 
+class Progress(NamedTuple):
+    """How far training has come."""
+
+    iteration: int = 0
+    steps: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+
+    @classmethod
+    def after(cls, metrics: "Metrics") -> "Progress":
+        return cls(metrics.iteration, metrics.steps, metrics.episodes, metrics.seconds)
+
+
 class _Figures(NamedTuple):
     iteration: int
     steps: int

@@ -11,7 +11,7 @@ from trustclip.backends.tensors import Array, Tensor
 
 
 class Ranks:
-    """One process on its own, which agrees with itself."""
+    """Training in one process, where there is nothing to exchange."""
 
     rank, size = 0, 1
 
@@ -27,6 +27,9 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         return [value]
+
+
+ALONE = Ranks()
 
 
 class TorchRanks(Ranks):

@@ -52,7 +52,7 @@ def camera_on(agent: PPO) -> Iterator[Camera]:
         for name in unset:
             os.environ[name] = "dummy"
             stack.callback(os.environ.pop, name)
-        source, policy = _drawing(agent._env_source()), agent._policy
+        source, policy = _drawing(agent.core.source()), agent.core.policy
         if source.is_ready:
             agent.close()  # training's episodes cannot go on in an env that has been borrowed
         driver = source.open(1, policy.encoder, policy.codec)

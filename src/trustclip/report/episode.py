@@ -37,7 +37,7 @@ def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
 def _filmed(agent: PPO, n_bytes: int) -> dict[str, Any]:
     frames, length = Thinned(_MOST_FRAMES), 0
     with camera_on(agent) as camera:
-        decisions = play(agent._policy, agent._with_opponent(camera.driver), 0)
+        decisions = play(agent.core.policy, agent.core.with_opponent(camera.driver), 0)
         for _ in itertools.islice(decisions, _MOST_STEPS):
             frame = camera.picture() if frames.wants_next else None
             frames.offer(None if frame is None else _small(frame))

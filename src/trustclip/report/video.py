@@ -26,7 +26,7 @@ def film(agent: PPO, seeds: Iterable[int], step_limit: int, suffix: str) -> byte
         )
         with imageio.get_writer(path, mode="I", **options) as writer:
             for seed in seeds:
-                for _ in itertools.islice(play(agent._policy, camera.driver, seed), step_limit):
+                for _ in itertools.islice(play(agent.core.policy, camera.driver, seed), step_limit):
                     if (frame := camera.picture()) is None:
                         raise UsageError(camera.problem)
                     even = [(0, size % 2) for size in frame.shape[:2]]  # as H.264 requires

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trustclip.agent.core import Core
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
 from trustclip.envs.source import EnvLike
@@ -27,7 +28,7 @@ MAY_CHANGE_MID_RUN = (
 
 
 @dataclass(frozen=True)
-class Given:
+class UserObjects:
     """What a run is given from Python. No file can hold it, so a resumed run is given it again."""
 
     env: EnvLike | None = None
@@ -43,24 +44,24 @@ class Given:
             )
 
 
-def new_agent(config: RunConfig, given: Given, ranks: Ranks) -> PPO:
-    env = _env_of(config, given)
+def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
+    env = _env_of(config, objects)
     if config.start_from is None:
-        agent = PPO(env, config.algorithm(), config.seed, given.policy, _ranks=ranks)
+        core = Core.new(env, config.algorithm(), config.seed, objects.policy, ranks)
     else:
-        agent = _load(Path(config.start_from), env, config, given, ranks)
-        agent._build(agent._policy, config.seed, ranks)
-    return _checked(agent, config)
+        start = _load(Path(config.start_from), env, config, objects, ranks)
+        core = Core(start.env, start.policy, config.seed, ranks)
+    return _checked(core, config)
 
 
 def resumed_agent(
-    folder: Path, state: dict[str, Any], config: RunConfig, given: Given, ranks: Ranks
+    folder: Path, state: dict[str, Any], config: RunConfig, objects: UserObjects, ranks: Ranks
 ) -> PPO:
     saved = PPOConfig.from_stored(state["config"]).stored()
     refuse_changes({"env": state["env"], "seed": state["seed"], **saved}, config)
-    agent = _load(folder, _env_of(config, given), config, given, ranks)
-    agent._env.id = config.env
-    return _checked(agent, config)
+    core = _load(folder, _env_of(config, objects), config, objects, ranks)
+    core.env.id = config.env
+    return _checked(core, config)
 
 
 def refuse_changes(saved: dict[str, Any], config: RunConfig) -> None:
@@ -72,25 +73,23 @@ def refuse_changes(saved: dict[str, Any], config: RunConfig) -> None:
             )
 
 
-def _env_of(config: RunConfig, given: Given) -> EnvLike:
-    if (env := config.env if given.env is None else given.env) is None:
+def _env_of(config: RunConfig, objects: UserObjects) -> EnvLike:
+    if (env := config.env if objects.env is None else objects.env) is None:
         raise UsageError("this run's env has no id: in Python, use Run(folder).resume(env=...)")
     return env
 
 
-def _load(path: Path, env: EnvLike, config: RunConfig, given: Given, ranks: Ranks) -> PPO:
+def _load(path: Path, env: EnvLike, config: RunConfig, objects: UserObjects, ranks: Ranks) -> Core:
     # The config's imports were approved, and it replaces all that the checkpoint could import.
     settings = dict(config.algorithm())
-    return PPO.load(
-        path, env, settings=settings, policy=given.policy, allow_import=True, _ranks=ranks
-    )
+    return Core.load(path, env, settings, objects.policy, allow_import=True, ranks=ranks)
 
 
-def _checked(agent: PPO, config: RunConfig) -> PPO:
+def _checked(core: Core, config: RunConfig) -> PPO:
     if config.tensorboard:
         require_extra("tensorboard", "TensorBoard logging", "tensorboard")
-    if config.eval_opponent != "auto" and agent._policy.seating is None:
+    if config.eval_opponent != "auto" and not core.plays_a_game:
         raise UsageError("eval_opponent needs a PettingZoo env")
     if config.feature_names is not None:
-        agent._policy.encoder.features(config.feature_names)
-    return agent
+        core.policy.encoder.features(config.feature_names)
+    return PPO.from_core(core)

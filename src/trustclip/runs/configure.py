@@ -41,7 +41,7 @@ def configure(
 
     own: Settings = {}
     if isinstance(config, PPOConfig):
-        own = {name: getattr(config, name) for name in config.model_fields_set}
+        own = config.explicit()
         origin, use_preset = "the config given", False
     elif isinstance(config, str | PathLike):
         own, zoo_section = read_settings(Path(config), env_id, section, _is_atari(env_id))

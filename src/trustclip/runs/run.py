@@ -14,7 +14,7 @@ from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks, launched_ranks
-from trustclip.runs.agents import Given, new_agent, refuse_changes
+from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
 from trustclip.runs.configure import configure
 from trustclip.runs.folder import (
     CONFIG,
@@ -65,7 +65,7 @@ def train(
         start_from: a run or a checkpoint, whose weights, normalisers and settings are the start.
         policy: a `torch.nn.Module`, or the setting of that name.
         eval_env: the env of evaluations, if it is not one like `env`.
-        callback: is given the `Metrics` of each iteration, and stops the run by returning False.
+        callback: is objects the `Metrics` of each iteration, and stops the run by returning False.
         progress: False prints nothing.
         preset: False starts from the defaults.
         section: the file's section to read, if it is not the env's own.
@@ -77,24 +77,24 @@ def train(
     keywords |= {} if start_from is None else {"start_from": start_from}
     chosen = None if seeds is None else _checked_seeds(seeds, keywords)
     run_config, origin = configure(env, config, keywords, section, preset, allow_import)
-    given = Given(env, None if isinstance(policy, str) else policy, eval_env, callback)
+    objects = UserObjects(env, None if isinstance(policy, str) else policy, eval_env, callback)
     name = run_config.env or getattr(env, "__name__", type(env).__name__)
     run = Run.__new__(Run)
     run.folder, run._allow_import = Path(free_folder(name) if out is None else out), True
 
     with launched_ranks() as ranks:
-        _check_parallel(chosen is not None, given, jobs, backend, ranks)
+        _check_parallel(chosen is not None, objects, jobs, backend, ranks)
         shown = Progress(visible=progress and ranks.rank == 0)
         if ranks.rank == 0:
             refuse_existing(run.folder)
         shown.say(f"training in {run.folder}, starting from {origin}")
         if chosen is None:
-            return run._train_one(run_config, given, ranks, shown, new=True)
-        (trial := new_agent(run_config, given, ranks)).close()  # one error, not one for each seed
-        run_config = run_config.replace(**dict(trial.config))
+            return run._train_one(run_config, objects, ranks, shown, new=True)
+        (trial := new_agent(run_config, objects, ranks)).close()  # one error, not one for each seed
+        run_config = run_config.replace(**trial.config.explicit())
         with claimed(run.folder):
             begin_run(run.folder, run_config, chosen)
-            return run._train_many(run_config, given, shown, jobs, backend)
+            return run._train_many(run_config, objects, shown, jobs, backend)
 
 
 class Run:
@@ -153,26 +153,26 @@ class Run:
         if keywords.get("eval_episodes") == 0:
             keywords = {"eval_every": None, "target_return": None} | keywords
         config = saved.replace(**keywords | ({"env": env} if isinstance(env, str) else {}))
-        given = Given(env, None if isinstance(policy, str) else policy, eval_env, callback)
+        objects = UserObjects(env, None if isinstance(policy, str) else policy, eval_env, callback)
         with launched_ranks() as ranks:
-            _check_parallel(many, given, jobs, backend, ranks)
+            _check_parallel(many, objects, jobs, backend, ranks)
             shown = Progress(visible=progress and ranks.rank == 0)
             if not many:
-                return self._train_one(config, given, ranks, shown, new=False)
+                return self._train_one(config, objects, ranks, shown, new=False)
             refuse_changes(saved.stored(), config)
             with claimed(self.folder):
                 if keywords:
                     write_config(self.folder, config)
-                return self._train_many(config, given, shown, jobs, backend)
+                return self._train_many(config, objects, shown, jobs, backend)
 
     def _train_one(
-        self, config: RunConfig, given: Given, ranks: Ranks, shown: Progress, new: bool
+        self, config: RunConfig, objects: UserObjects, ranks: Ranks, shown: Progress, new: bool
     ) -> Self:
-        training = Training(self.folder, config, given, ranks, shown)
+        training = Training(self.folder, config, objects, ranks, shown)
         outcome, self._agent = training.run(new), training.agent
         shown.say(outcome.summary)
         if outcome.status == "interrupted":
-            shown.say(f"saved; {self._how_to_resume(config, given)}")
+            shown.say(f"saved; {self._how_to_resume(config, objects)}")
         if outcome.status == "interrupted" or outcome.signalled:
             raise KeyboardInterrupt
         return self
@@ -180,7 +180,7 @@ class Run:
     def _train_many(
         self,
         config: RunConfig,
-        given: Given,
+        objects: UserObjects,
         shown: Progress,
         jobs: int | None,
         backend: Backend | None,
@@ -188,19 +188,19 @@ class Run:
         from trustclip.runs.seeds import train_seeds
 
         failed, interrupted = train_seeds(
-            self.folder, config, given, shown, jobs or -1, backend or "loky"
+            self.folder, config, objects, shown, jobs or -1, backend or "loky"
         )
         if failed or interrupted:
-            shown.say(f"some seeds are unfinished; {self._how_to_resume(config, given)}")
+            shown.say(f"some seeds are unfinished; {self._how_to_resume(config, objects)}")
         if interrupted:
             raise KeyboardInterrupt
         if failed:
             raise ChildProcessError(f"these seeds failed: {', '.join(map(str, failed))}")
         return self
 
-    def _how_to_resume(self, config: RunConfig, given: Given) -> str:
+    def _how_to_resume(self, config: RunConfig, objects: UserObjects) -> str:
         imports = bool(modules_named(config.env, config))
-        if config.env is None or given.policy is not None or not config.is_storable():
+        if config.env is None or objects.policy is not None or not config.is_storable():
             run = f"Run({str(self.folder)!r}{', allow_import=True' * imports})"
             return f"to carry on: trustclip.{run}.resume(...), with the objects that it was given"
         command = f"trustclip resume {shlex.quote(str(self.folder))}"
@@ -233,7 +233,7 @@ def _checked_seeds(seeds: Iterable[int], keywords: dict[str, Any]) -> list[int]:
 
 
 def _check_parallel(
-    many: bool, given: Given, jobs: int | None, backend: str | None, ranks: Ranks
+    many: bool, objects: UserObjects, jobs: int | None, backend: str | None, ranks: Ranks
 ) -> None:
     if many and ranks.size > 1:
         raise UsageError("torchrun trains one seed on several ranks; --seeds does not need it")
@@ -243,8 +243,10 @@ def _check_parallel(
         raise UsageError("--jobs must be from 1 to 10,000")
     if backend not in (None, "loky", "ray"):
         raise UsageError(f"backend must be loky or ray, not {backend!r}")
-    ready = any(env is not None and EnvSource(env).is_ready for env in (given.env, given.eval_env))
-    if many and (ready or given.policy is not None):
+    ready = any(
+        env is not None and EnvSource(env).is_ready for env in (objects.env, objects.eval_env)
+    )
+    if many and (ready or objects.policy is not None):
         raise UsageError(
             "seeds cannot share a ready env or a torch module: give an id or a function as the "
             "env, and module:function as the policy"

@@ -9,7 +9,7 @@ import numpy as np
 
 from trustclip.errors import needs_traceback
 from trustclip.ppo.ranks import Ranks
-from trustclip.runs.agents import Given
+from trustclip.runs.agents import UserObjects
 from trustclip.runs.folder import is_free, seed_folder, seed_folders
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.progress import Progress
@@ -19,13 +19,18 @@ from trustclip.settings.config import RunConfig
 
 
 def train_seeds(
-    folder: Path, config: RunConfig, given: Given, progress: Progress, jobs: int, backend: str
+    folder: Path,
+    config: RunConfig,
+    objects: UserObjects,
+    progress: Progress,
+    jobs: int,
+    backend: str,
 ) -> tuple[list[int], bool]:
     """Train what is missing of each seed. Gives those that failed, and if any was interrupted."""
     # Workers may be on other machines, so a signal reaches them as a file.
     stop = folder.resolve() / ".stop"
     stop.unlink(missing_ok=True)
-    task = partial(_train_seed, folder.resolve(), config, given, stop)
+    task = partial(_train_seed, folder.resolve(), config, objects, stop)
     scores, failed, interrupted = [], [], False
     with StopSignals(stop.touch):
         for seed, outcome in as_finished(task, list(seed_folders(folder)), jobs, backend):
@@ -50,14 +55,14 @@ def train_seeds(
 
 
 def _train_seed(
-    parent: Path, config: RunConfig, given: Given, stop: Path, seed: int
+    parent: Path, config: RunConfig, objects: UserObjects, stop: Path, seed: int
 ) -> Outcome | str:
     """The seed's outcome, or what went wrong: one failure must not end the others."""
     folder, config = seed_folder(parent, seed), config.replace(seed=seed)
     try:
         if stop.exists():
             return Outcome("interrupted", None, "interrupted before its turn")
-        training = Training(folder, config, given, Ranks(), Progress(visible=False), stop.exists)
+        training = Training(folder, config, objects, Ranks(), Progress(visible=False), stop.exists)
         outcome = training.run(new=is_free(folder))
         if outcome.status == "interrupted" or outcome.signalled:
             stop.touch()  # with one job, the run has taken the signal that was meant for all

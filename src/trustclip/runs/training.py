@@ -15,7 +15,7 @@ from trustclip.checkpoints.files import BEST, LAST, read_checkpoint, write_check
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
-from trustclip.runs.agents import Given, new_agent, resumed_agent
+from trustclip.runs.agents import UserObjects, new_agent, resumed_agent
 from trustclip.runs.folder import (
     begin_run,
     claimed,
@@ -42,31 +42,31 @@ Status = Literal["finished", "reached its target", "stopped", "interrupted"]
 class Outcome(NamedTuple):
     status: Status
     eval_return: float | None
-    """Of the evaluation after the last iteration, if there was one."""
+    """From the evaluation after the last iteration, if there was one."""
     summary: str
     signalled: bool = False
     """A signal may come in the last iteration, and must still stop whatever would follow."""
 
 
 class Training:
-    """One sitting of a run. Every rank makes one, and only rank 0 evaluates and writes."""
+    """Trains until the run ends or stops. Every rank has one; only rank 0 evaluates and writes."""
 
     def __init__(
         self,
         folder: Path,
         config: RunConfig,
-        given: Given,
+        objects: UserObjects,
         ranks: Ranks,
         progress: Progress,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         self.folder = folder.absolute()  # a simulator may change the working directory
-        self.config, self.given, self.ranks = config, given, ranks
+        self.config, self.objects, self.ranks = config, objects, ranks
         self._progress, self._should_stop, self._signals = progress, should_stop, StopSignals()
         self._log: MetricsLog | None = None
         self._best = -math.inf
         self._score: float | None = None
-        """Of the evaluation after the latest iteration."""
+        """The mean return of the evaluation after the latest iteration."""
         self._info: dict[str, float] = {}
         self._evaluation_due = self._unsaved = False
         self._saved_at = time.monotonic()
@@ -98,7 +98,7 @@ class Training:
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         # Building the agent checks the env and the settings, before any file is written.
-        self.agent = new_agent(self.config, self.given, self.ranks)
+        self.agent = new_agent(self.config, self.objects, self.ranks)
         self.config = self.config.replace(**dict(self.agent.config))
         self._unsaved = True
         if self.ranks.rank == 0:
@@ -110,7 +110,7 @@ class Training:
             stack.enter_context(claimed(self.folder))
         if (self.folder / LAST).exists():
             state = read_checkpoint(self.folder)
-            self.agent = resumed_agent(self.folder, state, self.config, self.given, self.ranks)
+            self.agent = resumed_agent(self.folder, state, self.config, self.objects, self.ranks)
             self._score = state.get("eval_return")
             self._evaluation_due = bool(state.get("evaluation_due") and self.config.eval_episodes)
             if (self.folder / BEST).exists():
@@ -120,7 +120,7 @@ class Training:
                 f"{self.folder} has no {LAST}; to go on from {BEST}, copy it to that name"
             )
         else:
-            self.agent, self._unsaved = new_agent(self.config, self.given, self.ranks), True
+            self.agent, self._unsaved = new_agent(self.config, self.objects, self.ranks), True
 
     def _ending(self) -> Status | None:
         target = self.config.target_return
@@ -130,9 +130,9 @@ class Training:
         return "finished" if finished else None
 
     def _train(self, stack: contextlib.ExitStack) -> Status:
-        config, trainer = self.config, self.agent._trainer
+        config, trainer = self.config, self.agent.core.trainer
         config.require(*SCHEDULES)
-        trainer.planned_steps = config.n_timesteps
+        trainer.schedule.total_steps = config.n_timesteps
         self._save_if_needed()
         if self.ranks.rank == 0:
             if read_config(self.folder, allow_import=True).stored() != config.stored():
@@ -140,10 +140,10 @@ class Training:
             self._log = stack.enter_context(
                 MetricsLog(
                     self.folder,
-                    trainer.iteration,
+                    trainer.progress.iteration,
                     config.info_keys,
                     config.tensorboard,
-                    RATES if trainer.policy.seating else (),
+                    RATES if self.agent.core.plays_a_game else (),
                 )
             )
         if self._evaluation_due:
@@ -156,7 +156,7 @@ class Training:
     def _iterate(self) -> Status | None:
         """One iteration, and what follows it. Gives the reason to end, if there is one."""
         config, before = self.config, self.agent.steps
-        metrics = self.agent._iterate()
+        metrics = self.agent.core.iterate()
 
         def passed(interval: int | None) -> bool:
             return interval is not None and metrics.steps // interval > before // interval
@@ -196,7 +196,7 @@ class Training:
     def _callback_stops(self, metrics: Metrics) -> bool:
         if self._score is not None:
             metrics.eval_return = self._score
-        verdict = self.given.callback(metrics) if self.given.callback else None
+        verdict = self.objects.callback(metrics) if self.objects.callback else None
         return verdict is not None and not verdict
 
     def _agreed(self, *values: float) -> list[float]:
@@ -229,13 +229,13 @@ class Training:
                 self._best = score
 
     def _opponent(self) -> Literal["random"] | None:
-        return self.agent._opponent(self.config.eval_opponent)
+        return self.agent.core.opponent(self.config.eval_opponent)
 
     def _play(self) -> Evaluation | None:
         try:
             with self._signals.at_once():
                 return self.agent.evaluate(
-                    self.config.eval_episodes, env=self.given.eval_env, opponent=self._opponent()
+                    self.config.eval_episodes, env=self.objects.eval_env, opponent=self._opponent()
                 )
         except KeyboardInterrupt:
             return None
@@ -258,7 +258,7 @@ class Training:
             self._save([LAST])
 
     def _save(self, names: list[str]) -> None:
-        state = self.agent._state()
+        state = self.agent.core.state()
         state |= {"eval_return": self._score, "evaluation_due": self._evaluation_due}
         self._saved_at = time.monotonic()
         if self._log:
@@ -273,7 +273,7 @@ class Training:
         if self.ranks.size == 1:  # other ranks may be gone, or waiting somewhere else
             with contextlib.suppress(Exception, KeyboardInterrupt):
                 self._save_if_needed()
-        self.agent._trainer.distrust_envs()
+        self.agent.core.trainer.envs.mark_broken()
         try:
             self._save_if_needed()
         except Exception as failure:

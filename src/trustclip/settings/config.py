@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -33,6 +33,7 @@ LSTM_SETTINGS = ("lstm_hidden_size", "enable_critic_lstm", "shared_lstm")
 GAME_SETTINGS = ("agent_index", "critic_state", "snapshot_share", "snapshot_every", "n_snapshots")
 SCORING = ("n_timesteps", "eval_episodes", "eval_opponent")
 """The settings of a run that its closing score depends on, beside the seed."""
+DEFAULT_WIDTHS = (64, 64)
 MOST_ENVS, MOST_EPISODES, MOST_SEED = 2**20, 10**7, 2**256
 _PRESETS = Path(__file__).with_name("presets.yml")
 _POLICY_ALIASES = {
@@ -67,6 +68,12 @@ class PPOConfig(BaseModel):
     gae_lambda: Share = _about(0.95, "decay of the advantage trace")
     learning_rate: Schedule = _about(3e-4, "Adam's step size; lin_X falls linearly from X")
     clip_range: ClipRange = _about(0.2, "PPO's epsilon, or lin_X")
+    clip_range_high: Annotated[Real, Field(gt=0)] | None = _about(
+        None, "epsilon of the ratio's upper bound, if it is not clip_range"
+    )
+    dual_clip: Annotated[Real, Field(gt=1)] | None = _about(
+        None, "bound on the ratio where the advantage is negative"
+    )
     clip_range_vf: Positive | None = _about(None, "bound on the change of a value")
     ent_coef: Schedule = _about(0.0, "weight of the entropy bonus, or lin_X")
     vf_coef: Annotated[Real, Field(ge=0)] = _about(0.5, "weight of the value loss")
@@ -78,7 +85,7 @@ class PPOConfig(BaseModel):
     norm_reward: bool | None = _about(None, "overrides normalize for rewards")
     policy: str = _about("auto", "mlp, cnn, auto (cnn for images), lstm or module:function")
     net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = _about(
-        (64, 64), "hidden widths of the MLPs, or {pi: [...], vf: [...]}"
+        DEFAULT_WIDTHS, "hidden widths of the MLPs, or {pi: [...], vf: [...]}"
     )
     activation: Activation = _about("tanh", "of the MLPs: tanh, relu, gelu, elu or leaky_relu")
     ortho_init: bool = _about(True, "orthogonal first weights; false gives torch's default ones")
@@ -164,7 +171,11 @@ class PPOConfig(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy, with `changes` on top."""
-        return self.checked({name: getattr(self, name) for name in self.model_fields_set} | changes)
+        return self.checked(self.explicit() | changes)
+
+    def explicit(self) -> dict[str, Any]:
+        """The settings that were named, as opposed to left at their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
 
     def stored(self) -> dict[str, Any]:
         """Every setting as plain data, with a mark in place of each function or other object."""
@@ -174,7 +185,10 @@ class PPOConfig(BaseModel):
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
-        return cls.checked(from_plain(dict(values)))
+        plain = from_plain(dict(values))
+        if plain.get("net_arch") == list(DEFAULT_WIDTHS):  # files hold it even if nobody named it
+            del plain["net_arch"]
+        return cls.checked(plain)
 
     def is_storable(self) -> bool:
         """Whether a file can hold all of it."""
@@ -188,6 +202,12 @@ class PPOConfig(BaseModel):
                     f"{gap}, which is not stored: give it again in Python, with "
                     f"PPO.load(path, settings={{{name!r}: ...}}) or Run(folder).resume({name}=...)"
                 )
+
+    def refuse(self, names: Iterable[str], missing: str) -> None:
+        """Stop if one of these settings is changed, since without `missing` it does nothing."""
+        for name in names:
+            if getattr(self, name) != PPOConfig.model_fields[name].default:
+                raise UsageError(f"{name} needs {missing}")
 
     @classmethod
     def preset(cls, env_id: str, **changes: Any) -> Self:

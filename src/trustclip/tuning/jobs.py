@@ -11,9 +11,9 @@ import optuna
 
 from trustclip.agent.ppo import PPO
 from trustclip.errors import needs_traceback
+from trustclip.ppo.envs import derived_seed
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.trainer import derived_seed
-from trustclip.runs.agents import Given, new_agent
+from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.settings.config import RunConfig
 from trustclip.settings.stored import from_plain
 from trustclip.tuning.space import Space, effective_settings
@@ -40,7 +40,7 @@ class Worker:
     study: Study
     start: RunConfig
     """Unlike the study's own, it still has the user's functions and objects."""
-    given: Given
+    objects: UserObjects
     space: Space
     prunes: bool
 
@@ -94,7 +94,7 @@ class Worker:
         """One failure must not end the others."""
         try:
             config = self.config_of(job.trial).replace(seed=job.seed(self.start.seed))
-            return train_and_score(config, self.given, should_prune)
+            return train_and_score(config, self.objects, should_prune)
         except Exception as error:
             if needs_traceback(error):
                 traceback.print_exc()
@@ -110,23 +110,25 @@ def _suggest(trial: optuna.Trial, name: str, distribution: Any) -> Any:
 
 
 def train_and_score(
-    config: RunConfig, given: Given, should_prune: Callable[[float, int], bool] | None
+    config: RunConfig, objects: UserObjects, should_prune: Callable[[float, int], bool] | None
 ) -> Outcome:
     """The score is the one that `train` would end with. No file is written."""
     total = config.n_timesteps
-    with contextlib.closing(new_agent(config, given, Ranks())) as agent:
+    with contextlib.closing(new_agent(config, objects, Ranks())) as agent:
         for check, share in enumerate(_CHECKS):
             agent.learn(max(0, round(share * total) - agent.steps), total_steps=total)
             if should_prune and agent.steps < total:
-                score = _score(agent, max(1, config.eval_episodes // 2), config, given)
+                score = _score(agent, max(1, config.eval_episodes // 2), config, objects)
                 if should_prune(score, check):
-                    return Outcome(score, agent.steps, agent._trainer.seconds, pruned=True)
+                    return Outcome(
+                        score, agent.steps, agent.core.trainer.progress.seconds, pruned=True
+                    )
         agent.learn(total_steps=total)
         agent.close()  # some simulators serve one client at a time
-        score = _score(agent, config.eval_episodes, config, given)
-        return Outcome(score, agent.steps, agent._trainer.seconds)
+        score = _score(agent, config.eval_episodes, config, objects)
+        return Outcome(score, agent.steps, agent.core.trainer.progress.seconds)
 
 
-def _score(agent: PPO, episodes: int, config: RunConfig, given: Given) -> float:
-    opponent = agent._opponent(config.eval_opponent)
-    return agent.evaluate(episodes, env=given.eval_env, opponent=opponent).mean_return
+def _score(agent: PPO, episodes: int, config: RunConfig, objects: UserObjects) -> float:
+    opponent = agent.core.opponent(config.eval_opponent)
+    return agent.evaluate(episodes, env=objects.eval_env, opponent=opponent).mean_return

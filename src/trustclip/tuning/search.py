@@ -11,7 +11,7 @@ from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.ranks import Ranks
-from trustclip.runs.agents import Given, new_agent
+from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.configure import configure
 from trustclip.runs.folder import free_folder
 from trustclip.runs.progress import Progress
@@ -79,8 +79,8 @@ def tune(
     _refuse_what_trials_cannot_use(settings, steps, env, eval_env)
     keywords = settings | ({} if steps is None else {"n_timesteps": steps})
     start, origin = configure(env, config, keywords, section, preset, allow_import)
-    given = Given(env, eval_env=eval_env)
-    start, searched = _start_and_space(start, given, space, settings, allow_import)
+    objects = UserObjects(env, eval_env=eval_env)
+    start, searched = _start_and_space(start, objects, space, settings, allow_import)
 
     name = start.env or getattr(env, "__name__", "env")
     folder, shown = Path(free_folder(f"{name}-study") if out is None else out), Progress(progress)
@@ -89,7 +89,9 @@ def tune(
     shown.say(f"each trial trains for {start.n_timesteps:,} steps, and sets {', '.join(searched)}")
     try:
         with StopSignals() as signals, signals.at_once():
-            tuned = Stages(Worker(study, start, given, searched, prune), n_jobs, shown).run(*counts)
+            tuned = Stages(Worker(study, start, objects, searched, prune), n_jobs, shown).run(
+                *counts
+            )
     except KeyboardInterrupt:
         shown.say(f"stopped; to carry on, tune again with --out {shlex.quote(str(folder))}")
         raise
@@ -114,7 +116,7 @@ def _refuse_what_trials_cannot_use(
 
 def _start_and_space(
     start: RunConfig,
-    given: Given,
+    objects: UserObjects,
     changes: Mapping[str, Any] | str | PathLike[str] | None,
     fixed: Mapping[str, Any],
     allow_import: bool,
@@ -126,10 +128,10 @@ def _start_and_space(
     start.require(*SCHEDULES)
     start = start.replace(tensorboard=False)
     with contextlib.closing(
-        new_agent(start, given, Ranks())
+        new_agent(start, objects, Ranks())
     ) as agent:  # one error, not one a trial
-        start = start.replace(**dict(agent.config))
-    may_normalise = not (start.start_from or any(agent._policy.encoder.is_image))
+        start = start.replace(**agent.config.explicit())
+    may_normalise = not (start.start_from or any(agent.core.policy.encoder.is_image))
     held = {*fixed, *["norm_obs", "norm_reward"] * ("normalize" in fixed)}
     default = default_space(start, start.n_timesteps, may_normalise)
     default = {name: each for name, each in default.items() if name not in held}

@@ -45,10 +45,16 @@ def _sigmoid(x: Any) -> Any:
 
 @kernel
 def lstm_forward(
-    parameters: Array, inputs: Array, starts: Array, memory: Array, kept: Array, outputs: Array
+    parameters: Array,
+    inputs: Array,
+    starts: Array,
+    n_rows: int,
+    memory: Array,
+    kept: Array,
+    outputs: Array,
 ) -> None:
-    """`starts` has shape (steps, rows), and gives the other arrays theirs. Updates `memory`."""
-    (n_steps, n_rows), n_in, size = starts.shape, inputs.shape[1], outputs.shape[1]
+    """Each step has `n_rows` of `inputs` and of `starts`. Updates `memory`."""
+    n_steps, n_in, size = len(inputs) // n_rows, inputs.shape[1], outputs.shape[1]
     width, stride = 4 * size, KEPT_BLOCKS * size
     wx = address(parameters)
     bx, wh = wx + n_in * width, wx + (n_in + 1) * width
@@ -59,9 +65,10 @@ def lstm_forward(
         gates = address(kept) + step * n_rows * stride
         for row in range(n_rows):
             state, old = address(memory[row]), gates + (row * stride + OLD_H * size)
+            is_start = starts[step * n_rows + row]
             for at in range(0, 2 * size, LANES):
                 count = 2 * size - at
-                _put(old + at, load(state + at, 0 if starts[step, row] else count), count)
+                _put(old + at, load(state + at, 0 if is_start else count), count)
         h = (gates + OLD_H * size, stride, 1)
         product(h, (wh, width), (gates, stride), (gates, stride, True), (n_rows, size, width))
 
@@ -89,13 +96,14 @@ def lstm_backward(
     parameters: Array,
     inputs: Array,
     starts: Array,
+    n_rows: int,
     kept: Array,
     grad_outputs: Array,
     gradients: Array,
     workspace: Array,
 ) -> None:
     """Overwrite `gradients`. The inputs, and the memory before the first step, get none."""
-    (n_steps, n_rows), n_in, size = starts.shape, inputs.shape[1], grad_outputs.shape[1]
+    n_steps, n_in, size = len(inputs) // n_rows, inputs.shape[1], grad_outputs.shape[1]
     width, stride, n_all = 4 * size, KEPT_BLOCKS * size, n_steps * n_rows
     grad_gates, padded = address(workspace), -(-size // LANES) * LANES
     later_h = grad_gates + n_all * width
@@ -108,7 +116,7 @@ def lstm_backward(
         step = n_steps - 1 - steps_back
         for row in range(n_rows):
             cell = step * n_rows + row
-            goes_on = steps_back > 0 and not starts[step + 1, row]
+            goes_on = steps_back > 0 and not starts[cell + n_rows]
             for at in range(0, size, LANES):
                 own, n, carried = address(kept) + (cell * stride + at), size - at, row * size + at
                 i, f = load(own + INPUT * size, n), load(own + FORGET * size, n)

@@ -21,13 +21,14 @@ _WHOLE, _TABLE = types.int64[::1], types.float64[:, ::1]
 
 
 class Softmax(Bundle):
-    """`softmax_rows`, bound to a choice's columns. `first` and `second` depend on the operation."""
+    """`softmax_rows`, bound to a choice's columns."""
 
     arrays: ActionArrays
     offset: int
     width: int
     column: int
     choices: Array
+    # The two operands after the actions, which `OPERANDS` names for each operation.
     first: Array
     second: Array
     gradient: Array
@@ -36,16 +37,16 @@ class Softmax(Bundle):
     options: RowOptions
     softmax_rows: Routine
 
-    def __init__(self, arrays: ActionArrays, place: Place) -> None:
+    def __init__(self, arrays: ActionArrays, place: Place, *operands: Array) -> None:
         n_rows, logits = len(arrays.outputs), types.float32[:, :, :]
         self.arrays, self.offset, self.width = arrays, place.offset, place.width
         self.column, self.choices = place.action, np.zeros(n_rows, np.int64)
-        self.first, self.second = arrays.grad_log_probs, arrays.grad_entropy
+        self.first, self.second = operands
         self.gradient = np.zeros(n_rows * place.width, np.float32)
         self.table, self.means = np.zeros((TABLE_FIELDS, n_rows)), np.zeros((1, PLAIN_MEANS))
         self.options = RowOptions()
-        operands = (types.int64, logits, _WHOLE, FLAT, FLAT, FLAT, _TABLE, _TABLE, _WHOLE, OPTIONS)
-        self.softmax_rows = Routine.of(rows.softmax_rows, *operands, types.float64, types.none)
+        kinds = (types.int64, logits, _WHOLE, FLAT, FLAT, FLAT, _TABLE, _TABLE, _WHOLE, OPTIONS)
+        self.softmax_rows = Routine.of(rows.softmax_rows, *kinds, types.float64, types.none)
 
     @compiled
     def run(self, op: int, n_rows: int) -> None:
@@ -73,7 +74,8 @@ class Choice(Part):
 
     def __init__(self, arrays: ActionArrays, place: Place) -> None:
         super().__init__(arrays, place)
-        self.softmax, self.weights = Softmax(arrays, place), np.zeros(place.width)
+        self.softmax = Softmax(arrays, place, arrays.grad_log_probs, arrays.grad_entropy)
+        self.weights = np.zeros(place.width)
 
     @staticmethod
     def sizes(width: int) -> tuple[int, int, int]:

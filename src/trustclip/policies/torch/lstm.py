@@ -7,7 +7,7 @@ from trustclip.settings.config import PPOConfig
 
 
 class LstmOverFeatures(nn.Module):
-    """Its features are the actor's and the critic's side by side, made as in `MlpPolicy`."""
+    """Its features are the actor's and the critic's side by side, made as in `CompiledPolicy`."""
 
     splits_features = True
 

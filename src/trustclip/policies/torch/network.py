@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from trustclip.errors import UsageError
-from trustclip.policies.compiled import hidden_widths
+from trustclip.policies.base import hidden_widths
 from trustclip.policies.layout import ActionLayout
-from trustclip.settings.config import PPOConfig
+from trustclip.settings.config import DEFAULT_WIDTHS, PPOConfig
 
 _ACTIVATIONS = {
     "tanh": nn.Tanh,
@@ -75,8 +75,9 @@ class ActorCritic(nn.Module):
             empty = Past(torch.zeros(len(example), self.memory_size, device=example.device))
             found, _ = self._run_body(self.as_input(example), empty)
         # The default net_arch is the MLP's. As in Stable-Baselines3, features go straight to heads.
-        has_hidden = config.net_arch != (64, 64) or getattr(body, "needs_hidden_layers", False)
-        hidden = hidden_widths(config) if has_hidden else ((), ())
+        needs_hidden = getattr(body, "needs_hidden_layers", False)
+        self.follows_net_arch = needs_hidden or config.net_arch != DEFAULT_WIDTHS
+        hidden = hidden_widths(config) if self.follows_net_arch else ((), ())
         if isinstance(found, torch.Tensor):
             n_features = found[0].numel() // self._n_feature_sets
             actor = [n_features, *hidden[0], layout.n_outputs]
@@ -182,7 +183,7 @@ def _check_pair(found: object, n_rows: int, n_outputs: int, config: PPOConfig) -
         )
     if config.critic_state:
         raise UsageError("critic_state needs a module that gives features, not its own values")
-    if config.use_sde or (config.net_arch, config.activation) != ((64, 64), "tanh"):
+    if config.use_sde or (config.net_arch, config.activation) != (DEFAULT_WIDTHS, "tanh"):
         raise UsageError(
             "net_arch, activation and use_sde need a module that gives features, "
             "not one that gives its own outputs and values"

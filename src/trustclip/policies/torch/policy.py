@@ -12,14 +12,11 @@ from torch import nn
 
 from trustclip.backends.cpu.partner import Partner
 from trustclip.backends.tensors import Array, to_numpy
-from trustclip.envs.adapters.pettingzoo.seating import Seating
-from trustclip.envs.spaces.actions import ActionCodec
-from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.errors import UsageError
-from trustclip.policies.base import Policy, Runner
+from trustclip.policies.base import Policy, PolicySpec, Runner
 from trustclip.policies.distribution import Distribution
+from trustclip.policies.layers.base import Batch
 from trustclip.policies.torch.network import ActorCritic, Outputs, Past
-from trustclip.settings.config import PPOConfig
 
 _LOADED = ctypes.CDLL(None) if sys.platform == "linux" else None
 _pause_openmp, _SOFT_PAUSE = getattr(_LOADED, "omp_pause_resource_all", None), 1
@@ -40,17 +37,14 @@ class TorchPolicy(Policy):
 
     def __init__(
         self,
-        encoder: ObservationEncoder,
-        codec: ActionCodec,
-        config: PPOConfig,
-        kind: str,
+        spec: PolicySpec,
         make_body: Callable[[tuple[int, ...], int], Any],
         device: str | None,
         seed: int | None,
-        seating: Seating | None = None,
     ) -> None:
         """`device=None` leaves the module where it is. No `seed` means that weights are to come."""
-        super().__init__(encoder, codec, config, kind, seating)
+        super().__init__(spec)
+        encoder, config = spec.encoder, spec.config
         self.input_shape = encoder.shape if self.n_frames == 1 else (self.n_frames, *encoder.shape)
         with seeded(seed or 0, torch.device("cpu")):
             body = make_body(self.input_shape, self.layout.n_outputs)
@@ -69,9 +63,12 @@ class TorchPolicy(Policy):
         """A copy, since the module may work in place."""
         return torch.tensor(inputs, device=self.device).view(-1, *self.input_shape)
 
-    def _infer(self, inputs: Array, memory: Array, states: Array) -> Outputs:
+    def _infer(self, batch: Batch) -> Outputs:
         if self.network.training or self.network.body.training:
             self.network.eval()
+        inputs, memory, states = (
+            each[: batch.n_rows] for each in (batch.inputs, batch.memory, batch.states)
+        )
         past = Past(torch.tensor(memory, device=self.device)) if self.memory_size else None
         shown = torch.tensor(states, device=self.device) if self.state_size else None
         with torch.no_grad():
@@ -79,45 +76,29 @@ class TorchPolicy(Policy):
         return found
 
     def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
-        inputs, next_inputs = np.zeros((2, n_rows, self.input_size), self.encoder.dtype)
-        values, next_values = np.zeros((2, n_rows), np.float32)
-        wanted, log_std = np.zeros(n_rows, bool), np.zeros(self.network.log_std.shape, np.float32)
+        batch, values = Batch(self, n_rows), np.zeros(n_rows, np.float32)
         outputs = np.zeros((n_rows, self.layout.n_outputs), np.float32)
-        memory, next_memory = np.zeros((2, n_rows, self.memory_size), np.float32)
-        states, next_states = np.zeros((2, n_rows, self.state_size), np.float32)
+        log_std = np.zeros(self.network.log_std.shape, np.float32)
         n_features = log_std.shape[1] if self.layout.state_dependent else 0
         features = np.zeros((n_rows, n_features), np.float32)
 
         def run() -> None:
-            found = self._infer(inputs, memory, states)
+            found = self._infer(batch)
             outputs[...], values[...] = to_numpy(found.outputs), to_numpy(found.values)
             if log_std.size:
                 log_std[...] = to_numpy(self.network.log_std)
             if self.memory_size:
-                next_memory[...] = to_numpy(found.memory)
+                batch.next_memory[...] = to_numpy(found.memory)
             if n_features:
                 features[...] = to_numpy(found.features)
             if self.config.n_workers or self.config.async_envs:
                 _release_cores()
 
         def run_critic() -> None:
-            found = self._infer(next_inputs[wanted], memory[wanted], next_states[wanted])
-            next_values[wanted] = to_numpy(found.values)
+            values[: batch.n_rows] = to_numpy(self._infer(batch).values)
 
-        return Runner(
-            inputs=inputs,
-            memory=memory,
-            run=run,
-            distribution=Distribution(self.layout, outputs, features, log_std),
-            values=values,
-            next_memory=next_memory,
-            next_inputs=next_inputs,
-            wanted=wanted,
-            run_critic=run_critic,
-            next_values=next_values,
-            states=states,
-            next_states=next_states,
-        )
+        distribution = Distribution(self.layout, outputs, features, log_std)
+        return Runner(batch, run, run_critic, distribution, values)
 
     def weights(self) -> dict[str, Array]:
         return {name: to_numpy(tensor) for name, tensor in self.network.state_dict().items()}

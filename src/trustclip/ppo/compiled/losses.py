@@ -1,6 +1,4 @@
-"""The actor's and the critic's halves of a minibatch, each from its rows to its gradient."""
-
-import math
+"""The objective on a minibatch: from each network's outputs to its loss and their gradient."""
 
 import numpy as np
 from numba.core import types
@@ -12,21 +10,20 @@ from trustclip.backends.cpu.calls import FLAT, Routine, Task, no_task
 from trustclip.backends.cpu.copying import copy, take_rows
 from trustclip.backends.ops import APPROX_KL, CLIP_FRACTION, LOSS, MEAN_ENTROPY, PLAIN_MEANS
 from trustclip.backends.tensors import Array
-from trustclip.policies.compiled import MlpPolicy
+from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.kinds.choice import FLOAT32_MAX, OPTIONS, Softmax
-from trustclip.ppo.compiled.minibatch import DensePasses, Descent, Minibatch
-from trustclip.settings.config import PPOConfig
+from trustclip.policies.layers.network import Passes
+from trustclip.ppo.compiled.gathering import Minibatch
+from trustclip.ppo.objective import Objective
 
 _PPO_GRAD = RowOp.PpoGrad.value
 
 
-class ActorObjective(Bundle):
+class ActorLoss(Bundle):
     """The clipped surrogate loss, less the entropy bonus."""
 
-    batch: Minibatch
-    passes: DensePasses
-    descent: Descent
+    minibatch: Minibatch
     distribution: Distribution
     old_log_probs: Array
     advantages: Array
@@ -43,14 +40,14 @@ class ActorObjective(Bundle):
     approx_kl: float
     clip_fraction: float
 
-    def __init__(self, policy: MlpPolicy, passes: DensePasses, descent: Descent) -> None:
-        capacity, distribution = len(passes.grad_outputs), policy.distribution(passes.network)
-        self.batch, self.passes, self.descent = passes.batch, passes, descent
-        self.distribution = distribution
+    def __init__(
+        self, policy: CompiledPolicy, minibatch: Minibatch, passes: Passes, grad_log_std: Array
+    ) -> None:
+        capacity, distribution = len(passes.outputs), policy.distribution(passes)
+        self.minibatch, self.distribution = minibatch, distribution
         arrays = distribution.arrays
-        arrays.masks = np.zeros((capacity, self.batch.rows.masks.shape[1]), bool)
-        arrays.grad_outputs = passes.grad_outputs
-        arrays.grad_log_std = policy.named(policy.gradients)["log_std"]
+        arrays.masks = np.zeros((capacity, minibatch.rows.masks.shape[1]), bool)
+        arrays.grad_outputs, arrays.grad_log_std = passes.grad_outputs, grad_log_std
         self.log_probs, self.old_log_probs, self.advantages = np.zeros((3, capacity), np.float32)
         self.options, self.means = RowOptions(), np.zeros(PLAIN_MEANS)
         self.ppo_clip_rows = Routine.of(
@@ -58,19 +55,19 @@ class ActorObjective(Bundle):
         )
         self.is_fused, self.fused_loss = policy.layout.is_lone_choice, no_task
         if self.is_fused:
-            softmax = self._softmax = Softmax(arrays, policy.layout.places[0])
-            softmax.first, softmax.second = self.old_log_probs, self.advantages
+            place = policy.layout.places[0]
+            softmax = self._softmax = Softmax(arrays, place, self.old_log_probs, self.advantages)
             softmax.gradient, softmax.means = passes.grad_outputs.ravel(), self.means[None]
             self.fused_loss = softmax.run
 
-    def set_options(self, options: RowOptions) -> None:
-        self.options, self.ent_coef = options, options.entropy_coef
+    def follow(self, objective: Objective) -> None:
+        self.options, self.ent_coef = objective.clip, objective.clip.entropy_coef
         if self.is_fused:
-            self._softmax.options = options
+            self._softmax.options = objective.clip
 
     @compiled
-    def differentiate(self) -> None:
-        batch, arrays, means = self.batch, self.distribution.arrays, self.means
+    def run(self) -> None:
+        batch, arrays, means = self.minibatch, self.distribution.arrays, self.means
         chosen = batch.order[batch.epoch, batch.start : batch.stop]
         take_rows(arrays.actions, batch.rows.actions, chosen)
         take_rows(arrays.masks, batch.rows.masks, chosen)
@@ -78,7 +75,6 @@ class ActorObjective(Bundle):
         for row in range(len(chosen)):
             self.old_log_probs[row] = batch.rows.log_probs[chosen[row]]
 
-        self.passes.forward()
         self.distribution.mask(len(chosen))
         if self.is_fused:
             self.fused_loss(_PPO_GRAD, len(chosen))
@@ -87,8 +83,6 @@ class ActorObjective(Bundle):
         else:
             self._clip_log_probs(len(chosen))
         self.approx_kl, self.clip_fraction = means[APPROX_KL], means[CLIP_FRACTION]
-        self.passes.backward()
-        self.descent.measure()
 
     @compiled
     def _clip_log_probs(self, n_rows: int) -> None:
@@ -111,12 +105,10 @@ class ActorObjective(Bundle):
         self.distribution.differentiate(n_rows)
 
 
-class CriticObjective(Bundle):
+class CriticLoss(Bundle):
     """`vf_coef` times the mean squared error of the values, held within `bound` of the old ones."""
 
-    batch: Minibatch
-    passes: DensePasses
-    descent: Descent
+    minibatch: Minibatch
     vf_coef: float
     bound: float
     values: Array
@@ -126,23 +118,21 @@ class CriticObjective(Bundle):
     mse_rows: Routine
     loss: float  # without `vf_coef`
 
-    def __init__(self, config: PPOConfig, passes: DensePasses, descent: Descent) -> None:
-        self.batch, self.passes, self.descent = passes.batch, passes, descent
-        self.vf_coef, self.bound = config.vf_coef, config.clip_range_vf or math.inf
-        self.values, self.grad_values = (
-            passes.network.outputs.ravel(),
-            passes.grad_outputs.ravel(),
-        )
+    def __init__(self, minibatch: Minibatch, passes: Passes) -> None:
+        self.minibatch = minibatch
+        self.values, self.grad_values = passes.outputs.ravel(), passes.grad_outputs.ravel()
         self.held_values, self.returns = np.zeros((2, len(self.values)), np.float32)
         self.mse_rows = Routine.of(rows.mse_rows, FLAT, FLAT, FLAT, types.float64)
 
+    def follow(self, objective: Objective) -> None:
+        self.vf_coef, self.bound = objective.vf_coef, objective.clip_range_vf
+
     @compiled
-    def differentiate(self) -> None:
-        batch, values, held, grad = self.batch, self.values, self.held_values, self.grad_values
+    def run(self) -> None:
+        batch, values, held, grad = self.minibatch, self.values, self.held_values, self.grad_values
         chosen = batch.order[batch.epoch, batch.start : batch.stop]
         n_rows, bound = len(chosen), np.float32(self.bound)
 
-        self.passes.forward()
         for row in range(n_rows):
             old = batch.rows.values[chosen[row]]
             held[row] = min(max(values[row], old - bound), old + bound)
@@ -150,5 +140,3 @@ class CriticObjective(Bundle):
         self.loss = self.mse_rows(held[:n_rows], self.returns, grad, FLOAT32_MAX)
         for row in range(n_rows):
             grad[row] *= self.vf_coef if held[row] == values[row] else 0.0
-        self.passes.backward()
-        self.descent.measure()

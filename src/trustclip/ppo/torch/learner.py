@@ -1,8 +1,10 @@
 """A torch policy's update. The rollout, the losses and Adam all stay on the policy's device."""
 
 import copy
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -11,60 +13,57 @@ import torch
 
 from trustclip.backends import RowOp, backend_for
 from trustclip.backends.tensors import Array, to_numpy
-from trustclip.errors import BadValueError, UsageError
+from trustclip.errors import BadValueError, UsageError, diverged
 from trustclip.policies.torch.network import Outputs, Past
 from trustclip.policies.torch.policy import TorchPolicy, seeded
-from trustclip.ppo.learner import (
-    ADAM_BETAS,
-    ADAM_EPSILON,
-    KL_MARGIN,
-    Learner,
-    Losses,
-    Rates,
-    diverged,
-)
-from trustclip.ppo.order import Order, chunks_in_a_minibatch
+from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON, Learner
+from trustclip.ppo.minibatches import Order, chunks_in_a_minibatch
+from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
 
-_COLUMNS = ("actions", "masks", "log_probs", "values", "returns")
 _MOMENTS = {"mean": "exp_avg", "square": "exp_avg_sq", "steps_of": "step"}
+
+
+class _Minibatch(dict[str, torch.Tensor]):
+    """Gives its rows of any column of the rollout, which is moved to the device when first read."""
+
+    def __init__(self, column: Callable[[str], torch.Tensor], rows: torch.Tensor) -> None:
+        self._column, self._rows = column, rows
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        return self.setdefault(name, self._column(name).index_select(0, self._rows))
 
 
 class TorchLearner(Learner):
     def __init__(self, policy: TorchPolicy, seed: int) -> None:
         """`seed` is that of dropout."""
         self.policy, self.config, self._seed, self.steps = policy, policy.config, seed, 0
-        named = policy.network.named_parameters()
-        self._trained = {name: each for name, each in named if each.requires_grad}
+        # Frozen ones too: Adam skips them for as long as they get no gradient.
+        self._parameters = dict(policy.network.named_parameters())
         # Fused Adam is four times as fast, but needs tensors as plain as those of our own CNN.
         fused = (policy.kind in ("cnn", "cnn_lstm") and policy.device.type == "cpu") or None
         self.optimizer = torch.optim.Adam(
-            self._trained.values(), 0.0, ADAM_BETAS, ADAM_EPSILON, fused=fused
+            self._parameters.values(), 0.0, ADAM_BETAS, ADAM_EPSILON, fused=fused
         )
-        self._unmentioned = policy.network.layers_that_change_in_training()
+        self._layers_to_warn_of = policy.network.layers_that_change_in_training()
 
-    def _run_epochs(
-        self, rollout: Rollout, order: Order, advantages: Array, rates: Rates, ranks: Ranks
-    ) -> Array:
+    def _run_epochs(self, rollout: Rollout, order: Order, advantages: Array, ranks: Ranks) -> Array:
         self._warn_of_changing_layers()
         config, history = self.config, []
-        self.optimizer.param_groups[0]["lr"] = rates.learning_rate
+        self.optimizer.param_groups[0]["lr"] = self.learning_rate
         for batch in self._minibatches(rollout, order, advantages):
             # Dropout is seeded by the step's number, so a resumed run draws the same numbers.
             with seeded(self._seed + self.steps, self.policy.device), torch.enable_grad():
-                objective, losses = self._losses(batch, rates)
+                loss, losses = self._losses(batch)
             history.append(torch.stack(losses).detach())
-            if (
-                config.target_kl
-                and ranks.mean(float(losses.approx_kl)) > KL_MARGIN * config.target_kl
-            ):
+            if config.target_kl and ranks.mean(float(losses.approx_kl)) > self.objective.most_kl:
                 break
             self.optimizer.zero_grad()
-            objective.backward()
+            loss.backward()
             if ranks.size > 1:
                 self._average_gradients(ranks)
-            torch.nn.utils.clip_grad_norm_(self._trained.values(), config.max_grad_norm)
+            torch.nn.utils.clip_grad_norm_(self._parameters.values(), config.max_grad_norm)
             self.optimizer.step()
             self.steps += 1
         if not history:
@@ -79,9 +78,7 @@ class TorchLearner(Learner):
         def moved(array: Array) -> torch.Tensor:
             return torch.as_tensor(array, device=self.policy.device)
 
-        columns = {name: moved(getattr(rollout.rows, name)) for name in _COLUMNS}
-        inputs, starts = moved(rollout.rows.inputs), moved(rollout.rows.starts)
-        states = moved(rollout.rows.states)
+        column = cache(lambda name: moved(getattr(rollout.rows, name)))
         chunk_rows, memories = moved(rollout.chunk_rows), moved(rollout.memories).flatten(0, 1)
         rows, chunks, cells, ordered = map(
             moved, (order.rows, order.chunks, order.cells, advantages)
@@ -89,29 +86,26 @@ class TorchLearner(Learner):
         k = chunks_in_a_minibatch(rollout, self.config)
         for epoch, bounds in enumerate(order.bounds.tolist()):
             for number, (start, stop) in enumerate(pairwise(bounds)):
-                chosen = rows[epoch, start:stop]
-                batch = {name: column.index_select(0, chosen) for name, column in columns.items()}
+                if start == stop:  # its chunks hold only idle steps
+                    continue
+                batch = _Minibatch(column, rows[epoch, start:stop])
                 batch["advantages"] = ordered[epoch, start:stop]
                 if self.policy.memory_size:
-                    own = chunks[epoch, number * k : (number + 1) * k]
-                    grid, batch["cells"] = chunk_rows[own].T, cells[epoch, start:stop]
-                    batch["memory"], batch["starts"], chosen = (
-                        memories[own],
-                        starts[grid],
-                        grid.flatten(),
-                    )
-                if self.policy.state_size:
-                    batch["states"] = states.index_select(0, chosen)
-                if start < stop:
-                    yield batch | {"inputs": inputs.index_select(0, chosen)}
+                    its_chunks = chunks[epoch, number * k : (number + 1) * k]
+                    grid = _Minibatch(column, chunk_rows[its_chunks].T.flatten())
+                    batch["inputs"], batch["states"] = grid["inputs"], grid["states"]
+                    batch["starts"] = grid["starts"].view(-1, len(its_chunks))
+                    batch["memory"], batch["cells"] = memories[its_chunks], cells[epoch, start:stop]
+                yield batch
 
-    def _losses(self, batch: dict[str, torch.Tensor], rates: Rates) -> tuple[torch.Tensor, Any]:
+    def _losses(self, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, Any]:
         """A tensor with the whole loss's gradient, and the `Losses`, as tensors."""
-        policy, config, inputs = self.policy, self.config, batch["inputs"]
+        policy, objective, inputs = self.policy, self.objective, batch["inputs"]
         policy.network.train(len(inputs) > 1)  # batch normalisation needs two rows
         past = Past(batch["memory"], batch["starts"]) if policy.memory_size else None
         observations = inputs.view(-1, *policy.input_shape)
-        found = policy.network(observations, config.bfloat16, past, batch.get("states"))
+        states = batch["states"] if policy.state_size else None
+        found = policy.network(observations, self.config.bfloat16, past, states)
         if past:
             found = Outputs(*(each[batch["cells"]] for each in found[:3]))
         log_std = policy.network.log_std
@@ -122,23 +116,21 @@ class TorchLearner(Learner):
         except BadValueError as error:
             raise diverged(error) from error
         operands = log_probs.detach(), batch["log_probs"], batch["advantages"]
-        clip = backend_for(log_probs).rl_rows(
-            RowOp.PpoClipGrad, *operands, options=rates.loss_options()
-        )
+        clip = backend_for(log_probs).rl_rows(RowOp.PpoClipGrad, *operands, options=objective.clip)
         policy_loss, _, approx_kl, clip_fraction = torch.as_tensor(clip.means).float()
 
         values, entropy = found.values, entropies.mean()
-        if bound := config.clip_range_vf:
+        if (bound := objective.clip_range_vf) < math.inf:
             values = batch["values"] + (values - batch["values"]).clamp(-bound, bound)
         value_loss = torch.nn.functional.mse_loss(values, batch["returns"])
         surrogate = (log_probs * clip.gradient).sum()
-        objective = surrogate - rates.ent_coef * entropy + config.vf_coef * value_loss
+        loss = surrogate - objective.clip.entropy_coef * entropy + objective.vf_coef * value_loss
         figures: Any = policy_loss, value_loss, entropy, approx_kl, clip_fraction
-        return objective, Losses(*figures)
+        return loss, Losses(*figures)
 
     def _warn_of_changing_layers(self) -> None:
-        if layers := self._unmentioned:
-            self._unmentioned = []
+        if layers := self._layers_to_warn_of:
+            self._layers_to_warn_of = []
             warnings.warn(
                 f"the policy's layer {', '.join(layers)} acts differently in training than in "
                 "play, so PPO's ratios do not start at 1: remove it, or call eval() on that layer",
@@ -147,7 +139,7 @@ class TorchLearner(Learner):
 
     def _average_gradients(self, ranks: Ranks) -> None:
         # Running statistics, such as batch normalisation's, are averaged along with them.
-        shared = [each.grad for each in self._trained.values() if each.grad is not None]
+        shared = [each.grad for each in self._parameters.values() if each.grad is not None]
         shared += [each for name, each in self.policy.network.named_buffers() if "running_" in name]
         flat = torch.cat([each.flatten() for each in shared])
         ranks.average(flat)
@@ -155,20 +147,21 @@ class TorchLearner(Learner):
             each.copy_(values.view(each.shape))
 
     def _weights_are_finite(self) -> bool:
-        return bool(torch.stack([each.isfinite().all() for each in self._trained.values()]).all())
+        trained = (each for each in self._parameters.values() if each.requires_grad)
+        return bool(torch.stack([each.isfinite().all() for each in trained]).all())
 
-    def _snapshot(self) -> Any:
+    def snapshot(self) -> Any:
         states = self.policy.network.state_dict(), self.optimizer.state_dict()
         return copy.deepcopy(states), self.steps
 
-    def _restore(self, snapshot: Any) -> None:
+    def restore(self, snapshot: Any) -> None:
         (weights, moments), self.steps = snapshot
         self.policy.network.load_state_dict(weights)
         self.optimizer.load_state_dict(moments)
 
     def save_state(self) -> dict[str, Any]:
         """Torch counts steps for each tensor, since it skips one that got no gradient."""
-        states = {name: self.optimizer.state.get(each) for name, each in self._trained.items()}
+        states = {name: self.optimizer.state.get(each) for name, each in self._parameters.items()}
         moments = {
             ours: {name: to_numpy(state[theirs]) for name, state in states.items() if state}
             for ours, theirs in _MOMENTS.items()
@@ -177,7 +170,7 @@ class TorchLearner(Learner):
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.steps, moments = int(state["steps"]), {}
-        for index, (name, parameter) in enumerate(self._trained.items()):
+        for index, (name, parameter) in enumerate(self._parameters.items()):
             if name not in state["mean"]:
                 continue
             if not state["mean"][name].shape == state["square"][name].shape == parameter.shape:

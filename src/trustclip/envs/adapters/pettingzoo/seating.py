@@ -12,7 +12,6 @@ from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.spaces.tree import Space, same_layout
 from trustclip.errors import UsageError
-from trustclip.settings.config import GAME_SETTINGS, PPOConfig
 
 _PADDING = {"observation": "PadObservations", "action": "PadActionSpace"}
 
@@ -87,13 +86,6 @@ class Seating:
                 f"is: agent must be one of {shown(self.agents)}, not {shown(agent)}"
             )
         return {"observation": inner, "agent": self.agents.index(str(agent))}, mask
-
-
-def refuse_game_settings(config: PPOConfig, seating: Seating | None) -> None:
-    """Refuse the settings for several agents if the env has only one."""
-    for name in GAME_SETTINGS:
-        if seating is None and getattr(config, name) != PPOConfig.model_fields[name].default:
-            raise UsageError(f"{name} needs a PettingZoo env")
 
 
 def shared_space(game: Any, role: str) -> Space:

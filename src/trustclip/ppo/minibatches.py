@@ -56,7 +56,7 @@ def _shuffled_chunks(rollout: Rollout, config: PPOConfig, rng: np.random.Generat
     chunks = np.tile(np.arange(n_chunks), (config.n_epochs, 1))
     if k < n_chunks:
         rng.permuted(chunks, axis=1, out=chunks)
-    is_trained = rollout.valid.ravel()[rollout.chunk_rows] & rollout.chunk_owns
+    is_trained = rollout.valid.ravel()[rollout.chunk_rows] & rollout.chunk_trains
     is_empty = ~is_trained.any(axis=1)
     if is_empty.any():  # those go last, so that the others fill their minibatches
         chunks = np.take_along_axis(chunks, np.argsort(is_empty[chunks], kind="stable"), axis=1)

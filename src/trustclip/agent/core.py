@@ -1,0 +1,135 @@
+"""An agent's working parts. `PPO` is their public face, and runs and reports use them directly."""
+
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from trustclip.agent.env import AgentEnv
+from trustclip.checkpoints.changes import changed_config
+from trustclip.checkpoints.files import read_checkpoint
+from trustclip.checkpoints.migrations import name_tensors
+from trustclip.checkpoints.policy import blank_policy, describe_policy
+from trustclip.checkpoints.sb3 import importing as sb3_import
+from trustclip.checkpoints.sb3.files import is_sb3_file
+from trustclip.envs.drivers import Driver
+from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.errors import UsageError
+from trustclip.games.opponents import against_random
+from trustclip.games.self_play import SelfPlay
+from trustclip.policies.base import Policy
+from trustclip.policies.choose import make_policy, policy_kind
+from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.ranks import ALONE, Ranks
+from trustclip.ppo.rollout import refuse_if_rollout_too_large
+from trustclip.ppo.trainer import Trainer
+from trustclip.settings.config import GAME_SETTINGS, MOST_SEED, PPOConfig
+from trustclip.settings.kinds import whole
+
+
+class Core:
+    def __init__(self, env: AgentEnv, policy: Policy, seed: int, ranks: Ranks) -> None:
+        """Training starts afresh, from the policy's present weights."""
+        self.env, self.policy, self.seed, self.self_play = env, policy, seed, SelfPlay(policy)
+        self.trainer = Trainer(policy, seed, ranks, self.self_play)
+        self.predict_rng = np.random.default_rng([seed, 0, 2])
+
+    @classmethod
+    def new(
+        cls, env: EnvLike, config: PPOConfig, seed: int | None, module: Any, ranks: Ranks = ALONE
+    ) -> Self:
+        if module is not None and config.policy != "auto":
+            raise UsageError(
+                f"give a policy module or the setting policy={config.policy!r}, not both"
+            )
+        agent_env = AgentEnv.given(env, config)
+        source = agent_env.for_training(config)
+        observation_space, action_space, n_envs = source.probe()
+        if n_envs not in (None, config.n_envs):
+            if "n_envs" in config.model_fields_set:
+                raise UsageError(
+                    f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
+                )
+            config = config.model_copy(update={"n_envs": n_envs})
+        seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
+        kind = policy_kind(observation_space, config, module)
+        if (seating := source.seating(config.critic_state)) is None:
+            config.refuse(GAME_SETTINGS, "a PettingZoo env")
+        policy = make_policy(kind, observation_space, action_space, config, module, seed, seating)
+        refuse_if_rollout_too_large(policy, config.n_envs)
+        if ranks.size > 1:
+            policy.load_weights(ranks.gather(policy.weights())[0])
+        return cls(agent_env, policy, seed, ranks)
+
+    @classmethod
+    def load(
+        cls,
+        path: Path,
+        env: EnvLike | None,
+        settings: Mapping[str, Any],
+        module: Any,
+        allow_import: bool,
+        vec_normalize: Any = None,
+        ranks: Ranks = ALONE,
+    ) -> Self:
+        """The arguments are those of `PPO.load`."""
+        if is_sb3_file(path) and module is None:
+            env, config, fill = sb3_import.prepare(path, env, settings, vec_normalize)
+            core = cls.new(env, config, 0, None, ranks)
+            fill(core.policy)
+            return core
+        state = read_checkpoint(path)
+        if vec_normalize is not None:
+            raise UsageError(f"{path} holds its own normalisers, so it takes no vec_normalize=")
+        try:
+            config = changed_config(state, settings)
+            agent_env = AgentEnv.saved(state, env, config, settings, allow_import)
+            policy = blank_policy(state, config, module, allow_import, path)
+            core = cls(agent_env, policy, state["seed"], ranks)
+            core.trainer.load_state(name_tensors(state, policy))
+            core.predict_rng.bit_generator.state = state["predict_random"]
+        except UsageError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"{path} is damaged: {error!r:.200}") from error
+        core.trainer.envs.may_differ = env is not None and env != state["env"]
+        if agent_env.is_known_to_differ:
+            core.trainer.envs.forget()
+            core.self_play.had_winner = core.self_play.had_surplus = False
+        return core
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        return {
+            "env": self.env.id,
+            "seed": self.seed,
+            "config": self.policy.config.stored(),
+            **describe_policy(self.policy),
+            "predict_random": self.predict_rng.bit_generator.state,
+            **self.trainer.save_state(),
+        }
+
+    def source(self) -> EnvSource:
+        """Where the training envs come from."""
+        return self.env.for_training(self.policy.config)
+
+    def iterate(self) -> Metrics:
+        return self.trainer.iterate(self.source())
+
+    def close_envs(self) -> None:
+        self.trainer.envs.close(self.trainer.ranks)
+
+    @property
+    def plays_a_game(self) -> bool:
+        return self.policy.seating is not None
+
+    def opponent(self, choice: str = "auto") -> Literal["random"] | None:
+        """Whom a value of `eval_opponent` stands for."""
+        is_contest = choice == "auto" and self.self_play.is_zero_sum
+        return "random" if choice == "random" or is_contest else None
+
+    def with_opponent(self, driver: Driver) -> Driver:
+        """Against itself, a greedy agent would play the same game every time."""
+        return against_random(driver) if self.opponent() else driver

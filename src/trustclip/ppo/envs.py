@@ -1,0 +1,147 @@
+"""The life of the training envs: they are opened, paused, saved, and carried on with."""
+
+import warnings
+from typing import Any, Protocol
+
+import numpy as np
+
+from trustclip.backends.cpu.partner import Partner
+from trustclip.envs.batch import EnvBatch
+from trustclip.envs.drivers import Driver
+from trustclip.envs.identity import first_difference
+from trustclip.envs.source import EnvSource
+from trustclip.errors import UsageError
+from trustclip.policies.base import Policy
+from trustclip.policies.player import Player
+from trustclip.ppo.collector import Collector
+from trustclip.ppo.ranks import ALONE, Ranks
+from trustclip.ppo.rollout import refuse_if_rollout_too_large
+
+
+def derived_seed(*keys: int) -> int:
+    """Env i is seeded with this plus i. Hashing keeps neighbouring seeds from sharing envs."""
+    return int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0] >> 1)
+
+
+class Opponents(Protocol):
+    """Whoever else plays in the training envs. `games.self_play` explains the methods."""
+
+    def join(self, driver: Driver) -> Driver: ...
+    def learn_from(self, driver: Driver) -> None: ...
+    def keep_up(self, steps: int) -> None: ...
+    def save_state(self) -> dict[str, Any]: ...
+    def load_state(self, state: dict[str, Any]) -> None: ...
+
+
+class TrainingEnvs:
+    collector: Collector
+    """It outlasts the envs, since the report samples its rollout."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        seed: int,
+        rng: np.random.Generator,
+        partner: Partner,
+        opponents: Opponents,
+    ) -> None:
+        self._policy, self._seed, self._rng = policy, seed, rng
+        self._partner, self._opponents = partner, opponents
+        self.batch: EnvBatch | None = None
+        """None while the envs are closed."""
+        self._is_broken = False
+        self._paused: list[dict[str, Any]] = []
+        """Each rank's saved envs, player and generator, while the envs are closed."""
+        self._identity: dict[str, str] | None = None
+        """Tells the envs that training was last on from others."""
+        self.may_differ = False
+        """Whether the next envs must be compared with the saved ones."""
+
+    def open(self, source: EnvSource, iteration: int, ranks: Ranks) -> Collector:
+        """Start the envs, or carry on with open or saved ones."""
+        self.close_if_broken()
+        if self.batch is not None:
+            return self.collector
+        if self._identity is None or self.may_differ:
+            self._recognise(source.identity())
+        policy, n_envs = self._policy, source.probe()[2] or self._policy.config.n_envs
+        refuse_if_rollout_too_large(policy, n_envs)
+        driver = source.open(n_envs, policy.encoder, policy.codec, policy.state_size)
+        try:
+            driver = self._opponents.join(driver)
+            is_exact = self._start(driver, derived_seed(self._seed, ranks.rank, iteration), ranks)
+        except BaseException:
+            driver.close()
+            raise
+        self.batch, self._paused = self.collector.envs, []
+        if not is_exact:
+            warnings.warn(
+                "the envs' state could not be restored, so their episodes restart", stacklevel=4
+            )
+        return self.collector
+
+    def _recognise(self, identity: dict[str, str]) -> None:
+        difference = self._identity and first_difference(self._identity, identity)
+        if difference and self._paused:
+            message = f"the env differs from the saved one in {difference}, so episodes restart"
+            self._paused = []
+            warnings.warn(message, stacklevel=5)
+        self._identity, self.may_differ = identity, False
+
+    def _start(self, driver: Driver, seed: int, ranks: Ranks) -> bool:
+        """Gives whether the envs carry on exactly where training stopped."""
+        policy, config = self._policy, self._policy.config
+        if driver.traits.skips_steps and ranks.size > 1:
+            raise UsageError("several ranks need envs that reset in the step that ends an episode")
+        if driver.traits.can_wait and ranks.size > 1:
+            raise UsageError("a PettingZoo env trains on one rank: use n_workers for more cores")
+        envs = EnvBatch(driver, seed, policy.normalizers, config.gamma)
+        saved: dict[str, Any] = {"envs": None}
+        if len(self._paused) == ranks.size:
+            saved = self._paused[ranks.rank]
+        if saved["envs"] is None:
+            envs.begin()
+        is_restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
+
+        policy.masked = driver.masks is not None
+        player = Player(policy, envs.seen, self._rng, config.n_steps, self._partner)
+        player.observe()
+        if is_restored and saved["player"]:
+            player.load_state(saved["player"])
+        self.collector = Collector(player, envs, saved.get("info", ()))
+        return is_restored or not self._paused
+
+    def close(self, ranks: Ranks) -> None:
+        """Close the envs, keeping their state where they can give it."""
+        self._paused = self._rank_states(ranks)
+        if self.batch is not None:
+            driver, self.batch, self._is_broken = self.batch.driver, None, False
+            driver.close()
+
+    def mark_broken(self) -> None:
+        """The envs stopped in the middle of a step, or cannot answer: never ask for their state."""
+        self._is_broken = self.batch is not None
+
+    def close_if_broken(self) -> None:
+        if self._is_broken:
+            self.close(ALONE)
+
+    def forget(self) -> None:
+        """The next envs are known to be others, so they start new episodes."""
+        self._paused, self._identity = [], None
+
+    def _rank_states(self, ranks: Ranks) -> list[dict[str, Any]]:
+        if self.batch is None:
+            return self._paused
+        state = {"envs": None, "player": None, "random": self._rng.bit_generator.state}
+        if self._is_broken:
+            return [state]  # other ranks may be gone, so there is no asking them
+        return ranks.gather(state | self.collector.save_state())
+
+    def save_state(self, ranks: Ranks) -> dict[str, Any]:
+        return {"env_identity": self._identity, "ranks": self._rank_states(ranks)}
+
+    def load_state(self, state: dict[str, Any], ranks: Ranks) -> None:
+        self._identity, self._paused = state.get("env_identity"), state["ranks"]
+        if ranks.rank < len(self._paused):
+            self._rng.bit_generator.state = self._paused[ranks.rank]["random"]
