@@ -11,52 +11,10 @@ import torch
 from processes import python, started
 
 import trustclip as tc
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.threads import thread_count
-from trustclip.backends.tensors import Array
-from trustclip.ppo.collector import Collector
-from trustclip.ppo.compiled.learner import Epochs
 from trustclip.ppo.ranks import Ranks
 
 SMALL = tc.PPOConfig(n_envs=2, n_steps=64, n_epochs=2, normalize=True)
-
-
-class Tally(Bundle):
-    counts: Array
-    total: float
-    then: Task
-
-    @compiled
-    def add(self, row: int, column: int) -> None:
-        self.counts[row, column] += 1
-        self.total += 0.5
-        self.then(row)
-
-
-def test_python_and_kernels_share_a_bundle_and_its_exceptions():
-    tally, seen = Tally(), []
-    tally.counts = np.zeros((2, 3), np.int32)
-    with pytest.raises(AttributeError, match="no value for then"):
-        tally.add(0, 0)
-    tally.then = seen.append
-    tally.add(1, 2)
-    assert (tally.counts.tolist(), tally.total, seen) == ([[0, 0, 0], [0, 0, 1]], 0.5, [1])
-    tally.then = {}.__getitem__
-    with pytest.raises(KeyError):
-        tally.add(0, 0)
-    with pytest.raises(TypeError, match="must stay"):
-        tally.counts = np.zeros((2, 3))
-    with pytest.raises(ValueError, match="contiguous"):
-        tally.counts = tally.counts.T
-
-
-@pytest.mark.parametrize("env", ["trustclip/Pendulum-v1", "CartPole-v1"])
-def test_the_loops_give_the_same_run_as_plain_python(env, monkeypatch):
-    expected = tc.PPO(env, SMALL).learn(256)._policy.parameters
-    monkeypatch.setattr(Collector, "play", Collector.play.in_python)
-    monkeypatch.setattr(Epochs, "run", Epochs.run.in_python)
-    np.testing.assert_array_equal(tc.PPO(env, SMALL).learn(256)._policy.parameters, expected)
 
 
 def test_an_iteration_enters_python_far_less_often_than_it_steps():

@@ -22,14 +22,13 @@ _warned = False
 
 def keep_on_disk(dispatcher: Any) -> Any:
     """Stands in for `cache=True`, on the result of a `numba.njit` that has compiled nothing yet."""
-    if hasattr(dispatcher, "py_func"):  # NUMBA_DISABLE_JIT leaves a plain function
-        function = dispatcher.py_func
-        # Numba's cache watches only the function's own file, but is named after the function.
-        function.__qualname__ += f"_{_digest(function.__code__.co_filename):08x}"
-        try:
-            dispatcher._cache = _ForgivingCache(function)
-        except (RuntimeError, OSError):
-            dispatcher._cache = _NoFolder()
+    function = dispatcher.py_func
+    # Numba's cache watches only the function's own file, but is named after the function.
+    function.__qualname__ += f"_{_digest(function.__code__.co_filename):08x}"
+    try:
+        dispatcher._cache = _ForgivingCache(function)
+    except (RuntimeError, OSError):
+        dispatcher._cache = _NoFolder()
     return dispatcher
 
 

@@ -1,5 +1,6 @@
 """Clean batched transitions from a driver: checked, counted and, in training, normalised."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,9 +8,7 @@ import numpy as np
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.memory import address, load, zeros
 from trustclip.backends.cpu.moments import add_sample, scaled
-from trustclip.backends.cpu.simd import LANES, total
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.envs.episodes import GameEnd, SeatResult
@@ -279,7 +278,7 @@ class EnvBatch(Bundle):
 
 @inlined
 def _is_finite(values: Array) -> bool:
-    probe = zeros(address(values), LANES)
-    for at in range(0, len(values), LANES):
-        probe += load(address(values) + at, len(values) - at) * 0.0
-    return bool(total(probe) == 0.0)
+    is_finite = True
+    for at in range(len(values)):  # with no early exit, this loop is vectorised
+        is_finite &= abs(values[at]) < math.inf
+    return is_finite

@@ -12,11 +12,18 @@
 Every annotated field has a slot in one block of memory, and a kernel gets the block's address. So
 a call costs the same however much state there is, and each method is compiled and cached alone.
 `add` can be called from Python or from another compiled method, or be given away as a `Task`.
+
+With TRUSTCLIP_INTERPRET=1, these methods and their helpers run as plain Python, for pdb and
+coverage, while each `@kernel` stays compiled. So vectors and pointers belong in a kernel. To get
+the same numbers both ways, widen a float32 with `np.float64` before it meets a plain number.
 """
 
 import inspect
+import operator
+import os
 import zlib
 from functools import cache, cached_property
+from types import MethodType
 from typing import Any, NoReturn, Self, TypeVar, cast
 
 import numba
@@ -39,33 +46,38 @@ from trustclip.backends.cpu.jit import kernel
 from trustclip.backends.cpu.simd import I64
 from trustclip.backends.tensors import aligned_zeros
 
+INTERPRETED = os.environ.get("TRUSTCLIP_INTERPRET") == "1"
+
 _SLOT = 8  # words: a cache line each, so that two cores may write different fields
 _TASK = TaskType()
 _TASKS = types.Array(_TASK, 1, "C")
 _Method = TypeVar("_Method", bound=Task)
+_running: list["_BoundMethod"] = []  # the calls from Python that have not returned, on any thread
 
 
 class Bundle:
     """Fields are numbers, tuples of floats, contiguous arrays, bundles, routines, tasks and lists
     of tasks. Numbers start at 0.
 
-    A field may be given a new value of the same type. Kernels can assign only to numbers and tasks.
+    A field may be given a new value of the same type. While a kernel that can reach the bundle
+    runs, Python can change only numbers and tuples. Kernels can assign only to numbers and tasks.
     """
 
     _slots: dict[str, Any]
     _address: int
     _ints: Any
     _floats: Any
-    _values: dict[str, Any]
+    _values: dict[str, Any]  # what the slots point to, kept alive
     _kinds: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
         fields = {name: _field_for(hint) for name, hint in inspect.get_annotations(cls).items()}
         methods = {name: each for name, each in vars(cls).items() if isinstance(each, _Compiled)}
-        cls._slots = dict(getattr(cls, "_slots", {}))
+        if sum(issubclass(base, Bundle) for base in cls.__bases__) > 1:
+            raise TypeError(f"{cls.__name__} can extend only one bundle")
+        cls._slots = {**getattr(cls, "_slots", {}), **fields, **methods}
         for name, slot in {**fields, **methods}.items():
-            slot.name, slot.start = name, _SLOT * len(cls._slots)
-            cls._slots[name] = slot
+            slot.name, slot.start = name, _SLOT * list(cls._slots).index(name)
             setattr(cls, name, slot)
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
@@ -85,9 +97,9 @@ class Bundle:
             raise AttributeError(f"{type(self).__name__} has no value for {', '.join(unset)}")
         kind: BundleType = _bundle_type(type(self).__name__, tuple(kinds.items()))
         for name, slot in self._slots.items():
-            if isinstance(slot, _Compiled):
+            if isinstance(slot, _Compiled) and not INTERPRETED:
                 routine = self._values[name] = slot.routine(kind)
-                self._ints[slot.start], self._ints[slot.start + 1] = routine.address, self._address
+                slot.write(self, _BoundMethod(self, routine).words())
         return kind
 
 
@@ -97,6 +109,10 @@ class _Slot:
     kind: Any = None
     """Its type in kernels, if that does not depend on its value."""
 
+    def write(self, bundle: Bundle, words: Any) -> None:
+        for at, word in enumerate(words, self.start):
+            bundle._ints[at] = word
+
 
 class _Whole(_Slot):
     kind = types.int64
@@ -105,6 +121,8 @@ class _Whole(_Slot):
         return self if bundle is None else bundle._ints[self.start]
 
     def __set__(self, bundle: Bundle, value: Any) -> None:
+        if value != int(value):
+            raise TypeError(f"{self.name} must be a whole number, not {value}")
         bundle._ints[self.start] = int(value)
 
 
@@ -112,7 +130,10 @@ class _Real(_Slot):
     kind = types.float64
 
     def __get__(self, bundle: Bundle | None, _: type) -> Any:
-        return self if bundle is None else bundle._floats[self.start]
+        if bundle is None:
+            return self
+        # NumPy would round a plain float to a float32 that it meets, where a kernel widens that.
+        return np.float64(bundle._floats[self.start]) if INTERPRETED else bundle._floats[self.start]
 
     def __set__(self, bundle: Bundle, value: Any) -> None:
         bundle._floats[self.start] = value
@@ -122,17 +143,44 @@ class _Reference(_Slot):
     """It has no `__get__`, so Python reads the value straight from the bundle's dictionary."""
 
     def __set__(self, bundle: Bundle, value: Any) -> None:
-        if isinstance(value, list):  # of tasks, which kernels see as an array
-            table = bundle._values[self.name] = np.array([_packed(x)[1] for x in value], np.int64)
-            kind, words = _TASKS, (table.ctypes.data, len(value))
+        if isinstance(value, list):
+            table = _task_table(value)
+            kind, words, kept = _TASKS, (table.ctypes.data, len(value)), [table, *value]
         else:
-            kind, words = _packed(value)
+            (kind, words), kept = _packed(value), value
+        if len(words) > _SLOT:
+            raise ValueError(f"{self.name} can have at most {_SLOT} numbers or {_SLOT - 1} axes")
         if (fixed := bundle._kinds.setdefault(self.name, kind)) is not kind:
             raise TypeError(f"{self.name} must stay a {fixed}, not a {kind}")
-        target = bundle._floats if isinstance(value, tuple) else bundle._ints
-        for at, word in enumerate(words, self.start):
-            target[at] = word
-        vars(bundle)[self.name] = value  # which also keeps its memory alive
+        if _running and self.name in bundle._values and not isinstance(value, tuple):
+            changes = tuple(bundle._ints[self.start : self.start + len(words)]) != words
+            if changes and _is_in_use(bundle):
+                raise RuntimeError(f"{self.name} cannot be replaced while a kernel may be using it")
+        self.write(bundle, words)
+        vars(bundle)[self.name], bundle._values[self.name] = value, kept
+
+
+def _is_in_use(bundle: Bundle) -> bool:
+    """Whether a running kernel can reach it, through fields and tasks."""
+    reached, unvisited = set(), list[Any](_running)
+    while unvisited:
+        each = unvisited.pop()
+        if isinstance(each, _BoundMethod):
+            unvisited.append(each.bundle)
+        elif isinstance(each, list):
+            unvisited += each
+        elif isinstance(each, Bundle) and id(each) not in reached:
+            reached.add(id(each))
+            unvisited += each._values.values()
+    return id(bundle) in reached
+
+
+def _task_table(tasks: list[Task]) -> Any:
+    """Kernels see a list of tasks as an array."""
+    packed = [_packed(task) for task in tasks]
+    if any(kind is not _TASK for kind, _ in packed):
+        raise TypeError("a bundle's lists can hold only tasks")
+    return np.array([words for _, words in packed], np.int64)
 
 
 def _field_for(hint: Any) -> _Slot:
@@ -148,16 +196,17 @@ def _packed(value: Any) -> tuple[Any, Any]:
         start, _ = value.__array_interface__["data"]
         return _array_type(value.dtype, value.ndim), (start, *value.shape)
     if isinstance(value, tuple):
-        return _tuple_type(types.float64, len(value)), value
+        bits = np.array(value, np.float64).view(np.int64)
+        return _tuple_type(types.float64, len(value)), bits.tolist()
     if isinstance(value, Bundle):
         return value._numba_type_, (value._address,)
     if isinstance(value, Routine):
         return _routine_type(value.signature), (value.address,)
     if isinstance(value, _BoundMethod):
-        return _TASK, (value.routine.address, value.bundle._address)
+        return _TASK, value.words()
     if not callable(value):
         raise TypeError(f"a bundle cannot hold a {type(value).__name__}")
-    return _TASK, (0, id(value))
+    return _TASK, (0, id(value), 0)
 
 
 @cache
@@ -172,31 +221,40 @@ class _BoundMethod:
         self.bundle, self.routine = bundle, routine
 
     def __call__(self, *numbers: int) -> None:
-        self.routine.entry_point(self.bundle._address, *numbers)
+        try:
+            _running.append(self)  # in here, so that Ctrl-C cannot leave it behind
+            self.routine.entry_point(self.bundle._address, *map(operator.index, numbers))
+        finally:
+            _running.remove(self)
+
+    def words(self) -> tuple[int, int, int]:
+        return self.routine.address, self.bundle._address, len(self.routine.signature.args) - 1
 
 
 class _Compiled(_Slot):
     kind = _TASK
 
     def __init__(self, function: Task) -> None:
-        self.in_python, self._kernel = function, kernel(function)
+        self.function, self._kernel = function, kernel(function)
 
     def routine(self, kind: "BundleType") -> Routine:
-        numbers = [types.int64] * (self.in_python.__code__.co_argcount - 1)
-        return Routine.of(self._kernel, kind, *numbers)
+        numbers = [types.int64] * (self.function.__code__.co_argcount - 1)
+        routine = Routine.of(self._kernel, kind, *numbers)
+        if routine.signature.return_type != types.none:
+            raise TypeError(f"{self.name} must leave its results in fields, and return nothing")
+        return routine
 
     def __get__(self, bundle: Bundle | None, _: type) -> Any:
         if bundle is None:
             return self
         bundle._numba_type_  # noqa: B018 - compiles on first use
+        if INTERPRETED:
+            return MethodType(self.function, bundle)
         return _BoundMethod(bundle, bundle._values[self.name])
 
 
 def compiled(method: _Method) -> _Method:
-    """Compile a bundle's method. It takes whole numbers, and leaves its results in fields.
-
-    `Class.method.in_python(bundle)` runs the same lines uncompiled, for a debugger.
-    """
+    """Compile a bundle's method. It takes whole numbers, and leaves its results in fields."""
     return cast(_Method, _Compiled(method))
 
 

@@ -5,12 +5,11 @@ the callee were a user's.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
-from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 Task: TypeAlias = Callable[..., None]
 """A step of a loop, which takes whole numbers: a bundle's compiled method, or any Python function.
@@ -25,6 +24,14 @@ FLAT, ROWS = types.float32[::1], types.float32[:, ::1]
 def no_task(*numbers: int) -> None:
     """For a field whose task is never run."""
     raise AssertionError("this task was never set")
+
+
+def try_finally(task: Task, clean_up: Task) -> None:
+    """Numba has no `finally`. In a kernel, `clean_up` must not call Python."""
+    try:
+        task()
+    finally:
+        clean_up()
 
 
 class Routine:
@@ -60,10 +67,13 @@ class RoutineType(_CallableType):
         super().__init__(f"Routine({signature})")
 
     def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
-        fits = all(map(context.can_convert, arguments, self.arguments))
-        if fits and len(arguments) == len(self.arguments):
-            return self.result(*self.arguments).replace(recvr=self)
-        return None
+        if keywords or len(arguments) != len(self.arguments):
+            return None
+        for given, wanted in zip(arguments, self.arguments, strict=True):
+            truncates = isinstance(given, types.Float) and isinstance(wanted, types.Integer)
+            if truncates or not context.can_convert(given, wanted):
+                return None
+        return self.result(*self.arguments).replace(recvr=self)
 
 
 class TaskType(_CallableType):
@@ -71,6 +81,8 @@ class TaskType(_CallableType):
         super().__init__("Task")
 
     def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
+        if keywords or not all(isinstance(x, types.Integer | types.Boolean) for x in arguments):
+            raise TypeError(f"a task takes whole numbers, by position, not {arguments}")
         return types.none(*[types.int64] * len(arguments)).replace(recvr=self)
 
 
@@ -79,22 +91,27 @@ register_model(RoutineType)(models.OpaqueModel)
 
 @register_model(TaskType)
 class _TaskModel(models.StructModel):
-    """A compiled method and its bundle, or no `code` and a Python object."""
+    """A compiled method, its bundle and how many numbers it takes. Or no `code`, and an object."""
 
     def __init__(self, manager: Any, kind: TaskType) -> None:
-        super().__init__(manager, kind, [("code", types.voidptr), ("owner", types.voidptr)])
+        members = [("code", types.voidptr), ("owner", types.voidptr), ("n_numbers", types.int64)]
+        super().__init__(manager, kind, members)
 
 
-def _call_compiled(context: Any, builder: Any, code: Any, signature: Any, values: Any) -> Any:
+def _call_compiled(
+    context: Any, builder: Any, code: Any, signature: Any, values: Any, on_error: Any
+) -> Any:
     convention, result, kinds = context.call_conv, signature.return_type, signature.args
     function = builder.bitcast(code, convention.get_function_type(result, kinds).as_pointer())
     status, value = convention.call_function(builder, function, result, kinds, values)
     with cgutils.if_unlikely(builder, status.is_error):
+        on_error()
         convention.return_status_propagate(builder, status)
     return value
 
 
-def _call_python(context: Any, builder: Any, function: Any, numbers: Any) -> None:
+def _call_python(context: Any, builder: Any, function: Any, numbers: Any) -> Any:
+    """Gives whether the function raised."""
     api = context.get_python_api(builder)
     lock = api.gil_ensure()
     arguments = [api.long_from_longlong(number) for number in numbers]
@@ -102,25 +119,49 @@ def _call_python(context: Any, builder: Any, function: Any, numbers: Any) -> Non
     for each in *arguments, result:
         api.decref(each)
     api.gil_release(lock)
-    with cgutils.if_unlikely(
-        builder, builder.icmp_unsigned("==", result, ir.Constant(result.type, None))
-    ):
-        context.call_conv.return_exc(builder)
+    return cgutils.is_null(builder, result)
+
+
+def _call_task(
+    context: Any, builder: Any, task: Any, numbers: Any = (), on_error: Any = lambda: None
+) -> None:
+    """`on_error` emits what is to run before an exception is passed on."""
+    code, owner, n_numbers = cgutils.unpack_tuple(builder, task, 3)
+    with builder.if_else(cgutils.is_null(builder, code)) as (in_python, compiled):
+        with (
+            in_python,
+            cgutils.if_unlikely(builder, _call_python(context, builder, owner, numbers)),
+        ):
+            on_error()
+            context.call_conv.return_exc(builder)
+        with compiled:
+            is_wrong = builder.icmp_signed("!=", n_numbers, n_numbers.type(len(numbers)))
+            with cgutils.if_unlikely(builder, is_wrong):
+                on_error()
+                problem = f"a task was called with the wrong number of arguments, {len(numbers)}"
+                context.call_conv.return_user_exc(builder, TypeError, (problem,))
+            method = types.none(types.voidptr, *[types.int64] * len(numbers))
+            _call_compiled(context, builder, code, method, [owner, *numbers], on_error)
 
 
 @lower_builtin(RoutineType, RoutineType, types.VarArg(types.Any))
-def _call_routine(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    own = signature.return_type(*signature.args[1:])
-    return _call_compiled(context, builder, values[0], own, values[1:])
+def _lower_routine(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    callee = signature.return_type(*signature.args[1:])
+    return _call_compiled(context, builder, values[0], callee, values[1:], lambda: None)
 
 
 @lower_builtin(TaskType, TaskType, types.VarArg(types.Any))
-def _call_task(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    (code, owner), numbers = cgutils.unpack_tuple(builder, values[0], 2), values[1:]
-    with builder.if_else(cgutils.is_null(builder, code)) as (in_python, compiled):
-        with in_python:
-            _call_python(context, builder, owner, numbers)
-        with compiled:
-            method = types.none(types.voidptr, *signature.args[1:])
-            _call_compiled(context, builder, code, method, [owner, *numbers])
+def _lower_task(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    _call_task(context, builder, values[0], values[1:])
+    return context.get_dummy_value()
+
+
+type_callable(try_finally)(lambda context: lambda task, clean_up: types.none)
+
+
+@lower_builtin(try_finally, TaskType, TaskType)
+def _lower_try_finally(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    clean_up = partial(_call_task, context, builder, values[1])
+    _call_task(context, builder, values[0], on_error=clean_up)
+    clean_up()
     return context.get_dummy_value()

@@ -27,6 +27,8 @@ def _type_copy(context: Any) -> Any:
 def _copy(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     pairs = zip(signature.args, values, strict=True)
     target, source = (context.make_array(kind)(context, builder, value) for kind, value in pairs)
+    with cgutils.if_unlikely(builder, builder.icmp_signed("<", target.nitems, source.nitems)):
+        context.call_conv.return_user_exc(builder, ValueError, ("a copy's target is too short",))
     cgutils.raw_memmove(builder, target.data, source.data, source.nitems, source.itemsize)
     return context.get_dummy_value()
 
@@ -34,6 +36,8 @@ def _copy(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 @outlined
 def take_rows(target: Array, source: Array, rows: Array) -> None:
     """target[:len(rows)] = source[rows], for two dimensions."""
-    width = source.shape[1]
-    for index in range(len(rows) if width else 0):
-        copy(target[index], source[rows[index]])
+    if len(target) < len(rows):
+        raise ValueError("a copy's target is too short")
+    if source.shape[1]:
+        for index in range(len(rows)):
+            copy(target[index], source[rows[index]])

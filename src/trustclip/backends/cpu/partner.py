@@ -17,18 +17,18 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task, no_task
-from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.bundles import INTERPRETED, Bundle, compiled
+from trustclip.backends.cpu.calls import Task, no_task, try_finally
+from trustclip.backends.cpu.jit import inlined, kernel
 from trustclip.backends.cpu.memory import address
 from trustclip.backends.cpu.simd import call_llvm, emits
 from trustclip.backends.cpu.threads import in_background, thread_count
 from trustclip.backends.tensors import Array, aligned_zeros
 
-_IDLE, _OFFERED, _TAKEN = range(3)
+_IDLE, _OFFERED, _TAKEN, _FAILED = range(4)
 _LOOKS_BEFORE_YIELDING = 200  # a few microseconds
 _LOOKS_BEFORE_SLEEP = 4000  # about a millisecond, which spans the Python between two iterations
-# All partners share a few threads, so one that only lingers makes way for the next.
+# Partners share a few threads. So an idle partner leaves its thread once another has been woken.
 _LAST_WOKEN = aligned_zeros(8, np.int64)
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -76,71 +76,115 @@ def _wait(looks: int) -> None:
         _yield_core()
 
 
+@kernel
+def _take_offer(word: Array, needed: Array, last_woken: Array, identity: int) -> bool:
+    """Wait for a task, and take it. Gives False when it is time to sleep instead."""
+    looks = 0
+    while _read(address(needed)) or (
+        looks < _LOOKS_BEFORE_SLEEP and _read(address(last_woken)) == identity
+    ):
+        if _read(address(word)) == _OFFERED and _swap(address(word), _OFFERED, _TAKEN):
+            return True
+        _wait(looks)
+        looks += 1
+    return False
+
+
+@kernel
+def _change(word: Array, old: int, new: int) -> None:
+    _swap(address(word), old, new)
+
+
+@kernel
+def _end_offer(word: Array) -> int:
+    """Take the task back, or wait until it has ended. Gives the state that it was left in."""
+    if _swap(address(word), _OFFERED, _IDLE):
+        return _OFFERED
+    looks = 0
+    while _read(address(word)) == _TAKEN:
+        _wait(looks)
+        looks += 1
+    if word[0] == _FAILED:
+        word[0] = _IDLE
+        return _FAILED
+    return _IDLE
+
+
 class Partner(Bundle):
-    """The second core. It serves one other thread, and only tasks that are compiled."""
+    """The second core. It serves one other thread, one task at a time."""
 
     word: Array
     task: Task
+    raise_error: Task
     needed: Array
     last_woken: Array
     identity: int
     tasks_done: int
-    # `_serve` clears this itself. Its return would tell too late, since that waits for the GIL.
+    # `_serve` clears this itself, since its return to Python has to wait for the GIL.
     is_serving: bool
 
     def __init__(self) -> None:
         self.word, self.needed = aligned_zeros(8, np.int64), aligned_zeros(8, np.int64)
         self.task, self.last_woken, self.identity = no_task, _LAST_WOKEN, id(self)
-        self.is_serving = False
+        self.raise_error = self._raise_error
 
     @compiled
     def _serve(self) -> None:
-        word, looks = address(self.word), 0
-        while _read(address(self.needed)) or (
-            looks < _LOOKS_BEFORE_SLEEP and _read(address(self.last_woken)) == self.identity
-        ):
-            if _read(word) == _OFFERED and _swap(word, _OFFERED, _TAKEN):
-                self.task()
-                _swap(word, _TAKEN, _IDLE)
-                self.tasks_done += 1
-                looks = 0
-            else:
-                _wait(looks)
-                looks += 1
+        while _take_offer(self.word, self.needed, self.last_woken, self.identity):
+            self.task()
+            _change(self.word, _TAKEN, _IDLE)
+            self.tasks_done += 1
         self.is_serving = False
+
+    def _serve_and_keep_error(self) -> None:
+        try:
+            self._serve()
+        except BaseException as error:
+            self._error, self.is_serving = error, False
+            self.word[0] = _FAILED
+
+    def _raise_error(self) -> None:
+        raise self._error
 
     @contextlib.contextmanager
     def awake(self, wanted: bool = True) -> Iterator[None]:
-        """Have it take tasks in here. It stays a moment longer, in case it is wanted again."""
+        """The partner takes tasks within this block, and for a moment after it."""
         try:
-            if wanted and thread_count() > 1:
+            # A debugger follows one thread, so interpreted tasks all stay on the caller's.
+            if wanted and thread_count() > 1 and not INTERPRETED:
                 self.needed[0], _LAST_WOKEN[0] = 1, self.identity
                 if not self.is_serving:
                     self.is_serving = True
-                    in_background(self._serve)
+                    in_background(self._serve_and_keep_error)
             yield
         finally:
             self.needed[0] = 0
 
 
 class Pair(Bundle):
-    """Two compiled tasks that write to different memory, so that their order cannot matter."""
+    """Two tasks that write to different memory, so that their order cannot matter.
+
+    If one raises, the exception comes out of `run` once neither is running.
+    """
 
     partner: Partner
     here: Task
     there: Task
+    outcome: int
 
     def __init__(self, partner: Partner, here: Task, there: Task) -> None:
         self.partner, self.here, self.there = partner, here, there
 
     @compiled
     def run(self) -> None:
-        word, looks = address(self.partner.word), 0
         self.partner.task = self.there
-        _swap(word, _IDLE, _OFFERED)
-        self.here()
-        if _swap(word, _OFFERED, _IDLE):
+        _change(self.partner.word, _IDLE, _OFFERED)
+        try_finally(self.here, self._join)
+        if self.outcome == _OFFERED:
             self.there()
-        while _read(word) != _IDLE:
-            _wait(looks)
-            looks += 1
+        elif self.outcome == _FAILED:
+            self.partner.raise_error()
+
+    @compiled
+    def _join(self) -> None:
+        self.outcome = _end_offer(self.partner.word)

@@ -53,7 +53,9 @@ def in_background(task: Callable[..., Any], *arguments: Any) -> Future[Any]:
 def share_work(task: Callable[..., None], arguments: Sequence[Any], n_threads: int) -> None:
     """Run a kernel that takes its work by ticket, on this thread and up to `n_threads - 1` more."""
     helpers = [in_background(task, *arguments) for _ in range(n_threads - 1)]
-    task(*arguments)
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    try:
+        task(*arguments)
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

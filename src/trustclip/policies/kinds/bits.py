@@ -65,7 +65,7 @@ class Bits(Part):
                 on, off = math.exp(_log_sigmoid(logit)), math.exp(_log_sigmoid(-logit))
                 by_log_prob = off if arrays.actions[row, self.first_action + at] else -on
                 arrays.grad_outputs[row, self.offset + at] = (
-                    arrays.grad_log_probs[row] * by_log_prob
+                    np.float64(arrays.grad_log_probs[row]) * by_log_prob
                     - arrays.grad_entropy[row] * logit * on * off
                 )
 

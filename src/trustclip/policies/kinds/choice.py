@@ -9,7 +9,6 @@ from numba.core import types
 from trustclip.backends.cpu import rows
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import FLAT, Routine
-from trustclip.backends.cpu.memory import address
 from trustclip.backends.ops import ENTROPY, LOG_PROB, PLAIN_MEANS, TABLE_FIELDS, RowOp, RowOptions
 from trustclip.backends.tensors import Array, Tensor
 from trustclip.policies.kinds.base import ActionArrays, Part, Place
@@ -94,7 +93,7 @@ class Choice(Part):
         """Inverts the cumulative distribution. An action of probability 0 is never chosen."""
         arrays, noise, weights = self.arrays, self.arrays.noise[step], self.weights
         for row in range(n_rows):
-            logits, chosen = address(arrays.outputs[row]) + self.offset, 0
+            logits, chosen = arrays.outputs[row][self.offset :], 0
             for at in range(len(weights)):
                 chosen = at if logits[at] > logits[chosen] else chosen
             if len(noise):
@@ -111,7 +110,7 @@ class Choice(Part):
     @compiled
     def score(self, n_rows: int) -> None:
         self.softmax.run(_LOG_PROBS, n_rows)
-        table = address(self.softmax.table)
+        table = self.softmax.table.flat  # the kernel packs `n_rows` to a field
         for row in range(n_rows):
             self.arrays.log_probs[row] += table[LOG_PROB * n_rows + row]
             self.arrays.entropy[row] += table[ENTROPY * n_rows + row]
@@ -119,10 +118,10 @@ class Choice(Part):
     @compiled
     def differentiate(self, n_rows: int) -> None:
         self.softmax.run(_LOG_PROBS_GRAD, n_rows)
-        own, grad_outputs = self.softmax.gradient, self.arrays.grad_outputs
+        gradient, grad_outputs = self.softmax.gradient, self.arrays.grad_outputs
         for row in range(n_rows):
             for at in range(self.width):
-                grad_outputs[row, self.offset + at] = own[row * self.width + at]
+                grad_outputs[row, self.offset + at] = gradient[row * self.width + at]
 
     @staticmethod
     def probabilities(outputs: Array) -> Array:

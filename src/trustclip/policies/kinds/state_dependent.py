@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.bundles import compiled
-from trustclip.backends.cpu.jit import inlined, outlined
+from trustclip.backends.cpu.jit import inlined, kernel
 from trustclip.backends.cpu.memory import address, load, store, zeros
 from trustclip.backends.cpu.simd import LANES, total
 from trustclip.backends.cpu.vector_math import LOG2_E, exp2, exp2_ceiling, exp2_floor
@@ -38,29 +38,22 @@ class StateDependent(Part):
         """It samples by the directions alone."""
 
     @compiled
-    def _set_deviations(self, at: int) -> None:
-        log_std, size = address(self.arrays.log_std[self.first_log_std + at]), len(self.deviations)
-        for start in range(0, size, LANES):
-            power = exp2_ceiling(exp2_floor(load(log_std + start, size - start) * LOG2_E))
-            store(address(self.deviations) + start, exp2(power), size - start)
-
-    @compiled
     def choose(self, n_rows: int, step: int) -> None:
-        arrays, size = self.arrays, len(self.deviations)
+        arrays, deviations = self.arrays, self.deviations
         for at in range(self.width):
-            self._set_deviations(at)
+            _exp(arrays.log_std[self.first_log_std + at], deviations)
             for row in range(n_rows):
-                shift = zeros(address(self.deviations), LANES)
-                for start in range(0, size if len(arrays.directions) else 0, LANES):
-                    directions = address(arrays.directions[row, self.first_log_std + at])
-                    shift += _spread(self, row, start) * load(directions + start, size - start)
+                shift = 0.0
+                if len(arrays.directions):
+                    directions = arrays.directions[row, self.first_log_std + at]
+                    shift = _shift(arrays.features[row], deviations, directions)
                 mean = arrays.outputs[row, self.offset + at]
-                arrays.actions[row, self.first_action + at] = mean + total(shift)
+                arrays.actions[row, self.first_action + at] = mean + shift
 
     @compiled
     def score(self, n_rows: int) -> None:
         for at in range(self.width):
-            self._set_deviations(at)
+            _exp(self.arrays.log_std[self.first_log_std + at], self.deviations)
             for row in range(n_rows):
                 error, variance = _error_and_variance(self, row, at)
                 log_scale = 0.5 * math.log(variance) + HALF_LOG_2_PI
@@ -69,21 +62,16 @@ class StateDependent(Part):
 
     @compiled
     def differentiate(self, n_rows: int) -> None:
-        arrays, size = self.arrays, len(self.deviations)
+        arrays, deviations = self.arrays, self.deviations
         for at in range(self.width):
-            self._set_deviations(at)
-            sums = address(arrays.grad_log_std[self.first_log_std + at])
+            _exp(arrays.log_std[self.first_log_std + at], deviations)
+            sums = arrays.grad_log_std[self.first_log_std + at]
             for row in range(n_rows):
                 error, variance = _error_and_variance(self, row, at)
-                grad = arrays.grad_log_probs[row]
+                grad = np.float64(arrays.grad_log_probs[row])
                 arrays.grad_outputs[row, self.offset + at] = grad * error / variance
                 by_log_scale = grad * (error * error / variance - 1.0) + arrays.grad_entropy[row]
-                # Each feature's log-deviation gets its share of the variance.
-                for start in range(0, size, LANES):
-                    spread = _spread(self, row, start)
-                    so_far = load(sums + start, size - start if row else 0)
-                    own = spread * spread * (by_log_scale / variance)
-                    store(sums + start, so_far + own, size - start)
+                _add_shares(sums, arrays.features[row], deviations, by_log_scale / variance, row)
 
     @staticmethod
     def torch_score(
@@ -94,17 +82,45 @@ class StateDependent(Part):
 
 
 @inlined
-def _spread(part: StateDependent, row: int, start: int) -> Any:
-    count = len(part.deviations) - start
-    features = load(address(part.arrays.features[row]) + start, count)
-    return features * load(address(part.deviations) + start, count)
-
-
-@outlined
 def _error_and_variance(part: StateDependent, row: int, at: int) -> tuple[float, float]:
-    squares = zeros(address(part.deviations), LANES)
-    for start in range(0, len(part.deviations), LANES):
-        spread = _spread(part, row, start)
-        squares += spread * spread
     taken = np.float64(part.arrays.actions[row, part.first_action + at])
-    return taken - part.arrays.outputs[row, part.offset + at], total(squares) + _LEAST_VARIANCE
+    variance = _variance(part.arrays.features[row], part.deviations)
+    return taken - part.arrays.outputs[row, part.offset + at], variance
+
+
+@inlined
+def _vector(values: Array, start: int) -> Any:
+    return load(address(values) + start, len(values) - start)
+
+
+@kernel
+def _exp(log_std: Array, deviations: Array) -> None:
+    for start in range(0, len(deviations), LANES):
+        power = exp2_ceiling(exp2_floor(_vector(log_std, start) * LOG2_E))
+        store(address(deviations) + start, exp2(power), len(deviations) - start)
+
+
+@kernel
+def _shift(features: Array, deviations: Array, directions: Array) -> Any:
+    shift = zeros(address(deviations), LANES)
+    for start in range(0, len(deviations), LANES):
+        shift += _vector(features, start) * _vector(deviations, start) * _vector(directions, start)
+    return total(shift)
+
+
+@kernel
+def _variance(features: Array, deviations: Array) -> Any:
+    squares = zeros(address(deviations), LANES)
+    for start in range(0, len(deviations), LANES):
+        spread = _vector(features, start) * _vector(deviations, start)
+        squares += spread * spread
+    return total(squares) + _LEAST_VARIANCE
+
+
+@kernel
+def _add_shares(sums: Array, features: Array, deviations: Array, scale: float, row: int) -> None:
+    """Give each feature's log-deviation its share of the variance. Row 0 starts the sums afresh."""
+    for start in range(0, len(sums), LANES):
+        spread = _vector(features, start) * _vector(deviations, start)
+        so_far = load(address(sums) + start, len(sums) - start if row else 0)
+        store(address(sums) + start, so_far + spread * spread * scale, len(sums) - start)
