@@ -9,7 +9,7 @@ from trustclip.losses.base import Loss, run_checked
 def log_probs(logits: Tensor, actions: Tensor) -> Tensor:
     """log softmax(logits)[row, actions[row]], of shape (N,), with no gradient.
 
-    UserObjects to `PPOClippedLoss` with the same logits, these make every ratio exactly 1. They are
+    Given to `PPOClippedLoss` with the same logits, these make every ratio exactly 1. They are
     float32 for float32 and half-precision logits, and otherwise float64.
     """
     result, _ = run_checked(None, RowOp.LogProbs, (logits, actions), RowOptions())

@@ -23,19 +23,8 @@ class Batch(NamedTuple):
 
     def split(self, size: int) -> Iterator["Batch"]:
         """Views of `size` rows each. The last may have fewer."""
-        observations, actions, log_probs, values, advantages, returns, masks = self
-        for start in range(0, len(actions), size):
-            at = slice(start, start + size)
-            own_masks = None if masks is None else masks[at]
-            yield Batch(
-                observations[at],
-                actions[at],
-                log_probs[at],
-                values[at],
-                advantages[at],
-                returns[at],
-                own_masks,
-            )
+        for start in range(0, len(self.actions), size):
+            yield _take(self, slice(start, start + size))
 
 
 class RolloutBuffer:
@@ -143,5 +132,5 @@ class RolloutBuffer:
         return self.shuffled(rng).split(batch_size)
 
 
-def _take(rows: Batch, indices: Array) -> Batch:
-    return Batch._make([None if each is None else each.take(indices, axis=0) for each in rows])
+def _take(rows: Batch, chosen: Array | slice) -> Batch:
+    return Batch._make([None if each is None else each[chosen] for each in rows])

@@ -142,7 +142,7 @@ def _clip(state: dict[str, Any], first_range: float) -> dict[str, Any] | None:
     dual = state["config"].get("dual_clip") or np.inf
     held = np.where(advantages >= 0, ratios > 1 + high, (ratios < 1 - bound) | (ratios > dual))
     return {
-        "chart": charts.clip_at_work(ratios, advantages, (bound, high, dual), held),
+        "chart": charts.clip_at_work(ratios, advantages, bound, held, high, dual),
         "held": held.mean(),
         "range": bound,
         "first_range": first_range * (1 - 1e-6),  # the log has seven digits

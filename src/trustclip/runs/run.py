@@ -65,7 +65,7 @@ def train(
         start_from: a run or a checkpoint, whose weights, normalisers and settings are the start.
         policy: a `torch.nn.Module`, or the setting of that name.
         eval_env: the env of evaluations, if it is not one like `env`.
-        callback: is objects the `Metrics` of each iteration, and stops the run by returning False.
+        callback: is given the `Metrics` of each iteration, and stops the run by returning False.
         progress: False prints nothing.
         preset: False starts from the defaults.
         section: the file's section to read, if it is not the env's own.

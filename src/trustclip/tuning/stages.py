@@ -36,8 +36,8 @@ class Stages:
 
     def run(self, n_trials: int, n_finalists: int, final_seeds: int, test_seeds: int) -> Tuned:
         trials = self._search(n_trials)
-        rivals = [each for each in trials if each.state == "complete" and each.number != START]
-        best = sorted(rivals, key=lambda each: each.score or 0.0, reverse=True)[:n_finalists]
+        candidates = [each for each in trials if each.state == "complete" and each.number != START]
+        best = sorted(candidates, key=lambda each: each.score or 0.0, reverse=True)[:n_finalists]
         finals = self._repeat([START, *(each.number for each in best)], FINAL, final_seeds)
         winner = choose(finals)
         tests = self._repeat([*{START, winner}], TEST, test_seeds)
