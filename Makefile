@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-lowest bench-env gpu-check
+.PHONY: run test test-slow test-releases test-lowest bench-env gpu-check
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -20,9 +20,13 @@ test: .venv/installed
 test-slow: .venv/installed
 	.venv/bin/pytest -n 2 --dist worksteal -m slow
 
+# All of both releases' own tests of the public interface, against today's source. CI runs a part.
+test-releases: .venv/installed
+	.venv/bin/python tests/releases/running.py -n 2 --dist worksteal
+
 # The tests, less those of torch's and Triton's side, with each dependency at its lower bound.
 NOT_BASE = against_sb3 cuda_compiles distributed examples gpu_check images linear packaging \
-	torch torch_policy
+	releases tensor_envs torch torch_policy
 test-lowest: .venv-lowest/installed
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal \
 		-k "not cuda" $(NOT_BASE:%=--ignore tests/test_%.py)

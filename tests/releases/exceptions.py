@@ -1,0 +1,26 @@
+"""Where today's code differs on purpose from what a release's tests expect.
+
+Three things belong here: a wrong result that was corrected, a refusal or a count that a new feature
+has outdated, and a detail that changes no result. Anything else is a broken promise.
+"""
+
+# The start of a test's name -> why it may fail.
+EXPECTED_FAILURES = {
+    "test_doubtful_files_are_refused_by_name[use_sde": "use_sde is now a setting",
+    "test_unsupported_spaces_name_the_cure": "a Box of whole numbers is now an action space",
+    "test_a_list_of_callbacks_is_refused": "callback may now be a list",
+}
+
+# Text of a test -> what stands in its place, so that the rest of that test still counts.
+CHANGED_TEXT = {
+    # A format that was still to come has come.
+    '"2"}), "version 2, newer"': '"999"}), "version 999, newer"',
+    '"3"}), "version 3, newer"': '"999"}), "version 999, newer"',
+    # More settings now share their names with SB3's.
+    "len(shared) == ": "len(shared) >= ",
+    # A section that names an SB3 policy is RL Zoo's, where what is left out has SB3's default. The
+    # first release filled it from our preset, and so trained with other settings than Zoo does.
+    "policy: MlpPolicy, normalize: true": "policy: mlp, normalize: true",
+    # On the CPU, a reduced loss keeps its gradient for backward, where it kept the logits.
+    "[x.data_ptr() for x in wide] == [whole.data_ptr()]": "len(wide) == 1",
+}
