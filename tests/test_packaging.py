@@ -4,13 +4,11 @@ import json
 import sys
 import zipfile
 
-import pytest
 from processes import ROOT, output_of, run
 
 import trustclip as tc
 
 
-@pytest.mark.slow
 def test_the_wheel_trains_and_evaluates_without_torch(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     output_of(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
