@@ -1,6 +1,6 @@
 """Trains with trustclip, Stable-Baselines3, SBX and rejax, in turn, each in a new process.
 
-python benchmarks/training.py [--workloads A B C Z M R] [--peers SB3 SBX rejax] [--write]
+python benchmarks/training.py [--workloads A B C Z M R L] [--peers SB3 SBX rejax] [--write]
 
 Each side is installed on first use, in a virtual environment of its own under benchmarks/.peers.
 """
@@ -34,8 +34,8 @@ PEERS = {
 CORES = len(os.sched_getaffinity(0))
 SIZES = {"CartPole-v1": (4, 2), "HalfCheetah-v5": (17, 6)}
 OURS, COMPILED = "trustclip", "trustclip, compiled env"
-# rejax has no clip schedule. M and R are for SB3 and us, on Gymnasium's envs.
-SITS_OUT = {("rejax", "Z"), *itertools.product(["rejax", "SBX", COMPILED], "MR")}
+# rejax has no clip schedule. M, R and L are for SB3 and us, on Gymnasium's envs.
+SITS_OUT = {("rejax", "Z"), *itertools.product(["rejax", "SBX", COMPILED], "MRL")}
 BLAS_RATE = """
 import timeit, numpy as np
 a = np.ones((1024, 1024), "f4")
@@ -177,12 +177,10 @@ def describe(sides, found, workloads):
         rate = flops_per_minibatch(workload) / found[name, workload, "minibatch"]
         found[name, workload, "share"] = rate / found["BLAS"]
     commands = []
+    times = [found[key] for peer in ("SB3", "SBX") if (key := (peer, "Z", "process")) in found]
+    theirs = min(times, default=None)
     for name in OURS, COMPILED:
-        warm, cold, theirs = (
-            found[name, "Z", "warm"],
-            found[name, "Z", "cold"],
-            found.get(("SB3", "Z", "process")),
-        )
+        warm, cold = found[name, "Z", "warm"], found[name, "Z", "cold"]
         commands.append(
             [
                 name,
@@ -210,8 +208,8 @@ def describe(sides, found, workloads):
                 "cache warm",
                 "cache cold",
                 "compiling",
-                "SB3 / warm",
-                "SB3 / cold",
+                "faster of SB3 and SBX / warm",
+                "the same / cold",
             ],
             commands,
         ),

@@ -26,8 +26,14 @@ WORKLOADS = {
         **{"policy": "MlpLstmPolicy", "lstm_hidden_size": 64},
     },
 }
+WORKLOADS["L"] = WORKLOADS["R"] | {"env": "no_velocity:CartPoleNoVelLong-v1"}
 IS_TRIAL = "TRIAL" in os.environ
-EVAL_EPISODES = {"CartPole-v1": 20, "HalfCheetah-v5": 1, "no_velocity:CartPoleNoVel-v1": 20}
+EVAL_EPISODES = {
+    "CartPole-v1": 20,
+    "HalfCheetah-v5": 1,
+    "no_velocity:CartPoleNoVel-v1": 20,
+    "no_velocity:CartPoleNoVelLong-v1": 1,
+}
 
 
 def settings():
