@@ -26,10 +26,10 @@ test-releases: .venv/installed
 
 # The tests, less those of torch's and Triton's side, with each dependency at its lower bound.
 NOT_BASE = against_sb3 cuda_compiles distributed examples gpu_check images linear packaging \
-	releases tensor_envs torch torch_policy
+	tensor_envs torch torch_policy
 test-lowest: .venv-lowest/installed
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal \
-		-k "not cuda" $(NOT_BASE:%=--ignore tests/test_%.py)
+		-k "not cuda" --ignore tests/releases $(NOT_BASE:%=--ignore tests/test_%.py)
 
 bench-env: .venv/installed
 	.venv/bin/pip install --quiet -e ".[bench]"
