@@ -31,9 +31,9 @@ class Prediction:
     values: Array
     """NaN if the critic reads a game's state."""
     log_probs: Array
-    """Of the actions. A continuous one counts as it was before it was clipped to its bounds."""
+    """A continuous action counts as it was before it was clipped to its bounds."""
     probabilities: Array | None
-    """Of each value of each choice, or of each bit being 1. None if an action is continuous."""
+    """For each value of each choice, and for each bit being 1. None with continuous actions."""
 
 
 class AgentPlayer:
@@ -150,7 +150,7 @@ def _batch_as_seen(
         )
     shown = [*map(policy.as_seen, observations, masks, names)]  # type: ignore[call-overload]
     has_masks = any(mask is not None for _, mask in shown)
-    return [own for own, _ in shown], [mask for _, mask in shown] if has_masks else None
+    return [each for each, _ in shown], [mask for _, mask in shown] if has_masks else None
 
 
 def encoded_batch(policy: Policy, observations: Any) -> Array:

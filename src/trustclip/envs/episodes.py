@@ -38,7 +38,7 @@ class GameEnd(NamedTuple):
     step: int
     env: int
     results: dict[int, SeatResult]
-    """Of each seat that took part, even if it never got to move."""
+    """A result for each seat that took part, even if it never got to move."""
 
 
 _End = TypeVar("_End", EpisodeEnd, GameEnd)

@@ -14,11 +14,11 @@ from trustclip.policies.base import Policy
 class Feature(NamedTuple):
     name: str
     entries: slice
-    """Of an explanation's `relevance`."""
+    """Its part of an explanation's `relevance`."""
     columns: Array
-    """Of an encoded observation."""
+    """Its part of an encoded observation."""
     shape: tuple[int, ...] = ()
-    """Of an image. Any other feature has none."""
+    """An image's shape. Any other feature has none."""
 
 
 def features_of(policy: Policy, names: Sequence[str]) -> list[Feature]:

@@ -12,7 +12,7 @@ from trustclip.policies.base import Policy, Runner
 
 
 class Loss(NamedTuple):
-    """Of return, over the same episodes with and without a feature."""
+    """The return that is lost, over the same episodes with and without a feature."""
 
     mean: float
     standard_error: float

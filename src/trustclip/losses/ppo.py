@@ -16,11 +16,11 @@ class LossStats(NamedTuple):
     """Means over the rows of one `forward`."""
 
     approx_kl: float
-    """Of (ratio - 1) - log(ratio)."""
+    """The mean of (ratio - 1) - log(ratio)."""
     clip_fraction: float
     """The share of ratios outside the clip range, on either side."""
     entropy: float
-    """Of the softmax. It is 0 after `forward_log_probs`, which sees no distribution."""
+    """The softmax's. It is 0 after `forward_log_probs`, which sees no distribution."""
 
 
 class PPOClippedLoss(Loss):

@@ -38,7 +38,7 @@ class ActionLayout:
             KINDS[place.kind].probabilities(outputs[:, _spans(place)[0]].astype(float))
             for place in self.places
         ]
-        return None if any(own is None for own in each) else np.hstack(each, dtype=np.float32)
+        return None if any(part is None for part in each) else np.hstack(each, dtype=np.float32)
 
     def torch_score(
         self, outputs: Tensor, actions: Tensor, masks: Tensor, log_std: Tensor, features: Tensor
@@ -47,8 +47,8 @@ class ActionLayout:
         scores = []
         for place in self.places:
             output, action, mask, entry = _spans(place)
-            own = outputs[:, output], actions[:, action], masks[:, mask], log_std[entry]
-            scores.append(KINDS[place.kind].torch_score(*own, features))
+            entries = outputs[:, output], actions[:, action], masks[:, mask], log_std[entry]
+            scores.append(KINDS[place.kind].torch_score(*entries, features))
         log_probs, entropies = zip(*scores, strict=True)
         return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
 

@@ -184,7 +184,7 @@ class Player(Bundle):
                 frames[:, -view.readings.shape[1] :] = view.normalizer(view.readings)
 
     def _lasting_arrays(self) -> dict[str, Array]:
-        """Those that `observe` cannot fill again from the envs."""
+        """The arrays that `observe` cannot fill again from the envs."""
         batch = self.batch
         arrays = {"frames": batch.inputs[:, : -self.policy.encoder.size], "memory": batch.memory}
         if self.seen.can_wait:

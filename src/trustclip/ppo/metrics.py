@@ -26,7 +26,7 @@ class _Figures(NamedTuple):
     seconds: float
     steps_per_second: float
     mean_return: float
-    """Of the last 100 training episodes, before any normalisation."""
+    """The mean over the last 100 training episodes, before any normalisation."""
     mean_length: float
     policy_loss: float
     value_loss: float

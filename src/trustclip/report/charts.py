@@ -101,12 +101,11 @@ def clip_at_work(
 ) -> str:
     """Moves are counted in clip ranges, so that the chart is the same however narrow that is."""
     figure, axes = new_chart(4.5, 3.2, f"probability ratio (ε = {clip_range:.2g})", "advantage")
-    moves = (ratios - 1) / max(clip_range, _NARROWEST_CLIP)
+    unit = max(clip_range, _NARROWEST_CLIP)
+    moves = (ratios - 1) / unit
     reach = max(2.0, 1.3 * float(np.abs(moves).max()))
     top = 1.1 * float(np.abs(advantages).max()) or 1.0
-    high, dual = (
-        min(each / clip_range, reach) for each in (clip_range_high or clip_range, dual_clip - 1)
-    )
+    high, dual = (min(each / unit, reach) for each in (clip_range_high or unit, dual_clip - 1))
     axes.fill_between([high, reach], 0, top, color="0.85", linewidth=0, label="zero gradient")
     for span in [-reach, -1], [dual, reach]:
         axes.fill_between(span, -top, 0, color="0.85", linewidth=0)

@@ -39,16 +39,16 @@ def configure(
     if env is None and env_id is None:
         raise UsageError(f"name the env: {start} has no env id" if start else "name the env")
 
-    own: Settings = {}
+    from_config: Settings = {}
     if isinstance(config, PPOConfig):
-        own = config.explicit()
+        from_config = config.explicit()
         origin, use_preset = "the config given", False
     elif isinstance(config, str | PathLike):
-        own, zoo_section = read_settings(Path(config), env_id, section, _is_atari(env_id))
+        from_config, zoo_section = read_settings(Path(config), env_id, section, _is_atari(env_id))
         if zoo_section:
             origin, use_preset = f"the default settings and the section {zoo_section}", False
         if not allow_import:
-            _refuse_imports_of(own, keywords, config)
+            _refuse_imports_of(from_config, keywords, config)
     elif config is not None:
         raise TypeError(f"config must be a PPOConfig or a path, not {type(config).__name__}")
     if section is not None and not isinstance(config, str | PathLike):
@@ -57,16 +57,16 @@ def configure(
     if start:
         origin, keywords["start_from"] = f"the weights of {start}", str(start.absolute())
         if not allow_import:
-            _refuse_imports_of(base, own | keywords, start)
-        if "env_kwargs" not in own | keywords:
+            _refuse_imports_of(base, from_config | keywords, start)
+        if "env_kwargs" not in from_config | keywords:
             warn_of_kwargs(PPOConfig(env_kwargs=base["env_kwargs"]), source_id, env_id)
     elif use_preset and env_id and (preset := preset_values(env_id)):
         base, origin = preset, f"the preset for {env_id}"
-        if "env_wrapper" in own | keywords:
+        if "env_wrapper" in from_config | keywords:
             base.pop("feature_names", None)  # other wrappers may give other features
     if "seed" in keywords and keywords["seed"] is None:
         keywords["seed"] = secrets.randbits(32)
-    return RunConfig.checked(_merged(base, own, keywords) | {"env": env_id}), origin
+    return RunConfig.checked(_merged(base, from_config, keywords) | {"env": env_id}), origin
 
 
 def _merged(*layers: Settings) -> Settings:

@@ -53,11 +53,11 @@ def choose(finals: Mapping[int, Scores]) -> int:
 class Verdict(NamedTuple):
     winner: int
     finals: dict[int, Scores]
-    """Of each finalist, on the seeds that chose the winner."""
+    """Each finalist's scores, on the seeds that chose the winner."""
     scores: Scores
-    """Of the winner, on seeds that chose nothing."""
+    """The winner's scores, on seeds that chose nothing."""
     start_scores: Scores
-    """Of the starting config, on those same seeds."""
+    """The starting config's scores, on those same seeds."""
 
     def save(self, study: Study) -> None:
         study.write("verdict", self._asdict() | {"finals": list(self.finals.items())})

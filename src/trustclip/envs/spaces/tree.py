@@ -110,8 +110,8 @@ def describe(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         return {"kind": "Box", "low": space.low, "high": space.high}
     if isinstance(space, spaces.Discrete):
-        own = {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
-        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), **own}
+        dtype = {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), **dtype}
     if isinstance(space, spaces.MultiDiscrete):
         return {"kind": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
     return {"kind": "MultiBinary", "shape": list(space.shape)}
@@ -126,8 +126,10 @@ def rebuild(data: dict[str, Any]) -> Space:
         case "Box":
             return spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
         case "Discrete":
-            own = {"dtype": data["dtype"]} if "dtype" in data else {}  # older Gymnasiums take none
-            return spaces.Discrete(data["n"], start=data["start"], **own)
+            dtype = (
+                {"dtype": data["dtype"]} if "dtype" in data else {}
+            )  # older Gymnasiums take none
+            return spaces.Discrete(data["n"], start=data["start"], **dtype)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
     return spaces.MultiBinary(data["shape"])

@@ -117,9 +117,9 @@ class ActorCritic(nn.Module):
             return self.body(inputs), None
         (memory, starts), results = past, []
         encoded = getattr(self.body, "encode", nn.Identity())(inputs)
-        for step, own in enumerate([encoded] if starts is None else encoded.chunk(len(starts))):
+        for step, rows in enumerate([encoded] if starts is None else encoded.chunk(len(starts))):
             memory = memory if starts is None else memory.masked_fill(starts[step, :, None], 0)
-            found = self.body(own, memory.to(self.input_type))
+            found = self.body(rows, memory.to(self.input_type))
             if not isinstance(found, tuple) or getattr(found[-1], "shape", None) != memory.shape:
                 raise UsageError(
                     "a module with a memory_size must give (result, memory), "
