@@ -1,6 +1,7 @@
 """Stable-Baselines3's `VecEnv`s as envs, and its Atari preprocessing without it."""
 
 import sys
+import warnings
 from functools import partial
 
 import ale_py
@@ -56,6 +57,68 @@ def test_a_vec_env_or_a_function_for_one_trains_as_the_id_does():
         agent = tc.PPO(env, config).learn(192)
         np.testing.assert_equal(weights(agent), expected)
         assert agent.evaluate(4).episodes == 4
+
+
+class LikeSuperSuits(vec_env.VecEnvWrapper):
+    """It wraps a Gymnasium vector env, to which `has_attr` and `seed` are forwarded in vain."""
+
+    def __init__(self, makers):
+        self.venv = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
+        self.num_envs, self.render_mode, self.reset_infos = len(makers), None, []
+        self.observation_space = self.venv.single_observation_space
+        self.action_space = self.venv.single_action_space
+
+    def each(self, info):
+        return [{"action_mask": mask} for mask in info["action_mask"]]
+
+    def reset(self):
+        observations, info = self.venv.reset()
+        self.reset_infos = self.each(info)
+        return observations
+
+    def step_async(self, actions):
+        self.actions = actions
+
+    def step_wait(self):
+        """`reset_infos` stays as it was: a new episode's info comes with the step."""
+        observations, rewards, terminated, truncated, info = self.venv.step(self.actions)
+        return observations, rewards, terminated | truncated, self.each(info)
+
+    def __getattr__(self, name):
+        raise AttributeError(name)
+
+
+def test_a_vec_env_like_supersuits_trains_repeatably_and_with_its_masks():
+    def trained():
+        env = LikeSuperSuits([lambda: Masked(gym.make("CartPole-v1", max_episode_steps=3))] * 2)
+        agent = tc.PPO(env, tc.PPOConfig(n_steps=32, n_epochs=1)).learn(64)
+        return agent.predict_batch(np.eye(4), action_masks=np.ones((4, 2))).values
+
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_equal(trained(), trained())
+
+
+class Unfinished(vec_env.VecEnvWrapper):
+    """As many a simulator's `VecEnv` does, it has only what SB3's training calls."""
+
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        return self.venv.step_wait()
+
+    def has_attr(self, *arguments):
+        raise NotImplementedError
+
+    seed = has_attr
+
+
+def test_a_vec_env_that_cannot_be_seeded_trains_with_a_warning():
+    env = Unfinished(make_vec_env("CartPole-v1", 2))
+    del env.venv.reset_infos
+    env.venv.reset = lambda: np.stack([each.reset()[0] for each in env.venv.envs])
+    with pytest.warns(UserWarning, match="cannot be seeded"):
+        assert tc.PPO(env, tc.PPOConfig(n_steps=4, batch_size=8)).learn(8).steps == 8
 
 
 def test_vec_normalize_is_pointed_out_and_the_monitors_return_is_kept():

@@ -1,5 +1,6 @@
 """Stable-Baselines3's `VecEnv` as a Gymnasium `VectorEnv`, without importing that library."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from trustclip.envs.checks import MASK, MASK_COMES_AND_GOES, InterfaceError
 from trustclip.envs.episodes import SPLITS_GAMES
 
 _PACKAGE = "stable_baselines3.common.vec_env."
+# SB3 trains without `has_attr` and `seed`, so many a `VecEnv` leaves them out.
+_NOT_IMPLEMENTED = (AttributeError, NotImplementedError)
 
 
 def _full_name(kind: type) -> str:
@@ -19,6 +22,14 @@ def _full_name(kind: type) -> str:
 
 def is_vec_env(thing: Any) -> bool:
     return _PACKAGE + "base_vec_env.VecEnv" in map(_full_name, type(thing).__mro__)
+
+
+def vec_env_layers(vec_env: Any) -> list[Any]:
+    """The wrappers from the outside in, and then the `VecEnv` itself."""
+    layers = [vec_env]
+    while is_vec_env(vars(layers[-1]).get("venv")):
+        layers.append(layers[-1].venv)
+    return layers
 
 
 class Sb3Adapter(VectorAdapter):
@@ -38,29 +49,42 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
     """A `VecEnv` resets in the step that ends an episode, and has a list of infos."""
 
     def __init__(self, vec_env: Any) -> None:
-        self.layers = [vec_env]
-        """The `VecEnv`'s wrappers from the outside in, and then the `VecEnv` itself."""
-        while "venv" in vars(self.layers[-1]):
-            self.layers.append(self.layers[-1].venv)
+        self.layers = vec_env_layers(vec_env)
         is_plain = _full_name(type(vec_env)) == _PACKAGE + "dummy_vec_env.DummyVecEnv"
         self.envs = vec_env.envs if is_plain else None
         """The single envs, if nothing is lost by stepping them directly."""
         self._vec_env, self.num_envs = vec_env, vec_env.num_envs
+        inside = vars(self.layers[-1]).get("venv")
+        self._gymnasium_env = inside if isinstance(inside, VectorEnv) else None
+        """SuperSuit's `VecEnv` is a thin cover over one of these."""
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space = vec_env.observation_space
         self.single_action_space = vec_env.action_space
         self.observation_space = batch_space(vec_env.observation_space, self.num_envs)
         self.action_space = batch_space(vec_env.action_space, self.num_envs)
-        if vec_env.has_attr("action_masks"):
+        if _has_attr(vec_env, "action_masks"):
             self.action_masks = lambda: vec_env.env_method("action_masks")
-        if vec_env.has_attr(SPLITS_GAMES):
+        if _has_attr(vec_env, SPLITS_GAMES):
             setattr(self, SPLITS_GAMES, True)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
-            self._vec_env.seed(seed)
+            self._seed(seed)
         observations = self._vec_env.reset()
-        return observations, _masks(self.layers[-1].reset_infos)
+        return observations, _masks(self._reset_infos())
+
+    def _seed(self, seed: int) -> None:
+        try:
+            self._vec_env.seed(seed)
+        except _NOT_IMPLEMENTED as error:
+            if self._gymnasium_env is not None:
+                self._gymnasium_env.reset(seed=seed)
+                return
+            message = f"this VecEnv cannot be seeded, so its episodes will not repeat ({error!r})"
+            warnings.warn(message, stacklevel=1)
+
+    def _reset_infos(self) -> list[dict[str, Any]]:
+        return getattr(self.layers[-1], "reset_infos", None) or [{}] * self.num_envs
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observations, rewards, dones, infos = self._vec_env.step(actions)
@@ -73,7 +97,8 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
             info.get("terminal_observation", first)
             for info, first in zip(infos, each, strict=False)
         ]
-        resets = self.layers[-1].reset_infos
+        # SuperSuit adds a new episode's info to the step's, and leaves `reset_infos` as it was.
+        resets = self._reset_infos() if self._gymnasium_env is None else infos
         acted_on = [resets[index] if done else infos[index] for index, done in enumerate(dones)]
         info = {"final_obs": finals, "final_info": infos, **_masks(acted_on)}
         return observations, rewards, dones & ~truncated, truncated, info
@@ -83,6 +108,13 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
 
     def __del__(self) -> None:
         """Some Gymnasium versions close here, but the `VecEnv` may be the user's."""
+
+
+def _has_attr(vec_env: Any, name: str) -> bool:
+    try:
+        return bool(vec_env.has_attr(name))
+    except _NOT_IMPLEMENTED:
+        return False
 
 
 def _masks(infos: list[dict[str, Any]]) -> dict[str, Any]:
