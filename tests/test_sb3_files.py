@@ -6,6 +6,8 @@ import pickle
 import warnings
 import zipfile
 from collections import OrderedDict
+from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +16,14 @@ import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecCheckNan,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
 from torch import nn
 from toy_envs import Masked, Sampled
 
@@ -72,13 +81,12 @@ def maker(observations, actions):
     [
         ("Mlp", VECTOR, CHOICE, 1, {}),
         ("Mlp", spaces.Discrete(5), spaces.MultiDiscrete([2, 3]), 1, {"activation_fn": nn.ReLU}),
-        ("Mlp", GRID, spaces.MultiBinary(3), 2, {"net_arch": {"pi": [8], "vf": [4, 4]}}),
+        ("Mlp", GRID, spaces.MultiBinary(3), 2, {"activation_fn": nn.ELU}),
         ("Mlp", ICON, TORQUE, 2, {"activation_fn": nn.LeakyReLU}),
         ("Mlp", ICON, TORQUE, 1, {"normalize_images": False}),
         ("MultiInput", SHUFFLED, TORQUE, 1, {"net_arch": []}),
         ("Cnn", PICTURE, TORQUE, 1, {}),
         ("Cnn", PICTURE, TORQUE, 2, {"net_arch": [64, 64], "activation_fn": nn.GELU}),
-        ("MultiInput", CAMERA, TORQUE, 1, {}),
         ("MultiInput", CAMERA, TORQUE, 2, {}),
     ],
 )
@@ -170,6 +178,209 @@ def test_a_dict_under_vec_normalize_and_a_frame_stack(tmp_path):
     model.save(tmp_path / "model.zip")
     normalizing.training = False
     assert_same_actions(model, env, tc.PPO.load(tmp_path / "model.zip", env), make())
+
+
+def without_warnings(load, *arguments, **options):
+    with warnings.catch_warnings(action="error"):
+        return load(*arguments, **options)
+
+
+@pytest.mark.parametrize("space", [ICON, CAMERA], ids=["alone", "in a Dict"])
+def test_an_image_under_vec_normalize_is_neither_divided_nor_transposed(tmp_path, space):
+    make, path = maker(space, TORQUE), tmp_path / "model.zip"
+    env = VecNormalize(DummyVecEnv([make]))
+    env.envs[0].observation_space = make().observation_space  # VecNormalize overwrote a Dict's
+    model = saved(path, "MlpPolicy" if space is ICON else "MultiInputPolicy", env).learn(8)
+    model.save(path)
+    env.training = False
+    tc.PPO.load(path, make, vec_normalize=env).save(tmp_path / "ours")
+    assert_same_actions(model, env, tc.PPO.load(tmp_path / "ours"), make())
+    with pytest.raises(ValueError, match="pass vec_normalize="), pytest.warns(match="VecNormalize"):
+        tc.PPO.load(path, make)
+
+
+def test_frames_stacked_along_the_first_axis(tmp_path):
+    make, path = maker(GRID, TORQUE), tmp_path / "model.zip"
+    env = VecFrameStack(DummyVecEnv([make]), 2, channels_order="first")
+    model = saved(path, "MlpPolicy", env)
+    assert_same_actions(model, env, tc.PPO.load(path, make, settings={"frame_stack": 2}), make())
+
+
+def test_a_stack_whose_shape_does_not_tell_its_order(tmp_path):
+    """Transposed before it is stacked or after, (4, 4, 2) comes out as (4, 4, 4)."""
+    make, path = maker(spaces.Box(0, 255, (4, 4, 2), np.uint8), TORQUE), tmp_path / "model.zip"
+    inside = VecNormalize(DummyVecEnv([make]), norm_obs=False)
+    model = saved(
+        path, "MlpPolicy", env := VecCheckNan(VecFrameStack(VecTransposeImage(inside), 2))
+    )
+    with pytest.warns(UserWarning, match="can stack in several ways"):
+        tc.PPO.load(path, make, settings={"frame_stack": 2})
+    assert_same_actions(model, env, without_warnings(tc.PPO.load, path, env), make())
+
+
+def test_the_statistics_of_one_frame_are_not_stretched_over_a_stack(tmp_path):
+    make, path = maker(spaces.Box(5, 6, (1,)), TORQUE), tmp_path / "model.zip"
+    saved(path, "MlpPolicy", VecFrameStack(normalizing := VecNormalize(DummyVecEnv([make])), 2))
+    with pytest.raises(ValueError, match="nested as in training"):
+        tc.PPO.load(path, stacked(make, 2), vec_normalize=normalizing)
+
+
+def test_readings_that_float32_would_round_away_are_refused(tmp_path):
+    make, path = maker(spaces.Box(1e9, 1e9 + 9, (2,), np.float64), TORQUE), tmp_path / "model.zip"
+    saved(path, "MlpPolicy", make())
+    with pytest.raises(ValueError, match=r"too little around 1e\+09 for float32"):
+        tc.PPO.load(path, make, vec_normalize={"mean": 1e9, "var": 9})
+
+
+def test_a_maskable_agent_with_bits(tmp_path):
+    make, path = maker(VECTOR, spaces.MultiBinary(3)), tmp_path / "model.zip"
+    model = saved(path, "MlpPolicy", make(), MaskablePPO)
+    agent, mask = tc.PPO.load(path, make), np.array([1, 1, 0, 1, 1, 1], bool)
+    for observation in np.random.default_rng(0).uniform(-1, 1, (20, 3)):
+        expected, _ = model.predict(observation, action_masks=mask, deterministic=True)
+        np.testing.assert_array_equal(agent.predict(observation, action_mask=mask), expected)
+
+
+class Bandit(gym.Env):
+    """It pays the number of the action, and its masks allow only `legal`."""
+
+    action_space = CHOICE
+
+    def __init__(self, masks_in, legal=0):
+        self.mask, self.masks_in = np.arange(4) == legal, masks_in
+        entries = {"observation": VECTOR, "action_mask": spaces.MultiBinary(4)}
+        self.observation_space = spaces.Dict(entries) if masks_in == "observation" else VECTOR
+        if masks_in == "method":
+            self.action_masks = lambda: self.mask
+
+    def reset(self, *, seed=None, options=None):
+        observation = np.ones(3, np.float32)
+        if self.masks_in == "observation":
+            observation = {"observation": observation, "action_mask": self.mask.astype(np.int8)}
+        return observation, {"action_mask": self.mask} if self.masks_in == "info" else {}
+
+    def step(self, action):
+        observation, info = self.reset()
+        return observation, float(action), True, False, info
+
+
+def preferring_action_3(path, env, algorithm=sb3.PPO):
+    is_dict = isinstance(env.observation_space, spaces.Dict)
+    model = saved(path, "MultiInputPolicy" if is_dict else "MlpPolicy", env, algorithm)
+    with torch.no_grad():
+        model.policy.action_net.bias[3] = 50
+    model.save(path)
+
+
+@pytest.mark.parametrize("masks_in", ["info", "method", "observation"])
+def test_a_plain_agent_ignores_masks_as_in_sb3_until_it_trains_on(tmp_path, masks_in):
+    make = partial(Bandit, masks_in)
+    preferring_action_3(tmp_path / "model.zip", make())
+    tc.PPO.load(tmp_path / "model.zip", make).save(tmp_path / "ours")
+    agent = tc.PPO.load(tmp_path / "ours", make)
+    for env in make, gym.vector.SyncVectorEnv([make], autoreset_mode="SameStep"), stacked(make, 1):
+        assert agent.evaluate(2, env=env).mean_return == 3
+    assert agent.predict(make().reset()[0], action_mask=[0, 1, 0, 0]) == 1
+    if masks_in != "observation":
+        assert agent.learn(4).evaluate(2).mean_return == 0
+
+
+def test_a_maskable_agent_warns_of_an_env_without_masks(tmp_path):
+    preferring_action_3(path := tmp_path / "model.zip", Bandit("method"), MaskablePPO)
+    agent = tc.PPO.load(path, partial(Bandit, "method", legal=1))
+    assert without_warnings(agent.evaluate, 2).mean_return == 1
+    with pytest.warns(UserWarning, match="trained with action masks, but this env gives none"):
+        agent.evaluate(2, env=partial(Bandit, None))
+
+
+def pendulums(**options):
+    """With statistics that are far from the start, and are not updated."""
+    env = make_vec_env("Pendulum-v1", 1, env_kwargs={"max_episode_steps": 10})
+    env = VecNormalize(env, training=False, **options)
+    env.ret_rms.var = np.array(100.0)
+    if env.norm_obs:
+        env.obs_rms.mean, env.obs_rms.var = np.full(3, 0.5), np.full(3, 0.04)
+    return env
+
+
+def stacked_pendulums():
+    return VecFrameStack(pendulums(), 2)
+
+
+@pytest.mark.parametrize("make", [pendulums, stacked_pendulums, partial(pendulums, norm_obs=False)])
+def test_a_vec_normalize_is_never_applied_on_top_of_its_own_statistics(tmp_path, make):
+    saved(path := tmp_path / "model.zip", "MlpPolicy", make())
+    runs = []
+    for name, again in ("bare", lambda: make().unwrapped), ("wrapped", make):
+        options = {"steps": 4, "eval_episodes": 1, "progress": False, "out": tmp_path / name}
+        run = tc.train(make(), start_from=path, eval_env=again(), **options)
+        with pytest.warns(UserWarning, match="episodes restart"):
+            runs.append(run.resume(again(), steps=8, eval_env=again, progress=False))
+    for name in "eval_return", "value_loss":
+        np.testing.assert_allclose(runs[1].metrics[name], runs[0].metrics[name], rtol=1e-6)
+    expected = runs[0].agent.evaluate(1, env=make().unwrapped).mean_return
+    assert tc.PPO.load(runs[1], make()).evaluate(1).mean_return == pytest.approx(expected)
+
+
+def test_a_function_that_makes_a_vec_normalize_normalises_once(tmp_path):
+    saved(path := tmp_path / "model.zip", "MlpPolicy", pendulums())
+    expected = tc.PPO.load(path, pendulums()).evaluate(1).mean_return
+    agent = tc.PPO.load(path, pendulums, vec_normalize=pendulums())
+    assert agent.evaluate(1).mean_return == pytest.approx(expected)
+
+
+def test_a_subclass_of_vec_normalize_is_not_applied_twice(tmp_path):
+    env = type("OwnNormalize", (VecNormalize,), {})(make_vec_env("Pendulum-v1"))
+    saved(tmp_path / "model.zip", "MlpPolicy", env)
+    with pytest.raises(ValueError, match="normalises for itself"):
+        tc.PPO.load(tmp_path / "model.zip", env, vec_normalize=env)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "message"),
+    [
+        ((VECTOR, spaces.Discrete(3, start=1)), None, "ignores the start"),
+        ((VECTOR, spaces.MultiDiscrete([2, 3], start=[0, 1])), None, "ignores the start"),
+        ((spaces.Discrete(3, start=1), CHOICE), None, "ignores the start"),
+        ((VECTOR, spaces.Box(0, 5, (1,), np.int64)), None, "real numbers"),
+        (
+            (VECTOR, spaces.MultiDiscrete([2, 3])),
+            (VECTOR, spaces.MultiDiscrete([3, 2])),
+            "another kind of action",
+        ),
+        ((VECTOR, TORQUE), (VECTOR, spaces.Box(-5, 5, (2,))), "other bounds"),
+        ((GRID, CHOICE), (spaces.Box(-1, 1, (3, 2)), CHOICE), r"trained on a Box of \(2, 3\)"),
+        ((VECTOR, CHOICE), (spaces.Discrete(3), CHOICE), "env gives a Discrete"),
+        ((ICON, CHOICE), (spaces.Box(0, 1, (2, 5, 6)), CHOICE), "trained on an image of bytes"),
+    ],
+)
+def test_spaces_that_sb3_reads_otherwise_are_refused(tmp_path, trained, given, message):
+    saved(tmp_path / "model.zip", "MlpPolicy", maker(*trained)())
+    with pytest.raises(ValueError, match=message):
+        tc.PPO.load(tmp_path / "model.zip", maker(*given or trained))
+
+
+def test_the_guide_warns_of_what_an_sb3_script_gets_wrong_in_silence():
+    guide = (Path(__file__).parents[1] / "docs/migrating.md").read_text()
+    pitfalls = guide.partition("## Two habits to drop")[2].partition("\n## ")[0]
+    assert "action, _ = agent.predict(" in pitfalls
+    assert "sorts" in pitfalls
+    assert list(spaces.Dict({"speed": GRID, "angle": GRID})) == ["angle", "speed"]
+
+
+def test_the_spaces_as_older_versions_printed_them(tmp_path):
+    make, path = maker(SHUFFLED, TORQUE), tmp_path / "model.zip"
+    model = saved(path, "MultiInputPolicy", make())
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "old.zip", "w") as target:
+        data = json.loads(source.read("data"))
+        data["action_space"]["shape"] = data["action_space"].pop("_shape")
+        data["observation_space"]["spaces"] = (
+            "OrderedDict([('z', Box([-1. -1. -1.], [1. 1. 1.], (3,), float32)), "
+            "('card', MultiDiscrete([2 3])), ('a', Box(-1.0, 1.0, (2, 3), float32))])"
+        )
+        target.writestr("data", json.dumps(data))
+        target.writestr("policy.pth", source.read("policy.pth"))
+    assert_same_actions(model, model.env, tc.PPO.load(tmp_path / "old.zip", make), make())
 
 
 def test_the_commands_take_a_zip(tmp_path, capsys):

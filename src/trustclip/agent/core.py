@@ -12,8 +12,8 @@ from trustclip.checkpoints.changes import changed_config
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.checkpoints.migrations import name_tensors
 from trustclip.checkpoints.policy import blank_policy, describe_policy
-from trustclip.checkpoints.sb3 import importing as sb3_import
 from trustclip.checkpoints.sb3.files import is_sb3_file
+from trustclip.checkpoints.sb3.importing import Sb3Import
 from trustclip.envs.drivers import Driver
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
@@ -76,9 +76,10 @@ class Core:
     ) -> Self:
         """The arguments are those of `PPO.load`."""
         if is_sb3_file(path) and module is None:
-            env, config, fill = sb3_import.prepare(path, env, settings, vec_normalize)
-            core = cls.new(env, config, 0, None, ranks)
-            fill(core.policy)
+            imported = Sb3Import(path, env, settings, vec_normalize)
+            core = cls.new(imported.env, imported.config, 0, None, ranks)
+            imported.fill(core.policy)
+            core.env.replaces_vec_normalize = imported.replaces_vec_normalize
             return core
         state = read_checkpoint(path)
         if vec_normalize is not None:
@@ -104,6 +105,7 @@ class Core:
         """What a checkpoint holds."""
         return {
             "env": self.env.id,
+            "replaces_vec_normalize": self.env.replaces_vec_normalize,
             "seed": self.seed,
             "config": self.policy.config.stored(),
             **describe_policy(self.policy),

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from trustclip.checkpoints.changes import differences, warn_of_kwargs
 from trustclip.checkpoints.imports import refuse_imports
+from trustclip.checkpoints.sb3.wrappers import without_vec_normalize
 from trustclip.envs.making import imports_named
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
@@ -23,6 +24,8 @@ class AgentEnv:
     untrusted_wrappers: Sequence[str] = ()
     is_known_to_differ: bool = False
     """From the envs whose state the checkpoint holds."""
+    replaces_vec_normalize: bool = False
+    """The agent took its statistics from SB3's wrapper, so that is left out of every env."""
 
     @classmethod
     def given(cls, env: EnvLike, config: PPOConfig) -> Self:
@@ -41,8 +44,10 @@ class AgentEnv:
         changed = differences(PPOConfig.from_stored(state["config"]).stored(), config)
         remade = bool({"env_kwargs", "env_wrapper"}.intersection(changed))
         env = state["env"] if replacement is None else replacement
+        replaces = bool(state.get("replaces_vec_normalize"))
+        env = without_vec_normalize(env) if replaces else env
         source = None if env is None else EnvSource.from_config(env, config, loading=not remade)
-        agent_env = cls(_id_of(env), source)
+        agent_env = cls(_id_of(env), source, replaces_vec_normalize=replaces)
         has_other_id = None not in (agent_env.id, state["env"]) and agent_env.id != state["env"]
         agent_env.is_known_to_differ = has_other_id or remade or "n_envs" in changed
         if not allow_import:
@@ -70,6 +75,8 @@ class AgentEnv:
                 return self.for_training(config)
             refuse_imports(self.untrusted_env, "the checkpoint")
             env = self.source.env
+        elif self.replaces_vec_normalize:
+            env = without_vec_normalize(env)
         if env_kwargs is None:
             warn_of_kwargs(config, self.id, env)
         else:

@@ -19,6 +19,7 @@ from trustclip.policies.player import DEFAULT_STEP_LIMIT as DEFAULT_STEP_LIMIT
 from trustclip.policies.player import Player
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
+_NO_MASKS = "this agent trained with action masks, but this env gives none: is a wrapper missing?"
 _MOST_COMPILED_ENVS = 128
 
 
@@ -72,6 +73,8 @@ def evaluate(
         match, n_cut = Match(games, policy, opponent, deterministic), 0
         envs = EnvBatch(match.driver, seed)
         envs.begin()
+        if policy.masked and games.masks is None:
+            warnings.warn(_NO_MASKS, stacklevel=3)
         player = Player(policy, envs.seen, None if deterministic else np.random.default_rng(seed))
         while len(match.played) < episodes:
             if match.played:

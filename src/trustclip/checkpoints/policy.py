@@ -19,6 +19,7 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
         "observation_space": spaces.describe(policy.encoder.space),
         "action_space": spaces.describe(policy.codec.space),
         "seating": policy.seating and dataclasses.asdict(policy.seating),
+        "ignores_env_masks": policy.codec.ignores_env_masks,
     }
 
 
@@ -38,4 +39,6 @@ def blank_policy(
         refuse_imports([kind.partition(":")[0]], path)
     both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
     seating = Seating.from_stored(state["seating"]) if state.get("seating") else None
-    return make_policy(kind, both[0], both[1], config, module, None, seating)
+    policy = make_policy(kind, both[0], both[1], config, module, None, seating)
+    policy.codec.ignores_env_masks = bool(state.get("ignores_env_masks"))
+    return policy

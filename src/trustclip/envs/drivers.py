@@ -174,6 +174,6 @@ class Driver(ABC):
             self._warned_of_bounds = checks.warn_if_out_of_bounds(method, observation, space)
 
     def _expect_masks(self, found: bool) -> None:
-        if self._masks_if_any is not None and found and self.codec.mask_size:
+        if self._masks_if_any is not None and found and self.codec.takes_env_masks:
             self.masks = self._masks_if_any
         self._masks_if_any = None

@@ -66,6 +66,7 @@ class TrainingEnvs:
             self._recognise(source.identity())
         policy, n_envs = self._policy, source.probe()[2] or self._policy.config.n_envs
         refuse_if_rollout_too_large(policy, n_envs)
+        policy.codec.ignores_env_masks = False
         driver = source.open(n_envs, policy.encoder, policy.codec, policy.state_size)
         try:
             driver = self._opponents.join(driver)

@@ -4,12 +4,13 @@ Its `data` is JSON, with a pickle in place of each object. Those are never opene
 that SB3 writes beside them is read.
 """
 
+import contextlib
 import io
 import json
 import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +64,21 @@ class Sb3File:
             raise self.refusal(f"its policy is from {module}, not PPO's or MaskablePPO's own")
         self.masked = module == _MASKABLE_POLICIES
         self.has_cnn = any(".cnn." in name for name in self.weights)
+        self.scales_images = bool(self.options.get("normalize_images", True))
         self._check_options()
 
     def refusal(self, reason: str) -> UsageError:
         return UsageError(f"{self.path} cannot be used: {reason}")
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turns an error that unexpected contents cause into a refusal."""
+        try:
+            yield
+        except UsageError:
+            raise
+        except (LookupError, SyntaxError, TypeError, ValueError) as error:
+            raise self.refusal(f"it does not fit this env ({error!r:.120})") from error
 
     def _check_options(self) -> None:
         options = self.options
@@ -82,6 +94,13 @@ class Sb3File:
         }
         for name in filter(unsupported.get, unsupported):
             raise self.refusal(f"{name}={options[name]!s:.80} is not supported")
+
+    def extractor(self, path: tuple[Any, ...]) -> str:
+        """The name of the feature extractor for the observation, or for an entry of a Dict."""
+        return f"features_extractor.extractors.{path[0]}" if path else "features_extractor"
+
+    def has_cnn_for(self, path: tuple[Any, ...]) -> bool:
+        return f"{self.extractor(path)}.cnn.0.weight" in self.weights
 
     def layers(self, network: str) -> list[str]:
         """The names of the hidden layers of "policy_net" or "value_net", in order."""

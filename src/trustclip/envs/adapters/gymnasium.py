@@ -127,7 +127,7 @@ class SerialDriver(Driver):
         given = method is not None or MASK in info
         if given and self.masks is not None:
             self.codec.write_mask(method() if method else info[MASK], self.masks[index])
-        elif self.masks is not None or (given and self.codec.mask_size):
+        elif self.masks is not None or (given and self.codec.takes_env_masks):
             raise InterfaceError(checks.MASK_COMES_AND_GOES)
 
     def _step_again_with_numpy(self, index: int, action: int) -> Any:

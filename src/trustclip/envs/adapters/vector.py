@@ -170,7 +170,7 @@ class VectorDriver(Driver):
                 if acting[index] or not only_those:
                     self.encoder.write(observation, self.observations[index])
         if self.masks is None:
-            if MASK in info and self.codec.mask_size:
+            if MASK in info and self.codec.takes_env_masks:
                 raise InterfaceError(checks.MASK_COMES_AND_GOES)
             return
         if not only_those:

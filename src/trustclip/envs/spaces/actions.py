@@ -37,11 +37,17 @@ class ActionCodec:
         groups = [[n] if kind == "choice" else [2] * n for kind, n in self.parts if kind != "reals"]
         widths = [width for group in groups for width in group]
         self.mask_size, self.mask_starts = sum(widths), np.cumsum([0, *widths])[:-1]
+        self.ignores_env_masks = False
+        """True for an agent from SB3's plain PPO, until it trains here."""
         self.action_size = sum(leaf.size for leaf in self.leaves)
         self._is_plain_choice = isinstance(space, spaces.Discrete) and space.start == 0
         self._is_leaf = not self.leaves[0].path
         self._decoders = [_decoder(leaf) for leaf in self.leaves]
         self._columns = list(pairwise(accumulate([leaf.size for leaf in self.leaves], initial=0)))
+
+    @property
+    def takes_env_masks(self) -> bool:
+        return self.mask_size > 0 and not self.ignores_env_masks
 
     def batch(self, actions: Array) -> Any:
         """The rows as a vector env takes them, in new arrays. Real numbers are clipped."""
