@@ -13,6 +13,7 @@ from numba.core.errors import TypingError
 from processes import ROOT, run
 from toy_envs import Sampled
 from toy_games import Shifts
+from trustclip.backends.cpu.partner import Pair, Partner
 
 import trustclip as tc
 from trustclip.backends.cpu import bundles, partner
@@ -20,7 +21,6 @@ from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Routine, Task, no_task
 from trustclip.backends.cpu.copying import copy, take_rows
 from trustclip.backends.cpu.jit import kernel
-from trustclip.backends.cpu.partner import Pair, Partner
 from trustclip.backends.cpu.threads import share_work, thread_count
 from trustclip.backends.tensors import Array
 

@@ -94,7 +94,7 @@ TEAM = {"critic_state": True, "agent_index": True, "normalize": True}
 CASES = {
     "mlp": ("CartPole-v1", {"learning_rate": "lin_0.001", "clip_range_vf": 0.5}),
     "mlp-compiled-env": ("trustclip/CartPole-v1", {"batch_size": 48, "target_kl": 1e-4}),
-    "mlp-two-threads": ("trustclip/CartPole-v1", {"n_envs": 64, "batch_size": 1024}),
+    "mlp-two-threads": ("trustclip/CartPole-v1", {"n_envs": 64, "batch_size": 500}),
     "mlp-continuous": ("Pendulum-v1", {"n_steps": 64, "normalize": True}),
     "mlp-gsde": ("Pendulum-v1", {"n_steps": 64, **SMOOTH}),
     "lstm": ("CartPole-v1", LSTM),

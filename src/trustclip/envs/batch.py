@@ -50,6 +50,14 @@ class Observed(Bundle):
         self.waiting = np.zeros(n_envs, bool)
         self.states = self.final_states = np.zeros((n_envs, 0), np.float32)
 
+    def of_rows(self, rows: slice) -> "Observed":
+        """A view of some of the envs."""
+        view = Observed(self.observations[rows], self.masks[rows], self.final_observations[rows])
+        for name in "starts", "cut", "waiting", "states", "final_states":
+            setattr(view, name, getattr(self, name)[rows])
+        view.can_wait = self.can_wait
+        return view
+
 
 class EnvBatch(Bundle):
     """Write `actions` and call `step`. Before that, call `begin` or `load_state`."""
@@ -132,8 +140,13 @@ class EnvBatch(Bundle):
 
     @compiled
     def step(self) -> None:
-        self.calls += 1
         self.step_driver()
+        self.count_step()
+
+    @compiled
+    def count_step(self) -> None:
+        """What follows the driver's step, for a caller that has stepped it shard by shard."""
+        self.calls += 1
         self._check()
         self._update_observation_moments()
         self._scale_rewards()

@@ -148,6 +148,10 @@ class Driver(ABC):
         """A task that steps by whatever `actions` holds at the time."""
         return partial(self.step, actions)
 
+    def shard_stepper(self, actions: Array, rows: slice) -> Task:
+        """The same for some of the envs, on any thread. Only a compiled driver has one."""
+        raise NotImplementedError
+
     def drain_episodes(self) -> list[EpisodeEnd]:
         """Every end since the last call or reset, by step and then env. Compiled envs give none."""
         return drained(self._episodes)

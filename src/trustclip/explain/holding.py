@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.cpu.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy, Runner
 
@@ -34,8 +34,8 @@ def holding(policy: Policy, columns: Array, values: Array) -> Policy:
     newest = policy.input_size - policy.encoder.size + columns
     values = values.round() if policy.encoder.dtype == np.uint8 else values
 
-    def runner(n_rows: int, partner: Partner | None = None) -> Runner:
-        plain = policy.runner(n_rows, partner)
+    def runner(n_rows: int, team: Team | None = None) -> Runner:
+        plain = policy.runner(n_rows, team)
 
         def run() -> None:
             plain.batch.inputs[:, newest] = values

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Tuple
 
 from trustclip.backends.cpu.calls import Task
-from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.cpu.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.normalize import ObservationNormalizer, RunningMoments
@@ -59,6 +59,8 @@ class Policy(ABC):
         self.input_size = self.n_frames * encoder.size
         self.memory_size = 0
         """The numbers that it carries from step to step. They are 0 when an episode starts."""
+        self.work = 0
+        """The multiply-adds of a row's forward pass, if a team's threads may run it."""
         self.masked = False
         """Whether the env gave action masks in training."""
         self.warned_of_no_mask = False
@@ -76,8 +78,8 @@ class Policy(ABC):
             self.reward_normalizer = RunningMoments(1)
 
     @abstractmethod
-    def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
-        """`partner` is a second core, for a policy that can use one."""
+    def runner(self, n_rows: int, team: Team | None = None) -> Runner:
+        """With a `team`, a policy may run its networks side by side."""
 
     @abstractmethod
     def weights(self) -> dict[str, Array]:

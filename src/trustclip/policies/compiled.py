@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.partner import Pair, Partner
+from trustclip.backends.cpu.team import Team, all_of
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, PolicySpec, Runner, hidden_widths
@@ -18,8 +18,6 @@ from trustclip.policies.layers.network import Network, Passes
 from trustclip.policies.limits import refuse_if_too_large
 
 _LINE = 16  # each part of the buffer starts a cache line, so that two cores never share one
-# From this many multiplications, a pass is worth handing to another core.
-_SHARED_WORK = 20_000
 
 
 class CompiledPolicy(Policy):
@@ -75,6 +73,7 @@ class CompiledPolicy(Policy):
             end += size + -size % _LINE
         refuse_if_too_large(32 * end, "the networks", "net_arch, frame_stack or lstm_hidden_size")
         self.parameters = aligned_zeros(end, np.float32)
+        self.work = end
         self.critic_start = self._spans[self.critic].start
         for layer in self._trained:
             layer.attach(self.part_of(self.parameters, layer))
@@ -112,21 +111,15 @@ class CompiledPolicy(Policy):
         layers = *self.actor_network.layers, *self.critic_network.layers
         return sum(layer.bytes_per_row for layer in layers)
 
-    def is_worth_two_cores(self, n_rows: int) -> bool:
-        smaller_half = min(self.critic_start, self.parameters.size - self.critic_start)
-        return bool(n_rows * smaller_half >= _SHARED_WORK)
-
     def distribution(self, actor: Passes) -> Distribution:
         features = actor.of_layers[-1].layer_inputs()[-1]
         if not self.layout.state_dependent:
             features = features[:, :0]
         return Distribution(self.layout, actor.outputs, features, self.log_std)
 
-    def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
+    def runner(self, n_rows: int, team: Team | None = None) -> Runner:
         batch = Batch(self, n_rows)
         actor, critic = Passes(self.actor_network, batch), Passes(self.critic_network, batch)
-        if partner is None or not self.is_worth_two_cores(n_rows):
-            partner = Partner()  # nobody wakes this one, so both passes run here
-        both = Pair(partner, actor.forward, critic.forward)
+        both = all_of([actor.forward, critic.forward], team)
         distribution = self.distribution(actor)
-        return Runner(batch, both.run, critic.forward, distribution, critic.outputs.ravel())
+        return Runner(batch, both, critic.forward, distribution, critic.outputs.ravel())

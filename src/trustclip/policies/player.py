@@ -7,7 +7,7 @@ from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.copying import copy
 from trustclip.backends.cpu.jit import inlined, outlined
 from trustclip.backends.cpu.moments import scaled
-from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.cpu.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch, Observed
 from trustclip.envs.normalize import ObservationNormalizer
@@ -67,7 +67,7 @@ class Player(Bundle):
         seen: Observed,
         rng: np.random.Generator | None,
         horizon: int = 1,
-        partner: Partner | None = None,
+        team: Team | None = None,
     ) -> None:
         """With no `rng`, it takes the likeliest actions. gSDE has a horizon of its own."""
         n_envs, config = len(seen.starts), policy.config
@@ -75,7 +75,7 @@ class Player(Bundle):
         normalizer = policy.observation_normalizer
         self.input_view = View(seen.observations, seen.final_observations, normalizer)
         self.state_view = View(seen.states, seen.final_states, policy.state_normalizer)
-        runner = policy.runner(n_envs, partner)
+        runner = policy.runner(n_envs, team)
         self.batch, self.run_networks, self.values = runner.batch, runner.run, runner.values
         self.ahead, _, self.run_critic, _, self.values_ahead = policy.runner(n_envs)
         self.envs_ahead, self.next_values = np.zeros(n_envs, np.int64), np.zeros(n_envs, np.float32)

@@ -1,34 +1,134 @@
-"""Collects a rollout: act, record, step the envs, record."""
+"""Collects a rollout: act, record, step the envs, record.
+
+A row's results do not depend on the rows beside it. So the envs are cut into a shard for each
+thread, and the cut changes no bit.
+"""
 
 import math
 from collections import deque
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import Task, no_task
 from trustclip.backends.cpu.copying import copy
 from trustclip.backends.cpu.heartbeat import Heartbeat
+from trustclip.backends.cpu.team import Team, all_of, threads_for
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import RECENT_EPISODES, EnvBatch, Episode
 from trustclip.errors import diverged
+from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 from trustclip.ppo.rollout import Rollout
 
+_FEWEST_ENVS = 4  # in a shard, which reads all the weights at each step
+# A Python env, or its workers, may want the cores. So the team is woken at each step, if the
+# networks take at least this many multiply-adds.
+_WORTH_WAKING = 8_000_000
 
-class Collector(Bundle):
+
+class EnvShard(Bundle):
+    """Plays and records the envs from `first` to `stop`."""
+
     player: Player
     envs: EnvBatch
     rollout: Rollout
-    heartbeat: Heartbeat
+    first: int
+    stop: int
+    is_compiled: bool
+    step_envs: Task  # if they are compiled
+    step: int
     lengths: Array  # of each env's rows so far, without the gaps that will be closed
 
-    def __init__(self, player: Player, envs: EnvBatch, saved_info: Iterable[Any] = ()) -> None:
-        config, saved = player.policy.config, dict(saved_info)
-        self.player, self.envs, self.heartbeat = player, envs, Heartbeat()
-        self.rollout = Rollout(player.policy, config.n_steps, envs.n_envs)
-        self.lengths = np.zeros(envs.n_envs, np.int64)
+    def __init__(self, player: Player, envs: EnvBatch, rollout: Rollout, rows: slice) -> None:
+        self.player, self.envs, self.rollout, driver = player, envs, rollout, envs.driver
+        self.first, self.stop, self.is_compiled = rows.start, rows.stop, driver.traits.is_compiled
+        self.step_envs = driver.shard_stepper(envs.actions, rows) if self.is_compiled else no_task
+        self.lengths = np.zeros(rows.stop - rows.start, np.int64)
+
+    @compiled
+    def play(self) -> None:
+        """Record what came of the last step, and take the next. So threads meet once a step."""
+        player, envs, rollout, rows = self.player, self.envs, self.rollout, self.rollout.rows
+        batch, decided, seen = player.batch, player.distribution.arrays, player.seen
+        first, stop, step = self.first, self.stop, self.step
+        n_steps, n_envs = rollout.rewards.shape
+        self.step += 1
+        if step > 0:
+            row = (step - 1) * n_envs + first
+            for env in range(stop - first):
+                rows.rewards[row + env] = envs.rewards[first + env]
+                rows.terminated[row + env] = envs.terminated[first + env]
+                rows.truncated[row + env] = envs.truncated[first + env]
+                rows.valid[row + env] = envs.valid[first + env]
+                self.lengths[env] += envs.valid[first + env] or not seen.can_wait
+            player.look_ahead(step == n_steps)
+            copy(rows.next_values[row:], player.next_values)
+            player.observe()
+        if step == n_steps:
+            return
+
+        if batch.memory.shape[1]:
+            for env in range(stop - first):
+                chunk = rollout.chunk_at[self.lengths[env]]
+                if chunk >= 0:
+                    copy(rollout.memories[chunk, first + env], batch.memory[env])
+        player.act()
+        row = step * n_envs + first
+        copy(rows.inputs[row:], batch.inputs)
+        copy(rows.states[row:], batch.states)
+        copy(rows.masks[row:], seen.masks)
+        copy(rows.starts[row:], seen.starts)
+        copy(rows.actions[row:], decided.actions)
+        copy(rows.values[row:], player.values)
+        for env in range(stop - first):
+            rows.log_probs[row + env] = decided.log_probs[env]
+        copy(envs.actions[first:], decided.actions)
+        if self.is_compiled:
+            self.step_envs()
+
+
+class Collector(Bundle):
+    envs: EnvBatch
+    rollout: Rollout
+    is_compiled: bool
+    play_shards: Task
+    horizon: int  # noise is drawn for this many steps at a time
+    draw_noise: Task
+    heartbeat: Heartbeat
+
+    def __init__(
+        self,
+        policy: Policy,
+        envs: EnvBatch,
+        rng: np.random.Generator,
+        team: Team,
+        saved_info: Iterable[Any] = (),
+    ) -> None:
+        config, saved, n_envs = policy.config, dict(saved_info), envs.n_envs
+        self.envs, self.heartbeat, self._rng, self._team = envs, Heartbeat(), rng, team
+        self.rollout = Rollout(policy, config.n_steps, n_envs)
+        self.is_compiled, work = envs.driver.traits.is_compiled, n_envs * policy.work
+        n_threads = threads_for(work) if self.is_compiled or work >= _WORTH_WAKING else 1
+        n_shards = max(1, min(n_threads, n_envs // _FEWEST_ENVS))
+        edges = [shard * n_envs // n_shards for shard in range(n_shards + 1)]
+        self._rows = [slice(*each) for each in pairwise(edges)]
+        # A lone shard has the team run its two networks side by side.
+        self._n_threads, spare = (min(2, n_threads), team) if n_shards == 1 else (n_shards, None)
+        self.players, self._shards = list[Player](), list[EnvShard]()
+        for rows in self._rows:
+            player = Player(policy, envs.seen.of_rows(rows), rng, config.n_steps, spare)
+            player.observe()
+            self.players.append(player)
+            self._shards.append(EnvShard(player, envs, self.rollout, rows))
+        self.play_shards = self._play_all = all_of([shard.play for shard in self._shards], team)
+        if n_threads > 1 and not self.is_compiled:
+            self.play_shards = self._wake_and_play_all
+        self.horizon, self.draw_noise = player.horizon, self._draw_noise
+        self._noise = np.zeros((self.horizon, n_envs, policy.layout.action_size))
         self.episodes: list[Episode] = []
         """The episodes that ended in the last rollout."""
         self.recent_info = {
@@ -38,47 +138,37 @@ class Collector(Bundle):
     @compiled
     def play(self) -> None:
         """A Python env, or a torch network, is one call back into Python a step."""
-        player, envs, rollout = self.player, self.envs, self.rollout
-        batch, decided = player.batch, player.distribution.arrays
-        n_steps, n_envs = rollout.rewards.shape
-        for step in range(n_steps):
-            if batch.memory.shape[1]:
-                for env in range(n_envs):
-                    chunk = rollout.chunk_at[self.lengths[env]]
-                    if chunk >= 0:
-                        copy(rollout.memories[chunk, env], batch.memory[env])
-            player.act()
-            copy(rollout.inputs[step], batch.inputs)
-            copy(rollout.states[step], batch.states)
-            copy(rollout.masks[step], envs.seen.masks)
-            copy(rollout.starts[step], envs.seen.starts)
-            copy(rollout.actions[step], decided.actions)
-            copy(rollout.values[step], player.values)
-            for env in range(n_envs):
-                rollout.log_probs[step, env] = decided.log_probs[env]
-
-            copy(envs.actions, decided.actions)
-            envs.step()
-            copy(rollout.rewards[step], envs.rewards)
-            copy(rollout.terminated[step], envs.terminated)
-            copy(rollout.truncated[step], envs.truncated)
-            copy(rollout.valid[step], envs.valid)
-            for env in range(n_envs):
-                self.lengths[env] += envs.valid[env] or not envs.seen.can_wait
-
-            player.look_ahead(step == n_steps - 1)
-            copy(rollout.next_values[step], player.next_values)
-            player.observe()
+        for step in range(len(self.rollout.rewards)):
+            if step % self.horizon == 0:
+                self.draw_noise()
+            self.play_shards()
+            if not self.is_compiled:
+                self.envs.step_driver()
+            self.envs.count_step()
             self.heartbeat.tick()
+        self.play_shards()
+
+    def _wake_and_play_all(self) -> None:
+        with self._team.awake(self._n_threads):
+            self._play_all()
+
+    def _draw_noise(self) -> None:
+        """The numbers that one player would draw for all the envs."""
+        self.players[0].policy.layout.draw_noise(self._rng, self._noise)
+        for player, rows in zip(self.players, self._rows, strict=True):
+            arrays, player.age = player.distribution.arrays, 0
+            arrays.noise[...] = self._noise[:, rows]
+            self._rng.standard_normal(dtype=np.float32, out=arrays.directions)
 
     def collect(self) -> Rollout:
         rollout = self.rollout
-        self.player.forget_noise()
-        self.lengths[:] = 0
+        for shard in self._shards:
+            shard.step = shard.lengths[:] = 0
         try:
-            self.play()
+            with self._team.awake(self._n_threads if self.is_compiled else 1):
+                self.play()
         except Exception as error:
-            if not np.isfinite(self.player.actions).all():  # then the env is not to blame
+            if not np.isfinite(self.envs.actions).all():  # then the env is not to blame
                 raise diverged("the actions are not finite") from error
             raise
         # Where an episode went on, the next decision has valued what the step led to.
@@ -95,4 +185,10 @@ class Collector(Bundle):
 
     def save_state(self) -> dict[str, Any]:
         info = [(key, list(values)) for key, values in self.recent_info.items()]
-        return {"envs": self.envs.save_state(), "player": self.player.save_state(), "info": info}
+        states = [player.save_state() for player in self.players]
+        joined = {name: np.concatenate([each[name] for each in states]) for name in states[0]}
+        return {"envs": self.envs.save_state(), "player": joined, "info": info}
+
+    def load_players(self, state: dict[str, Array]) -> None:
+        for player, rows in zip(self.players, self._rows, strict=True):
+            player.load_state({name: array[rows] for name, array in state.items()})

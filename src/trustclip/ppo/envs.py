@@ -5,14 +5,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.cpu.team import Team
 from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
 from trustclip.envs.identity import first_difference
 from trustclip.envs.source import EnvSource
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
-from trustclip.policies.player import Player
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rollout import refuse_if_rollout_too_large
@@ -42,11 +41,11 @@ class TrainingEnvs:
         policy: Policy,
         seed: int,
         rng: np.random.Generator,
-        partner: Partner,
+        team: Team,
         opponents: Opponents,
     ) -> None:
         self._policy, self._seed, self._rng = policy, seed, rng
-        self._partner, self._opponents = partner, opponents
+        self._team, self._opponents = team, opponents
         self.batch: EnvBatch | None = None
         """None while the envs are closed."""
         self._is_broken = False
@@ -105,11 +104,10 @@ class TrainingEnvs:
         is_restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
 
         policy.masked = driver.masks is not None
-        player = Player(policy, envs.seen, self._rng, config.n_steps, self._partner)
-        player.observe()
+        collector = Collector(policy, envs, self._rng, self._team, saved.get("info", ()))
         if is_restored and saved["player"]:
-            player.load_state(saved["player"])
-        self.collector = Collector(player, envs, saved.get("info", ()))
+            collector.load_players(saved["player"])
+        self.collector = collector
         return is_restored or not self._paused
 
     def close(self, ranks: Ranks) -> None:

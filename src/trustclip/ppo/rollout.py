@@ -28,7 +28,7 @@ class Column(NamedTuple):
 
 
 class Columns(Bundle):
-    """The table of a rollout's columns. `Collector.play` fills all but the last two."""
+    """The table of a rollout's columns. `EnvShard.play` fills all but the last two."""
 
     # What the policy was shown, and what it did.
     inputs: Annotated[Array, Column(None, lambda policy: policy.input_size)]
@@ -60,14 +60,16 @@ class Rollout(Columns):
     `rows` has flat views of them, in which step t of env n is row t * n_envs + n.
     """
 
+    rows: Columns
     memories: Array  # the policy's memory before the first step of each chunk
     chunk_at: Array  # for each step, the number of the chunk that starts with it, or -1
 
     def __init__(self, policy: Policy, n_steps: int, n_envs: int) -> None:
-        self.rows = Columns()
+        flat = Columns()
         for name, column in COLUMNS.items():
-            setattr(self.rows, name, rows := column.zeros(policy, n_steps * n_envs))
+            setattr(flat, name, rows := column.zeros(policy, n_steps * n_envs))
             setattr(self, name, rows.reshape(n_steps, n_envs, *rows.shape[1:]))
+        self.rows = flat
         length = chunk_length(policy.config, n_steps) if policy.memory_size else 1
         self._cut_into_chunks(length, policy.memory_size)
 

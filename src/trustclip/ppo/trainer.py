@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.cpu.team import Team
 from trustclip.envs.source import EnvSource
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
@@ -26,10 +26,10 @@ class Trainer:
     def __init__(self, policy: Policy, seed: int, ranks: Ranks, opponents: Opponents) -> None:
         self.policy, self.config, self.ranks = policy, policy.config, ranks
         self.progress, self.schedule = Progress(), Schedule(policy.config)
-        self.partner, self.opponents = Partner(), opponents
+        self.team, self.opponents = Team(), opponents
         self.rng = np.random.default_rng([seed, ranks.rank, 1])
-        self.learner = _learner_for(policy, self.partner, seed + (ranks.rank << 40))
-        self.envs = TrainingEnvs(policy, seed, self.rng, self.partner, opponents)
+        self.learner = _learner_for(policy, self.team, seed + (ranks.rank << 40))
+        self.envs = TrainingEnvs(policy, seed, self.rng, self.team, opponents)
         self._last_rates: Rates | None = None
         """The rates of the update on `rollout`. None until that update is complete."""
         self._last_update: dict[str, Any] | None = None
@@ -64,15 +64,13 @@ class Trainer:
         return metrics
 
     def _collect(self, collector: Collector) -> Rollout:
-        # With a Python env, the second core would only wait, and workers may want it.
-        is_compiled = collector.envs.driver.traits.is_compiled
-        with self.partner.awake(is_compiled and isinstance(self.policy, CompiledPolicy)):
-            rollout = collector.collect()
+        rollout = collector.collect()
         self.opponents.learn_from(collector.envs.driver)
         if self.ranks.size > 1:
             for normalizer in self.policy.normalizers.values():
                 normalizer.agree(self.ranks.add_up)
-            collector.player.renormalise()
+            for player in collector.players:
+                player.renormalise()
         return rollout
 
     def save_state(self) -> dict[str, Any]:
@@ -108,9 +106,9 @@ class Trainer:
         self.envs.load_state(state, self.ranks)
 
 
-def _learner_for(policy: Any, partner: Partner, seed: int) -> Learner:
+def _learner_for(policy: Any, team: Team, seed: int) -> Learner:
     if isinstance(policy, CompiledPolicy):
-        return CompiledLearner(policy, partner)
+        return CompiledLearner(policy, team)
     from trustclip.ppo.torch.learner import TorchLearner
 
     return TorchLearner(policy, seed)

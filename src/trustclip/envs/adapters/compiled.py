@@ -56,10 +56,14 @@ class CompiledDriver(Driver):
         self.stepper(np.ascontiguousarray(actions, np.float32))()
 
     def stepper(self, actions: Array) -> Task:
+        return self.shard_stepper(actions, slice(None))
+
+    def shard_stepper(self, actions: Array, rows: slice) -> Task:
         if actions.shape != self._simulator.entries.shape:
             raise ValueError(f"actions must have shape {self._simulator.entries.shape}")
-        self._simulator.sampled = actions
-        return self._simulator.take_sampled
+        simulator = self._simulator.of_rows(rows)
+        simulator.sampled = actions[rows]
+        return simulator.take_sampled
 
     def save_state(self) -> Any:
         return {"compiled": self.env.save_state()}

@@ -74,6 +74,15 @@ class Simulator(Bundle):
     offsets: Array
     bounds: Array
 
+    def of_rows(self, rows: slice) -> "Simulator":
+        """One that advances only some of the envs, in the same arrays."""
+        view = Simulator()
+        for name in Simulator.__annotations__:
+            value = getattr(self, name)
+            is_for_each_env = isinstance(value, np.ndarray) and name not in ("offsets", "bounds")
+            setattr(view, name, value[rows] if is_for_each_env else value)
+        return view
+
     @compiled
     def advance(self, resets_at_once: bool) -> None:
         for env in range(len(self.states)):

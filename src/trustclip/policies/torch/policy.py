@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trustclip.backends.cpu.partner import Partner
+from trustclip.backends.cpu.team import Team
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, PolicySpec, Runner
@@ -75,7 +75,7 @@ class TorchPolicy(Policy):
             found: Outputs = self.network(self.as_tensor(inputs), self.config.bfloat16, past, shown)
         return found
 
-    def runner(self, n_rows: int, partner: Partner | None = None) -> Runner:
+    def runner(self, n_rows: int, team: Team | None = None) -> Runner:
         batch, values = Batch(self, n_rows), np.zeros(n_rows, np.float32)
         outputs = np.zeros((n_rows, self.layout.n_outputs), np.float32)
         log_std = np.zeros(self.network.log_std.shape, np.float32)

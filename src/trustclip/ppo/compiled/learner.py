@@ -1,91 +1,64 @@
-"""Every epoch of an update in one compiled call, on two cores.
+"""Every epoch of an update in one compiled call, on a team of threads.
 
-The actor and the critic share no weights, so they meet only at the norm of the whole gradient.
+A minibatch is three jobs: each network's passes over each shard, the sum of the shards' gradients,
+and Adam's step. Shards are added in a fixed order, so the number of threads changes no bit.
 """
 
 import math
-from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numba.core import types
 
-from trustclip.backends.cpu import adam
 from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, Routine, Task
+from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.heartbeat import Heartbeat
-from trustclip.backends.cpu.partner import Pair, Partner
+from trustclip.backends.cpu.team import Job, Team, threads_for
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.policies.compiled import CompiledPolicy
-from trustclip.policies.layers.base import Batch
+from trustclip.policies.layers.base import Batch, new_rows
 from trustclip.policies.layers.network import Passes
-from trustclip.ppo.compiled.gathering import Gathering, Minibatch
-from trustclip.ppo.compiled.losses import ActorLoss, CriticLoss
-from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON, Learner
-from trustclip.ppo.minibatches import Order, chunks_in_a_minibatch
+from trustclip.ppo.compiled.losses import KL_COLUMN, ActorLoss, CriticLoss
+from trustclip.ppo.compiled.optimizer import Optimizer, even_pieces
+from trustclip.ppo.compiled.shards import Gathering, Minibatch, Shard, ShardPasses
+from trustclip.ppo.learner import Learner
+from trustclip.ppo.minibatches import Order
 from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
 
-_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _APPROX_KL, _CLIP_FRACTION = range(len(Losses._fields))
 
+class Differentiation(Bundle):
+    """A ticket is one part of the model, such as the actor, on one shard."""
 
-class AdamSettings(Bundle):
-    steps: int
-    norm: float  # of the whole gradient
-    rates: tuple[float, ...]  # as `adam_step` takes them
+    n_parts: int
+    passes: list[Task]  # each thread's `ShardPasses`, for each part
+    optimizer: Optimizer
 
-
-class NetworkUpdate(Bundle):
-    """One network's share of a minibatch. Its arrays are its part of the flat buffers."""
-
-    gather: Task
-    passes: Passes
-    loss: Task
-    adam: AdamSettings
-    parameters: Array
-    gradients: Array
-    mean: Array
-    square: Array
-    squares: float  # of its gradients
-    squared_norm: Routine
-    adam_step: Routine
-
-    def __init__(
-        self, gather: Task, passes: Passes, loss: Task, shared: AdamSettings, flat: Sequence[Array]
-    ) -> None:
-        self.gather, self.passes, self.loss, self.adam = gather, passes, loss, shared
-        self.parameters, self.gradients, self.mean, self.square = flat
-        self.squared_norm = Routine.of(adam.squared_norm, FLAT)
-        numbers = types.int64, types.float64, types.UniTuple(types.float64, len(shared.rates))
-        self.adam_step = Routine.of(adam.adam_step, FLAT, FLAT, FLAT, FLAT, *numbers)
+    def __init__(self, passes: list[list[ShardPasses]], optimizer: Optimizer) -> None:
+        self.n_parts, self.optimizer = len(passes[0]), optimizer
+        self.passes = [part.run for parts in passes for part in parts]
 
     @compiled
-    def differentiate(self) -> None:
-        self.gather()
-        self.passes.forward()
-        self.loss()
-        self.passes.backward()
-        self.squares = self.squared_norm(self.gradients)
-
-    @compiled
-    def step(self) -> None:
-        steps, norm, rates = self.adam.steps, self.adam.norm, self.adam.rates
-        self.adam_step(self.parameters, self.gradients, self.mean, self.square, steps, norm, rates)
+    def run(self, ticket: int, thread: int) -> None:
+        shard, part = ticket // self.n_parts, ticket % self.n_parts
+        if len(self.optimizer.of_shards):
+            self.passes[thread * self.n_parts + part](shard)
+        else:  # a lone shard's passes write the gradient itself, and each part is a piece of it
+            self.passes[part](shard)
+            self.optimizer.add_up(part, thread)
 
 
 class Epochs(Bundle):
     minibatch: Minibatch
-    actor_loss: ActorLoss
-    critic_loss: CriticLoss
-    actor: NetworkUpdate
-    critic: NetworkUpdate
-    differentiate: Pair
-    step: Pair
-    adam: AdamSettings
+    optimizer: Optimizer
+    differentiate: Job
+    add_up: Job
+    step: Job
     has_other_ranks: bool
     average_over_ranks: Task
+    approx_kl: float  # of the minibatch, over all ranks
     most_kl: float
     history: Array
     n_minibatches: int
@@ -93,35 +66,39 @@ class Epochs(Bundle):
 
     @compiled
     def run(self) -> None:
-        minibatch, bounds, actor_loss = self.minibatch, self.minibatch.bounds, self.actor_loss
+        minibatch, bounds, optimizer = self.minibatch, self.minibatch.bounds, self.optimizer
         self.n_minibatches = 0
         for epoch in range(len(bounds)):
             for number in range(bounds.shape[1] - 1):
-                minibatch.epoch, minibatch.number = epoch, number
-                minibatch.start, minibatch.stop = bounds[epoch, number], bounds[epoch, number + 1]
-                if minibatch.start == minibatch.stop:  # its chunks hold only idle steps
+                if bounds[epoch, number] == bounds[epoch, number + 1]:  # it has only idle steps
                     continue
+                minibatch.move_to(epoch, number)
                 self.differentiate.run()
+                self.add_up.run()
 
                 losses = self.history[self.n_minibatches]
-                losses[_POLICY_LOSS], losses[_VALUE_LOSS] = actor_loss.loss, self.critic_loss.loss
-                losses[_ENTROPY], losses[_APPROX_KL] = actor_loss.entropy, actor_loss.approx_kl
-                losses[_CLIP_FRACTION] = actor_loss.clip_fraction
+                for shard in range(len(minibatch.shares)):
+                    if minibatch.shares[shard]:
+                        for at in range(len(losses)):
+                            losses[at] += minibatch.shares[shard] * minibatch.losses[shard, at]
                 self.n_minibatches += 1
+                self.approx_kl = losses[KL_COLUMN]
                 if self.has_other_ranks:
                     self.average_over_ranks()
-                if actor_loss.approx_kl > self.most_kl:
+                if self.approx_kl > self.most_kl:
                     return
 
-                self.adam.steps += 1
-                self.adam.norm = math.sqrt(self.actor.squares + self.critic.squares)
+                squares = 0.0
+                for piece in range(len(optimizer.squares)):
+                    squares += optimizer.squares[piece, 0]
+                optimizer.steps, optimizer.norm = optimizer.steps + 1, math.sqrt(squares)
                 self.step.run()
                 self.heartbeat.tick()
 
 
 class CompiledLearner(Learner):
-    def __init__(self, policy: CompiledPolicy, partner: Partner) -> None:
-        self.policy, self.config, self._partner = policy, policy.config, partner
+    def __init__(self, policy: CompiledPolicy, team: Team) -> None:
+        self.policy, self.config, self._team = policy, policy.config, team
         self.gradients, self.mean, self.square = (
             aligned_zeros(policy.parameters.size, np.float32) for _ in range(3)
         )
@@ -129,61 +106,77 @@ class CompiledLearner(Learner):
         self._rollout: Rollout | None = None
 
     def _bind(self, rollout: Rollout) -> None:
-        policy, epochs = self.policy, Epochs()
-        grid = chunks_in_a_minibatch(rollout, self.config), rollout.chunk_rows.shape[1]
-        actor, critic = (
-            Passes(network, Batch(policy, *grid), partial(policy.part_of, self.gradients))
-            for network in (policy.actor_network, policy.critic_network)
+        policy, size, minibatch = self.policy, len(self.gradients), Minibatch(self.policy, rollout)
+        self._rollout, self._losses = None, list[ActorLoss | CriticLoss]()
+        self._capacity = minibatch.most_chunks * rollout.chunk_rows.shape[1]
+        # The actor and the critic share no weights, so each is a part that a thread can take.
+        n_shards, edges = len(minibatch.shares), [0, policy.critic_start, size]
+        spans = [slice(*each) for each in pairwise(edges)]
+        self._n_threads = min(threads_for(self._capacity * policy.work), n_shards * len(spans))
+        if n_shards == 1:
+            kept, homes = new_rows(0, size), [self.gradients]
+        else:
+            kept, homes = new_rows(n_shards, size), [*new_rows(self._n_threads, size)]
+            edges = even_pieces(size)
+        passes = [self._parts(minibatch, rollout, home, kept, spans) for home in homes]
+
+        flat = policy.parameters, self.gradients, self.mean, self.square
+        optimizer = Optimizer(flat, edges, kept, minibatch.shares)
+        epochs, n_pieces, differentiate = (
+            Epochs(),
+            len(edges) - 1,
+            Differentiation(passes, optimizer),
         )
-        minibatch = epochs.minibatch = Minibatch(rollout.rows)
-        grad_log_std = policy.named(self.gradients)["log_std"]
-        epochs.actor_loss = ActorLoss(policy, minibatch, actor, grad_log_std)
-        epochs.critic_loss = CriticLoss(minibatch, critic)
-        settings = AdamSettings()
-        settings.rates = self._adam_rates()
+        epochs.minibatch, epochs.optimizer, epochs.heartbeat = minibatch, optimizer, Heartbeat()
+        epochs.differentiate = Job(self._team, differentiate.run, n_shards * len(spans))
+        epochs.add_up = Job(self._team, optimizer.add_up, n_pieces if n_shards > 1 else 0)
+        epochs.step = Job(self._team, optimizer.step, n_pieces)
+        self._epochs, self._rollout = epochs, rollout
 
-        def update_of(passes: Passes, loss: Task, span: slice) -> NetworkUpdate:
-            flat = [x[span] for x in (policy.parameters, self.gradients, self.mean, self.square)]
-            gather = Gathering(minibatch, passes, rollout).run
-            return NetworkUpdate(gather, passes, loss, settings, flat)
-
-        epochs.actor = update_of(actor, epochs.actor_loss.run, slice(policy.critic_start))
-        epochs.critic = update_of(critic, epochs.critic_loss.run, slice(policy.critic_start, None))
-        both = epochs.actor, epochs.critic
-        epochs.differentiate = Pair(self._partner, *(each.differentiate for each in both))
-        epochs.step = Pair(self._partner, *(each.step for each in both))
-        epochs.adam, epochs.heartbeat = settings, Heartbeat()
-        self._epochs, self._rollout, self._capacity = epochs, rollout, math.prod(grid)
-
-    def _adam_rates(self) -> tuple[float, ...]:
-        return self.learning_rate, *ADAM_BETAS, ADAM_EPSILON, self.config.max_grad_norm
+    def _parts(
+        self, minibatch: Minibatch, rollout: Rollout, home: Array, kept: Array, spans: list[slice]
+    ) -> list[ShardPasses]:
+        """One thread's passes, whose gradients go to `home`."""
+        policy, grid = self.policy, (minibatch.chunks_in_a_shard, rollout.chunk_rows.shape[1])
+        networks = actor, critic = [
+            Passes(network, Batch(policy, *grid), partial(policy.part_of, home))
+            for network in (policy.actor_network, policy.critic_network)
+        ]
+        shards, parts = [Shard(minibatch) for _ in networks], []
+        losses: list[ActorLoss | CriticLoss] = [
+            ActorLoss(policy, shards[0], actor, policy.named(home)["log_std"]),
+            CriticLoss(shards[1], critic),
+        ]
+        for shard, passes, loss, span in zip(shards, networks, losses, spans, strict=True):
+            steps = Gathering(shard, passes, rollout).run, passes.forward, loss.run, passes.backward
+            parts.append(ShardPasses(shard, steps, home, kept, span))
+        self._losses += losses
+        return parts
 
     def _run_epochs(self, rollout: Rollout, order: Order, advantages: Array, ranks: Ranks) -> Array:
         if rollout is not self._rollout:
             self._bind(rollout)
         if np.diff(order.bounds).max(initial=0) > self._capacity:
             raise ValueError("a minibatch is larger than the arrays that were made for it")
-        epochs = self._epochs
+        epochs, optimizer = self._epochs, self._epochs.optimizer
         epochs.minibatch.follow(order, advantages)
-        epochs.actor_loss.follow(self.objective)
-        epochs.critic_loss.follow(self.objective)
-        epochs.most_kl = self.objective.most_kl
-        epochs.adam.steps, epochs.adam.rates = self.steps, self._adam_rates()
+        for loss in self._losses:
+            loss.follow(self.objective)
+        epochs.most_kl, optimizer.max_norm = self.objective.most_kl, self.config.max_grad_norm
+        optimizer.steps, optimizer.learning_rate = self.steps, self.learning_rate
         epochs.has_other_ranks = ranks.size > 1
         epochs.average_over_ranks = partial(self._average_over, ranks)
-        epochs.history = np.empty((order.bounds.size, len(Losses._fields)))
-        with self._partner.awake(self.policy.is_worth_two_cores(self._capacity)):
+        epochs.history = np.zeros((order.bounds.size, len(Losses._fields)))
+        with self._team.awake(self._n_threads):
             epochs.run()
-        self.steps = epochs.adam.steps
+        self.steps = optimizer.steps
         return epochs.history[: epochs.n_minibatches]
 
     def _average_over(self, ranks: Ranks) -> None:
-        epochs = self._epochs
         if self.config.target_kl:
-            epochs.actor_loss.approx_kl = ranks.mean(epochs.actor_loss.approx_kl)
+            self._epochs.approx_kl = ranks.mean(self._epochs.approx_kl)
         ranks.average(self.gradients)
-        for network in epochs.actor, epochs.critic:
-            network.squares = adam.squared_norm(network.gradients)
+        self._epochs.optimizer.measure_again()
 
     def _weights_are_finite(self) -> bool:
         return bool(np.isfinite(self.policy.parameters).all())

@@ -1,4 +1,4 @@
-"""The objective on a minibatch: from each network's outputs to its loss and their gradient."""
+"""The objective on a shard: from each network's outputs to its mean loss and their gradient."""
 
 import numpy as np
 from numba.core import types
@@ -14,16 +14,18 @@ from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.kinds.choice import FLOAT32_MAX, OPTIONS, Softmax
 from trustclip.policies.layers.network import Passes
-from trustclip.ppo.compiled.gathering import Minibatch
-from trustclip.ppo.objective import Objective
+from trustclip.ppo.compiled.shards import Shard
+from trustclip.ppo.objective import Losses, Objective
 
 _PPO_GRAD = RowOp.PpoGrad.value
+# The columns of `Losses`.
+_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, KL_COLUMN, _CLIP_FRACTION = range(len(Losses._fields))
 
 
 class ActorLoss(Bundle):
     """The clipped surrogate loss, less the entropy bonus."""
 
-    minibatch: Minibatch
+    shard: Shard
     distribution: Distribution
     old_log_probs: Array
     advantages: Array
@@ -37,16 +39,14 @@ class ActorLoss(Bundle):
     means: Array
     loss: float  # without the bonus
     entropy: float
-    approx_kl: float
-    clip_fraction: float
 
     def __init__(
-        self, policy: CompiledPolicy, minibatch: Minibatch, passes: Passes, grad_log_std: Array
+        self, policy: CompiledPolicy, shard: Shard, passes: Passes, grad_log_std: Array
     ) -> None:
         capacity, distribution = len(passes.outputs), policy.distribution(passes)
-        self.minibatch, self.distribution = minibatch, distribution
+        self.shard, self.distribution = shard, distribution
         arrays = distribution.arrays
-        arrays.masks = np.zeros((capacity, minibatch.rows.masks.shape[1]), bool)
+        arrays.masks = np.zeros((capacity, shard.minibatch.rows.masks.shape[1]), bool)
         arrays.grad_outputs, arrays.grad_log_std = passes.grad_outputs, grad_log_std
         self.log_probs, self.old_log_probs, self.advantages = np.zeros((3, capacity), np.float32)
         self.options, self.means = RowOptions(), np.zeros(PLAIN_MEANS)
@@ -67,11 +67,12 @@ class ActorLoss(Bundle):
 
     @compiled
     def run(self) -> None:
-        batch, arrays, means = self.minibatch, self.distribution.arrays, self.means
-        chosen = batch.order[batch.epoch, batch.start : batch.stop]
+        shard, batch = self.shard, self.shard.minibatch
+        arrays, means = self.distribution.arrays, self.means
+        chosen = batch.order[batch.epoch, shard.start : shard.stop]
         take_rows(arrays.actions, batch.rows.actions, chosen)
         take_rows(arrays.masks, batch.rows.masks, chosen)
-        copy(self.advantages, batch.advantages[batch.epoch, batch.start : batch.stop])
+        copy(self.advantages, batch.advantages[batch.epoch, shard.start : shard.stop])
         for row in range(len(chosen)):
             self.old_log_probs[row] = batch.rows.log_probs[chosen[row]]
 
@@ -82,7 +83,9 @@ class ActorLoss(Bundle):
             self.loss = means[LOSS] + self.ent_coef * self.entropy
         else:
             self._clip_log_probs(len(chosen))
-        self.approx_kl, self.clip_fraction = means[APPROX_KL], means[CLIP_FRACTION]
+        losses = batch.losses[shard.number]
+        losses[_POLICY_LOSS], losses[_ENTROPY] = self.loss, self.entropy
+        losses[KL_COLUMN], losses[_CLIP_FRACTION] = means[APPROX_KL], means[CLIP_FRACTION]
 
     @compiled
     def _clip_log_probs(self, n_rows: int) -> None:
@@ -108,7 +111,7 @@ class ActorLoss(Bundle):
 class CriticLoss(Bundle):
     """`vf_coef` times the mean squared error of the values, held within `bound` of the old ones."""
 
-    minibatch: Minibatch
+    shard: Shard
     vf_coef: float
     bound: float
     values: Array
@@ -116,10 +119,9 @@ class CriticLoss(Bundle):
     held_values: Array
     returns: Array
     mse_rows: Routine
-    loss: float  # without `vf_coef`
 
-    def __init__(self, minibatch: Minibatch, passes: Passes) -> None:
-        self.minibatch = minibatch
+    def __init__(self, shard: Shard, passes: Passes) -> None:
+        self.shard = shard
         self.values, self.grad_values = passes.outputs.ravel(), passes.grad_outputs.ravel()
         self.held_values, self.returns = np.zeros((2, len(self.values)), np.float32)
         self.mse_rows = Routine.of(rows.mse_rows, FLAT, FLAT, FLAT, types.float64)
@@ -129,14 +131,16 @@ class CriticLoss(Bundle):
 
     @compiled
     def run(self) -> None:
-        batch, values, held, grad = self.minibatch, self.values, self.held_values, self.grad_values
-        chosen = batch.order[batch.epoch, batch.start : batch.stop]
+        shard, batch = self.shard, self.shard.minibatch
+        values, held, grad = self.values, self.held_values, self.grad_values
+        chosen = batch.order[batch.epoch, shard.start : shard.stop]
         n_rows, bound = len(chosen), np.float32(self.bound)
 
         for row in range(n_rows):
             old = batch.rows.values[chosen[row]]
             held[row] = min(max(values[row], old - bound), old + bound)
             self.returns[row] = batch.rows.returns[chosen[row]]
-        self.loss = self.mse_rows(held[:n_rows], self.returns, grad, FLOAT32_MAX)
+        loss = self.mse_rows(held[:n_rows], self.returns, grad, FLOAT32_MAX)
+        batch.losses[shard.number, _VALUE_LOSS] = loss
         for row in range(n_rows):
             grad[row] *= self.vf_coef if held[row] == values[row] else 0.0

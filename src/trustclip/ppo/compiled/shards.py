@@ -1,0 +1,171 @@
+"""Which minibatch an update is at, its shards, and a shard's rows as a network reads them.
+
+The cut follows from the shapes alone. So it is the same for any number of threads.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.copying import copy, take_rows
+from trustclip.backends.tensors import Array
+from trustclip.policies.compiled import CompiledPolicy
+from trustclip.policies.layers.base import Batch
+from trustclip.policies.layers.network import Passes
+from trustclip.ppo.minibatches import Order, chunks_in_a_minibatch
+from trustclip.ppo.objective import Losses
+from trustclip.ppo.rollout import Columns, Rollout
+
+# Each shard's gradient is written out and read back. That costs little once the shard has used
+# each weight this many times.
+_USES_OF_A_WEIGHT = 256
+_FEWEST_ROWS = 32
+_FEWEST_CHUNKS = 16  # an LSTM's step is a product with a row for each
+_MOST_SHARDS = 64
+_MOST_GRADIENTS = 1 << 26  # of all the shards together: 256 MB
+
+
+def count_shards(policy: CompiledPolicy, n_chunks: int, length: int) -> int:
+    """For a minibatch of this grid. It is a power of two, as most counts of cores are."""
+    size = policy.parameters.size
+    fewest_rows = max(_FEWEST_ROWS, _USES_OF_A_WEIGHT * size // policy.work)
+    by_rows = min(n_chunks * length // fewest_rows, n_chunks // _FEWEST_CHUNKS)
+    return 1 << max(1, min(by_rows, _MOST_SHARDS, _MOST_GRADIENTS // size)).bit_length() - 1
+
+
+class Minibatch(Bundle):
+    """Number `number` of epoch `epoch`. See `Order`. Without memory, a chunk is one row.
+
+    Its shard s is order[epoch, edges[s]:edges[s + 1]]. A short minibatch leaves some shards empty.
+    """
+
+    rows: Columns
+    order: Array
+    bounds: Array
+    chunks: Array
+    cells: Array
+    advantages: Array  # laid out like `order`
+    most_chunks: int
+    chunks_in_a_shard: int
+    epoch: int
+    number: int
+    n_chunks: int
+    edges: Array
+    # For each shard: its share of the rows, and its mean `Losses`.
+    shares: Array
+    losses: Array
+
+    def __init__(self, policy: CompiledPolicy, rollout: Rollout) -> None:
+        self.most_chunks = chunks_in_a_minibatch(rollout, policy.config)
+        n_shards = count_shards(policy, self.most_chunks, rollout.chunk_rows.shape[1])
+        self.chunks_in_a_shard = math.ceil(self.most_chunks / n_shards)
+        self.edges, self.shares = np.zeros(n_shards + 1, np.int64), np.zeros(n_shards)
+        self.losses = np.zeros((n_shards, len(Losses._fields)))
+        self.rows, nothing = rollout.rows, np.zeros((0, 0), np.int64)
+        self.follow(Order(nothing, nothing), np.zeros((0, 0), np.float32))
+
+    def follow(self, order: Order, advantages: Array) -> None:
+        self.order, self.bounds, self.chunks, self.cells = order
+        self.advantages = advantages
+
+    @compiled
+    def move_to(self, epoch: int, number: int) -> None:
+        self.epoch, self.number = epoch, number
+        start, stop = self.bounds[epoch, number], self.bounds[epoch, number + 1]
+        self.n_chunks = min(self.most_chunks, self.chunks.shape[1] - number * self.most_chunks)
+        self.edges[0] = edge = start
+        for shard in range(len(self.shares)):
+            next_chunk = (shard + 1) * self.chunks_in_a_shard
+            if len(self.chunks):  # rows come chunk by chunk, and a chunk is a column of cells
+                while edge < stop and self.cells[epoch, edge] % self.n_chunks < next_chunk:
+                    edge += 1
+            else:
+                edge = min(stop, start + next_chunk)
+            self.edges[shard + 1] = edge
+            self.shares[shard] = (edge - self.edges[shard]) / (stop - start)
+
+
+class Shard(Bundle):
+    """The shard that one thread is at: order[epoch, start:stop]."""
+
+    minibatch: Minibatch
+    number: int
+    start: int
+    stop: int
+
+    def __init__(self, minibatch: Minibatch) -> None:
+        self.minibatch = minibatch
+
+
+class ShardPasses(Bundle):
+    """Takes any shard from its rows to its gradient by one span of the parameters."""
+
+    shard: Shard
+    steps: list[Task]
+    gradients: Array  # the span that the steps write
+    # Where a minibatch has several shards, a row for each, in which the span starts at `first`.
+    kept: Array
+    first: int
+
+    def __init__(
+        self, shard: Shard, steps: Sequence[Task], gradients: Array, kept: Array, span: slice
+    ) -> None:
+        self.shard, self.steps, self.gradients = shard, list(steps), gradients[span]
+        self.kept, self.first = kept, span.start
+
+    @compiled
+    def run(self, number: int) -> None:
+        shard, edges = self.shard, self.shard.minibatch.edges
+        shard.number, shard.start, shard.stop = number, edges[number], edges[number + 1]
+        if shard.start < shard.stop:
+            for step in range(len(self.steps)):
+                self.steps[step]()
+            if len(self.kept):
+                copy(self.kept[number][self.first :], self.gradients)
+
+
+class Gathering(Bundle):
+    """Fills a network's batch from the rollout."""
+
+    shard: Shard
+    batch: Batch
+    # The network's view, in the rollout and in the batch.
+    source: Array
+    target: Array
+    # A recurrent network gets whole chunks, each with the memory that was stored at its start.
+    is_recurrent: bool
+    chunk_rows: Array
+    memories: Array
+
+    def __init__(self, shard: Shard, passes: Passes, rollout: Rollout) -> None:
+        self.shard, self.batch, view = shard, passes.batch, passes.network.view
+        self.source, self.target = getattr(rollout.rows, view), getattr(passes.batch, view)
+        self.is_recurrent, self.chunk_rows = passes.network.is_recurrent, rollout.chunk_rows
+        self.memories = rollout.memories.reshape(len(rollout.chunk_rows), -1)
+
+    @compiled
+    def run(self) -> None:
+        shard, minibatch, batch = self.shard, self.shard.minibatch, self.batch
+        chosen = minibatch.order[minibatch.epoch, shard.start : shard.stop]
+        batch.n_rows = len(chosen)
+        take_rows(batch.states, minibatch.rows.states, chosen)
+        if not self.is_recurrent:
+            take_rows(self.target, self.source, chosen)
+            return
+        # The shard's grid is some columns of the minibatch's, from `first` on.
+        first, n_columns = shard.number * minibatch.chunks_in_a_shard, minibatch.n_chunks
+        batch.n_sequences = width = min(minibatch.chunks_in_a_shard, n_columns - first)
+        for row in range(len(chosen)):
+            cell = minibatch.cells[minibatch.epoch, shard.start + row]
+            batch.cells[row] = cell // n_columns * width + cell % n_columns - first
+        first += minibatch.number * minibatch.most_chunks
+        chunks = minibatch.chunks[minibatch.epoch, first : first + width]
+        take_rows(batch.memory, self.memories, chunks)
+        for step in range(batch.n_steps):
+            for sequence in range(width):
+                row, cell = self.chunk_rows[chunks[sequence], step], step * width + sequence
+                copy(self.target[cell], self.source[row])
+                batch.starts[cell] = minibatch.rows.starts[row]
