@@ -13,6 +13,7 @@ from toy_envs import ACTION_SPACES, MIXED_ACTIONS, Sampled
 from twins import randomised, torch_twin
 
 import trustclip as tc
+from trustclip.ppo.compiled import shards
 from trustclip.ppo.minibatches import Order
 from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
@@ -46,8 +47,10 @@ GRADIENT_CASES = {
 }
 
 
+@pytest.mark.parametrize("n_shards", [1, 7])
 @pytest.mark.parametrize("case", GRADIENT_CASES)
-def test_a_minibatchs_gradient_is_that_of_float64_autograd(case):
+def test_a_minibatchs_gradient_is_that_of_float64_autograd(case, n_shards, monkeypatch):
+    monkeypatch.setattr(shards, "count_shards", lambda *_: n_shards)
     space, mask_size, settings = GRADIENT_CASES[case]
     config = tc.PPOConfig(n_envs=3, n_steps=40, batch_size=120, net_arch=[21, 19], **settings)
     config = config.replace(learning_rate=0, normalize_advantage=False, clip_range_vf=0.3)

@@ -7,24 +7,21 @@ from functools import partial
 
 import numpy as np
 import pytest
+from crowded import thread_count
 from gymnasium import spaces
 from numba.core import types
 from numba.core.errors import TypingError
 from processes import ROOT, run
 from toy_envs import Sampled
 from toy_games import Shifts
-from trustclip.backends.cpu.partner import Pair, Partner
 
 import trustclip as tc
-from trustclip.backends.cpu import bundles, partner
+from trustclip.backends.cpu import bundles, team
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Routine, Task, no_task
 from trustclip.backends.cpu.copying import copy, take_rows
 from trustclip.backends.cpu.jit import kernel
-from trustclip.backends.cpu.threads import share_work, thread_count
 from trustclip.backends.tensors import Array
-
-two_cores = pytest.mark.skipif(thread_count() < 2, reason="needs two cores")
 
 
 class Tally(Bundle):
@@ -247,88 +244,6 @@ def test_a_copy_into_too_short_a_target_is_refused(shape):
     assert not memory[target.size :].any()
 
 
-class Failing(Bundle):
-    first: Task
-
-    @compiled
-    def run(self) -> None:
-        self.first()
-        raise IndexError("in a kernel")
-
-
-def failing_in_a_kernel(first):
-    failing = Failing()
-    failing.first = first
-    return failing.run
-
-
-def failing_in_python(first):
-    return lambda: (first(), [][0])
-
-
-def wait_for(event):
-    assert event.wait(60)
-
-
-@two_cores
-@pytest.mark.parametrize("failing", [failing_in_a_kernel, failing_in_python])
-def test_an_exception_on_the_second_thread_reaches_the_caller(failing):
-    second, has_started = Partner(), threading.Event()
-    pair = Pair(second, partial(wait_for, has_started), failing(has_started.set))
-    with second.awake(), pytest.raises(IndexError):
-        pair.run()
-
-    has_started.clear()
-    pair.there = has_started.set
-    with second.awake():
-        pair.run()  # which ends only if the second thread serves again
-
-
-@two_cores
-@pytest.mark.parametrize("failing", [failing_in_a_kernel, failing_in_python])
-@pytest.mark.parametrize("both_fail", [False, True])
-def test_the_callers_exception_waits_for_the_second_thread(failing, both_fail):
-    second, has_started, has_returned, ended = Partner(), threading.Event(), threading.Event(), []
-
-    def there():
-        has_started.set()
-        ended.append(not has_returned.wait(0.1))
-        if both_fail:
-            raise KeyError
-
-    pair = Pair(second, failing(partial(wait_for, has_started)), there)
-    with second.awake():
-        with pytest.raises(IndexError):
-            pair.run()
-        has_returned.set()
-        assert ended == [True]
-        Pair(second, ended.clear, lambda: None).run()
-    assert ended == []
-
-
-def test_a_task_that_was_not_started_is_withdrawn_when_the_caller_raises():
-    second = Partner()
-    with pytest.raises(IndexError):
-        Pair(second, [].pop, no_task).run()
-    second._serve()  # would run `no_task`, which raises
-    assert second.tasks_done == second.word[0] == 0
-
-
-@two_cores
-def test_shared_work_ends_on_every_thread_before_an_exception_comes_out():
-    has_started, ended = threading.Event(), []
-
-    def work():
-        if threading.current_thread().name != "trustclip":
-            failing_in_python(partial(wait_for, has_started))()
-        has_started.set()
-        ended.append(threading.Event().wait(0.1))
-
-    with pytest.raises(IndexError):
-        share_work(work, (), 2)
-    assert ended == [False]
-
-
 def masked_mixed_actions():
     actions = spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary(2), spaces.Box(-1, 1, (2,))])
     env = Sampled(spaces.Box(-1, 1, (3,)), actions, lambda seen, action: seen[0] * action[2][0])
@@ -341,6 +256,7 @@ LSTM = {"policy": "lstm", "lstm_hidden_size": 6, "chunk_length": 5}
 RUNS = [
     ("trustclip/CartPole-v1", {"frame_stack": 2, "target_kl": 0.1}),
     ("trustclip/Pendulum-v1", {"use_sde": True, "clip_range_vf": 0.01, "vf_coef": 0.3}),
+    ("trustclip/CartPole-v1", {"n_envs": 22, "batch_size": 512, "n_epochs": 1}),  # two shards
     (masked_mixed_actions, {"ent_coef": 0.01}),
     (Shifts, {"critic_state": True, **LSTM}),
 ]
@@ -367,11 +283,16 @@ def compiled_methods():
 def test_every_compiled_method_runs_as_python_and_gives_the_same_run(monkeypatch):
     expected, called = [trained(*each) for each in RUNS], set()
     monkeypatch.setattr(bundles, "INTERPRETED", True)
-    monkeypatch.setattr(partner, "INTERPRETED", True)
+    monkeypatch.setattr(team, "INTERPRETED", True)
     sys.setprofile(lambda frame, *_: called.add(frame.f_code))
     try:
         found = [trained(*each) for each in RUNS]
-        Partner()._serve()  # training leaves it asleep
+        with thread_count(2):  # training leaves its team asleep
+            helpers = team.Team()
+        tc.PPO("trustclip/CartPole-v1").evaluate(1)
+        helpers._serve(1)
+        helpers.n_awake[0] = 2
+        team.all_of([dict, dict], helpers)()
     finally:
         sys.setprofile(None)
     np.testing.assert_equal(found, expected)

@@ -11,7 +11,6 @@ import torch
 from processes import python, started
 
 import trustclip as tc
-from trustclip.backends.cpu.threads import thread_count
 from trustclip.ppo.ranks import Ranks
 
 SMALL = tc.PPOConfig(n_envs=2, n_steps=64, n_epochs=2, normalize=True)
@@ -25,44 +24,6 @@ def test_an_iteration_enters_python_far_less_often_than_it_steps():
     finally:
         sys.setprofile(None)
     assert len(calls) < 640  # of 8,192 steps and 1,280 minibatches
-
-
-def comes_true(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-    return True
-
-
-@pytest.mark.skipif(thread_count() < 2, reason="needs two cores")
-def test_the_partner_takes_tasks_and_then_goes_to_sleep():
-    agent = tc.PPO("trustclip/CartPole-v1", tc.PPOConfig(n_envs=16, batch_size=2048))
-    partner = agent.learn(100_000)._trainer.partner
-    assert partner.tasks_done > 0
-    assert comes_true(lambda: time.sleep(0.01) or not partner.is_serving)
-
-
-@pytest.mark.skipif(thread_count() < 2, reason="needs two cores")
-def test_a_partner_that_left_while_python_held_the_gil_is_woken_again():
-    config = tc.PPOConfig(n_envs=16, n_steps=128, batch_size=2048, n_epochs=1)
-    trainer = tc.PPO("trustclip/CartPole-v1", config).learn(1)._trainer
-    partner, pair = trainer.partner, trainer.learner._epochs.differentiate
-
-    def takes_a_task():
-        before = partner.tasks_done
-        with partner.awake():
-            return comes_true(lambda: pair.run() or partner.tasks_done > before)
-
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(100)  # so its thread cannot get back to Python
-    try:
-        assert takes_a_task()
-        partner.last_woken[0] = 0  # as if another were wanted, so it does not linger
-        assert comes_true(lambda: not partner.is_serving)
-        assert takes_a_task()
-    finally:
-        sys.setswitchinterval(usual)
 
 
 def test_training_works_in_a_thread_that_outlives_the_main_one():

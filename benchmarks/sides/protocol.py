@@ -25,6 +25,10 @@ WORKLOADS = {
         **{"env": "no_velocity:CartPoleNoVel-v1", "net_arch": [64], "activation": "relu"},
         **{"policy": "MlpLstmPolicy", "lstm_hidden_size": 64},
     },
+    "U": {
+        **{"steps": 65_536, "n_envs": 256, "n_steps": 64, "batch_size": 4096, "n_epochs": 4},
+        **{"env": "Acrobot-v1", "net_arch": {"pi": [64, 64], "vf": [256, 256]}},
+    },
 }
 WORKLOADS["L"] = WORKLOADS["R"] | {"env": "no_velocity:CartPoleNoVelLong-v1"}
 IS_TRIAL = "TRIAL" in os.environ

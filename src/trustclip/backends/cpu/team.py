@@ -152,7 +152,7 @@ class Job(Bundle):
     task: Task
     n_tickets: int
 
-    def __init__(self, team: Team, task: Task, n_tickets: int = 0) -> None:
+    def __init__(self, team: Team, task: Task, n_tickets: int) -> None:
         self.team, self.task, self.n_tickets = team, task, n_tickets
 
     @compiled
