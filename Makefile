@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-releases test-lowest bench-env gpu-check
+.PHONY: run test test-slow test-integrations test-releases test-lowest bench-env gpu-check
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -19,6 +19,11 @@ test: .venv/installed
 # The longest end-to-end tests, which would take CI past a quarter of an hour on a slow machine.
 test-slow: .venv/installed
 	.venv/bin/pytest -n 2 --dist worksteal -m slow
+
+# The tests that need large packages, which CI does not install.
+test-integrations: .venv/installed
+	.venv/bin/pip install --quiet --no-compile -e ".[integrations]"
+	.venv/bin/pytest -n 2 --dist worksteal $$(grep -l importorskip tests/test_*.py)
 
 # All of both releases' own tests of the public interface, against today's source. CI runs a part.
 test-releases: .venv/installed
