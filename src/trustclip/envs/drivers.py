@@ -18,6 +18,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, drained
+from trustclip.envs.numbers import Numbers
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space
@@ -121,6 +122,8 @@ class Driver(ABC):
         )
         self.masks: Array | None = None
         """None unless the first reset gave masks."""
+        self.numbers = Numbers()
+        """For the log, from a driver that runs in the trainer's process."""
         self.on_close = contextlib.ExitStack()
         """Closes the envs that were made for this driver."""
         self._masks_if_any: Array | None = arrays.masks

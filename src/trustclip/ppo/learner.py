@@ -2,9 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 from trustclip.backends.tensors import Array
+from trustclip.envs.numbers import Numbers
 from trustclip.errors import diverged
 from trustclip.ppo.advantages import standardise_advantages
 from trustclip.ppo.minibatches import Order
@@ -21,6 +23,11 @@ class Learner(ABC):
     config: PPOConfig
     learning_rate: float
     objective: Objective
+
+    @cached_property
+    def numbers(self) -> Numbers:
+        """For the log."""
+        return Numbers()
 
     def update(self, rollout: Rollout, order: Order, rates: Rates, ranks: Ranks) -> Array:
         """Take a step for each minibatch of `order`. Gives a row of `Losses` for each."""

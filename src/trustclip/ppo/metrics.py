@@ -5,6 +5,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from trustclip.errors import UsageError
+
+INFO, EVAL_INFO = "info/", "eval_info/"
+_LONGEST_NAME = 200
+
 
 class Progress(NamedTuple):
     """How far training has come."""
@@ -44,10 +49,32 @@ class _Figures(NamedTuple):
 class Metrics(_Figures):
     """Losses and their statistics are means over the update's minibatches. NaN means not known.
 
-    It is a tuple of numbers, which a logger can loop over. The two names below are not part of it.
+    It is a tuple of numbers, which a logger can loop over. The names below are not part of it.
     """
 
     info: Mapping[str, float] = MappingProxyType({})
     """The mean of each of `info_keys`, over the last 100 training episodes that gave it."""
     eval_return: float = math.nan
     """In a run, the mean return of the evaluation that followed this iteration."""
+    logged: Mapping[str, float] = MappingProxyType({})
+    """Other numbers of this iteration, such as a callback's, by the names of their columns."""
+
+
+COLUMNS = (*Metrics._fields, "eval_return")
+"""Those that every log has."""
+
+
+def columns_of(metrics: Metrics) -> dict[str, float]:
+    """The iteration's row of the log, without its evaluation."""
+    info = {INFO + key: value for key, value in metrics.info.items()}
+    return metrics._asdict() | info | dict(metrics.logged)
+
+
+def check_logged_name(name: object) -> None:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+        raise UsageError(
+            f"a logged number's name must be 1 to {_LONGEST_NAME} printable characters, "
+            f"not {name!r:.80}"
+        )
+    if name in COLUMNS or name.startswith((INFO, EVAL_INFO)):
+        raise UsageError(f"{name!r} is a name that the log uses itself: choose another")

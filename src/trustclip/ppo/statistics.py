@@ -2,15 +2,17 @@
 
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from trustclip.backends.tensors import Array
+from trustclip.envs.numbers import Numbers
 from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import standardise_advantages
 from trustclip.ppo.collector import Collector
-from trustclip.ppo.metrics import Metrics, Progress
+from trustclip.ppo.metrics import Metrics, Progress, check_logged_name
 from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rates import Rates
@@ -55,6 +57,18 @@ def measure(
         key: total["sum", key] / total["count", key] for key in info if total["count", key]
     }
     return metrics
+
+
+def take_numbers(parts: Sequence[Numbers], ranks: Ranks) -> dict[str, float]:
+    """Empty the parts, and give their results over all ranks. Every rank must call this."""
+    if not ranks.mean(float(any(parts))):
+        return {}
+    results = Numbers.pooled(ranks.gather(Numbers.pooled(parts))).results()
+    for part in parts:
+        part.clear()
+    for name in results:
+        check_logged_name(name)
+    return results
 
 
 def _squared_deviations(values: Array) -> float:

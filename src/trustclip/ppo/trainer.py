@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.team import Team
+from trustclip.envs.numbers import Numbers
 from trustclip.envs.source import EnvSource
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
@@ -19,7 +20,7 @@ from trustclip.ppo.minibatches import shuffled
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates, Schedule
 from trustclip.ppo.rollout import Rollout
-from trustclip.ppo.statistics import measure, sample_ratios
+from trustclip.ppo.statistics import measure, sample_ratios, take_numbers
 
 
 class Trainer:
@@ -30,6 +31,8 @@ class Trainer:
         self.rng = np.random.default_rng([seed, ranks.rank, 1])
         self.learner = _learner_for(policy, self.team, seed + (ranks.rank << 40))
         self.envs = TrainingEnvs(policy, seed, self.rng, self.team, opponents)
+        self.numbers = Numbers()
+        """For the log."""
         self._last_rates: Rates | None = None
         """The rates of the update on `rollout`. None until that update is complete."""
         self._last_update: dict[str, Any] | None = None
@@ -52,10 +55,14 @@ class Trainer:
             order = shuffled(rollout, self.config, self.rng)
             losses = self.learner.update(rollout, order, rates, self.ranks)
             metrics = measure(collector, losses, rates, before, started, self.ranks)
+            numbers = collector.envs.driver.numbers, self.learner.numbers, self.numbers
+            metrics.logged = take_numbers(numbers, self.ranks)
             self.progress = Progress.after(metrics)  # from here on, the iteration counts
         except BaseException:
             if self.progress is before:
                 self.envs.mark_broken()
+                self.numbers.clear()
+                self.learner.numbers.clear()
                 self.learner.restore(weights_and_adam)
                 for normalizer, saved in moments:
                     normalizer.load(saved)

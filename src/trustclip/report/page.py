@@ -12,12 +12,13 @@ from trustclip.checkpoints.files import read_checkpoint
 from trustclip.envs.spaces.actions import ActionCodec, ActionPart
 from trustclip.envs.spaces.tree import rebuild
 from trustclip.errors import UsageError
+from trustclip.ppo.metrics import EVAL_INFO, INFO
 from trustclip.report import charts
 from trustclip.report.episode import describe_episode
 from trustclip.report.filling import fill
 from trustclip.report.health import findings
 from trustclip.report.runs import Group, load_groups
-from trustclip.runs.logs import EVAL_INFO, INFO
+from trustclip.runs.logs import is_logged
 from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
 
@@ -29,11 +30,12 @@ _DIAGNOSTICS = {
 }
 _PHASES = {INFO: " in training", EVAL_INFO: " in evaluation"}
 _ANIMATION_BYTES = 2_000_000
+_MOST_LOGGED_CHARTS = 40
 
 
 def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = False) -> str:
     groups = load_groups(paths)
-    info = _info_columns(groups)
+    info, logged = _info_columns(groups), _logged_columns(groups)
     n_bytes = _ANIMATION_BYTES // len(groups)
     sections = [_section(group, info, allow_import, n_bytes) for group in groups]
     diagnostics = [
@@ -62,6 +64,10 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
             _label(key): charts.curves(groups, INFO + key, _label(key), EVAL_INFO + key)
             for key in dict.fromkeys(key for _, key in info)
         },
+        logged_charts={
+            name: charts.curves(groups, name, "") for name in logged[:_MOST_LOGGED_CHARTS]
+        },
+        not_drawn=logged[_MOST_LOGGED_CHARTS:],
         diagnostics=diagnostics,
         settings=settings,
     )
@@ -78,6 +84,12 @@ def _info_columns(groups: Sequence[Group]) -> list[tuple[str, str]]:
         if column.startswith(prefix) and np.isfinite(values).any()
     }
     return list(given)
+
+
+def _logged_columns(groups: Sequence[Group]) -> list[str]:
+    columns = (each for group in groups for run in group.runs for each in run.metrics.items())
+    given = (name for name, values in columns if is_logged(name) and np.isfinite(values).any())
+    return list(dict.fromkeys(given))
 
 
 def _label(key: str) -> str:

@@ -13,11 +13,12 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import UsageError
-from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.metrics import COLUMNS, EVAL_INFO, INFO, Metrics, columns_of
 
 METRICS = "metrics.csv"
-INFO, EVAL_INFO = "info/", "eval_info/"
-_COLUMNS = (*Metrics._fields, "eval_return")
+_MOST_LOGGED_NAMES = 1000
+# A spreadsheet takes a cell that starts with this for text, and never for a formula.
+_TEXT_MARK = "'"
 
 
 class MetricsLog(contextlib.ExitStack):
@@ -32,18 +33,15 @@ class MetricsLog(contextlib.ExitStack):
         rates: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        path = folder / METRICS
+        self._path = path = folder / METRICS
         names, rows = _read_cells(path) if path.exists() else ([], [])
-        wanted = [*_COLUMNS, *(prefix + key for key in info_keys for prefix in (INFO, EVAL_INFO))]
+        wanted = [*COLUMNS, *(prefix + key for key in info_keys for prefix in (INFO, EVAL_INFO))]
         wanted += [EVAL_INFO + name for name in rates]
-        self._columns = list(dict.fromkeys([*names, *wanted]))
-        padding = [""] * (len(self._columns) - len(names))
-        rows = [row + padding for row in rows if not (row[0].isdigit() and int(row[0]) > iteration)]
-        write_atomically(path, _lines([self._columns, *rows]))
-
-        self._file = self.enter_context(path.open("r+b", buffering=0))
-        self._row = rows[-1] if rows and rows[-1][0] == str(iteration) else []
-        self._row_start = self._file.seek(0, os.SEEK_END) - len(_lines([self._row]))
+        rows = [row for row in rows if not (row[0].isdigit() and int(row[0]) > iteration)]
+        self._open_file = self.enter_context(contextlib.ExitStack())
+        self._rewrite([*names, *wanted], rows)
+        if not (rows and rows[-1][0] == str(iteration)):
+            self._row = []
         self._board = None
         if tensorboard:
             from tensorboard.summary import Writer
@@ -54,18 +52,46 @@ class MetricsLog(contextlib.ExitStack):
                 contextlib.closing(Writer(str(folder / "tensorboard")))
             )
 
+    def _rewrite(self, names: Sequence[str], rows: list[list[str]]) -> None:
+        """Write the whole file anew. Columns that the rows lack come last, and are empty."""
+        columns = list(dict.fromkeys(names))
+        rows = [row + [""] * (len(columns) - len(row)) for row in rows]
+        self._open_file.close()  # Windows cannot replace an open file
+        try:
+            write_atomically(self._path, _lines([[*map(_as_text, columns)], *rows]))
+        finally:
+            self._file = self._open_file.enter_context(self._path.open("r+b", buffering=0))
+            end = self._file.seek(0, os.SEEK_END)
+        self._columns, self._row = columns, rows[-1] if rows else []
+        self._row_start = end - len(_lines([self._row]))
+
+    def _make_room(self, values: Mapping[str, float]) -> None:
+        if not (new := values.keys() - self._columns):
+            return
+        columns = [*self._columns, *(name for name in values if name in new)]
+        if sum(map(is_logged, columns)) > _MOST_LOGGED_NAMES:
+            raise UsageError(
+                f"{columns[-1]!r} would take the log past {_MOST_LOGGED_NAMES:,} names: each is "
+                "a column, so use the same ones in every iteration"
+            )
+        self._rewrite(columns, _read_cells(self._path)[1])
+
     def append(self, metrics: Metrics) -> None:
+        self._make_room(values := columns_of(metrics))
         self._row, self._row_start = [""] * len(self._columns), self._file.tell()
-        info = {INFO + key: value for key, value in metrics.info.items()}
-        self._fill(metrics._asdict() | info, metrics.steps)
+        self._fill(values, metrics.steps)
+
+    def add(self, values: Mapping[str, float], steps: int) -> None:
+        """Complete the latest row, which is written before an evaluation or a callback can fail."""
+        if self._row and values:
+            self._make_room(values)
+            self._file.seek(self._row_start)
+            self._fill(values, steps)
+            self._file.truncate()
 
     def add_evaluation(self, score: float, means: Mapping[str, float], steps: int) -> None:
-        """Complete the latest row, which is written before the evaluation starts."""
-        if self._row:
-            info = {EVAL_INFO + key: value for key, value in means.items()}
-            self._file.seek(self._row_start)
-            self._fill({"eval_return": score} | info, steps)
-            self._file.truncate()
+        info = {EVAL_INFO + key: value for key, value in means.items()}
+        self.add({"eval_return": score} | info, steps)
 
     def _fill(self, values: Mapping[str, float], steps: int) -> None:
         known = {name: value for name, value in values.items() if not math.isnan(value)}
@@ -88,6 +114,15 @@ def _cell(value: float) -> str:
     return str(value) if type(value) is int else f"{value:.7g}"
 
 
+def _as_text(name: str) -> str:
+    return name if name[:1].isalnum() else _TEXT_MARK + name
+
+
+def is_logged(column: str) -> bool:
+    """Whether it comes from `Metrics.logged`."""
+    return column not in COLUMNS and not column.startswith((INFO, EVAL_INFO))
+
+
 def _lines(rows: Iterable[Sequence[str]]) -> bytes:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
     return text.getvalue().encode()
@@ -97,14 +132,14 @@ def _read_cells(path: Path) -> tuple[list[str], list[list[str]]]:
     """The header and the rows. A row that is still being written is left out."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1]
-        names, *rows = [row for row in csv.reader(lines) if row] or [list(_COLUMNS)]
-        if missing := [name for name in _COLUMNS if name not in names]:
+        names, *rows = [row for row in csv.reader(lines) if row] or [list(COLUMNS)]
+        if missing := [name for name in COLUMNS if name not in names]:
             raise ValueError(f"it has no column {missing[0]}")
         if any(len(row) != len(names) for row in rows):
             raise ValueError("a row is not as long as the header")
     except (ValueError, csv.Error) as error:
         raise UsageError(f"{path} is not as trustclip wrote it: {error}") from error
-    return names, rows
+    return [name.removeprefix(_TEXT_MARK) for name in names], rows
 
 
 def has_rows(folder: Path) -> bool:
