@@ -255,9 +255,9 @@ SMALL = tc.PPOConfig(n_envs=2, n_steps=24, batch_size=20, n_epochs=2, net_arch=[
 LSTM = {"policy": "lstm", "lstm_hidden_size": 6, "chunk_length": 5}
 RUNS = [
     ("trustclip/CartPole-v1", {"frame_stack": 2, "target_kl": 0.1}),
-    ("trustclip/Pendulum-v1", {"use_sde": True, "clip_range_vf": 0.01, "vf_coef": 0.3}),
+    ("trustclip/Pendulum-v1", {"use_sde": True, "clip_range_vf": 0.01, "desired_kl": 0.01}),
     ("trustclip/CartPole-v1", {"n_envs": 22, "batch_size": 512, "n_epochs": 1}),  # two shards
-    (masked_mixed_actions, {"ent_coef": 0.01}),
+    (masked_mixed_actions, {"ent_coef": 0.01, "vf_coef": 0.3, "desired_kl": 0.01}),
     (Shifts, {"critic_state": True, **LSTM}),
 ]
 """Between them, these must reach every compiled method."""

@@ -41,6 +41,8 @@ def as_torchs(agent):
         ("box", {"target_kl": 0.001}),
         ("box", {"use_sde": True, "sde_sample_freq": 4}),
         ("mixed", {"use_sde": True, "target_kl": 0.001}),
+        ("mixed", {"desired_kl": 0.001}),
+        ("box", {"use_sde": True, "desired_kl": 0.001}),
         ("discrete", WIDE_AND_DUAL),
         ("mixed", WIDE_AND_DUAL),
     ],

@@ -17,7 +17,7 @@ def joined(policy, updates, batch_size):
     """Both ranks' rollouts as one, and an order that joins each pair of their minibatches."""
     (first, first_order), (second, second_order) = updates
     n_rows = len(first["inputs"])
-    rollout = Rollout(policy, 2 * n_rows, 1)
+    rollout = Rollout(policy, 2 * n_rows, 1)  # its `log_std` is 0, as the policy's was
     for name in first:
         getattr(rollout.rows, name)[...] = np.concatenate([first[name], second[name]])
     pieces = [
@@ -74,6 +74,7 @@ def check(ranks, env, use_torch, **settings):
     start, rates = weights(alone), Rates.at(alone.config, 1.0)
     losses = alone._trainer.learner.update(*joined(alone._policy, both, 32), rates, Ranks())
     assert len(losses) == history[0].minibatches
+    assert history[0].learning_rate == alone._trainer.learner.learning_rate
     assert (len(losses) < 12) == ("target_kl" in settings)
     assert np.abs(weights(alone) - start).max() > 1e-3
     np.testing.assert_allclose(weights(agent), weights(alone), rtol=0, atol=1e-5)
@@ -108,5 +109,6 @@ with launched_ranks() as ranks:
     for use_torch in False, True:
         check(ranks, "Pendulum-v1", use_torch, ent_coef=0.01)
         check(ranks, "CartPole-v1", use_torch, target_kl=0.002, learning_rate=0.003)
+        check(ranks, "Pendulum-v1", use_torch, desired_kl=1e-4, learning_rate=0.003)
     check_memory(ranks)
     print(f"rank {ranks.rank} of {ranks.size} agrees")

@@ -59,6 +59,8 @@ class Policy(ABC):
         self.input_size = self.n_frames * encoder.size
         self.memory_size = 0
         """The numbers that it carries from step to step. They are 0 when an episode starts."""
+        self.n_noise_features = 0
+        """The width of the layer that gSDE's noise is a function of."""
         self.work = 0
         """The multiply-adds of a row's forward pass, if a team's threads may run it."""
         self.masked = False

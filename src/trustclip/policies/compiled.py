@@ -35,7 +35,8 @@ class CompiledPolicy(Policy):
         actor_widths, critic_widths = hidden_widths(config)
         self.actor = self._head("actor", [n_features, *actor_widths, self.layout.n_outputs], 0.01)
         self.critic = self._head("critic", [n_features + self.state_size, *critic_widths, 1], 1.0)
-        self._log_std_shape = (self.layout.n_reals, self.actor.sizes[-2] if config.use_sde else 1)
+        self.n_noise_features = self.actor.sizes[-2] if config.use_sde else 0
+        self._log_std_shape = (self.layout.n_reals, self.n_noise_features or 1)
         actor_body, critic_body = self._memory_layers() if has_memory else ([], [])
         self._trained = [self.actor, self.critic, *actor_body, *critic_body]
         self._allocate([self.actor, "log_std", *actor_body, self.critic, *critic_body])

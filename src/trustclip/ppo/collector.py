@@ -84,6 +84,9 @@ class EnvShard(Bundle):
         copy(rows.starts[row:], seen.starts)
         copy(rows.actions[row:], decided.actions)
         copy(rows.values[row:], player.values)
+        if rows.outputs.shape[1]:
+            copy(rows.outputs[row:], decided.outputs)
+            copy(rows.features[row:], decided.features)
         for env in range(stop - first):
             rows.log_probs[row + env] = decided.log_probs[env]
         copy(envs.actions[first:], decided.actions)
@@ -171,6 +174,7 @@ class Collector(Bundle):
             if not np.isfinite(self.envs.actions).all():  # then the env is not to blame
                 raise diverged("the actions are not finite") from error
             raise
+        rollout.log_std[...] = self.players[0].distribution.arrays.log_std
         # Where an episode went on, the next decision has valued what the step led to.
         np.copyto(rollout.next_values[:-1], rollout.values[1:], where=~rollout.starts[1:])
         if self.envs.seen.can_wait:

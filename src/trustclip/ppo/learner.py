@@ -22,6 +22,7 @@ ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
 class Learner(ABC):
     config: PPOConfig
     learning_rate: float
+    """With `desired_kl`, an update changes it."""
     objective: Objective
 
     @cached_property

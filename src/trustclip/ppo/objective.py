@@ -24,6 +24,8 @@ class Objective(NamedTuple):
     """A value counts as if it were at most this far from the old one."""
     most_kl: float
     """The update ends at the first minibatch whose KL is above this."""
+    desired_kl: float
+    """The KL that the learning rate adapts to keep. With 0, the rate stays."""
 
     @classmethod
     def of(cls, config: PPOConfig, rates: Rates) -> "Objective":
@@ -36,7 +38,8 @@ class Objective(NamedTuple):
             entropy_coef=rates.ent_coef,
         )
         most_kl = _KL_MARGIN * (config.target_kl or math.inf)
-        return cls(clip, config.vf_coef, config.clip_range_vf or math.inf, most_kl)
+        clip_range_vf = config.clip_range_vf or math.inf
+        return cls(clip, config.vf_coef, clip_range_vf, most_kl, config.desired_kl or 0.0)
 
 
 class Losses(NamedTuple):

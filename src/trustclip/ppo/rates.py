@@ -23,9 +23,22 @@ class Schedule:
         self._config, self._has_warned = config, False
         self.total_steps = 0
         """The steps that the schedules span."""
+        self.adapted: tuple[float, float] | None = None
+        """With `desired_kl`, the learning rate that was set, and the one that it has become."""
 
     def rates_at(self, steps: int) -> Rates:
-        return Rates.at(self._config, 1 - min(steps, self.total_steps - 1) / self.total_steps)
+        rates = Rates.at(self._config, 1 - min(steps, self.total_steps - 1) / self.total_steps)
+        if not self._config.desired_kl:
+            return rates
+        # A user who sets another rate, as after a divergence, gets that one.
+        start = scheduled(self._config.learning_rate, 1.0)
+        started_from, rate = self.adapted or (start, start)
+        return rates._replace(learning_rate=rate if started_from == start else start)
+
+    def keep(self, learning_rate: float) -> None:
+        """The rate at the end of an update."""
+        if self._config.desired_kl:
+            self.adapted = scheduled(self._config.learning_rate, 1.0), learning_rate
 
     def plan(self, steps_so_far: int, more_steps: int | None, total_steps: int | None) -> int:
         """Set the span from `learn`'s arguments, and give the step count to train to."""

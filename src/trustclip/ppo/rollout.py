@@ -27,6 +27,10 @@ class Column(NamedTuple):
         return np.zeros(shape, self.dtype or policy.encoder.dtype)
 
 
+def _kept(policy: Policy) -> bool:
+    return policy.config.desired_kl is not None
+
+
 class Columns(Bundle):
     """The table of a rollout's columns. `EnvShard.play` fills all but the last two."""
 
@@ -38,6 +42,9 @@ class Columns(Bundle):
     actions: Annotated[Array, Column(width=lambda policy: policy.layout.action_size)]
     log_probs: Annotated[Array, Column()]
     values: Annotated[Array, Column()]
+    # Its whole distribution, which only `desired_kl` needs.
+    outputs: Annotated[Array, Column(width=lambda policy: policy.layout.n_outputs * _kept(policy))]
+    features: Annotated[Array, Column(width=lambda policy: policy.n_noise_features * _kept(policy))]
     # What came of it.
     rewards: Annotated[Array, Column()]
     terminated: Annotated[Array, Column(bool)]
@@ -70,6 +77,8 @@ class Rollout(Columns):
             setattr(flat, name, rows := column.zeros(policy, n_steps * n_envs))
             setattr(self, name, rows.reshape(n_steps, n_envs, *rows.shape[1:]))
         self.rows = flat
+        self.log_std = np.zeros((policy.layout.n_reals, policy.n_noise_features or 1), np.float32)
+        """The policy's, while it played."""
         length = chunk_length(policy.config, n_steps) if policy.memory_size else 1
         self._cut_into_chunks(length, policy.memory_size)
 

@@ -47,13 +47,15 @@ class Trainer:
         self.opponents.keep_up(before.steps)
         collector = self.envs.open(source, before.iteration, self.ranks)
         rates, started = self.schedule.rates_at(before.steps), time.perf_counter()
-        weights_and_adam = self.learner.snapshot()
+        weights_and_adam, adapted = self.learner.snapshot(), self.schedule.adapted
         moments = [(each, each.moments.copy()) for each in self.policy.normalizers.values()]
         try:
             rollout = self._collect(collector)
             estimate_advantages(rollout, self.config.gamma, self.config.gae_lambda)
             order = shuffled(rollout, self.config, self.rng)
             losses = self.learner.update(rollout, order, rates, self.ranks)
+            rates = rates._replace(learning_rate=self.learner.learning_rate)
+            self.schedule.keep(rates.learning_rate)
             metrics = measure(collector, losses, rates, before, started, self.ranks)
             numbers = collector.envs.driver.numbers, self.learner.numbers, self.numbers
             metrics.logged = take_numbers(numbers, self.ranks)
@@ -64,6 +66,7 @@ class Trainer:
                 self.numbers.clear()
                 self.learner.numbers.clear()
                 self.learner.restore(weights_and_adam)
+                self.schedule.adapted = adapted
                 for normalizer, saved in moments:
                     normalizer.load(saved)
             raise
@@ -89,6 +92,7 @@ class Trainer:
             "progress": self.progress._asdict() | {"planned_steps": self.schedule.total_steps},
             "policy": self.policy.weights(),
             "optimizer": self.learner.save_state(),
+            "adapted_rate": self.schedule.adapted,
             "normalizers": {name: each.moments for name, each in self.policy.normalizers.items()},
             "masked": self.policy.masked,
             **self.opponents.save_state(),
@@ -105,6 +109,8 @@ class Trainer:
         self.progress = Progress(*(counts[name] for name in Progress._fields))
         self.policy.load_weights(state["policy"])
         self.learner.load_state(state["optimizer"])
+        if adapted := state.get("adapted_rate"):
+            self.schedule.adapted = float(adapted[0]), float(adapted[1])
         for name, normalizer in self.policy.normalizers.items():
             if name != "rewards" or name in state["normalizers"]:  # that one may be turned on later
                 normalizer.load(state["normalizers"][name])

@@ -79,6 +79,7 @@ class PPOConfig(BaseModel):
     vf_coef: Annotated[Real, Field(ge=0)] = _about(0.5, "weight of the value loss")
     max_grad_norm: Positive = _about(0.5, "bound on the norm of the whole gradient")
     target_kl: Positive | None = _about(None, "ends an update at 1.5 times this KL")
+    desired_kl: Positive | None = _about(None, "adapts the learning rate to keep the KL near this")
     normalize_advantage: bool = _about(True, "standardise advantages in each minibatch")
     normalize: bool = _about(False, "normalise observations and rewards")
     norm_obs: bool | None = _about(None, "overrides normalize for observations")

@@ -1,6 +1,6 @@
 """What a kind of action provides, and the arrays that it works on."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -43,6 +43,37 @@ class ActionArrays(Bundle):
     grad_log_std: Array
 
 
+class Before(NamedTuple):
+    """The distributions that a rollout's actions were drawn from, and the rows to compare with."""
+
+    outputs: Array
+    features: Array
+    log_std: Array
+    rows: Array
+
+
+class Divergence(Bundle):
+    """One part's KL(before || now). `run(n_rows)` adds it up over the rows, into `total[0]`.
+
+    It is a bundle of its own so that only a run with `desired_kl` compiles it.
+    """
+
+    arrays: ActionArrays
+    old_outputs: Array
+    old_features: Array
+    old_log_std: Array
+    rows: Array  # for each row of `arrays`, its row of the old ones
+    offset: int
+    width: int
+    first_log_std: int
+    total: Array
+
+    def __init__(self, arrays: ActionArrays, place: Place, before: Before, total: Array) -> None:
+        self.arrays, self.total = arrays, total
+        self.old_outputs, self.old_features, self.old_log_std, self.rows = before
+        self.offset, self.width, self.first_log_std = place.offset, place.width, place.log_std
+
+
 class Part(Bundle):
     """One row of the layout, bound to the arrays. Kernels work on their first `n_rows` rows.
 
@@ -51,6 +82,8 @@ class Part(Bundle):
     score(n_rows)          adds to `log_probs` and `entropy`
     differentiate(n_rows)  after `score`, writes its columns of `grad_outputs` and `grad_log_std`
     """
+
+    divergence = cast(Any, None)  # its subclass of `Divergence`
 
     arrays: ActionArrays
     offset: int

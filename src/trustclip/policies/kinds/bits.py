@@ -8,7 +8,7 @@ import numpy as np
 from trustclip.backends.cpu.bundles import compiled
 from trustclip.backends.cpu.jit import outlined
 from trustclip.backends.tensors import Array, Tensor
-from trustclip.policies.kinds.base import Part
+from trustclip.policies.kinds.base import Divergence, Part
 
 CERTAIN = 1e4
 """A logit whose sigmoid is exactly 1, and that, unlike infinity, can be multiplied by 0."""
@@ -19,7 +19,21 @@ def _log_sigmoid(logit: float) -> float:
     return min(logit, 0.0) - math.log1p(math.exp(-abs(logit)))
 
 
+class BitsDivergence(Divergence):
+    @compiled
+    def run(self, n_rows: int) -> None:
+        for row in range(n_rows):
+            for at in range(self.offset, self.offset + self.width):
+                old = np.float64(self.old_outputs[self.rows[row], at])
+                new = np.float64(self.arrays.outputs[row, at])
+                log_on, log_off = _log_sigmoid(old), _log_sigmoid(-old)
+                self.total[0] += math.exp(log_on) * (log_on - _log_sigmoid(new))
+                self.total[0] += math.exp(log_off) * (log_off - _log_sigmoid(-new))
+
+
 class Bits(Part):
+    divergence = BitsDivergence
+
     @staticmethod
     def sizes(width: int) -> tuple[int, int, int]:
         return width, 2 * width, 0

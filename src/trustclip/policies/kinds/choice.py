@@ -9,9 +9,10 @@ from numba.core import types
 from trustclip.backends.cpu import rows
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import FLAT, Routine
+from trustclip.backends.cpu.jit import outlined
 from trustclip.backends.ops import ENTROPY, LOG_PROB, PLAIN_MEANS, TABLE_FIELDS, RowOp, RowOptions
 from trustclip.backends.tensors import Array, Tensor
-from trustclip.policies.kinds.base import ActionArrays, Part, Place
+from trustclip.policies.kinds.base import ActionArrays, Divergence, Part, Place
 
 OPTIONS = types.UniTuple(types.float64, len(RowOptions._fields))
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -67,7 +68,33 @@ class Softmax(Bundle):
         )
 
 
+class ChoiceDivergence(Divergence):
+    @compiled
+    def run(self, n_rows: int) -> None:
+        first, stop = self.offset, self.offset + self.width
+        for row in range(n_rows):
+            old = self.old_outputs[self.rows[row]][first:stop]
+            new = self.arrays.outputs[row][first:stop]
+            old_total, new_total = _log_sum_exp(old), _log_sum_exp(new)
+            for at in range(self.width):
+                if old[at] > -np.inf:
+                    log_prob = old[at] - old_total
+                    self.total[0] += math.exp(log_prob) * (log_prob - (new[at] - new_total))
+
+
+@outlined
+def _log_sum_exp(logits: Array) -> Any:
+    peak, mass = np.float64(logits[0]), 0.0
+    for logit in logits:
+        peak = max(peak, np.float64(logit))
+    for logit in logits:
+        mass += math.exp(logit - peak)
+    return peak + math.log(mass)
+
+
 class Choice(Part):
+    divergence = ChoiceDivergence
+
     softmax: Softmax
     weights: Array
 

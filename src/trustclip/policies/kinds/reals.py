@@ -6,13 +6,34 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.bundles import compiled
+from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.tensors import Array, Tensor
-from trustclip.policies.kinds.base import Part
+from trustclip.policies.kinds.base import Divergence, Part
 
 HALF_LOG_2_PI = 0.5 * math.log(2 * math.pi)
 
 
+class RealsDivergence(Divergence):
+    @compiled
+    def run(self, n_rows: int) -> None:
+        for at in range(self.width):
+            entry, output, squares = self.first_log_std + at, self.offset + at, 0.0
+            for row in range(n_rows):
+                old = np.float64(self.old_outputs[self.rows[row], output])
+                squares += (old - self.arrays.outputs[row, output]) ** 2
+            old_variance = math.exp(2.0 * np.float64(self.old_log_std[entry, 0]))
+            variance = math.exp(2.0 * np.float64(self.arrays.log_std[entry, 0]))
+            self.total[0] += n_rows * gaussian_kl(squares / n_rows, old_variance, variance)
+
+
+@inlined
+def gaussian_kl(squared_shift: float, old_variance: float, variance: float) -> Any:
+    return 0.5 * (np.log(variance / old_variance) + (old_variance + squared_shift) / variance - 1.0)
+
+
 class Reals(Part):
+    divergence = RealsDivergence
+
     @staticmethod
     def sizes(width: int) -> tuple[int, int, int]:
         return width, 0, width

@@ -16,13 +16,36 @@ from trustclip.backends.cpu.memory import address, load, store, zeros
 from trustclip.backends.cpu.simd import LANES, total
 from trustclip.backends.cpu.vector_math import LOG2_E, exp2, exp2_ceiling, exp2_floor
 from trustclip.backends.tensors import Array, Tensor
-from trustclip.policies.kinds.base import ActionArrays, Part, Place
-from trustclip.policies.kinds.reals import HALF_LOG_2_PI, gaussian_scores
+from trustclip.policies.kinds.base import ActionArrays, Before, Divergence, Part, Place
+from trustclip.policies.kinds.reals import HALF_LOG_2_PI, gaussian_kl, gaussian_scores
 
 _LEAST_VARIANCE = 1e-6  # where all the features are 0, the variance would be too
 
 
+class StateDependentDivergence(Divergence):
+    deviations: Array  # the old ones and the new, for one entry of the action
+
+    def __init__(self, arrays: ActionArrays, place: Place, before: Before, total: Array) -> None:
+        super().__init__(arrays, place, before, total)
+        self.deviations = np.zeros((2, arrays.features.shape[1]), np.float32)
+
+    @compiled
+    def run(self, n_rows: int) -> None:
+        arrays, old_deviations, deviations = self.arrays, self.deviations[0], self.deviations[1]
+        for at in range(self.width):
+            _exp(self.old_log_std[self.first_log_std + at], old_deviations)
+            _exp(arrays.log_std[self.first_log_std + at], deviations)
+            for row in range(n_rows):
+                old_row, output = self.rows[row], self.offset + at
+                shift = np.float64(self.old_outputs[old_row, output]) - arrays.outputs[row, output]
+                old_variance = _variance(self.old_features[old_row], old_deviations)
+                variance = _variance(arrays.features[row], deviations)
+                self.total[0] += gaussian_kl(shift * shift, old_variance, variance)
+
+
 class StateDependent(Part):
+    divergence = StateDependentDivergence
+
     deviations: Array  # of the features, for one entry of the action
 
     def __init__(self, arrays: ActionArrays, place: Place) -> None:

@@ -58,6 +58,7 @@ class TorchPolicy(Policy):
                 body, example, self.layout, config, ortho_init, self.state_size
             ).eval()
         self.memory_size = self.network.memory_size
+        self.n_noise_features = self.network.log_std.shape[1] if config.use_sde else 0
 
     def as_tensor(self, inputs: Array) -> torch.Tensor:
         """A copy, since the module may work in place."""
@@ -75,29 +76,37 @@ class TorchPolicy(Policy):
             found: Outputs = self.network(self.as_tensor(inputs), self.config.bfloat16, past, shown)
         return found
 
+    def distribution(self, n_rows: int) -> Distribution:
+        """On the host, for `copy_to_host` to fill."""
+        widths = self.layout.n_outputs, self.n_noise_features
+        outputs, features = (np.zeros((n_rows, width), np.float32) for width in widths)
+        log_std = np.zeros(self.network.log_std.shape, np.float32)
+        return Distribution(self.layout, outputs, features, log_std)
+
+    def copy_to_host(self, found: Outputs, distribution: Distribution) -> None:
+        arrays, n_rows = distribution.arrays, len(found.outputs)
+        arrays.outputs[:n_rows] = to_numpy(found.outputs)
+        if arrays.log_std.size:
+            arrays.log_std[...] = to_numpy(self.network.log_std)
+        if self.n_noise_features:
+            arrays.features[:n_rows] = to_numpy(found.features)
+
     def runner(self, n_rows: int, team: Team | None = None) -> Runner:
         batch, values = Batch(self, n_rows), np.zeros(n_rows, np.float32)
-        outputs = np.zeros((n_rows, self.layout.n_outputs), np.float32)
-        log_std = np.zeros(self.network.log_std.shape, np.float32)
-        n_features = log_std.shape[1] if self.layout.state_dependent else 0
-        features = np.zeros((n_rows, n_features), np.float32)
+        distribution = self.distribution(n_rows)
 
         def run() -> None:
             found = self._infer(batch)
-            outputs[...], values[...] = to_numpy(found.outputs), to_numpy(found.values)
-            if log_std.size:
-                log_std[...] = to_numpy(self.network.log_std)
+            self.copy_to_host(found, distribution)
+            values[...] = to_numpy(found.values)
             if self.memory_size:
                 batch.next_memory[...] = to_numpy(found.memory)
-            if n_features:
-                features[...] = to_numpy(found.features)
             if self.config.n_workers or self.config.async_envs:
                 _release_cores()
 
         def run_critic() -> None:
             values[: batch.n_rows] = to_numpy(self._infer(batch).values)
 
-        distribution = Distribution(self.layout, outputs, features, log_std)
         return Runner(batch, run, run_critic, distribution, values)
 
     def weights(self) -> dict[str, Array]:

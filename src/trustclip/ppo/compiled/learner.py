@@ -19,7 +19,8 @@ from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch, new_rows
 from trustclip.policies.layers.network import Passes
-from trustclip.ppo.compiled.losses import KL_COLUMN, ActorLoss, CriticLoss
+from trustclip.ppo.adaptive_rate import adapted_rate
+from trustclip.ppo.compiled.losses import KL_COLUMN, ActorLoss, CriticLoss, ShardDivergence
 from trustclip.ppo.compiled.optimizer import Optimizer, even_pieces
 from trustclip.ppo.compiled.shards import Gathering, Minibatch, Shard, ShardPasses
 from trustclip.ppo.learner import Learner
@@ -58,8 +59,11 @@ class Epochs(Bundle):
     step: Job
     has_other_ranks: bool
     average_over_ranks: Task
-    approx_kl: float  # of the minibatch, over all ranks
+    # The minibatch's estimated KL and its exact one, over all ranks, and what each is held to.
+    approx_kl: float
     most_kl: float
+    kl: float
+    desired_kl: float
     history: Array
     n_minibatches: int
     heartbeat: Heartbeat
@@ -76,9 +80,10 @@ class Epochs(Bundle):
                 self.differentiate.run()
                 self.add_up.run()
 
-                losses = self.history[self.n_minibatches]
+                losses, self.kl = self.history[self.n_minibatches], 0.0
                 for shard in range(len(minibatch.shares)):
                     if minibatch.shares[shard]:
+                        self.kl += minibatch.shares[shard] * minibatch.divergences[shard]
                         for at in range(len(losses)):
                             losses[at] += minibatch.shares[shard] * minibatch.losses[shard, at]
                 self.n_minibatches += 1
@@ -87,6 +92,9 @@ class Epochs(Bundle):
                     self.average_over_ranks()
                 if self.approx_kl > self.most_kl:
                     return
+                if self.desired_kl:
+                    rate = adapted_rate(optimizer.learning_rate, self.kl, self.desired_kl)
+                    optimizer.learning_rate = rate
 
                 squares = 0.0
                 for piece in range(len(optimizer.squares)):
@@ -148,7 +156,10 @@ class CompiledLearner(Learner):
             CriticLoss(shards[1], critic),
         ]
         for shard, passes, loss, span in zip(shards, networks, losses, spans, strict=True):
-            steps = Gathering(shard, passes, rollout).run, passes.forward, loss.run, passes.backward
+            steps = [Gathering(shard, passes, rollout).run, passes.forward, loss.run]
+            if isinstance(loss, ActorLoss) and self.config.desired_kl:
+                steps.append(ShardDivergence(policy, loss, rollout).run)
+            steps.append(passes.backward)
             parts.append(ShardPasses(shard, steps, home, kept, span))
         self._losses += losses
         return parts
@@ -164,17 +175,19 @@ class CompiledLearner(Learner):
             loss.follow(self.objective)
         epochs.most_kl, optimizer.max_norm = self.objective.most_kl, self.config.max_grad_norm
         optimizer.steps, optimizer.learning_rate = self.steps, self.learning_rate
-        epochs.has_other_ranks = ranks.size > 1
+        epochs.desired_kl, epochs.has_other_ranks = self.objective.desired_kl, ranks.size > 1
         epochs.average_over_ranks = partial(self._average_over, ranks)
         epochs.history = np.zeros((order.bounds.size, len(Losses._fields)))
         with self._team.awake(self._n_threads):
             epochs.run()
-        self.steps = optimizer.steps
+        self.steps, self.learning_rate = optimizer.steps, optimizer.learning_rate
         return epochs.history[: epochs.n_minibatches]
 
     def _average_over(self, ranks: Ranks) -> None:
         if self.config.target_kl:
             self._epochs.approx_kl = ranks.mean(self._epochs.approx_kl)
+        if self.objective.desired_kl:
+            self._epochs.kl = ranks.mean(self._epochs.kl)
         ranks.average(self.gradients)
         self._epochs.optimizer.measure_again()
 

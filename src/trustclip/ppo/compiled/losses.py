@@ -14,8 +14,10 @@ from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.kinds.choice import FLOAT32_MAX, OPTIONS, Softmax
 from trustclip.policies.layers.network import Passes
+from trustclip.ppo.adaptive_rate import MeanDivergence
 from trustclip.ppo.compiled.shards import Shard
 from trustclip.ppo.objective import Losses, Objective
+from trustclip.ppo.rollout import Rollout
 
 _PPO_GRAD = RowOp.PpoGrad.value
 # The columns of `Losses`.
@@ -144,3 +146,22 @@ class CriticLoss(Bundle):
         batch.losses[shard.number, _VALUE_LOSS] = loss
         for row in range(n_rows):
             grad[row] *= self.vf_coef if held[row] == values[row] else 0.0
+
+
+class ShardDivergence(Bundle):
+    """Runs after `ActorLoss`, which has masked the outputs."""
+
+    shard: Shard
+    divergence: MeanDivergence
+    rows: Array
+
+    def __init__(self, policy: CompiledPolicy, loss: ActorLoss, rollout: Rollout) -> None:
+        self.divergence = MeanDivergence(policy.layout, loss.distribution.arrays, rollout)
+        self.shard, self.rows = loss.shard, self.divergence.rows
+
+    @compiled
+    def run(self) -> None:
+        shard, batch = self.shard, self.shard.minibatch
+        copy(self.rows, batch.order[batch.epoch, shard.start : shard.stop])
+        self.divergence.run(shard.stop - shard.start)
+        batch.divergences[shard.number] = self.divergence.mean[0]

@@ -54,9 +54,10 @@ class Minibatch(Bundle):
     number: int
     n_chunks: int
     edges: Array
-    # For each shard: its share of the rows, and its mean `Losses`.
+    # For each shard: its share of the rows, its mean `Losses`, and with `desired_kl` its mean KL.
     shares: Array
     losses: Array
+    divergences: Array
 
     def __init__(self, policy: CompiledPolicy, rollout: Rollout) -> None:
         self.most_chunks = chunks_in_a_minibatch(rollout, policy.config)
@@ -64,6 +65,7 @@ class Minibatch(Bundle):
         self.chunks_in_a_shard = math.ceil(self.most_chunks / n_shards)
         self.edges, self.shares = np.zeros(n_shards + 1, np.int64), np.zeros(n_shards)
         self.losses = np.zeros((n_shards, len(Losses._fields)))
+        self.divergences = np.zeros(n_shards)
         self.rows, nothing = rollout.rows, np.zeros((0, 0), np.int64)
         self.follow(Order(nothing, nothing), np.zeros((0, 0), np.float32))
 

@@ -16,6 +16,7 @@ from trustclip.backends.tensors import Array, to_numpy
 from trustclip.errors import BadValueError, UsageError, diverged
 from trustclip.policies.torch.network import Outputs, Past
 from trustclip.policies.torch.policy import TorchPolicy, seeded
+from trustclip.ppo.adaptive_rate import MeanDivergence, adapted_rate
 from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON, Learner
 from trustclip.ppo.minibatches import Order, chunks_in_a_minibatch
 from trustclip.ppo.objective import Losses
@@ -29,10 +30,28 @@ class _Minibatch(dict[str, torch.Tensor]):
     """Gives its rows of any column of the rollout, which is moved to the device when first read."""
 
     def __init__(self, column: Callable[[str], torch.Tensor], rows: torch.Tensor) -> None:
-        self._column, self._rows = column, rows
+        self._column, self.rows = column, rows
 
     def __missing__(self, name: str) -> torch.Tensor:
-        return self.setdefault(name, self._column(name).index_select(0, self._rows))
+        return self.setdefault(name, self._column(name).index_select(0, self.rows))
+
+
+class _HostDivergence:
+    """The exact KL of a minibatch. The rate needs it on the host, so it is worked out there."""
+
+    def __init__(self, policy: TorchPolicy, rollout: Rollout) -> None:
+        n_rows = chunks_in_a_minibatch(rollout, policy.config) * rollout.chunk_rows.shape[1]
+        self._policy, self._masks = policy, rollout.rows.masks
+        self._distribution = policy.distribution(n_rows)
+        self._divergence = MeanDivergence(policy.layout, self._distribution.arrays, rollout)
+
+    def __call__(self, found: Outputs, rows: Array) -> float:
+        self._policy.copy_to_host(found, self._distribution)
+        self._distribution.arrays.masks = self._masks[rows]
+        self._divergence.rows[: len(rows)] = rows
+        self._distribution.mask(len(rows))
+        self._divergence.run(len(rows))
+        return float(self._divergence.mean[0])
 
 
 class TorchLearner(Learner):
@@ -51,14 +70,19 @@ class TorchLearner(Learner):
     def _run_epochs(self, rollout: Rollout, order: Order, advantages: Array, ranks: Ranks) -> Array:
         self._warn_of_changing_layers()
         config, history = self.config, []
-        self.optimizer.param_groups[0]["lr"] = self.learning_rate
+        divergence = _HostDivergence(self.policy, rollout) if self.objective.desired_kl else None
         for batch in self._minibatches(rollout, order, advantages):
             # Dropout is seeded by the step's number, so a resumed run draws the same numbers.
             with seeded(self._seed + self.steps, self.policy.device), torch.enable_grad():
-                loss, losses = self._losses(batch)
+                found = self._outputs(batch)
+                loss, losses = self._losses(batch, found)
             history.append(torch.stack(losses).detach())
             if config.target_kl and ranks.mean(float(losses.approx_kl)) > self.objective.most_kl:
                 break
+            if divergence:
+                kl = ranks.mean(divergence(found, to_numpy(batch.rows)))
+                self.learning_rate = adapted_rate(self.learning_rate, kl, self.objective.desired_kl)
+            self.optimizer.param_groups[0]["lr"] = self.learning_rate
             self.optimizer.zero_grad()
             loss.backward()
             if ranks.size > 1:
@@ -72,7 +96,7 @@ class TorchLearner(Learner):
 
     def _minibatches(
         self, rollout: Rollout, order: Order, advantages: Array
-    ) -> Iterator[dict[str, torch.Tensor]]:
+    ) -> Iterator[_Minibatch]:
         """Each one's rows. With memory, `inputs` is its grid of chunks, as `Order` describes it."""
 
         def moved(array: Array) -> torch.Tensor:
@@ -98,17 +122,18 @@ class TorchLearner(Learner):
                     batch["memory"], batch["cells"] = memories[its_chunks], cells[epoch, start:stop]
                 yield batch
 
-    def _losses(self, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, Any]:
-        """A tensor with the whole loss's gradient, and the `Losses`, as tensors."""
-        policy, objective, inputs = self.policy, self.objective, batch["inputs"]
+    def _outputs(self, batch: _Minibatch) -> Outputs:
+        policy, inputs = self.policy, batch["inputs"]
         policy.network.train(len(inputs) > 1)  # batch normalisation needs two rows
         past = Past(batch["memory"], batch["starts"]) if policy.memory_size else None
         observations = inputs.view(-1, *policy.input_shape)
         states = batch["states"] if policy.state_size else None
-        found = policy.network(observations, self.config.bfloat16, past, states)
-        if past:
-            found = Outputs(*(each[batch["cells"]] for each in found[:3]))
-        log_std = policy.network.log_std
+        found: Outputs = policy.network(observations, self.config.bfloat16, past, states)
+        return Outputs(*(each[batch["cells"]] for each in found[:3])) if past else found
+
+    def _losses(self, batch: _Minibatch, found: Outputs) -> tuple[torch.Tensor, Any]:
+        """A tensor with the whole loss's gradient, and the `Losses`, as tensors."""
+        policy, objective, log_std = self.policy, self.objective, self.policy.network.log_std
         try:
             log_probs, entropies = policy.layout.torch_score(
                 found.outputs, batch["actions"], batch["masks"], log_std, found.features
