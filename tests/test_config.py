@@ -1,5 +1,6 @@
 """Settings from Python, files and flags."""
 
+import gymnasium as gym
 import pytest
 
 import trustclip as tc
@@ -65,6 +66,35 @@ def test_files_as_people_write_them(resolved, encoding):
     config = resolved(text.encode(encoding))
     assert (config.learning_rate, config.checkpoint_every) == (0.001, 100_000)
     assert (config.batch_size, config.n_epochs) == (1_000_000, 2)
+
+
+def test_a_preset_may_be_chosen_by_name(resolved, tmp_path):
+    config = resolved(b"n_steps: 4", "--preset", "Taxi-v4", "--batch-size", "1/2")
+    assert (config.n_envs, config.n_steps, config.batch_size) == (16, 4, "1/2")
+    assert config.feature_names is None
+    with pytest.raises(UsageError, match="no preset for Taxi; there are"):
+        tc.train("CartPole-v1", preset="Taxi", out=tmp_path / "other")
+    with pytest.raises(UsageError, match="or from a preset, not both"):
+        tc.train(start_from=tmp_path / "run", preset="Taxi-v4", out=tmp_path / "other")
+
+
+@pytest.mark.parametrize("settings", [{}, {"policy": "lstm", "lstm_hidden_size": 4}])
+def test_a_share_of_the_rollout_follows_the_envs_that_are_given(settings):
+    def weights(batch_size):
+        config = tc.PPOConfig(n_steps=8, batch_size=batch_size, **settings)
+        agent = tc.PPO(gym.make_vec("CartPole-v1", 12, "sync"), config).learn(1)
+        return agent.core.policy.parameters.tolist()
+
+    assert weights(" 1 / 3") == weights(32) != weights(48)
+
+
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [("1/0", "such as 1/4"), ("2/3", "such as 1/4"), (0, "greater than"), ("a", "valid integer")],
+)
+def test_a_bad_batch_size_is_explained(size, message):
+    with pytest.raises(UsageError, match=f"batch_size: .*{message}"):
+        tc.PPOConfig().replace(batch_size=size)
 
 
 def test_flags_override_the_file_which_overrides_the_preset(resolved):

@@ -24,7 +24,11 @@ def add_config_flags(parser: Parser) -> None:
         "--config", type=Path, metavar="FILE", help="YAML settings; flags override them"
     )
     parser.add_argument("--section", metavar="NAME", help="of FILE, if not the env's own")
-    parser.add_argument("--no-preset", action="store_true", help="start from the defaults")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--preset", default=True, metavar="NAME", help="if not the env's own")
+    start.add_argument(
+        "--no-preset", dest="preset", action="store_false", help="start from the defaults"
+    )
     parser.add_allow_import()
 
 

@@ -43,7 +43,7 @@ def train_command(parser: Parser, arguments: Sequence[str]) -> None:
         options.config,
         out=options.out,
         start_from=options.start_from,
-        preset=not options.no_preset,
+        preset=options.preset,
         section=options.section,
         seeds=None if options.seeds is None else parse_seeds(options.seeds),
         jobs=options.jobs,

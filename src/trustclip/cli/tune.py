@@ -44,7 +44,7 @@ def tune_command(parser: Parser, arguments: Sequence[str]) -> None:
         space=options.space,
         prune=not options.no_prune,
         jobs=options.jobs,
-        preset=not options.no_preset,
+        preset=options.preset,
         section=options.section,
         allow_import=options.allow_import,
         **{name: getattr(options, name) for name in _COUNTS},

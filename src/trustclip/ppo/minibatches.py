@@ -35,7 +35,7 @@ class Order(NamedTuple):
 
 def chunks_in_a_minibatch(rollout: Rollout, config: PPOConfig) -> int:
     n_chunks, length = rollout.chunk_rows.shape
-    return int(min(max(1, config.batch_size // length), n_chunks))
+    return int(min(max(1, config.minibatch_size(rollout.n_envs) // length), n_chunks))
 
 
 def shuffled(rollout: Rollout, config: PPOConfig, rng: np.random.Generator) -> Order:
@@ -44,11 +44,12 @@ def shuffled(rollout: Rollout, config: PPOConfig, rng: np.random.Generator) -> O
         return _shuffled_chunks(rollout, config, rng)
     rows = np.empty((config.n_epochs, np.count_nonzero(rollout.valid)), np.int64)
     rows[:] = np.flatnonzero(rollout.valid)
-    if rows.shape[1] <= config.batch_size:  # a lone minibatch gets the same rows in any order
+    batch_size = config.minibatch_size(rollout.n_envs)
+    if rows.shape[1] <= batch_size:  # a lone minibatch gets the same rows in any order
         rows[:] = rng.permutation(rows[0])
     else:
         rng.permuted(rows, axis=1, out=rows)
-    return Order.in_batches(rows, config.batch_size)
+    return Order.in_batches(rows, batch_size)
 
 
 def _shuffled_chunks(rollout: Rollout, config: PPOConfig, rng: np.random.Generator) -> Order:

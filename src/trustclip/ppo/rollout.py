@@ -76,10 +76,10 @@ class Rollout(Columns):
         for name, column in COLUMNS.items():
             setattr(flat, name, rows := column.zeros(policy, n_steps * n_envs))
             setattr(self, name, rows.reshape(n_steps, n_envs, *rows.shape[1:]))
-        self.rows = flat
+        self.rows, self.n_envs = flat, n_envs
         self.log_std = np.zeros((policy.layout.n_reals, policy.n_noise_features or 1), np.float32)
         """The policy's, while it played."""
-        length = chunk_length(policy.config, n_steps) if policy.memory_size else 1
+        length = chunk_length(policy.config, n_steps, n_envs) if policy.memory_size else 1
         self._cut_into_chunks(length, policy.memory_size)
 
     def close_gaps(self) -> None:
@@ -106,11 +106,11 @@ class Rollout(Columns):
         """False in an overlap, whose rows are trained on with the earlier chunk."""
 
 
-def chunk_length(config: PPOConfig, n_steps: int) -> int:
+def chunk_length(config: PPOConfig, n_steps: int, n_envs: int) -> int:
     """By default, the rollout is cut as evenly as it can be."""
     if config.chunk_length:
         return min(config.chunk_length, n_steps)
-    longest = min(_LONGEST_DEFAULT_CHUNK, config.batch_size)
+    longest = min(_LONGEST_DEFAULT_CHUNK, config.minibatch_size(n_envs))
     return math.ceil(n_steps / math.ceil(n_steps / longest))
 
 
@@ -121,9 +121,10 @@ def refuse_if_rollout_too_large(policy: Policy, n_envs: int) -> None:
     row = sum(each.itemsize * math.prod(each.shape[1:]) for each in empty)
     row += layout.mask_size + 8 * layout.action_size + 12 * config.n_epochs + 52
     n_envs *= policy.rows_per_env
-    n_rows, length = config.n_steps * n_envs, chunk_length(config, config.n_steps)
+    n_rows, length = config.n_steps * n_envs, chunk_length(config, config.n_steps, n_envs)
     in_pass = 4 * row + 12 * layout.n_outputs + policy.activation_bytes()
     if policy.memory_size:
         row += 40 * config.n_epochs + math.ceil(4 * policy.memory_size / length)
-    n_bytes = row * n_rows + in_pass * (n_envs + min(n_rows, max(config.batch_size, length)))
+    in_minibatch = min(n_rows, max(config.minibatch_size(n_envs), length))
+    n_bytes = row * n_rows + in_pass * (n_envs + in_minibatch)
     refuse_if_too_large(n_bytes, "the rollout buffers", "n_envs, n_steps or n_epochs")

@@ -100,7 +100,7 @@ def _log_probs_now(policy: Policy, rollout: Rollout, chosen: Array) -> Array:
         memory = rollout.memories[0]
     else:
         # Rows are independent, so any will do as a step: as many as an update holds at a time.
-        width = min(len(chosen), max(policy.config.batch_size, 256))
+        width = min(len(chosen), max(policy.config.minibatch_size(rollout.n_envs), 256))
         grid = np.resize(chosen, (math.ceil(len(chosen) / width), width))
         decisions = [getattr(rollout.rows, name)[grid] for name in names]
         memory, chosen = np.zeros((width, 0)), np.arange(len(chosen))

@@ -14,7 +14,7 @@ from trustclip.checkpoints.sb3.files import Sb3File, is_sb3_file
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.runs.folder import one_run
-from trustclip.settings.config import PPOConfig, RunConfig, preset_values
+from trustclip.settings.config import PPOConfig, RunConfig, named_preset, preset_values
 from trustclip.settings.files import read_settings
 
 Settings = dict[str, Any]
@@ -25,12 +25,13 @@ def configure(
     config: PPOConfig | str | PathLike[str] | None,
     keywords: Settings,
     section: str | None,
-    use_preset: bool,
+    preset: bool | str,
     allow_import: bool,
 ) -> tuple[RunConfig, str]:
     """The run's config, and in words what it starts from."""
     env_id, origin = env if isinstance(env, str) else None, "the default settings"
     base: Settings = {}
+    use_preset = bool(preset)
     if start := keywords.get("start_from") and Path(keywords["start_from"]):
         source_id, base = _saved_settings(start, keywords)
         if env is None:
@@ -54,14 +55,18 @@ def configure(
     if section is not None and not isinstance(config, str | PathLike):
         raise UsageError("a section needs a config file")
 
-    if start:
+    if isinstance(preset, str):
+        if start:
+            raise UsageError(f"a run takes its settings from {start} or from a preset, not both")
+        base, origin = named_preset(preset), f"the preset {preset}"
+    elif start:
         origin, keywords["start_from"] = f"the weights of {start}", str(start.absolute())
         if not allow_import:
             _refuse_imports_of(base, from_config | keywords, start)
         if "env_kwargs" not in from_config | keywords:
             warn_of_kwargs(PPOConfig(env_kwargs=base["env_kwargs"]), source_id, env_id)
-    elif use_preset and env_id and (preset := preset_values(env_id)):
-        base, origin = preset, f"the preset for {env_id}"
+    elif use_preset and env_id and (tuned := preset_values(env_id)):
+        base, origin = tuned, f"the preset for {env_id}"
         if "env_wrapper" in from_config | keywords:
             base.pop("feature_names", None)  # other wrappers may give other features
     if "seed" in keywords and keywords["seed"] is None:

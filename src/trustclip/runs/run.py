@@ -46,7 +46,7 @@ def train(
     eval_env: EnvLike | None = None,
     callback: Callable[[Metrics], Any] | None = None,
     progress: bool = True,
-    preset: bool = True,
+    preset: bool | str = True,
     section: str | None = None,
     seeds: Iterable[int] | None = None,
     jobs: int | None = None,
@@ -67,7 +67,7 @@ def train(
         eval_env: the env of evaluations, if it is not one like `env`.
         callback: is given the `Metrics` of each iteration, and stops the run by returning False.
         progress: False prints nothing.
-        preset: False starts from the defaults.
+        preset: False starts from the defaults, and a name, such as "robot", from that preset.
         section: the file's section to read, if it is not the env's own.
         seeds: trains each in a folder of its own, `jobs` at a time, on `backend`.
         allow_import: whether modules that files name may be imported.

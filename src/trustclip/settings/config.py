@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from trustclip.settings.kinds import (
     AS_LIST,
     NUMBER,
     Activation,
+    BatchSize,
     ClipRange,
     ColumnName,
     Count,
@@ -62,7 +64,7 @@ class PPOConfig(BaseModel):
 
     n_envs: Annotated[int, Field(ge=1, le=MOST_ENVS), NUMBER] = _about(1, "envs stepped together")
     n_steps: Count = _about(2048, "steps of each env in a rollout")
-    batch_size: Count = _about(64, "rows in a minibatch")
+    batch_size: BatchSize = _about(64, "rows in a minibatch, or a share of the rollout such as 1/4")
     n_epochs: Count = _about(10, "passes over each rollout")
     gamma: Share = _about(0.99, "discount")
     gae_lambda: Share = _about(0.95, "decay of the advantage trace")
@@ -174,6 +176,12 @@ class PPOConfig(BaseModel):
         """A validated copy, with `changes` on top."""
         return self.checked(self.explicit() | changes)
 
+    def minibatch_size(self, n_envs: int) -> int:
+        """`batch_size` as a number of rows."""
+        if isinstance(self.batch_size, int):
+            return self.batch_size
+        return math.ceil(self.n_steps * n_envs / int(self.batch_size.removeprefix("1/")))
+
     def explicit(self) -> dict[str, Any]:
         """The settings that were named, as opposed to left at their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}
@@ -212,11 +220,8 @@ class PPOConfig(BaseModel):
 
     @classmethod
     def preset(cls, env_id: str, **changes: Any) -> Self:
-        """Tuned settings for an env, with `changes` on top."""
-        if (values := preset_values(env_id)) is None:
-            raise UsageError(
-                f"no preset for {env_id}; there are {', '.join(read_mapping(_PRESETS))}"
-            )
+        """Tuned settings for an env, or those of another name, with `changes` on top."""
+        values = named_preset(env_id)
         return cls.checked(
             {key: values[key] for key in values if key in cls.model_fields} | changes
         )
@@ -263,3 +268,9 @@ def plain_id(env_id: str) -> str:
 def preset_values(env_id: str) -> dict[str, Any] | None:
     name, presets = plain_id(env_id), read_mapping(_PRESETS)
     return next((presets[key] for key in presets if fnmatch.fnmatchcase(name, key)), None)
+
+
+def named_preset(name: str) -> dict[str, Any]:
+    if (values := preset_values(name)) is None:
+        raise UsageError(f"no preset for {name}; there are {', '.join(read_mapping(_PRESETS))}")
+    return values

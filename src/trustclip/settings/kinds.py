@@ -3,10 +3,11 @@
 import contextlib
 import math
 import operator
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, WrapValidator
 
 from trustclip.errors import UsageError
 from trustclip.settings.stored import NotStored
@@ -63,6 +64,14 @@ def scheduled(setting: Any, remaining: float) -> float:
     raise UsageError(f"a schedule must give a number of 0 or more: {remaining:.4g} gave {value!r}")
 
 
+def _count_or_share(value: Any, validate: Callable[[Any], Any]) -> Any:
+    if isinstance(value, str) and "/" in value:
+        if not (match := re.fullmatch(r"\s*1\s*/\s*([1-9][0-9]{0,17})\s*", value)):
+            raise ValueError("expected a count, or a share of the rollout such as 1/4")
+        return f"1/{match[1]}"
+    return validate(value)
+
+
 def _clip_range(setting: Any) -> Any:
     if not isinstance(setting, NotStored) and not 0 < scheduled(setting, 1.0) < 1:
         raise ValueError("expected a value between 0 and 1")
@@ -94,6 +103,8 @@ Share = Annotated[float, Field(ge=0, le=1), NUMBER]
 Schedule = Annotated[
     float | str | Callable[[float], float] | InstanceOf[NotStored], BeforeValidator(_schedule)
 ]
+# A union's error names its first member, so a bad count is told of as a count.
+BatchSize = Annotated[Count | Annotated[str, Field(pattern="/")], WrapValidator(_count_or_share)]
 ClipRange = Annotated[Schedule, AfterValidator(_clip_range)]
 Activation = Annotated[
     Literal["tanh", "relu", "gelu", "elu", "leaky_relu"], BeforeValidator(_activation)

@@ -44,7 +44,7 @@ def tune(
     jobs: int | None = None,
     eval_env: EnvLike | None = None,
     progress: bool = True,
-    preset: bool = True,
+    preset: bool | str = True,
     section: str | None = None,
     allow_import: bool = False,
     **settings: Any,

@@ -98,9 +98,10 @@ def default_space(start: PPOConfig, steps: int, may_normalise_observations: bool
     # Runs are rounded up to whole rollouts, so a long rollout would buy extra steps.
     longest_rollout = min(max(4096, 2 * start.n_envs * start.n_steps), steps // 16)
     longest = 2 ** int(math.log2(max(8, longest_rollout / start.n_envs)))
+    fewest_rows = max(64, start.minibatch_size(start.n_envs) // 4)
     choices: dict[str, list[Any]] = {
         "n_steps": [n for halvings in range(4) if (n := longest >> halvings) >= 8],
-        "batch_size": [max(64, start.batch_size // 4) << doublings for doublings in range(4)],
+        "batch_size": [fewest_rows << doublings for doublings in range(4)],
         "n_epochs": [4, 10, 20],
         "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
         "gae_lambda": [0.8, 0.9, 0.95, 0.98],
@@ -108,6 +109,8 @@ def default_space(start: PPOConfig, steps: int, may_normalise_observations: bool
         "ent_coef": [0.0, 0.001, 0.01, 0.03],
         "norm_reward": [False, True],
     }
+    if isinstance(start.batch_size, str):
+        choices["batch_size"] = ["1/16", "1/8", "1/4", "1/2"]
     if may_normalise_observations:
         choices["norm_obs"] = [False, True]
     own, space = effective_settings(start), Space()
@@ -116,7 +119,7 @@ def default_space(start: PPOConfig, steps: int, may_normalise_observations: bool
         low, high = _short(min(rate / 3, 3e-4)), _short(max(rate * 2, 5e-3))
         space["learning_rate"] = Range(low=low, high=high, log=True, linear=True)
     for name, values in choices.items():
-        if isinstance(own[name], str):  # a schedule stays one
+        if name in SCHEDULES and isinstance(own[name], str):  # a schedule stays one
             values = [f"lin_{value}" for value in values]
         if not isinstance(own[name], dict):  # and the user's function stays as it is
             space[name] = Choices.of(dict.fromkeys([*values, own[name]]))
