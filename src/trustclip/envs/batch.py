@@ -8,11 +8,16 @@ import numpy as np
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.moments import add_sample, scaled
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.envs.episodes import GameEnd, SeatResult
-from trustclip.envs.normalize import RunningMoments
+from trustclip.envs.normalize import (
+    RunningMoments,
+    Statistics,
+    add_readings,
+    add_reward,
+    scaled_reward,
+)
 from trustclip.errors import UsageError
 
 RECENT_EPISODES = 100
@@ -72,17 +77,12 @@ class EnvBatch(Bundle):
     valid: Array
     deciding: Array
     skips_steps: bool
+    statistics: Statistics
     # For the checks.
     floats: Array
     final_floats: Array
     mask_bounds: Array
     refuse: Task
-    # Statistics, which have no columns where nothing is to be normalised.
-    observation_moments: Array
-    state_moments: Array
-    reward_moments: Array
-    gamma: float
-    discounted: Array
     # Counts, each env's (return, length) so far, and (env, return, length) of ended episodes.
     calls: int
     steps: int
@@ -115,11 +115,7 @@ class EnvBatch(Bundle):
         bounds = [] if driver.masks is None else [*driver.codec.mask_starts, driver.codec.mask_size]
         self.mask_bounds, self.refuse = np.array(bounds, np.int64), self._refuse
 
-        moments = {name: each.moments for name, each in (normalizers or {}).items()}
-        self.observation_moments = moments.get("observations", np.zeros((3, 0)))
-        self.state_moments = moments.get("states", np.zeros((3, 0)))
-        self.reward_moments = moments.get("rewards", np.zeros((3, 0)))
-        self.gamma, self.discounted = gamma, np.zeros(n_envs)
+        self.statistics = Statistics(normalizers or {}, n_envs, gamma, self._locate)
 
         self.running, self.ended = np.zeros((n_envs, 2)), np.zeros((n_envs + 1024, 3))
         self.take_ended, self.episodes = self._take_ended, 0
@@ -134,7 +130,7 @@ class EnvBatch(Bundle):
         """Take the observations of a reset."""
         self.terminated[:] = self.truncated[:] = self.seen.cut[:] = False
         self.valid[:] = self.seen.starts[:] = True
-        self.running[:] = self.discounted[:] = self.raw_rewards[:] = self.n_ended = 0
+        self.running[:] = self.statistics.discounted[:] = self.raw_rewards[:] = self.n_ended = 0
         self._check()
         self._update_observation_moments()
 
@@ -193,36 +189,36 @@ class EnvBatch(Bundle):
             problem = "a NaN or infinite reward"
         else:
             problem = "a mask with no legal action"
-        raise UsageError(f"{self.driver.name_of(env)} gave {problem} at its step {self.calls}")
+        name, step = self._locate(env)
+        raise UsageError(f"{name} gave {problem} at its step {step}")
+
+    def _locate(self, env: int) -> tuple[str, int]:
+        return self.driver.name_of(env), self.calls
 
     @compiled
     def _update_observation_moments(self) -> None:
-        moments, observations = self.observation_moments, self.seen.observations
-        if not moments.shape[1]:
+        statistics, observations = self.statistics, self.seen.observations
+        if not statistics.observations.shape[1]:
             return
         for env in range(len(observations)):
             # An observation that only an idle step follows is not one that the policy acts on.
             is_idle = self.skips_steps and (self.terminated[env] or self.truncated[env])
             if self.deciding[env] and not is_idle:
-                for column in range(moments.shape[1]):
-                    add_sample(moments, column, observations[env, column])
-                for column in range(self.state_moments.shape[1]):
-                    add_sample(self.state_moments, column, self.seen.states[env, column])
+                add_readings(statistics, env, observations[env], self.seen.states[env])
 
     @compiled
     def _scale_rewards(self) -> None:
         """By the running deviation of the discounted return, as Stable-Baselines3 does."""
-        moments, raw, discounted = self.reward_moments, self.raw_rewards, self.discounted
+        statistics, raw = self.statistics, self.raw_rewards
         for env in range(len(raw)):
-            if self.seen.waiting[env] or not moments.shape[1]:
+            if self.seen.waiting[env] or not statistics.rewards.shape[1]:
                 continue
-            discounted[env] = discounted[env] * self.gamma + raw[env]
             if self.valid[env]:
-                add_sample(moments, 0, discounted[env])
+                add_reward(statistics, env, raw[env])
             if self.terminated[env] or self.truncated[env] or not self.valid[env]:
-                discounted[env] = 0.0
+                statistics.discounted[env] = 0.0
         for env in range(len(raw)):
-            self.rewards[env] = scaled(moments, 0, raw[env]) if moments.shape[1] else raw[env]
+            self.rewards[env] = scaled_reward(statistics, raw[env])
 
     def _take_ended(self) -> None:
         counted, self.n_ended = self.ended[: self.n_ended].tolist(), 0
@@ -268,7 +264,7 @@ class EnvBatch(Bundle):
             "counts": np.array([self.steps, self.episodes]),
             "recent": self._recent.copy(),
             "running": self.running.copy(),
-            "discounted": self.discounted[:, None].copy(),
+            "discounted": self.statistics.discounted[:, None].copy(),
             "observations": driver.observations.copy(),
             "masks": None if driver.masks is None else driver.masks.copy(),
             "envs": driver.save_state(),
@@ -281,7 +277,7 @@ class EnvBatch(Bundle):
         if not (len(state["running"]) == self.n_envs and self.driver.load_state(state["envs"])):
             self.reset(seed)
             return False
-        self.running[:], self.discounted[:] = state["running"], state["discounted"][:, 0]
+        self.running[:], self.statistics.discounted[:] = state["running"], state["discounted"][:, 0]
         self.seen.starts[:] = self.running[:, 1] == 0
         self.driver.observations[...] = state["observations"]
         if self.driver.masks is not None:

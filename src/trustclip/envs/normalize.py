@@ -1,13 +1,21 @@
 """Running normalisation of observations and rewards, as in Stable-Baselines3's VecNormalize."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
 
-from trustclip.backends.cpu.moments import EPSILON, LIMIT
+from trustclip.backends.cpu.bundles import Bundle
+from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.moments import EPSILON, LIMIT, add_sample, is_wild, scaled, tamed
 from trustclip.backends.tensors import Array
 
 _PRIOR_COUNT = 1e-4
+# A contact force or a prize may be rare and large, so no column's usual size is taken to be less.
+_LEAST_READING, _LEAST_REWARD = 5.0, 100.0
+_STEPS_TO_SETTLE = 100
+_OBSERVATION, _STATE, _REWARD = range(3)
 
 
 class RunningMoments:
@@ -52,3 +60,85 @@ class ObservationNormalizer(RunningMoments):
         """Flat rows, as the player's kernel would normalise them."""
         scaled = ((observations - self.mean) / self.spread).clip(-LIMIT, LIMIT)
         return np.where(self.chosen, scaled, observations).astype(np.float32)
+
+
+class Statistics(Bundle):
+    """What a batch of envs adds its steps to. A wild value is tamed, and gets a warning."""
+
+    # Moments, which have no columns where nothing is to be normalised.
+    observations: Array
+    states: Array
+    rewards: Array
+    gamma: float
+    discounted: Array  # each env's discounted return so far
+    settled: int
+    wild_value: float
+    warn: Task
+
+    def __init__(
+        self,
+        normalizers: dict[str, RunningMoments],
+        n_envs: int,
+        gamma: float,
+        locate: Callable[[int], tuple[str, int]],
+    ) -> None:
+        """`locate` gives an env's name and its present step."""
+        self.observations, self.states, self.rewards = (
+            normalizers[name].moments if name in normalizers else np.zeros((3, 0))
+            for name in ("observations", "states", "rewards")
+        )
+        self.gamma, self.discounted = gamma, np.zeros(n_envs)
+        self.settled, self.warn = _STEPS_TO_SETTLE * n_envs, self._warn
+        self._locate, self._n_wild, self._next_to_show = locate, [0, 0, 0], [1, 1, 1]
+
+    def _warn(self, env: int, kind: int, column: int) -> None:
+        """Of the first of each kind, the 100th, the 10,000th and so on."""
+        self._n_wild[kind] += 1
+        if (number := self._n_wild[kind]) < self._next_to_show[kind]:
+            return
+        self._next_to_show[kind] *= 100
+        name, step = self._locate(env)
+        what = (f"entry {column} of its observation", f"entry {column} of its state", "its reward")
+        so_far = f" ({number:,} such values so far)" * (number > 1)
+        warnings.warn(
+            f"{name} gave {self.wild_value:.3g} as {what[kind]} at its step {step}, over a "
+            f"thousand times the usual size{so_far}. It counts as {LIMIT:.0f} deviations, so that "
+            "normalisation survives: correct the env, or clip the value in a wrapper",
+            stacklevel=1,
+        )
+
+
+@inlined
+def add_readings(statistics: Statistics, env: int, observation: Array, state: Array) -> None:
+    _add_row(statistics, statistics.observations, observation, env, _OBSERVATION)
+    _add_row(statistics, statistics.states, state, env, _STATE)
+
+
+@inlined
+def _add_row(statistics: Statistics, moments: Array, row: Array, env: int, kind: int) -> None:
+    settled = statistics.settled
+    for column in range(moments.shape[1]):
+        value: float = np.float64(row[column])
+        if is_wild(moments, column, value, _LEAST_READING, settled):
+            statistics.wild_value, value = value, tamed(moments, column, value)
+            statistics.warn(env, kind, column)
+        add_sample(moments, column, value)
+
+
+@inlined
+def add_reward(statistics: Statistics, env: int, reward: float) -> None:
+    """The sample is the discounted return, as in Stable-Baselines3."""
+    moments, earlier = statistics.rewards, statistics.discounted[env] * statistics.gamma
+    sample = statistics.discounted[env] = earlier + reward
+    if is_wild(moments, 0, sample, _LEAST_REWARD, statistics.settled):
+        # In the return, it would make every later sample of the episode wild too.
+        statistics.discounted[env], sample = earlier, tamed(moments, 0, sample)
+        statistics.wild_value = reward
+        statistics.warn(env, _REWARD, 0)
+    add_sample(moments, 0, sample)
+
+
+@inlined
+def scaled_reward(statistics: Statistics, reward: float) -> float:
+    moments = statistics.rewards
+    return float(scaled(moments, 0, reward)) if moments.shape[1] else reward
