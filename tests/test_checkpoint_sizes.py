@@ -35,8 +35,10 @@ def test_a_claim_that_the_file_does_not_back_is_refused(tmp_path, tamper):
         metadata = file.metadata()
     tamper(state := json.loads(metadata["state"]))
     tensors = safetensors.numpy.load(path.read_bytes())
-    path.write_bytes(safetensors.numpy.save(tensors, metadata | {"state": json.dumps(state)}))
-    with pytest.raises(ValueError, match=r"damaged|does not fit|would need"):
+    # As version 2, since the checksum would give it away.
+    metadata = {"format": "trustclip", "format_version": "2", "state": json.dumps(state)}
+    path.write_bytes(safetensors.numpy.save(tensors, metadata))
+    with pytest.raises(ValueError, match=r"damaged|does not fit|would need|1,000 layers"):
         tc.PPO.load(path)
 
 

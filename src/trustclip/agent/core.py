@@ -1,5 +1,6 @@
 """An agent's working parts. `PPO` is their public face, and runs and reports use them directly."""
 
+import math
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from trustclip.agent.env import AgentEnv
 from trustclip.checkpoints.changes import changed_config
-from trustclip.checkpoints.files import read_checkpoint
+from trustclip.checkpoints.files import damaged, read_checkpoint
 from trustclip.checkpoints.migrations import name_tensors
 from trustclip.checkpoints.policy import blank_policy, describe_policy
 from trustclip.checkpoints.sb3.files import is_sb3_file
@@ -91,10 +92,13 @@ class Core:
             core = cls(agent_env, policy, state["seed"], ranks)
             core.trainer.load_state(name_tensors(state, policy))
             core.predict_rng.bit_generator.state = state["predict_random"]
+            for each in policy, *core.self_play.snapshots:
+                if not math.isfinite(each.weight_norm()):
+                    raise damaged(path, "(a weight is NaN or infinite)")
         except UsageError:
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise UsageError(f"{path} is damaged: {error!r:.200}") from error
+            raise damaged(path, f"({error!r:.200})") from error
         core.trainer.envs.may_differ = env is not None and env != state["env"]
         if agent_env.is_known_to_differ:
             core.trainer.envs.forget()

@@ -1,6 +1,7 @@
 """A tree of arrays and JSON values as one safetensors file. `docs/runs.md` gives the format."""
 
 import contextlib
+import hashlib
 import json
 import os
 import time
@@ -11,18 +12,21 @@ import numpy as np
 import safetensors.numpy
 
 from trustclip.backends.tensors import Array
+from trustclip.checkpoints.layout import check_layout
 from trustclip.checkpoints.migrations import upgrade
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, printable
 
 FORMAT_VERSION = 3
-LAST, BEST = "last.safetensors", "best.safetensors"
+LAST, BEST, GOOD = "last.safetensors", "best.safetensors", "good.safetensors"
 _TENSOR = "$tensor"
 # Safetensors refuses a header of over 100 MB, so a long tree is stored as a tensor of this name.
 _TREE, _LONG_TREE, _LONGEST_HEADER = "$state", 10_000_000, 100_000_000
 _REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)
+# The checksum is the SHA-256 of the whole file, with these zeros in its own place.
+_CHECKSUM_KEY, _NO_CHECKSUM, _FIRST_WITH_CHECKSUM = b'"sha256":"', b"0" * 64, 3
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | bytearray) -> None:
     """After a crash or a full disk, `path` holds all of `content` or what it held before."""
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -72,15 +76,29 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     try:
         tree = json.dumps(extract(state, ""))
         metadata = {"format": "trustclip", "format_version": str(FORMAT_VERSION), "state": tree}
+        metadata["sha256"] = _NO_CHECKSUM.decode()
         if len(tree) > _LONG_TREE:
             tensors[_TREE] = np.frombuffer(metadata.pop("state").encode(), np.uint8)
-        content = safetensors.numpy.save(tensors, metadata)
+        content = bytearray(safetensors.numpy.save(tensors, metadata))
     except (TypeError, safetensors.SafetensorError) as error:
         raise UsageError(
             f"{path} cannot be written ({error}): an env's save_state must give "
             "JSON values and arrays of numbers, and under a million arrays"
         ) from error
+    place, checksum = _checksum(content)
+    content[place] = checksum
     write_atomically(path, content)
+
+
+def _checksum(content: bytes | bytearray) -> tuple[slice, bytes]:
+    """Where a file keeps its checksum, and what that should be."""
+    # Inside the tree, which is a JSON string, the key's quotes would be escaped.
+    start = content.index(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
+    view, place = memoryview(content), slice(start, start + len(_NO_CHECKSUM))
+    digest = hashlib.sha256(view[:start])
+    digest.update(_NO_CHECKSUM)
+    digest.update(view[place.stop :])
+    return place, digest.hexdigest().encode()
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -95,14 +113,23 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             metadata = _metadata(file)
             version = _version(metadata, path)
             file.seek(0)
-            tensors = safetensors.numpy.load(file.read())
+            content = file.read()
+        if "sha256" in metadata:
+            if metadata["sha256"].encode() != _checksum(content)[1]:
+                raise ValueError("its checksum is wrong")
+        elif version >= _FIRST_WITH_CHECKSUM:
+            raise ValueError("it has no checksum")
+        tensors = safetensors.numpy.load(content)
 
         def restore(value: dict[str, Any]) -> Any:
             # Each tensor is given out once, so a small file cannot stand for a huge tree.
             return np.array(tensors.pop(value[_TENSOR])) if _TENSOR in value else value
 
-        tree = metadata["state"] if "state" in metadata else tensors[_TREE].tobytes()
+        tree = metadata["state"] if "state" in metadata else tensors.pop(_TREE).tobytes()
         state = upgrade(dict(json.loads(tree, object_hook=restore)), version)
+        if tensors:
+            raise ValueError(f"nothing refers to its tensor {min(tensors)}")
+        check_layout(state)
     except UsageError:
         raise
     except (
@@ -113,8 +140,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ValueError,
         RecursionError,
     ) as error:
-        raise UsageError(f"{path} is damaged or is not a checkpoint ({error!s:.200})") from error
+        raise damaged(path, f"or is not a checkpoint ({error!s:.200})") from error
     return state
+
+
+def damaged(path: Path, details: str) -> UsageError:
+    path = path / LAST if path.is_dir() else path
+    has_spare = path.name == LAST and path.with_name(GOOD).exists()
+    cure = f"; to go back to {GOOD}, copy it to that name" * has_spare
+    return UsageError(f"{path} is damaged {printable(details)}{cure}")
 
 
 def _metadata(file: BinaryIO) -> dict[str, str]:

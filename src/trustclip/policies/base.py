@@ -17,6 +17,7 @@ from trustclip.errors import UsageError
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.layout import ActionLayout
+from trustclip.policies.limits import refuse_if_too_large
 from trustclip.settings.config import PPOConfig
 
 
@@ -73,6 +74,7 @@ class Policy(ABC):
                 raise UsageError(
                     "images are scaled, not normalised: set norm_reward, not normalize"
                 )
+            refuse_if_too_large(80 * encoder.size, "the normaliser", "the observation space's size")
             self.observation_normalizer = ObservationNormalizer(encoder.continuous)
             if self.state_size:
                 self.state_normalizer = ObservationNormalizer(np.ones(self.state_size, bool))
@@ -89,6 +91,10 @@ class Policy(ABC):
 
     @abstractmethod
     def load_weights(self, weights: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def weight_norm(self) -> float:
+        """The Euclidean norm of all that is trained. It is finite if every weight is."""
 
     @property
     def normalizers(self) -> dict[str, RunningMoments]:

@@ -15,6 +15,7 @@ from trustclip.envs.spaces.tree import Space, is_image, leaves
 from trustclip.errors import UsageError, require_extra
 from trustclip.policies.base import Policy, PolicySpec
 from trustclip.policies.compiled import CompiledPolicy
+from trustclip.policies.limits import refuse_deep_networks, refuse_huge_spaces
 from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
 
 COMPILED_KINDS = ("mlp", "mlp_lstm")
@@ -56,6 +57,8 @@ def make_policy(
     seating: Seating | None = None,
 ) -> Policy:
     """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
+    refuse_huge_spaces(observation_space, action_space)
+    refuse_deep_networks(config)
     is_mlp, is_cnn = kind in COMPILED_KINDS, kind in ("cnn", "cnn_lstm")
     encoder = ObservationEncoder(observation_space, not is_mlp, nested_images=is_cnn)
     spec = PolicySpec(encoder, ActionCodec(action_space), config, kind, seating)

@@ -15,7 +15,7 @@ from trustclip.policies.layers.dense import Dense
 from trustclip.policies.layers.join import JoinStates
 from trustclip.policies.layers.lstm import LSTM
 from trustclip.policies.layers.network import Network, Passes
-from trustclip.policies.limits import refuse_if_too_large
+from trustclip.policies.limits import BYTES_PER_WEIGHT, refuse_if_too_large
 
 _LINE = 16  # each part of the buffer starts a cache line, so that two cores never share one
 
@@ -72,7 +72,8 @@ class CompiledPolicy(Policy):
             size = math.prod(self._log_std_shape) if part == "log_std" else part.size
             self._spans[part] = slice(end, end + size)
             end += size + -size % _LINE
-        refuse_if_too_large(32 * end, "the networks", "net_arch, frame_stack or lstm_hidden_size")
+        settings = "net_arch, frame_stack or lstm_hidden_size"
+        refuse_if_too_large(BYTES_PER_WEIGHT * end, "the networks", settings)
         self.parameters = aligned_zeros(end, np.float32)
         self.work = end
         self.critic_start = self._spans[self.critic].start
@@ -95,6 +96,9 @@ class CompiledPolicy(Policy):
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         self.fill(self.parameters, weights)
+
+    def weight_norm(self) -> float:
+        return math.sqrt(np.einsum("i,i", self.parameters, self.parameters, dtype=float))
 
     def fill(self, flat: Array, arrays: dict[str, Any]) -> None:
         """The reverse of `named`."""

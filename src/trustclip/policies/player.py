@@ -14,6 +14,7 @@ from trustclip.envs.normalize import ObservationNormalizer
 from trustclip.policies.base import Policy
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
+from trustclip.policies.limits import refuse_huge_noise
 
 DEFAULT_STEP_LIMIT = 10_000
 """Outside training, an episode is cut after this many steps."""
@@ -85,6 +86,7 @@ class Player(Bundle):
         if policy.layout.state_dependent:
             period = config.sde_sample_freq if config.sde_sample_freq > 0 else config.n_steps
             horizon = min(period, config.n_steps)
+            refuse_huge_noise(n_drawn, distribution.arrays.log_std.size)
             distribution.arrays.directions = np.zeros(
                 (n_drawn, *distribution.arrays.log_std.shape), np.float32
             )

@@ -1,6 +1,8 @@
 """The life of the training envs: they are opened, paused, saved, and carried on with."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -48,7 +50,7 @@ class TrainingEnvs:
         self._team, self._opponents = team, opponents
         self.batch: EnvBatch | None = None
         """None while the envs are closed."""
-        self._is_broken = False
+        self.is_broken = False
         self._paused: list[dict[str, Any]] = []
         """Each rank's saved envs, player and generator, while the envs are closed."""
         self._identity: dict[str, str] | None = None
@@ -101,12 +103,14 @@ class TrainingEnvs:
             saved = self._paused[ranks.rank]
         if saved["envs"] is None:
             envs.begin()
-        is_restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
+        with _restoring():
+            is_restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
 
         policy.masked = driver.masks is not None
         collector = Collector(policy, envs, self._rng, self._team, saved.get("info", ()))
         if is_restored and saved["player"]:
-            collector.load_players(saved["player"])
+            with _restoring():
+                collector.load_players(saved["player"])
         self.collector = collector
         return is_restored or not self._paused
 
@@ -114,15 +118,15 @@ class TrainingEnvs:
         """Close the envs, keeping their state where they can give it."""
         self._paused = self._rank_states(ranks)
         if self.batch is not None:
-            driver, self.batch, self._is_broken = self.batch.driver, None, False
+            driver, self.batch, self.is_broken = self.batch.driver, None, False
             driver.close()
 
     def mark_broken(self) -> None:
         """The envs stopped in the middle of a step, or cannot answer: never ask for their state."""
-        self._is_broken = self.batch is not None
+        self.is_broken = self.batch is not None
 
     def close_if_broken(self) -> None:
-        if self._is_broken:
+        if self.is_broken:
             self.close(ALONE)
 
     def forget(self) -> None:
@@ -133,7 +137,7 @@ class TrainingEnvs:
         if self.batch is None:
             return self._paused
         state = {"envs": None, "player": None, "random": self._rng.bit_generator.state}
-        if self._is_broken:
+        if self.is_broken:
             return [state]  # other ranks may be gone, so there is no asking them
         return ranks.gather(state | self.collector.save_state())
 
@@ -144,3 +148,17 @@ class TrainingEnvs:
         self._identity, self._paused = state.get("env_identity"), state["ranks"]
         if ranks.rank < len(self._paused):
             self._rng.bit_generator.state = self._paused[ranks.rank]["random"]
+
+
+@contextlib.contextmanager
+def _restoring() -> Iterator[None]:
+    """Damage to this part of a file without a checksum shows only once the envs are open."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"the envs' saved state is damaged, or their load_state failed ({error!r:.200}): to "
+            "do without it, start a new run with train --from (in Python, start_from=)"
+        ) from error

@@ -9,7 +9,7 @@ import numpy as np
 from trustclip.backends.cpu.bundles import Bundle
 from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy
-from trustclip.policies.limits import refuse_if_too_large
+from trustclip.policies.limits import refuse_huge_noise, refuse_if_too_large
 from trustclip.settings.config import PPOConfig
 
 _LONGEST_DEFAULT_CHUNK = 32
@@ -122,6 +122,8 @@ def refuse_if_rollout_too_large(policy: Policy, n_envs: int) -> None:
     row += layout.mask_size + 8 * layout.action_size + 12 * config.n_epochs + 52
     n_envs *= policy.rows_per_env
     n_rows, length = config.n_steps * n_envs, chunk_length(config, config.n_steps, n_envs)
+    if layout.state_dependent:
+        refuse_huge_noise(n_envs, policy.weights()["log_std"].size)
     in_pass = 4 * row + 12 * layout.n_outputs + policy.activation_bytes()
     if policy.memory_size:
         row += 40 * config.n_epochs + math.ceil(4 * policy.memory_size / length)

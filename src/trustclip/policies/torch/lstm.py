@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from trustclip.policies.limits import BYTES_PER_WEIGHT, refuse_if_too_large
 from trustclip.settings.config import PPOConfig
 
 
@@ -16,6 +17,8 @@ class LstmOverFeatures(nn.Module):
         self.extractor, size = extractor, config.lstm_hidden_size
         self.takes_bytes = getattr(extractor, "takes_bytes", False)
         self.needs_hidden_layers = getattr(extractor, "needs_hidden_layers", False)
+        n_weights = 4 * size * (n_features + size) * (1 + config.enable_critic_lstm)
+        refuse_if_too_large(BYTES_PER_WEIGHT * n_weights, "the networks", "lstm_hidden_size")
         self.cells = nn.ModuleList(
             nn.LSTMCell(n_features, size) for _ in range(1 + config.enable_critic_lstm)
         )

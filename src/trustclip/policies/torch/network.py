@@ -1,7 +1,7 @@
 """A torch module with the layers that make it an actor and a critic."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from torch import nn
 from trustclip.errors import UsageError
 from trustclip.policies.base import hidden_widths
 from trustclip.policies.layout import ActionLayout
+from trustclip.policies.limits import BYTES_PER_WEIGHT, refuse_if_too_large
 from trustclip.settings.config import DEFAULT_WIDTHS, PPOConfig
 
 _ACTIVATIONS = {
@@ -70,6 +71,7 @@ class ActorCritic(nn.Module):
         self._takes_bytes = getattr(body, "takes_bytes", False)
         # A layer that the user put in evaluation mode, inside a training module, stays so.
         self._frozen = [each for each in body.modules() if body.training and not each.training]
+        self._recurrent = [each for each in body.modules() if isinstance(each, nn.RNNBase)]
         with torch.no_grad():
             body.eval()
             empty = Past(torch.zeros(len(example), self.memory_size, device=example.device))
@@ -95,6 +97,8 @@ class ActorCritic(nn.Module):
     def _add_head(
         self, widths: Sequence[int], activation: str, gain: float, ortho_init: bool
     ) -> None:
+        n_weights = sum(n_in * n_out for n_in, n_out in pairwise(widths))
+        refuse_if_too_large(BYTES_PER_WEIGHT * n_weights, "the networks", "net_arch")
         *layers, last = (nn.Linear(*pair) for pair in pairwise(widths))
         hidden = nn.Sequential()
         for layer in layers:
@@ -143,7 +147,13 @@ class ActorCritic(nn.Module):
         A critic that reads `states` gives values that mean nothing without them.
         """
         inputs = observations if self._takes_bytes else self.as_input(observations)
-        with torch.autocast(inputs.device.type, torch.bfloat16) if bfloat16 else nullcontext():
+        # cuDNN refuses to go back through a recurrent layer that ran in evaluation mode, as one
+        # does when it is explained or frozen.
+        avoids_cudnn = torch.is_grad_enabled() and not all(rnn.training for rnn in self._recurrent)
+        with (
+            torch.autocast(inputs.device.type, torch.bfloat16) if bfloat16 else nullcontext(),
+            _without_cudnn() if avoids_cudnn else nullcontext(),
+        ):
             found, memory = self._run_body(inputs, past)
         if self.heads:
             found = found.flatten(1).to(self.input_type) if bfloat16 else found.flatten(1)
@@ -171,6 +181,16 @@ class ActorCritic(nn.Module):
             if changes and not any(layer is frozen for frozen in self._frozen):
                 names.append(f"{name!r} ({type(layer).__name__})")
         return names
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """`cudnn.flags` would also reset every flag that it is not given."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 def _check_pair(found: object, n_rows: int, n_outputs: int, config: PPOConfig) -> None:

@@ -25,6 +25,7 @@ _pause_openmp, _SOFT_PAUSE = getattr(_LOADED, "omp_pause_resource_all", None), 1
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Torch's random numbers follow `seed` in here, and the host's carry on afterwards."""
+    seed %= 2**64  # torch takes no more bits
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
@@ -111,6 +112,12 @@ class TorchPolicy(Policy):
 
     def weights(self) -> dict[str, Array]:
         return {name: to_numpy(tensor) for name, tensor in self.network.state_dict().items()}
+
+    def weight_norm(self) -> float:
+        trained = [each.detach() for each in self.network.parameters() if each.requires_grad]
+        wide = torch.float32 if self.device.type == "mps" else torch.float64  # MPS has no doubles
+        norms = [torch.linalg.vector_norm(each.to(wide)).to(self.device) for each in trained]
+        return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         try:
