@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import gc
 import importlib
+import io
 import os
 import re
 import sys
@@ -88,6 +89,8 @@ def main() -> NoReturn:
     gc.set_threshold(200_000)
     sys.path.append("")  # so that `module:Id` finds a file in the current folder
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = run(sys.argv[1:])
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """The processes that train one agent together. The loop talks to them only through `Ranks`."""
 
+import atexit
 import contextlib
 import os
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.tensors import Array, Tensor
+from trustclip.errors import UsageError
 
 
 class Ranks:
@@ -27,6 +29,9 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         return [value]
+
+    def refuse_shared_gpus(self, device: Any) -> None:
+        """Every rank must call this, with its policy's torch device or None."""
 
 
 ALONE = Ranks()
@@ -65,6 +70,17 @@ class TorchRanks(Ranks):
             self._group.all_gather_object(values, value)
         return values
 
+    def refuse_shared_gpus(self, device: Any) -> None:
+        """NCCL takes one rank to a GPU. Numbers would not tell, as each rank may see other GPUs."""
+        uses_nccl = device and device.type == "cuda" and "nccl" in self._group.get_backend()
+        own = str(self._torch.cuda.get_device_properties(device).uuid) if uses_nccl else None
+        gpus = [each for each in self.gather(own) if each]
+        if len(set(gpus)) < len(gpus):
+            raise UsageError(
+                f"each rank needs a GPU of its own, but {len(gpus)} ranks are on {len(set(gpus))}: "
+                "lower --nproc-per-node, and leave device at auto, or set it to cpu"
+            )
+
 
 @contextlib.contextmanager
 def launched_ranks() -> Iterator[Ranks]:
@@ -74,13 +90,22 @@ def launched_ranks() -> Iterator[Ranks]:
         return
     import torch
 
+    if not torch.distributed.is_initialized():
+        _make_group(torch)
+    yield TorchRanks()
+    # Gloo's threads must let go of their last tensors before Python exits, or they abort.
+    torch.distributed.barrier()
+
+
+def _make_group(torch: Any) -> None:
+    """It lasts for the process: a second group would be given the first one's addresses."""
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     nccl = cuda and torch.distributed.is_nccl_available()
     torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
-    try:
-        yield TorchRanks()
-        # Gloo's threads must let go of their last tensors before Python exits, or they abort.
-        torch.distributed.barrier()
-    finally:
+    atexit.register(_end_group, torch)
+
+
+def _end_group(torch: Any) -> None:
+    if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -1,11 +1,16 @@
 """Runs tasks in joblib's processes, so that a task that kills its process loses no other."""
 
+import contextlib
+import os
+import threading
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
 
 import joblib
+import psutil
 
 from trustclip.errors import require_extra
 
@@ -40,7 +45,10 @@ def _with_key(task: Callable[[Key], Result], key: Key) -> tuple[Key, Result]:
 def _in_parallel(task: Callable[[Key], Any], keys: list[Key], jobs: int, backend: str) -> Any:
     calls = [joblib.delayed(_with_key)(task, key) for key in keys]
     if backend != "ray":
-        pool = joblib.Parallel(jobs, backend, batch_size=1, return_as="generator_unordered")
+        watch = {"initializer": _follow_parent, "initargs": (os.getpid(),)}
+        pool = joblib.Parallel(
+            jobs, backend, batch_size=1, return_as="generator_unordered", **watch
+        )
         return _quiet_if_abandoned(pool(calls))
     require_extra("ray", "The Ray back end", "ray")
     from ray.util.joblib import register_ray
@@ -48,6 +56,19 @@ def _in_parallel(task: Callable[[Key], Any], keys: list[Key], jobs: int, backend
     register_ray()
     with joblib.parallel_config(backend="ray"):
         return joblib.Parallel(jobs, batch_size=1)(calls)
+
+
+def _follow_parent(parent: int) -> None:
+    """After `kill -9`, a worker would train on unseen, and hold the lock that `resume` needs."""
+
+    def exit_with_parent() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def _quiet_if_abandoned(results: Generator[Any, None, None]) -> Iterator[Any]:

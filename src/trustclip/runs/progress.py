@@ -11,6 +11,7 @@ from numba.core import event
 
 from trustclip.errors import printable
 from trustclip.ppo.metrics import Metrics
+from trustclip.runs.console import encodable
 
 _COMPILING = "compiling kernels (first run only)"
 _BAR_WIDTH = 12
@@ -37,7 +38,7 @@ class Progress(event.Listener):  # type: ignore[misc]
     def say(self, line: str) -> None:
         if self._visible:
             with self._writing():
-                self._display.say(printable(line))
+                self._display.say(encodable(printable(line)))
 
     @contextlib.contextmanager
     def following(self, total_steps: int) -> Iterator[Self]:
@@ -78,7 +79,7 @@ class Progress(event.Listener):  # type: ignore[misc]
                 f"{describe_info(metrics.info, '  ')}"
             )
             with self._writing():
-                self._display.show(metrics.steps, self._total, figures)
+                self._display.show(metrics.steps, self._total, encodable(figures))
 
 
 def describe_info(means: Mapping[str, float], separator: str = ", ") -> str:

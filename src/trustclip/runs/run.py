@@ -1,7 +1,6 @@
 """`train` and `Run`: all that the `train` and `resume` commands do."""
 
 import operator
-import shlex
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
@@ -16,6 +15,7 @@ from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks, launched_ranks
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
 from trustclip.runs.configure import configure
+from trustclip.runs.console import quoted
 from trustclip.runs.folder import (
     CONFIG,
     SEEDS,
@@ -85,8 +85,8 @@ def train(
     with launched_ranks() as ranks:
         _check_parallel(chosen is not None, objects, jobs, backend, ranks)
         shown = Progress(visible=progress and ranks.rank == 0)
-        if ranks.rank == 0:
-            refuse_existing(run.folder)
+        refuse_existing(run.folder)
+        ranks.gather(None)  # every rank has looked at the folder before one writes to it
         shown.say(f"training in {run.folder}, starting from {origin}")
         if chosen is None:
             return run._train_one(run_config, objects, ranks, shown, new=True)
@@ -143,7 +143,8 @@ class Run:
         """Carry on from the last checkpoint. The arguments are those of `train`.
 
         What no file can hold must be given again: an env without an id, a torch module, a function
-        as a schedule. `steps` is a new total, and the run's own settings may change too.
+        as a schedule. `steps` is a new total. The run's own settings may change too, and so may
+        `learning_rate`: after the weights have blown up, a new rate starts from the good ones.
         """
         saved, many = read_config(self.folder, allow_import=True), (self.folder / SEEDS).exists()
         if not self._allow_import:
@@ -203,7 +204,7 @@ class Run:
         if config.env is None or objects.policy is not None or not config.is_storable():
             run = f"Run({str(self.folder)!r}{', allow_import=True' * imports})"
             return f"to carry on: trustclip.{run}.resume(...), with the objects that it was given"
-        command = f"trustclip resume {shlex.quote(str(self.folder))}"
+        command = f"trustclip resume {quoted(self.folder)}"
         return f"to carry on: {command}{' --allow-import' * imports}"
 
 

@@ -16,23 +16,13 @@ from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.settings.config import RunConfig
 from trustclip.settings.stored import from_plain
+from trustclip.tuning.sampling import draw
 from trustclip.tuning.space import Space, effective_settings
 from trustclip.tuning.study import SEARCH, START, Job, Outcome, Study
 
 _CHECKS = (0.4, 0.6, 0.8)
 """The shares of a trial's steps after which it may be pruned. Before those, few have taken off."""
-_RANDOM_TRIALS, _UNPRUNED_TRIALS = 10, 5
-
-
-class _Sampler(optuna.samplers.TPESampler):
-    """Optuna would infer the space from the trials, and the start's may lie outside it."""
-
-    def __init__(self, space: Space, seed: int) -> None:
-        super().__init__(seed=seed, n_startup_trials=_RANDOM_TRIALS, multivariate=True)
-        self.distributions = {name: each.distribution() for name, each in space.items()}
-
-    def infer_relative_search_space(self, *_: Any, **__: Any) -> dict[str, Any]:
-        return {name: each for name, each in self.distributions.items() if not each.single()}
+_UNPRUNED_TRIALS = 5
 
 
 @dataclass(frozen=True)
@@ -62,20 +52,28 @@ class Worker:
 
     def _draw_settings(self, number: int) -> Callable[[float, int], bool] | None:
         """Gives the trial's pruner. A trial that was cut short keeps what it had drawn."""
-        sampler = _Sampler(self.space, derived_seed(self.start.seed, number))
-        pruner = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS)
-        trial_id = self.study.trial_id(number)
-        trial = optuna.Trial(self.study.journal(sampler=sampler, pruner=pruner), trial_id)
-        if number == START:
-            own = effective_settings(self.start)
-            settings = {name: own[name] for name in self.space}
-            self._tell_sampler(trial_id, settings)
-        else:
-            settings = {
-                name: each.setting(_suggest(trial, name, each.distribution()))
-                for name, each in self.space.items()
-            }
-        trial.set_user_attr("settings", settings)
+        trial_id, pruner = (
+            self.study.trial_id(number),
+            optuna.pruners.MedianPruner(_UNPRUNED_TRIALS),
+        )
+        trial = optuna.Trial(journal := self.study.journal(pruner=pruner), trial_id)
+        if "settings" not in trial.user_attrs:
+            if number == START:  # the sampler learns from it too, where it lies in the space
+                own = effective_settings(self.start)
+                settings = {name: own[name] for name in self.space}
+                drawn: dict[str, Any] = {
+                    name: each.position(own[name]) for name, each in self.space.items()
+                }
+            else:
+                others = [each for each in journal.get_trials(False) if each.number != number]
+                drawn = {**draw(self.space, others, derived_seed(self.start.seed, number))}
+                settings = {name: each.setting(drawn[name]) for name, each in self.space.items()}
+            for name, each in self.space.items():
+                if (position := drawn[name]) is not None:
+                    self.study.storage.set_trial_param(
+                        trial_id, name, position, each.distribution()
+                    )
+            trial.set_user_attr("settings", settings)
 
         def should_prune(score: float, check: int) -> bool:
             if check not in self.study.storage.get_trial(trial_id).intermediate_values:
@@ -83,12 +81,6 @@ class Worker:
             return number != START and trial.should_prune()
 
         return should_prune if self.prunes else None
-
-    def _tell_sampler(self, trial_id: int, settings: dict[str, Any]) -> None:
-        """It learns from the start too, if that lies in the space."""
-        for name, each in self.space.items():
-            if (position := each.position(settings[name])) is not None:
-                self.study.storage.set_trial_param(trial_id, name, position, each.distribution())
 
     def _attempt(self, job: Job, should_prune: Callable[[float, int], bool] | None) -> Outcome:
         """One failure must not end the others."""
@@ -99,14 +91,6 @@ class Worker:
             if needs_traceback(error):
                 traceback.print_exc()
             return Outcome(None, error=" ".join(f"{type(error).__name__}: {error}".split()))
-
-
-def _suggest(trial: optuna.Trial, name: str, distribution: Any) -> Any:
-    if isinstance(distribution, optuna.distributions.CategoricalDistribution):
-        return trial.suggest_categorical(name, distribution.choices)
-    is_whole = isinstance(distribution, optuna.distributions.IntDistribution)
-    suggest: Any = trial.suggest_int if is_whole else trial.suggest_float
-    return suggest(name, distribution.low, distribution.high, log=distribution.log)
 
 
 def train_and_score(

@@ -1,7 +1,6 @@
 """`tune`: all that the `tune` command does. It imports Optuna only when called."""
 
 import contextlib
-import shlex
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -13,6 +12,7 @@ from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.configure import configure
+from trustclip.runs.console import quoted
 from trustclip.runs.folder import free_folder
 from trustclip.runs.progress import Progress
 from trustclip.runs.signals import StopSignals
@@ -93,7 +93,7 @@ def tune(
                 *counts
             )
     except KeyboardInterrupt:
-        shown.say(f"stopped; to carry on, tune again with --out {shlex.quote(str(folder))}")
+        shown.say(f"stopped; to carry on, tune again with --out {quoted(folder)}")
         raise
     shown.say(_how_to_train(folder, start.replace(**dict(tuned.config))))
     return tuned
@@ -148,8 +148,8 @@ def _start_and_space(
 def _how_to_train(folder: Path, config: RunConfig) -> str:
     from trustclip.tuning.study import BEST_CONFIG
 
-    path = shlex.quote(str(folder / BEST_CONFIG))
+    path = quoted(folder / BEST_CONFIG)
     if config.env is None or not config.is_storable():
         return f"wrote {path}"
     imports = " --allow-import" * bool(modules_named(None, config))
-    return f"to train it: trustclip train {shlex.quote(config.env)} --config {path}{imports}"
+    return f"to train it: trustclip train {quoted(config.env)} --config {path}{imports}"

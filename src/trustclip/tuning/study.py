@@ -102,7 +102,7 @@ class Study:
     def _refuse_changes(self, start: RunConfig, space: dict[str, Any]) -> None:
         saved, cure = self.start.stored(), "give the same again, or choose another --out"
         for name in differences(saved, start):
-            if name in SCORING or name not in MAY_CHANGE_MID_RUN:
+            if name in (*SCORING, "learning_rate") or name not in MAY_CHANGE_MID_RUN:
                 raise UsageError(f"the study in {self.folder} has {name}={saved[name]!r}: {cure}")
         for name in [*self.space, *space]:
             if self.space.get(name) != space.get(name):
@@ -184,13 +184,13 @@ def _storage(folder: Path, _opening: uuid.UUID) -> JournalStorage:
     except (ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{path} is damaged: {error!r:.200}") from error
     if not storage.get_all_studies():
-        with contextlib.suppress(optuna.exceptions.DuplicatedStudyError), _quiet_optuna():
+        with contextlib.suppress(optuna.exceptions.DuplicatedStudyError), quiet_optuna():
             storage.create_new_study([optuna.study.StudyDirection.MAXIMIZE], NAME)
     return storage
 
 
 @contextlib.contextmanager
-def _quiet_optuna() -> Iterator[None]:
+def quiet_optuna() -> Iterator[None]:
     before = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
