@@ -1,4 +1,4 @@
-"""A finite value that is far beyond all others must not ruin a normaliser. Rare honest ones count."""
+"""A finite value far beyond all others must not ruin a normaliser. Rare honest ones count."""
 
 import gymnasium as gym
 import numpy as np

@@ -1,6 +1,7 @@
 """One iteration of PPO: collect a rollout, estimate its advantages, and update the policy."""
 
 import time
+import warnings
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from trustclip.ppo.metrics import Metrics, Progress
 from trustclip.ppo.minibatches import shuffled
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates, Schedule
+from trustclip.ppo.recovery import RestorePoint
 from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.statistics import measure, sample_ratios, take_numbers
 
@@ -36,6 +38,9 @@ class Trainer:
         self._last_rates: Rates | None = None
         """The rates of the update on `rollout`. None until that update is complete."""
         self._last_update: dict[str, Any] | None = None
+        self.restore_point: RestorePoint
+        """What the latest iteration started from."""
+        self.blew_up = self._has_warned = False
 
     @property
     def rollout(self) -> Rollout:
@@ -47,8 +52,7 @@ class Trainer:
         self.opponents.keep_up(before.steps)
         collector = self.envs.open(source, before.iteration, self.ranks)
         rates, started = self.schedule.rates_at(before.steps), time.perf_counter()
-        weights_and_adam, adapted = self.learner.snapshot(), self.schedule.adapted
-        moments = [(each, each.moments.copy()) for each in self.policy.normalizers.values()]
+        self.restore_point, adapted = self.present(), self.schedule.adapted
         try:
             rollout = self._collect(collector)
             estimate_advantages(rollout, self.config.gamma, self.config.gae_lambda)
@@ -59,16 +63,15 @@ class Trainer:
             metrics = measure(collector, losses, rates, before, started, self.ranks)
             numbers = collector.envs.driver.numbers, self.learner.numbers, self.numbers
             metrics.logged = take_numbers(numbers, self.ranks)
+            self._notice_blow_up(metrics)
             self.progress = Progress.after(metrics)  # from here on, the iteration counts
         except BaseException:
             if self.progress is before:
                 self.envs.mark_broken()
                 self.numbers.clear()
                 self.learner.numbers.clear()
-                self.learner.restore(weights_and_adam)
                 self.schedule.adapted = adapted
-                for normalizer, saved in moments:
-                    normalizer.load(saved)
+                self.restore_point.restore()
             raise
         self._last_rates = rates
         return metrics
@@ -82,6 +85,16 @@ class Trainer:
             for player in collector.players:
                 player.renormalise()
         return rollout
+
+    def present(self) -> RestorePoint:
+        return RestorePoint(self.policy, self.learner, self.progress)
+
+    def _notice_blow_up(self, metrics: Metrics) -> None:
+        message = self.restore_point.blow_up(metrics)
+        self.blew_up = message is not None
+        if message and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, stacklevel=4)
 
     def save_state(self) -> dict[str, Any]:
         """Every rank must call this."""

@@ -24,6 +24,7 @@ MAY_CHANGE_MID_RUN = (
         if name not in (*PPOConfig.model_fields, "env", "seed", "start_from")
     ),
     *_NEUTRAL,
+    "learning_rate",
 )
 
 
@@ -51,17 +52,24 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
     else:
         start = _load(Path(config.start_from), env, config, objects, ranks)
         core = Core(start.env, start.policy, config.seed, ranks)
+        # So that its first evaluation meets the same opponent as the later ones.
+        core.self_play.had_winner = start.self_play.had_winner
+        core.self_play.had_surplus = start.self_play.had_surplus
     return _checked(core, config)
 
 
 def resumed_agent(
-    folder: Path, state: dict[str, Any], config: RunConfig, objects: UserObjects, ranks: Ranks
+    path: Path, state: dict[str, Any], config: RunConfig, objects: UserObjects, ranks: Ranks
 ) -> PPO:
     saved = PPOConfig.from_stored(state["config"]).stored()
     refuse_changes({"env": state["env"], "seed": state["seed"], **saved}, config)
-    core = _load(folder, _env_of(config, objects), config, objects, ranks)
+    core = _load(path, _env_of(config, objects), config, objects, ranks)
     core.env.id = config.env
     return _checked(core, config)
+
+
+def changes_rate(state: dict[str, Any], config: RunConfig) -> bool:
+    return "learning_rate" in differences(PPOConfig.from_stored(state["config"]).stored(), config)
 
 
 def refuse_changes(saved: dict[str, Any], config: RunConfig) -> None:
@@ -92,4 +100,5 @@ def _checked(core: Core, config: RunConfig) -> PPO:
         raise UsageError("eval_opponent needs a PettingZoo env")
     if config.feature_names is not None:
         core.policy.encoder.features(config.feature_names)
+    core.trainer.ranks.refuse_shared_gpus(getattr(core.policy, "device", None))
     return PPO.from_core(core)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from trustclip.checkpoints.files import BEST, LAST, read_checkpoint, write_atomically
+from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint, write_atomically
 from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.errors import UsageError
 from trustclip.runs.logs import METRICS, has_rows
@@ -17,6 +17,7 @@ from trustclip.settings.yaml_files import dump, read_mapping
 
 CONFIG, SEEDS, STUDY = "config.yml", "seeds.yml", "study.yml"
 _KEPT = "checkpoints"
+_FILES = CONFIG, LAST, BEST, GOOD, SEEDS, METRICS
 
 
 def free_folder(name: str) -> Path:
@@ -28,11 +29,12 @@ def free_folder(name: str) -> Path:
 
 def is_free(folder: Path) -> bool:
     """Whether a new run would overwrite nothing, or only a run that finished no iteration."""
-    found = {name for name in (CONFIG, SEEDS, METRICS, LAST, BEST) if (folder / name).exists()}
+    found = {name for name in _FILES if (folder / name).exists()}
     if found == {CONFIG, SEEDS}:
         return all(map(is_free, seed_folders(folder).values()))
-    if METRICS in found and BEST not in found and not has_rows(folder):
-        return LAST not in found or not read_checkpoint(folder)["progress"]["iteration"]
+    if METRICS in found and not has_rows(folder):
+        saved = (read_checkpoint(folder / name) for name in found & {LAST, BEST, GOOD})
+        return not any(state["progress"]["iteration"] for state in saved)
     return not found
 
 
@@ -56,7 +58,7 @@ def claimed(folder: Path) -> Iterator[None]:
 def begin_run(folder: Path, config: RunConfig, seeds: list[int] | None = None) -> None:
     """Write the first files, in place of those of a run that never got going."""
     refuse_existing(folder)
-    for name in CONFIG, LAST, SEEDS, METRICS:
+    for name in _FILES:
         (folder / name).unlink(missing_ok=True)
     if seeds is None:
         (folder / METRICS).touch()  # an empty log tells our config.yml from a user's own

@@ -1,8 +1,6 @@
 """Trains one agent in a run folder. Whatever ends that, the last finished iteration is saved."""
 
 import contextlib
-import math
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,11 +9,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from trustclip.agent.evaluation import RATES, Evaluation
-from trustclip.checkpoints.files import BEST, LAST, read_checkpoint, write_checkpoint
+from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
-from trustclip.runs.agents import UserObjects, new_agent, resumed_agent
+from trustclip.runs.agents import UserObjects, changes_rate, new_agent, resumed_agent
 from trustclip.runs.folder import (
     begin_run,
     claimed,
@@ -23,18 +21,19 @@ from trustclip.runs.folder import (
     read_config,
     write_config,
 )
+from trustclip.runs.keeping import BLOWN_UP, Keeper, has_blown_up
 from trustclip.runs.logs import MetricsLog, has_rows
 from trustclip.runs.progress import Progress, describe_info
 from trustclip.runs.signals import StopSignals
 from trustclip.settings.config import SCHEDULES, RunConfig
 
-_MOST_SECONDS_UNSAVED = 300
 _EVAL_EVERY_FOR_TARGET = 10_000
 _EVALUATIONS_OF_A_GAME = 10
 _WITHOUT_EVALUATING = (
     "This was in an evaluation, which makes envs of its own; the run is saved. To do without "
     "evaluations, resume it with --eval-episodes 0 (in Python, eval_episodes=0, or give eval_env=)."
 )
+_AFTER_DIVERGING = "To go on from good weights, resume the run with a lower --learning-rate."
 
 Status = Literal["finished", "reached its target", "stopped", "interrupted"]
 
@@ -64,12 +63,10 @@ class Training:
         self.config, self.objects, self.ranks = config, objects, ranks
         self._progress, self._should_stop, self._signals = progress, should_stop, StopSignals()
         self._log: MetricsLog | None = None
-        self._best = -math.inf
         self._score: float | None = None
         """The mean return of the evaluation after the latest iteration."""
         self._info: dict[str, float] = {}
         self._evaluation_due = self._unsaved = False
-        self._saved_at = time.monotonic()
 
     def run(self, new: bool) -> Outcome:
         """Train to the end: from the start, or from the folder's last checkpoint."""
@@ -98,9 +95,8 @@ class Training:
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         # Building the agent checks the env and the settings, before any file is written.
-        self.agent = new_agent(self.config, self.objects, self.ranks)
+        self._make_agent()
         self.config = self.config.replace(**dict(self.agent.config))
-        self._unsaved = True
         if self.ranks.rank == 0:
             stack.enter_context(claimed(self.folder))
             begin_run(self.folder, self.config)
@@ -109,22 +105,37 @@ class Training:
         if self.ranks.rank == 0:
             stack.enter_context(claimed(self.folder))
         if (self.folder / LAST).exists():
-            state = read_checkpoint(self.folder)
-            self.agent = resumed_agent(self.folder, state, self.config, self.objects, self.ranks)
-            self._score = state.get("eval_return")
-            self._evaluation_due = bool(state.get("evaluation_due") and self.config.eval_episodes)
-            if (self.folder / BEST).exists():
-                self._best = read_checkpoint(self.folder / BEST)["eval_return"]
+            self._load_agent()
         elif (self.folder / BEST).exists() or has_rows(self.folder):
+            spare = BEST if (self.folder / BEST).exists() else GOOD
             raise UsageError(
-                f"{self.folder} has no {LAST}; to go on from {BEST}, copy it to that name"
+                f"{self.folder} has no {LAST}; to go on from {spare}, copy it to that name"
             )
         else:
-            self.agent, self._unsaved = new_agent(self.config, self.objects, self.ranks), True
+            self._make_agent()
+
+    def _make_agent(self) -> None:
+        self.agent, self._unsaved = new_agent(self.config, self.objects, self.ranks), True
+        self._keeper = Keeper(self.folder, self.agent.core)
+        # A fine-tune has to beat the agent that it starts from.
+        self._evaluation_due = bool(self.config.start_from and self.config.eval_episodes)
+
+    def _load_agent(self) -> None:
+        state = read_checkpoint(path := self.folder / LAST)
+        if goes_back := has_blown_up(state) and changes_rate(state, self.config):
+            state, self._unsaved = read_checkpoint(path := self.folder / GOOD), True
+        self.agent = resumed_agent(path, state, self.config, self.objects, self.ranks)
+        self._keeper = Keeper(self.folder, self.agent.core, state)
+        self._score = state.get("eval_return")
+        self._evaluation_due = bool(state.get("evaluation_due") and self.config.eval_episodes)
+        if goes_back:
+            self._keeper.copy_last(BLOWN_UP)
+            self._progress.say(f"going back to {GOOD}, at {self.agent.steps:,} steps")
 
     def _ending(self) -> Status | None:
         target = self.config.target_return
-        if self._score is not None and target is not None and self._score >= target:
+        score = self._score if self.agent.steps else None  # a fine-tune trains at least once
+        if score is not None and target is not None and score >= target:
             return "reached its target"
         finished = self.agent.steps >= self.config.n_timesteps and not self._evaluation_due
         return "finished" if finished else None
@@ -156,7 +167,11 @@ class Training:
     def _iterate(self) -> Status | None:
         """One iteration, and what follows it. Gives the reason to end, if there is one."""
         config, before = self.config, self.agent.steps
-        metrics = self.agent.core.iterate()
+        try:
+            metrics = self.agent.core.iterate()
+        except FloatingPointError as error:
+            error.add_note(_AFTER_DIVERGING)
+            raise
 
         def passed(interval: int | None) -> bool:
             return interval is not None and metrics.steps // interval > before // interval
@@ -172,9 +187,10 @@ class Training:
         if self._log:
             self._log.append(metrics)
         self._progress.show(metrics)
+        self._keeper.good.follow_iteration()
         if passed(config.checkpoint_every):
             with self._skippable():
-                self._save([LAST])
+                self._save()
                 if config.keep_checkpoints and self.ranks.rank == 0:
                     keep_checkpoint(self.folder, metrics.steps, config.keep_checkpoints)
         if self._evaluation_due:
@@ -184,7 +200,7 @@ class Training:
         interrupted, stopped, overdue = self._agreed(
             self._signals.received or self._progress.reader_left or self._should_stop(),
             self._callback_stops(metrics),
-            time.monotonic() > self._saved_at + _MOST_SECONDS_UNSAVED,
+            self._keeper.is_overdue,
         )
         if overdue:
             with self._skippable():
@@ -209,7 +225,7 @@ class Training:
         steps = self.agent.steps
         with self._skippable():
             self._save_if_needed()  # an evaluation's envs can crash too
-        if steps >= self.config.n_timesteps:
+        if not 0 < steps < self.config.n_timesteps:
             self.agent.close()  # some simulators serve one client at a time
         evaluation = self._play() if self.ranks.rank == 0 else None
         played, score = self._agreed(bool(evaluation), evaluation.mean_return if evaluation else 0)
@@ -223,10 +239,10 @@ class Training:
             info = describe_info(self._info)
             self._progress.say(f"evaluation at {steps:,} steps: {score:.2f}{info}")
         self._score, self._evaluation_due, self._unsaved = score, False, True
-        if score > self._best:
+        if score > self._keeper.best_score:
             with self._skippable():
-                self._save([BEST, LAST])
-                self._best = score
+                self._save(is_best=True)
+                self._keeper.best_score = score
 
     def _opponent(self) -> Literal["random"] | None:
         return self.agent.core.opponent(self.config.eval_opponent)
@@ -255,29 +271,36 @@ class Training:
 
     def _save_if_needed(self) -> None:
         if self._unsaved:
-            self._save([LAST])
+            self._save()
 
-    def _save(self, names: list[str]) -> None:
-        state = self.agent.core.state()
-        state |= {"eval_return": self._score, "evaluation_due": self._evaluation_due}
-        self._saved_at = time.monotonic()
+    def _save(self, is_best: bool = False) -> None:
         if self._log:
             self._log.sync()  # a checkpoint must never be ahead of the log
-        if self.ranks.rank == 0:
-            for name in names:
-                write_checkpoint(self.folder / name, state)
+        extras = {"eval_return": self._score, "evaluation_due": self._evaluation_due}
+        self._keeper.save(extras, is_best)
         self._unsaved = False
 
     def _rescue(self, error: BaseException) -> None:
         """Save with the envs' state if they can give it, and only then close them."""
-        if self.ranks.size == 1:  # other ranks may be gone, or waiting somewhere else
-            with contextlib.suppress(Exception, KeyboardInterrupt):
-                self._save_if_needed()
-        self.agent.core.trainer.envs.mark_broken()
-        try:
-            self._save_if_needed()
-        except Exception as failure:
-            if str(failure) != str(error):
-                error.add_note(f"The last iterations could not be saved: {failure}")
+        envs = self.agent.core.trainer.envs
+        # Other ranks may be gone, or waiting somewhere else.
+        failure = self._try_to_save() if self.ranks.size == 1 and not envs.is_broken else None
+        envs.mark_broken()
+        # A checkpoint without the envs' state replaces a whole one only to save newer weights
+        # from envs that have failed.
+        if self._keeper.has_present_weights:
+            self._unsaved = False
+        elif not self._keeper.disk_refused:
+            self._keeper.keep_exact()
+            failure = self._try_to_save()
+        if self._unsaved and failure and str(failure) != str(error):
+            error.add_note(f"The last iterations could not be saved: {failure}")
         with contextlib.suppress(Exception):  # the first error is the one to show
             self.agent.close()
+
+    def _try_to_save(self) -> BaseException | None:
+        try:
+            self._save_if_needed()
+        except (Exception, KeyboardInterrupt) as failure:
+            return failure
+        return None

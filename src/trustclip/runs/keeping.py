@@ -1,0 +1,176 @@
+"""Which of a run's checkpoints are kept: the last, the best, and a good one to go back to."""
+
+import contextlib
+import math
+import statistics
+import time
+import warnings
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from trustclip.agent.core import Core
+from trustclip.checkpoints.files import (
+    BEST,
+    GOOD,
+    LAST,
+    read_checkpoint,
+    write_atomically,
+    write_checkpoint,
+)
+from trustclip.errors import UsageError
+from trustclip.ppo.recovery import RestorePoint
+
+# Copies of the last checkpoint, made before it is replaced by one that lacks something of it.
+BLOWN_UP, EXACT = "blown-up.safetensors", "exact.safetensors"
+_MOST_SECONDS_UNSAVED = 300
+# With three to an env, most episodes of a window began after the weights that it vouches for.
+_FEWEST_EPISODES, _EPISODES_PER_ENV = 20, 3
+# A restore point has none of these, so its episodes, opponents and adapted rate start afresh.
+_NOT_RESTORED: dict[str, Any] = {
+    "adapted_rate": None,
+    "ranks": [],
+    "snapshots": {"taken": 0, "kept": []},
+    "last_update": None,
+    "eval_return": None,
+    "evaluation_due": False,
+}
+
+
+class GoodWeights:
+    """Picks weights to go back to, by the training episodes that came after them.
+
+    Those of a window vouch for the weights at its start if their median return equals the record
+    or beats it. This needs no evaluation, and a few wild rewards do not sway it.
+    """
+
+    def __init__(self, core: Core, record: float | None = None, blew_up: bool = False) -> None:
+        self._core, self.record, self.blew_up = core, record, blew_up
+        self.unwritten: RestorePoint | None = None
+        self._candidate: RestorePoint | None = None
+        n_envs = core.policy.config.n_envs * core.policy.rows_per_env
+        self._window = max(_FEWEST_EPISODES, _EPISODES_PER_ENV * n_envs)
+        self._returns, self._n_since_candidate = deque[float](maxlen=self._window), 0
+
+    def follow_iteration(self) -> None:
+        trainer = self._core.trainer
+        episodes = trainer.envs.collector.episodes
+        # What a game pays against itself says nothing, so there every window is a tie.
+        is_contest = self._core.self_play.is_zero_sum
+        self._returns.extend(
+            0.0 if is_contest else each.score for each in episodes[-self._window :]
+        )
+        self._n_since_candidate += len(episodes)
+        self._candidate = self._candidate or trainer.restore_point
+        if trainer.blew_up:
+            if not self.blew_up:
+                self._judge(trainer.restore_point)
+            self.blew_up = True
+        elif self._n_since_candidate >= self._window:
+            self._judge(self._candidate)
+        else:
+            return
+        self._candidate, self._n_since_candidate = None, 0
+
+    def _judge(self, point: RestorePoint) -> None:
+        """After a blow-up, only a new record shows that training has recovered."""
+        score = statistics.median(self._returns) if self._returns else None
+        if score is None or self.record is None:
+            is_good = self.record is None and not self.blew_up
+        else:
+            is_good = score > self.record or (score == self.record and not self.blew_up)
+        if is_good:
+            self.unwritten, self.blew_up = point, False
+        if is_good or self.record is None:
+            self.record = score
+
+
+class Keeper:
+    """Writes a run's checkpoints. Every rank has one, and only that of rank 0 touches the disk."""
+
+    def __init__(self, folder: Path, core: Core, saved: dict[str, Any] | None = None) -> None:
+        """`saved` is the checkpoint that the run was resumed from."""
+        self._folder, self._core = folder, core
+        self._writes = core.trainer.ranks.rank == 0
+        self._saved_at, self._saved_steps = time.monotonic(), None
+        self._failed_at_steps: int | None = None
+        self.best_score, self.good = -math.inf, GoodWeights(core)
+        if saved is None:
+            return
+        self._saved_steps = saved["progress"]["steps"]
+        if best := _read_spare(folder / BEST):
+            self.best_score = _number(best.get("eval_return"), -math.inf)
+        if self._writes and _read_spare(folder / GOOD) and "good" in saved:
+            self.good = GoodWeights(core, saved["good"]["record"], saved["good"]["blew_up"])
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self._saved_at + _MOST_SECONDS_UNSAVED
+
+    @property
+    def has_present_weights(self) -> bool:
+        return self._saved_steps == self._core.trainer.progress.steps
+
+    @property
+    def disk_refused(self) -> bool:
+        """Whether the present weights have met a fault of the disk, not of the envs."""
+        return self._failed_at_steps == self._core.trainer.progress.steps
+
+    def save(self, extras: dict[str, Any], is_best: bool = False) -> None:
+        """Every rank must call this. `extras` are the run's own keys of the checkpoint."""
+        steps, good = self._core.trainer.progress.steps, self.good
+        state = self._core.state() | extras
+        state["good"] = {"record": good.record, "blew_up": good.blew_up}
+        self._saved_at = time.monotonic()
+        if self._writes:
+            try:
+                self._write_good(state)  # before the last one, which may be all that is good yet
+                for name in [BEST, LAST] if is_best else [LAST]:
+                    write_checkpoint(self._folder / name, state)
+            except OSError:
+                self._failed_at_steps = steps
+                raise
+        self._saved_steps = steps
+
+    def copy_last(self, name: str) -> None:
+        if self._writes:
+            write_atomically(self._folder / name, (self._folder / LAST).read_bytes())
+
+    def keep_exact(self) -> None:
+        """Before a checkpoint without the envs' state takes the place of one that has it."""
+        with contextlib.suppress(OSError, UsageError):  # the newer weights matter more
+            if self._writes and any(
+                rank["envs"] for rank in read_checkpoint(self._folder)["ranks"]
+            ):
+                self.copy_last(EXACT)
+
+    def _write_good(self, state: dict[str, Any]) -> None:
+        good, point = self.good, self.good.unwritten
+        if good.record is None and not good.blew_up:  # too few episodes have ended to say more
+            point = self._core.trainer.present()
+        if point is None:
+            return
+        own = point.save_state() | {"good": state["good"] | {"blew_up": False}}
+        own["progress"] = state["progress"] | point.progress._asdict()
+        try:
+            write_checkpoint(self._folder / GOOD, state | _NOT_RESTORED | own)
+            good.unwritten = None
+        except PermissionError as error:  # a reader on Windows must not cost the last one too
+            warnings.warn(f"a checkpoint was skipped, and training goes on: {error}", stacklevel=1)
+
+
+def has_blown_up(state: dict[str, Any]) -> bool:
+    return bool(state.get("good", {}).get("blew_up"))
+
+
+def _read_spare(path: Path) -> dict[str, Any] | None:
+    """A run can go on without it, and writes it anew."""
+    try:
+        return read_checkpoint(path) if path.exists() else None
+    except UsageError as error:
+        warnings.warn(f"{error}. It will be replaced", stacklevel=1)
+        return None
+
+
+def _number(value: Any, otherwise: float) -> float:
+    return value if isinstance(value, int | float) and not math.isnan(value) else otherwise

@@ -1,0 +1,181 @@
+"""A run keeps good weights to go back to, and no failure costs it a whole checkpoint."""
+
+import errno
+import os
+import shutil
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from processes import assert_same_run
+from safetensors.numpy import load_file
+
+import trustclip as tc
+from trustclip.cli import main
+
+POLE = "trustclip/CartPole-v1"
+SMALL = {"n_envs": 2, "n_steps": 16, "n_epochs": 2, "eval_episodes": 0, "preset": False}
+
+
+def spiking(rate, late=0.2):
+    return lambda remaining: rate if remaining < late else 1e-3 * remaining
+
+
+def breaking_the_env(patch, iteration):
+    def callback(metrics):
+        if metrics.iteration == iteration:
+            patch.setattr(type(gym.make("CartPole-v1").unwrapped), "step", lambda *_: 1 / 0)
+
+    return callback
+
+
+def score(path):
+    return tc.PPO.load(path).evaluate(10).mean_return
+
+
+def weights(path):
+    return {name: each for name, each in load_file(path).items() if name.startswith("policy/")}
+
+
+@pytest.mark.parametrize("rate", [0.1, 1.0, 100.0])
+def test_good_weights_survive_a_spike_of_the_rate(tmp_path, rate):
+    with pytest.warns(match="blew up") as caught:
+        tc.train(POLE, steps=60_000, learning_rate=spiking(rate), out=tmp_path)
+    assert len(caught) == 1
+    assert score(tmp_path / "good.safetensors") > 450
+
+
+def test_learn_warns_of_a_spike_too():
+    with pytest.warns(match="blew up in the update at 2,048 steps"):
+        tc.PPO(POLE, tc.PPOConfig(learning_rate=1.0)).learn(1)
+
+
+def test_good_weights_survive_a_decline_with_no_spike(tmp_path):
+    """Here the entropy bonus swamps the reward."""
+    bonus = lambda remaining: 5.0 * (remaining < 0.3)  # noqa: E731
+    run = tc.train(POLE, steps=80_000, learning_rate=1e-3, ent_coef=bonus, out=tmp_path)
+    assert run.metrics["mean_return"][-1] < 100
+    assert score(tmp_path / "good.safetensors") > 450
+
+
+def test_after_diverging_a_lower_rate_goes_on_from_good_weights(tmp_path, capsys):
+    def rate(remaining):
+        return 1e38 if remaining < 0.15 else spiking(100.0)(remaining)
+
+    with pytest.warns(match="blew up"), pytest.raises(FloatingPointError, match="resume the run"):
+        tc.train(POLE, steps=60_000, learning_rate=rate, out=tmp_path)
+    blown_up = (tmp_path / "last.safetensors").read_bytes()
+    main.run(["resume", str(tmp_path), "--learning-rate", "1e-4"])
+    assert "going back to good.safetensors" in capsys.readouterr().out
+    metrics = tc.Run(tmp_path).metrics
+    assert metrics["steps"].tolist() == list(range(256, 60_256, 256))
+    assert (metrics["learning_rate"].max(), metrics["learning_rate"][-1]) == (1e-3, 1e-4)
+    assert metrics["eval_return"][-1] > 450
+    assert (tmp_path / "blown-up.safetensors").read_bytes() == blown_up
+
+
+def test_a_healthy_run_takes_a_new_rate_where_it_stopped(tmp_path):
+    run = tc.train(POLE, steps=3200, out=tmp_path, callback=lambda m: m.steps < 3000, **SMALL)
+    rates = run.resume(learning_rate=1e-5).metrics["learning_rate"]
+    assert rates.tolist() == [3e-4] * 94 + [1e-5] * 6
+
+
+@pytest.mark.parametrize("module", [None, lambda: torch.nn.Linear(4, 8)], ids=["mlp", "torch"])
+def test_the_good_checkpoint_is_that_of_its_step_and_keeping_it_changes_nothing(tmp_path, module):
+    def train(name, **settings):
+        torch.manual_seed(0)
+        policy = module and module()
+        return tc.train(
+            POLE,
+            steps=1600,
+            policy=policy,
+            normalize=True,
+            out=tmp_path / name,
+            **settings,
+            **SMALL,
+        )
+
+    often = train("often", checkpoint_every=1, keep_checkpoints=99)
+    assert_same_run(train("once").folder, often.folder)
+    good = tmp_path / "once" / "good.safetensors"
+    steps = tc.PPO.load(good, policy=module and module()).steps
+    found, wanted = map(load_file, [good, often.folder / f"checkpoints/step-{steps}.safetensors"])
+    learned = [name for name in wanted if name.startswith(("policy", "optimizer", "normalizers"))]
+    assert 0 < steps < 1600
+    np.testing.assert_equal(*([each[name] for name in learned] for each in (found, wanted)))
+
+
+@pytest.mark.filterwarnings("ignore:the weights blew up")
+def test_a_fine_tune_that_only_gets_worse_keeps_its_start_as_the_best(tmp_path):
+    start = tc.train(POLE, steps=40_000, out=tmp_path / "start")
+    tuned = tc.train(
+        start_from=start, learning_rate=1.0, steps=1000, target_return=400, out=tmp_path / "tuned"
+    )
+    assert tuned.agent.steps == 1024
+    assert tuned.metrics["eval_return"][-1] < start.metrics["eval_return"][-1]
+    for name in "best", "good":
+        np.testing.assert_equal(
+            weights(tuned.folder / f"{name}.safetensors"),
+            weights(start.folder / "last.safetensors"),
+        )
+
+
+def test_a_damaged_best_does_not_stop_a_run_and_a_damaged_last_names_the_way_back(tmp_path):
+    tc.train(POLE, steps=3200, out=tmp_path, **SMALL | {"eval_episodes": 1})
+    (tmp_path / "best.safetensors").write_bytes(bytes(100))
+    with pytest.warns(match="best.safetensors is damaged"):
+        tc.Run(tmp_path).resume(steps=3232)
+    assert tc.PPO.load(tmp_path / "best.safetensors").steps == 3232
+    (tmp_path / "last.safetensors").write_bytes(bytes(100))
+    with pytest.raises(ValueError, match=r"damaged.*go back to good\.safetensors"):
+        tc.Run(tmp_path).resume()
+    shutil.copy(tmp_path / "good.safetensors", tmp_path / "last.safetensors")
+    assert tc.Run(tmp_path).resume().metrics["steps"].tolist() == list(range(32, 3233, 32))
+
+
+@pytest.mark.filterwarnings("error:the envs' state")
+@pytest.mark.parametrize("n_failures", [1, 2, 3])
+def test_a_failed_write_never_puts_a_lesser_checkpoint_over_a_whole_one(
+    tmp_path, monkeypatch, n_failures
+):
+    failures, settings = [], {"steps": 320, "checkpoint_every": 1, **SMALL}
+
+    def replace(source, target, replace=os.replace):
+        if failures and target.name == "last.safetensors":
+            raise failures.pop()
+        replace(source, target)
+
+    def fill_the_disk(metrics):
+        failures.extend([OSError(errno.ENOSPC, "full")] * n_failures * (metrics.iteration == 4))
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(OSError, match="full"):
+        tc.train(POLE, out=tmp_path / "cut", callback=fill_the_disk, **settings)
+    monkeypatch.undo()
+    whole = tc.train(POLE, out=tmp_path / "whole", **settings)
+    assert_same_run(tc.Run(tmp_path / "cut").resume().folder, whole.folder)
+
+
+@pytest.mark.filterwarnings("error:the envs' state")
+def test_an_env_that_fails_after_an_evaluation_leaves_the_whole_checkpoint(tmp_path, monkeypatch):
+    settings = SMALL | {"steps": 128, "eval_every": 32, "eval_episodes": 1, "learning_rate": 0.0}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        tc.train(
+            "CartPole-v1", out=tmp_path / "cut", callback=breaking_the_env(patch, 2), **settings
+        )
+    whole = tc.train("CartPole-v1", out=tmp_path / "whole", **settings)
+    assert_same_run(tc.Run(tmp_path / "cut").resume().folder, whole.folder)
+
+
+@pytest.mark.filterwarnings("error:the envs' state")
+def test_newer_weights_without_the_envs_state_leave_the_exact_checkpoint_beside_them(
+    tmp_path, monkeypatch
+):
+    settings, folder = SMALL | {"steps": 128, "checkpoint_every": 64}, tmp_path / "cut"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        tc.train("CartPole-v1", out=folder, callback=breaking_the_env(patch, 3), **settings)
+    assert tc.PPO.load(folder).steps == 96
+    shutil.copy(folder / "exact.safetensors", folder / "last.safetensors")
+    whole = tc.train("CartPole-v1", out=tmp_path / "whole", **settings)
+    assert_same_run(tc.Run(folder).resume().folder, whole.folder)
