@@ -130,7 +130,10 @@ def check_tensor(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
     if hasattr(tensor, "device_mesh"):
         raise ValueError(
-            f"{name} is a DTensor: pass its full_tensor(), or to_local() if only rows are sharded"
+            f"{name} is a DTensor: pass its full_tensor() if every rank has the same rows. If "
+            "each has its own, as under FSDP2, pass to_local() of what is sharded by rows, and a "
+            "weight's full_tensor(grad_placements=[Partial('avg')]), with one Partial for each "
+            "axis of its mesh: without that, its gradient is wrong"
         )
 
 
