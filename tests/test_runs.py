@@ -100,7 +100,6 @@ def test_a_notebook_gets_one_line_that_is_drawn_over(tmp_path, monkeypatch):
 
 
 def test_info_keys_reach_the_log_tensorboard_evaluations_and_the_report(tmp_path, capsys):
-    """An evaluation seeds each episode with a reset of its own, so it plays the odd ones."""
     keys, seen = ["is_success", "distance, m", "absent"], []
     run = tc.train(
         "toy_envs:Reaching-v0", steps=24, n_steps=12, info_keys=keys, eval_episodes=4,
@@ -108,13 +107,13 @@ def test_info_keys_reach_the_log_tensorboard_evaluations_and_the_report(tmp_path
     )  # fmt: skip
     assert seen[0].info == {"is_success": 0.25, "distance, m": 2.5}
     assert run.metrics["info/distance, m"].tolist() == [2.5, 4.5]
-    assert run.metrics["eval_info/is_success"][-1] == 0.5
+    assert run.metrics["eval_info/is_success"][-1] == 0.25
     assert np.isnan(run.metrics["info/absent"]).all()
-    assert "over 4 episodes, is_success 0.5" in capsys.readouterr().out
+    assert "over 4 episodes, is_success 0.25" in capsys.readouterr().out
 
     main.run(["eval", str(tmp_path), "--allow-import", "--episodes", "4", "--json"])
     result = json.loads(capsys.readouterr().out)
-    assert result["info"] == {"is_success": [0, 1, 0, 1], "distance, m": [1, 3, 5, 7]}
+    assert result["info"] == {"is_success": [0, 0, 1, 0], "distance, m": [1, 2, 3, 4]}
     assert (result["returns"], result["lengths"]) == ([3] * 4, [3] * 4)
     page = write_report(run).read_text()
     assert ("success rate in evaluation" in page, "absent in training" in page) == (True, False)

@@ -54,8 +54,8 @@ def test_a_stopped_run_resumes_exactly(tmp_path, uninterrupted, number, n_rows, 
         workers = psutil.Process(process.pid).children()
         (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
         output = process.communicate(timeout=60)[0]
-    assert len(workers) == 2 * in_workers
-    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, 2)[1])
+    assert len(workers) == 3 * in_workers  # with their watchdog
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, 5)[1])
     if number != signal.SIGKILL:
         assert (process.returncode, "Traceback" in output) == (130, False)
         assert f"trustclip resume {tmp_path} --allow-import" in output

@@ -22,7 +22,7 @@ from toy_envs import MIXED_ACTIONS, NESTED_OBSERVATIONS, Counter, FindTheSquare,
 
 import trustclip as tc
 from trustclip.cli import main
-from trustclip.envs.workers.driver import WorkerDiedError
+from trustclip.envs.workers.pool import WorkerDiedError
 
 
 @pytest.fixture(autouse=True)
@@ -255,7 +255,7 @@ def test_a_killed_parent_leaves_no_worker_and_no_named_memory():
         process.kill()
         process.communicate(timeout=60)  # the workers hold its output open while they live
     shared = [line for line in maps if " rw-s " in line]
-    assert len(workers) == 2
+    assert len(workers) == 3  # with their watchdog
     assert shared
     assert all(line.endswith("(deleted)") for line in shared)
 

@@ -33,4 +33,12 @@ CHANGED_TEXT = {
     ),
     # On the CPU, a reduced loss keeps its gradient for backward, where it kept the logits.
     "[x.data_ptr() for x in wide] == [whole.data_ptr()]": "len(wide) == 1",
+    # Workers now have a watchdog, which is one more child, and ends a little after them.
+    "len(workers) == 2 * in_workers": "len(workers) == 3 * in_workers",
+    "assert len(workers) == 2\n": "assert len(workers) == 3\n",
+    "psutil.wait_procs(workers, 2)": "psutil.wait_procs(workers, 5)",
+    # An evaluation reset each env twice for an episode, and so played only the odd ones.
+    '["eval_info/is_success"][-1] == 0.5': '["eval_info/is_success"][-1] == 0.25',
+    "over 4 episodes, is_success 0.5": "over 4 episodes, is_success 0.25",
+    '[0, 1, 0, 1], "distance, m": [1, 3, 5, 7]': '[0, 0, 1, 0], "distance, m": [1, 2, 3, 4]',
 }

@@ -72,6 +72,8 @@ class AgentPlayer:
         seen, player = self._seen, self._player
         if len(observations) != len(seen.starts):
             raise UsageError(f"expected {len(seen.starts)} observations, not {len(observations)}")
+        if action_masks is None and self._policy.codec.mask_columns:
+            action_masks = observations[:, self._policy.codec.mask_columns]
         if action_masks is not None:
             player.distribution.arrays.masks = _checked_masks(
                 self._policy, action_masks, len(observations)

@@ -79,6 +79,7 @@ class Core:
         if is_sb3_file(path) and module is None:
             imported = Sb3Import(path, env, settings, vec_normalize)
             core = cls.new(imported.env, imported.config, 0, None, ranks)
+            core.policy.codec.mask_columns = []  # to SB3, that entry is a plain input
             imported.fill(core.policy)
             core.env.replaces_vec_normalize = imported.replaces_vec_normalize
             return core
@@ -110,6 +111,7 @@ class Core:
         return {
             "env": self.env.id,
             "replaces_vec_normalize": self.env.replaces_vec_normalize,
+            "env_modules": self.env.modules(),
             "seed": self.seed,
             "config": self.policy.config.stored(),
             **describe_policy(self.policy),

@@ -15,12 +15,12 @@ from trustclip.envs.episodes import SeatResult
 from trustclip.envs.source import EnvSource
 from trustclip.games.matches import Match, Opponent, Record, Results
 from trustclip.policies.base import Policy
-from trustclip.policies.player import DEFAULT_STEP_LIMIT as DEFAULT_STEP_LIMIT
-from trustclip.policies.player import Player
+from trustclip.policies.player import DEFAULT_STEP_LIMIT, Player
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
 _NO_MASKS = "this agent trained with action masks, but this env gives none: is a wrapper missing?"
 _MOST_COMPILED_ENVS = 128
+_LONGEST_TIME_LIMIT = 1_000_000  # a longer one is an env's way of having none
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,15 @@ def evaluate(
     seed: int,
     opponent: Opponent = None,
     deterministic: bool = True,
-    step_limit: int = DEFAULT_STEP_LIMIT,
+    step_limit: int | None = None,
 ) -> Evaluation:
     """Each env plays one episode a round. Taking episodes as they end would favour short ones."""
     n_envs = min(episodes, _MOST_COMPILED_ENVS if source.is_compiled else policy.config.n_envs)
-    with contextlib.closing(source.open(n_envs, policy.encoder, policy.codec)) as games:
+    if step_limit is None:
+        declared = source.describe().time_limit
+        step_limit = max(DEFAULT_STEP_LIMIT, declared if declared <= _LONGEST_TIME_LIMIT else 0)
+    games = source.open(n_envs, policy.encoder, policy.codec, evaluating=True)
+    with contextlib.closing(games), games.naming_errors():
         match, n_cut = Match(games, policy, opponent, deterministic), 0
         envs = EnvBatch(match.driver, seed)
         envs.begin()
@@ -107,6 +111,9 @@ def _play_round(
                     ended.setdefault(end.env, end.results)
             if len(ended) == n_playing:
                 break
+    if len(ended) < n_playing:  # the rewards may be clipped, as they are in Atari games
+        for env, score in games.recorded_scores().items():
+            scores[env] = score
     so_far = np.reshape([*map(SeatResult, scores, decisions)], (-1, n_seats))
     results = [ended.get(env, dict(enumerate(so_far[env]))) for env in range(n_playing)]
     return results, n_playing - len(ended)
@@ -115,6 +122,7 @@ def _play_round(
 def _summarise(played: Sequence[Episode], n_cut: int, step_limit: int) -> Evaluation:
     if n_cut:
         message = f"evaluation cut {n_cut} of {len(played)} episodes at {step_limit:,} steps"
+        message += ": to play on, raise max_episode_steps, or a run's eval_max_episode_steps"
         warnings.warn(message, stacklevel=4)
     returns, lengths = np.array([e.score for e in played]), np.array([e.length for e in played])
     keys = dict.fromkeys(key for episode in played for key in episode.info)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, Self
 
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
 from trustclip.agent.core import Core
-from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation, evaluate
+from trustclip.agent.evaluation import Evaluation, evaluate
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import write_checkpoint, write_output
 from trustclip.envs.source import EnvLike
@@ -130,7 +130,7 @@ class PPO:
         *,
         deterministic: bool = True,
         seed: int | None = None,
-        max_episode_steps: int = DEFAULT_STEP_LIMIT,
+        max_episode_steps: int | None = None,
         env: EnvLike | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
         opponent: "PPO | Literal['random'] | None" = None,
@@ -139,14 +139,16 @@ class PPO:
 
         An agent made from a ready env has no others. Unless `env` gives one, it uses its own, and
         training goes on from the env's saved state or, failing that, from new episodes.
-        `env_kwargs` replaces the agent's own.
+        `env_kwargs` replaces the agent's own. Episodes are cut at `max_episode_steps`: by default,
+        at 10,000 steps, unless the env declares a longer limit.
 
         In a PettingZoo env the agent plays every seat or, against an `opponent`, each in turn.
         """
         if not (opponent is None or opponent == "random" or isinstance(opponent, PPO)):
             raise UsageError(f"opponent must be 'random' or another agent, not {opponent!r:.80}")
         episodes = whole("episodes", episodes, 1, MOST_EPISODES)
-        step_limit = whole("max_episode_steps", max_episode_steps, lowest=1)
+        if (step_limit := max_episode_steps) is not None:
+            step_limit = whole("max_episode_steps", step_limit, lowest=1)
         seed = (
             derived_seed(self.core.seed) if seed is None else whole("seed", seed, highest=MOST_SEED)
         )
@@ -256,4 +258,4 @@ class PPO:
         """Close the envs that the agent made. It can still predict, be saved, or train again."""
         if self.core.env.source is not None:
             self.core.close_envs()
-            self.core.env.source.close_probe()
+            self.core.env.close()

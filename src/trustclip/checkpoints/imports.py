@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from trustclip.envs.making import imports_named
+from trustclip.envs.making import import_named, imports_named
+from trustclip.envs.registrations import is_registered
 from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig
 
@@ -19,3 +20,11 @@ def refuse_imports(modules: Sequence[str], origin: object) -> None:
             f"{origin} asks to import {', '.join(modules)}; if you trust it, pass --allow-import "
             "(in Python, allow_import=True)"
         )
+
+
+def register_env(env_id: str | None, modules: Sequence[str], allowed: bool, origin: object) -> None:
+    """Import the modules that a file says register this id, unless the id is known already."""
+    for module in modules:
+        if env_id is not None and not is_registered(env_id):
+            refuse_imports([] if allowed else modules, origin)
+            import_named(module)

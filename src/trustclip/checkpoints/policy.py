@@ -18,6 +18,7 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
         "policy_kind": policy.kind,
         "observation_space": spaces.describe(policy.encoder.space),
         "action_space": spaces.describe(policy.codec.space),
+        "mask_in_observation": bool(policy.codec.mask_columns),
         "seating": policy.seating and dataclasses.asdict(policy.seating),
         "ignores_env_masks": policy.codec.ignores_env_masks,
     }
@@ -41,4 +42,6 @@ def blank_policy(
     seating = Seating.from_stored(state["seating"]) if state.get("seating") else None
     policy = make_policy(kind, both[0], both[1], config, module, None, seating)
     policy.codec.ignores_env_masks = bool(state.get("ignores_env_masks"))
+    if not state.get("mask_in_observation"):  # it learned with that entry as a plain input
+        policy.codec.mask_columns = []
     return policy

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trustclip.agent.evaluation import DEFAULT_STEP_LIMIT, Evaluation
+from trustclip.agent.evaluation import Evaluation
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.checkpoints.sb3.files import is_sb3_file
@@ -57,8 +57,8 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--seed", type=int, help="of the episodes")
     parser.add_argument(
-        "--max-episode-steps", type=int, default=DEFAULT_STEP_LIMIT, metavar="N",
-        help="cut longer episodes, and say so (default: %(default)s)",
+        "--max-episode-steps", type=int, metavar="N",
+        help="cut longer episodes, and say so (default: 10000, or the env's longer limit)",
     )  # fmt: skip
     parser.add_argument(
         "--opponent", default="auto", metavar="WHO",

@@ -14,7 +14,7 @@ from trustclip.settings.config import RunConfig
 from trustclip.settings.yaml_files import parse
 
 _PREFIX = "setting:"  # keeps them apart from a command's own flags, such as the seed of `eval`
-_NOT_FLAGS = ("env", "start_from")
+_NOT_FLAGS = ("env", "env_modules", "start_from")
 _LISTS = ("net_arch", "env_wrapper", "feature_names", "info_keys", "env_kwargs")
 _MOST_SEEDS = 10_000
 

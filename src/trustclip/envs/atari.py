@@ -12,7 +12,7 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 
-_NOOP = 0
+_NOOP, _FIRE = 0, 1
 _STARTING_ACTIONS = (1, 2)  # FIRE, and the action after it
 
 
@@ -22,6 +22,29 @@ class _Step(NamedTuple):
     terminated: bool
     truncated: bool
     info: dict[str, Any]
+
+
+class FireToStart(gym.Wrapper[Array, int, Array, int]):
+    """Presses FIRE at the start of each life. Some games wait for that, and an agent may not."""
+
+    def __init__(self, env: gym.Env[Array, int]) -> None:
+        super().__init__(env)
+        self._game: Any = env.unwrapped
+        self._has_fire = self._game.get_action_meanings()[_FIRE] == "FIRE"
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, Any]:
+        screen, info = self.env.reset(seed=seed, options=options)
+        if self._has_fire:
+            screen, *_, info = self.env.step(_FIRE)
+        return screen, info
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        lives = self._game.ale.lives()
+        screen, reward, terminated, truncated, info = self.env.step(action)
+        if self._has_fire and self._game.ale.lives() < lives and not (terminated or truncated):
+            screen, more, terminated, truncated, info = self.env.step(_FIRE)
+            reward = float(reward) + float(more)
+        return screen, float(reward), terminated, truncated, info
 
 
 class AtariWrapper(gym.Wrapper[Array, int, Array, int]):
@@ -62,7 +85,7 @@ class AtariWrapper(gym.Wrapper[Array, int, Array, int]):
         self.was_real_done = True
         """Whether the game is over. Drivers know this wrapper, and SB3's, by this name."""
         self._lives = self._length = self._held_action = 0
-        self._score = 0.0
+        self.game_score = 0.0
 
     def reset(
         self, *, seed: int | None = None, options: Any = None
@@ -79,7 +102,7 @@ class AtariWrapper(gym.Wrapper[Array, int, Array, int]):
         screen, reward, terminated, truncated, info = self._play(action)
         self._length += 1
         if self.was_real_done:
-            info = {"episode": {"r": self._score, "l": self._length}} | info
+            info = {"episode": {"r": self.game_score, "l": self._length}} | info
         reward = float(np.sign(reward)) if self._clips else reward
         return self._small_and_grey(screen), reward, terminated, truncated, info
 
@@ -102,7 +125,7 @@ class AtariWrapper(gym.Wrapper[Array, int, Array, int]):
 
     def _restart(self, seed: int | None, options: Any) -> _Step:
         screen, info = self.env.reset(seed=seed, options=options)
-        self._score, self._length, self._held_action = 0.0, 0, _NOOP
+        self.game_score, self._length, self._held_action = 0.0, 0, _NOOP
         return _Step(screen, 0.0, False, False, info)
 
     def _play(self, action: int) -> _Step:
@@ -128,7 +151,7 @@ class AtariWrapper(gym.Wrapper[Array, int, Array, int]):
         if not self._stickiness or self.np_random.random() >= self._stickiness:
             self._held_action = action
         screen, reward, terminated, truncated, info = self.env.step(self._held_action)
-        self._score += float(reward)
+        self.game_score += float(reward)
         return _Step(screen, float(reward), terminated, truncated, info)
 
     def _small_and_grey(self, screen: Array) -> Array:

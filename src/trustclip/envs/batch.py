@@ -1,6 +1,8 @@
 """Clean batched transitions from a driver: checked, counted and, in training, normalised."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.tensors import Array
+from trustclip.envs.advice import GlobalDraws
 from trustclip.envs.drivers import Driver
 from trustclip.envs.episodes import GameEnd, SeatResult
 from trustclip.envs.normalize import (
@@ -99,7 +102,9 @@ class EnvBatch(Bundle):
         gamma: float = 1.0,
     ) -> None:
         """Resets the driver. The `normalizers` are updated by every step."""
-        driver.reset(seed)
+        self._global_draws = GlobalDraws()
+        with self._global_draws.during_reset():
+            driver.reset(seed)
         self.driver, self.n_envs = driver, (n_envs := driver.n_envs)
         self.actions = np.zeros((n_envs, driver.codec.action_size), np.float32)
         self.step_driver, self.skips_steps = driver.stepper(self.actions), driver.traits.skips_steps
@@ -121,6 +126,12 @@ class EnvBatch(Bundle):
         self.take_ended, self.episodes = self._take_ended, 0
         self._recent = np.zeros((RECENT_EPISODES, 2))
         self._undrained: list[Episode] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Collect a rollout inside this, to be told what the envs do wrong in it."""
+        with self._global_draws.during_rollout(), self.driver.naming_errors():
+            yield
 
     def reset(self, seed: int | None) -> None:
         self.driver.reset(seed)

@@ -162,10 +162,18 @@ def declared_spaces(env: Any, prefix: str = "") -> tuple[Space, Space]:
     return getattr(env, names[0]), getattr(env, names[1])
 
 
+def base_of(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
 def refuse_repeats(envs: Sequence[Any]) -> None:
-    bases = [getattr(env, "unwrapped", env) for env in envs]
+    bases = [*map(base_of, envs)]
     if len({*map(id, bases)}) < len(bases):
-        raise UsageError(
-            f"the env function gave the same {type(bases[0]).__name__} twice: it must "
-            "make a new env each time it is called"
-        )
+        raise given_twice(type(bases[0]).__name__)
+
+
+def given_twice(kind: str) -> UsageError:
+    return UsageError(
+        f"the env function gave the same {kind} twice: it must make a new env each time it is "
+        "called"
+    )

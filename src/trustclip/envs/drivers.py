@@ -97,6 +97,8 @@ class DriverConfig(NamedTuple):
     """In a worker, its rows of the shared arrays."""
     first: int = 0
     """In a worker, the number of its first env."""
+    evaluating: bool = False
+    """An env whose episode ends is then left alone, where it can be, until the next `reset`."""
 
 
 class Driver(ABC):
@@ -162,6 +164,14 @@ class Driver(ABC):
     def drain_games(self) -> list[GameEnd]:
         """The same for whole games, if the envs have several agents."""
         return drained(self._game_ends)
+
+    def recorded_scores(self) -> dict[int, float]:
+        """By env, the true score so far, where a wrapper records one for `info["episode"]`."""
+        return {}
+
+    def naming_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Wrap compiled code that steps the envs in this, since its errors have no traceback."""
+        return contextlib.nullcontext()
 
     def name_of(self, row: int) -> str:
         if self.seating is None:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
+from trustclip.envs.atari import AtariWrapper
 from trustclip.envs.checks import InterfaceError, as_reward, shown
+from trustclip.errors import printable
 
+RETURN_OF = "return/"
 SPLITS_GAMES = "was_real_done"
 """The attribute of the Atari wrappers, ours and SB3's, that end an episode at each lost life."""
 
@@ -51,6 +54,11 @@ def drained(ends: list[_End]) -> list[_End]:
     return in_order
 
 
+def return_key(agent: str) -> str:
+    """The name under which one agent's return is logged."""
+    return RETURN_OF + printable(agent)
+
+
 def read_end(
     step: int, env: int, info: Mapping[str, Any], keys: Sequence[str], splits_games: bool
 ) -> EpisodeEnd:
@@ -62,6 +70,17 @@ def read_end(
     life_lost = splits_games and score is None and info.get("lives", 0) > 0
     chosen = {key: value for key in keys if (value := _number(info, key)) is not None}
     return EpisodeEnd(step, env, not life_lost, score, int(length) if length else None, chosen)
+
+
+def recorded_score(layers: Sequence[Any]) -> float | None:
+    """The score so far of the outermost wrapper that will write `info["episode"]`, if any."""
+    for layer in layers:
+        match type(layer).__name__, vars(layer):
+            case "RecordEpisodeStatistics", {"episode_returns": score}:
+                return as_reward(score)
+            case "Monitor", {"rewards": rewards}:
+                return as_reward(sum(rewards))
+    return next((x.game_score for x in layers if isinstance(x, AtariWrapper)), None)
 
 
 def _number(info: Mapping[str, Any], key: str) -> float | None:

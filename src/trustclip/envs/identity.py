@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from trustclip.envs.checks import base_of
 from trustclip.envs.saving import layers_of
 from trustclip.settings.stored import to_plain
 
@@ -12,7 +13,7 @@ _LONGEST_VALUE = 200
 
 def identity_of(env: Any) -> dict[str, str]:
     """The env's id and class, and the arguments that its layers keep. Ask before any step."""
-    base = getattr(env, "unwrapped", env)
+    base = base_of(env)
     spec = getattr(base, "spec", None)
     arguments = dict(spec.kwargs) if spec else {}
     for layer in reversed(layers_of(env)):

@@ -79,15 +79,9 @@ def make_env(
     kwargs: Mapping[str, Any],
     wrappers: Sequence[WrapperSpec],
     n_envs: int = 1,
-    registered: Mapping[str, Any] | None = None,
 ) -> Adapter:
-    """One env with its wrappers, from an id or a function. Some ids give a batch of `n_envs`.
-
-    `registered` holds specs that another process registered while it ran, which this one may lack.
-    """
-    for env_id, spec in (registered or {}).items():
-        _import_registering_package(env_id)
-        gym.registry.setdefault(env_id, spec)
+    """One env with its wrappers, from an id or a function. Some ids give a batch of `n_envs`."""
+    kwargs = _copied(dict(kwargs))
     if isinstance(maker, str):
         in_python = bool(wrappers) or "render_mode" in kwargs
         adapter = adapted(make_by_id(maker, n_envs, kwargs, in_python))
@@ -98,6 +92,13 @@ def make_env(
     for spec in wrappers:
         adapter = adapted(_wrapped(adapter.env, spec))
     return adapter
+
+
+def _copied(value: Any) -> Any:
+    """An env may pop from what it is given. Other objects, such as data sets, stay shared."""
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple, set) else value
 
 
 def _wrapped(env: Any, spec: WrapperSpec) -> Any:
@@ -114,31 +115,39 @@ def _wrapped(env: Any, spec: WrapperSpec) -> Any:
         if key in ("shape", "screen_size") and isinstance(value, list)
     }
     try:
-        return wrapper(env, **{**kwargs, **shapes})
+        return wrapper(env, **_copied({**kwargs, **shapes}))
     except (TypeError, ValueError, AssertionError, gym.error.Error) as error:
         raise UsageError(f"cannot apply the wrapper {name}: {error}") from error
 
 
-def _import_registering_package(name: str) -> None:
+def imports_known_package(env_id: str) -> bool:
+    """Whether making this id imports whatever registers it."""
+    return ":" in env_id or any(mark in env_id for mark, *_ in _REGISTERING_PACKAGES)
+
+
+def import_for(env_id: str) -> None:
+    """Import the module that the id names, or the package that it is known to come from."""
+    module, _, name = env_id.rpartition(":")
     for mark, package, requirement in _REGISTERING_PACKAGES:
         if mark in name and name not in gym.registry:
             try:
                 importlib.import_module(package)
             except ImportError as error:
                 raise UsageError(f"{name} needs {package}: pip install {requirement}") from error
-
-
-def make_by_id(env_id: str, n_envs: int, kwargs: Mapping[str, Any], in_python: bool = False) -> Any:
-    """With `in_python`, a compiled env is made as a Gymnasium env, which can be wrapped."""
-    module, _, name = env_id.rpartition(":")
-    _import_registering_package(name)
     if module == "pettingzoo":
         require_extra("multiagent", name, module)
     if module:
         import_named(module)
+
+
+def make_by_id(env_id: str, n_envs: int, kwargs: Mapping[str, Any], in_python: bool = False) -> Any:
+    """With `in_python`, a compiled env is made as a Gymnasium env, which can be wrapped."""
+    import_for(env_id)
     adapters = [each for each in ADAPTERS if not (in_python and each.is_compiled)]
     try:
         answers = (adapter.make(env_id, n_envs, kwargs) for adapter in adapters)
         return next(env for env in answers if env is not None)
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot make {name}: {error}") from error
+        is_unknown = isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound)
+        cure = " If a module registers it, give module:id" if is_unknown else ""
+        raise UsageError(f"cannot make {env_id.rpartition(':')[2]}: {error}{cure}") from error

@@ -1,16 +1,18 @@
 """Saves and restores the state of an environment, where that is possible.
 
 The protocol: an env or wrapper with `save_state() -> dict` and `load_state(state)` is asked for its
-own state, as arrays and JSON values. Its `np_random` is saved for it. An env can be saved only if
-every layer of it can.
+own state, as arrays, bytes and plain values. Its `np_random` is saved for it. An env can be saved
+only if every layer of it can.
 """
 
-import copy
 import inspect
+import warnings
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+
+from trustclip.envs.checks import shown
 
 _CLASSIC_CONTROL = "gymnasium.envs.classic_control."
 _WRAPPERS = "gymnasium.wrappers."
@@ -29,6 +31,9 @@ _KNOWN_STATE = {
     _WRAPPERS + "FlattenObservation": (),
     _WRAPPERS + "RescaleAction": (),
 }
+_TAG = "$type"
+_TAGGED = {kind.__name__: kind for kind in (bytes, tuple, set, dict)}
+_STORED_DTYPES = {np.dtype(code).name for code in "?efd" + np.typecodes["AllInteger"]}
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -42,10 +47,65 @@ def _known_state(layer: Any) -> tuple[str, ...] | None:
 
 
 def has_protocol(layer: Any) -> bool:
-    """Some envs have a method of the same name that does something else, such as write a file."""
-    if not (hasattr(layer, "save_state") and hasattr(layer, "load_state")):
+    """A method's name is not enough: it may write a file, or be forwarded by a wrapper."""
+    if not all(inspect.getattr_static(layer, name, None) for name in ("save_state", "load_state")):
         return False
-    return not inspect.signature(layer.save_state).parameters
+    try:
+        inspect.signature(layer.load_state).bind(None)
+        return not inspect.signature(layer.save_state).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def own_state(layer: Any) -> dict[str, Any] | None:
+    """{"state": a copy of what `save_state` gives}, or None if no checkpoint could hold that."""
+    try:
+        return {"state": _packed(layer.save_state())}
+    except _UnstorableError as error:
+        warnings.warn(
+            f"{type(layer).__name__}.save_state gave {error}, which cannot be saved, so a resumed "
+            "run will restart its episodes: give arrays, bytes and plain values",
+            stacklevel=1,
+        )
+        return None
+
+
+class _UnstorableError(Exception):
+    pass
+
+
+def _packed(value: Any) -> Any:
+    """A copy made of arrays and JSON values. Types that JSON would lose or change are tagged."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.name in _STORED_DTYPES:
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        return {_TAG: "scalar", "dtype": value.dtype.name, "value": value.item()}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return {_TAG: "bytes", "value": np.frombuffer(value, np.uint8).copy()}
+    if type(value) in (tuple, set):
+        return {_TAG: type(value).__name__, "value": _packed([*value])}
+    if isinstance(value, list | tuple):
+        return [*map(_packed, value)]
+    if not isinstance(value, dict):
+        raise _UnstorableError(shown(value))
+    if all(isinstance(key, str) and not key.startswith("$") for key in value):
+        return {key: _packed(each) for key, each in value.items()}
+    return {_TAG: "dict", "value": [_packed([*item]) for item in value.items()]}
+
+
+def unpacked(value: Any) -> Any:
+    """What `save_state` gave, from what was stored of it."""
+    if isinstance(value, list):
+        return [*map(unpacked, value)]
+    if not isinstance(value, dict):
+        return value
+    if _TAG not in value:
+        return {key: unpacked(each) for key, each in value.items()}
+    if value[_TAG] == "scalar":
+        return np.dtype(value["dtype"]).type(value["value"])
+    return _TAGGED[value[_TAG]](unpacked(value["value"]))
 
 
 def all_or_none(states: list[Any]) -> list[Any] | None:
@@ -57,7 +117,9 @@ def save_env(env: Any) -> dict[str, Any] | None:
     states = []
     for layer in layers_of(env):
         if has_protocol(layer):
-            state = copy.deepcopy(layer.save_state())
+            if (saved := own_state(layer)) is None:
+                return None
+            state = saved["state"]
         elif (names := _known_state(layer)) is not None:
             state = {name: getattr(layer, name) for name in names}
             state |= {"state": np.array(state["state"])} if "state" in state else {}
@@ -75,7 +137,7 @@ def load_env(env: Any, saved: dict[str, Any] | None) -> bool:
         return False
     for layer, each in zip(layers, saved["layers"], strict=True):
         if has_protocol(layer):
-            layer.load_state(each["state"])
+            layer.load_state(unpacked(each["state"]))
         elif (names := _known_state(layer)) is not None:
             vars(layer).update({name: each["state"][name] for name in names})
         else:

@@ -1,7 +1,6 @@
 """Where envs come from: an id, a function or a ready env."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,11 +9,12 @@ from typing import Any, Literal, Self, TypeAlias
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.adapters.base import Adapter, Description
 from trustclip.envs.adapters.pettingzoo.seating import Seating
-from trustclip.envs.checks import refuse_repeats
+from trustclip.envs.advice import warn_if_self_normalising
+from trustclip.envs.checks import base_of, given_twice, refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig
-from trustclip.envs.making import WrapperSpec, adapted, is_env, make_env
+from trustclip.envs.making import WrapperSpec, adapted, import_for, is_env, make_env
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space, same_layout
@@ -24,7 +24,6 @@ from trustclip.settings.config import PPOConfig
 EnvLike: TypeAlias = str | Callable[..., Any] | VectorEnv[Any, Any, Any] | gym.Env[Any, Any]
 
 _MOST_PYTHON_ENVS, _MOST_WORKERS = 16_384, 1024
-_SELF_NORMALISING = {"NormalizeObservation", "NormalizeReward", "VecNormalize"}
 
 
 @dataclass
@@ -39,8 +38,18 @@ class EnvSource:
     """If `in_workers`. None gives each env a worker of its own."""
     info_keys: Sequence[str] = ()
     agent_index: bool = False
+    in_use: set[int] = field(default_factory=set)
+    """The `id` of each env that an open driver steps here. An agent's sources share this."""
+    reuses_envs: bool = False
+    """Whether an evaluation's envs stay open for the next one, while training's are open.
+
+    Closing an env may shut down a library that the others need, as `pygame.quit` does.
+    """
+    _description: Description | None = field(default=None, init=False)
     _probe: Adapter | None = field(default=None, init=False)
-    """The env that was made to learn what they are like. It becomes a driver's first env."""
+    """The env that was made for the description. It becomes a driver's first env."""
+    _kept: list[Adapter] = field(default_factory=list, init=False)
+    """Those of the last evaluation."""
 
     def __post_init__(self) -> None:
         if self.is_ready and (self.kwargs or self.wrappers or self.in_workers):
@@ -66,58 +75,72 @@ class EnvSource:
 
     @property
     def is_compiled(self) -> bool:
-        return self._adapter().is_compiled
+        return self.describe().is_compiled
+
+    def describe(self, critic_state: bool = False) -> Description:
+        """It takes one env to learn this. With workers, that env is made in a worker too."""
+        if self._description is None or critic_state:
+            arguments = self.agent_index, critic_state
+            if self.in_workers:
+                from trustclip.envs.workers.pool import describe_in_worker
+
+                self._description = describe_in_worker(self._maker(), *arguments)
+            else:
+                self._probe = self._probe or self._make()
+                self._description = self._probe.describe(*arguments)
+        return self._description
 
     def seating(self, critic_state: bool = False) -> Seating | None:
         """None unless the envs have several agents."""
-        seating = self._adapter().seating(self.agent_index, critic_state)
+        seating = self.describe(critic_state).seating
         if critic_state:
             self.close_probe()  # it was reset for its state, and so is no longer like a new one
         return seating
 
     def render_modes(self) -> list[str]:
-        return self._adapter().render_modes()
+        return self.describe().render_modes
 
     def identity(self) -> dict[str, str]:
-        return self._adapter().identity()
+        return self.describe().identity
 
     def probe(self) -> tuple[Space, Space, int | None]:
         """The policy's observation and action spaces, and the number of envs if that is fixed."""
-        adapter = self._adapter()
-        observation_space, action_space = adapter.spaces()
-        if seating := self.seating():
-            observation_space = seating.policy_space(observation_space)
-        if adapter.is_batch and not isinstance(self.env, str):
-            return observation_space, action_space, adapter.env.num_envs
-        return observation_space, action_space, 1 if self.is_ready else None
+        found = self.describe()
+        observation_space = found.observation_space
+        if found.seating:
+            observation_space = found.seating.policy_space(observation_space)
+        n_envs = None if isinstance(self.env, str) else found.batch_size
+        return observation_space, found.action_space, n_envs or (1 if self.is_ready else None)
 
     def close_probe(self) -> None:
-        if self._probe is not None and not self.is_ready:
-            self._probe.env.close()
-        self._probe = None
+        """Close every env that was made here and that no driver has."""
+        idle, self._probe, self._kept = filter(None, [self._probe, *self._kept]), None, []
+        self._close(list(idle))
 
     def open(
-        self, n_envs: int, encoder: ObservationEncoder, codec: ActionCodec, state_size: int = 0
+        self,
+        n_envs: int,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        state_size: int = 0,
+        evaluating: bool = False,
     ) -> Driver:
         """A driver of `n_envs` envs, or of as many as a ready vector env has.
 
         With a `state_size`, it also reads each game's `state()`.
         """
-        adapter, seating = self._adapter(), self.seating()
+        found = self.describe()
         observation_space, action_space, fixed_size = self.probe()
         _refuse_other_space("observation", observation_space, encoder.space)
         _refuse_other_space("action", action_space, codec.space)
-        _warn_if_self_normalising(adapter)
-        seating = replace(seating, state_size=state_size) if seating else None
-        config = DriverConfig(encoder, codec, self.info_keys, seating)
-        if adapter.is_batch:
+        warn_if_self_normalising(found.layer_names)
+        seating = replace(found.seating, state_size=state_size) if found.seating else None
+        config = DriverConfig(encoder, codec, self.info_keys, seating, evaluating=evaluating)
+        if found.batch_size:
             # A compiled env steps in less time than it takes to tell a worker to, so it gets none.
-            if self.in_workers and not adapter.is_compiled:
+            if self.in_workers and not found.is_compiled:
                 raise UsageError("n_workers and async_envs need single envs, not a VectorEnv")
-            if fixed_size is None:
-                self.close_probe()
-                self._probe = self._make(n_envs)
-            return self._open_here(1, config)
+            return self._open_here(1, fixed_size or n_envs, config)
         if n_envs > _MOST_PYTHON_ENVS:
             raise UsageError(
                 f"n_envs is {n_envs:,}, but only a VectorEnv or a compiled env may have more "
@@ -125,26 +148,58 @@ class EnvSource:
             )
         if self.in_workers:
             return self._open_in_workers(n_envs, config)
-        return self._open_here(fixed_size or n_envs, config)
+        return self._open_here(fixed_size or n_envs, 1, config)
 
-    def _adapter(self) -> Adapter:
-        if self._probe is None:
-            self._probe = adapted(self.env) if self.is_ready else self._make()
-        return self._probe
+    def _maker(self) -> Callable[..., Adapter]:
+        if isinstance(self.env, str):
+            import_for(self.env)  # once here, and not again in each forked worker
+        return partial(make_env, self.env, self.kwargs, self.wrappers)
 
-    def _make(self, n_envs: int = 1) -> Adapter:
-        return make_env(self.env, self.kwargs, self.wrappers, n_envs)
+    def _make(self, batch_size: int = 1) -> Adapter:
+        adapter = adapted(self.env) if self.is_ready else self._maker()(batch_size)
+        if id(base_of(adapter.env)) in self.in_use:
+            raise UsageError(
+                f"evaluation was given the {type(base_of(adapter.env)).__name__} that training is "
+                "using: have the env function make a new one, or pass the env itself to both"
+            )
+        return adapter
 
-    def _open_here(self, n_objects: int, config: DriverConfig) -> Driver:
-        first, self._probe = self._adapter(), None
+    def _take(self, batch_size: int, spare: list[Adapter]) -> Adapter:
+        """An env that is already there, if it is of the right size, and else a new one."""
+        while spare:
+            adapter = spare.pop(0)
+            if not adapter.is_batch or adapter.env.num_envs == batch_size:
+                return adapter
+            self._close([adapter])
+        return self._make(batch_size)
+
+    def _close(self, adapters: list[Adapter]) -> None:
+        if not self.is_ready:
+            with contextlib.ExitStack() as closing:  # all of them, even if one fails
+                for adapter in adapters:
+                    closing.callback(adapter.env.close)
+
+    def _open_here(self, n_objects: int, batch_size: int, config: DriverConfig) -> Driver:
+        keeps = config.evaluating and self.reuses_envs and bool(self.in_use)
+        spare = self._kept if keeps else []
+        if self._probe:
+            spare.append(self._probe)
+        self._probe, adapters = None, list[Adapter]()
+
+        def release() -> None:
+            self.in_use -= {id(base_of(adapter.env)) for adapter in adapters}
+            if keeps:
+                self._kept[:0] = adapters
+            else:
+                self._close(adapters)
+
         with contextlib.ExitStack() as made:
-            envs = []
-            for index in range(n_objects):
-                envs.append(self._make().env if index else first.env)
-                if not self.is_ready:
-                    made.callback(envs[-1].close)
-            refuse_repeats(envs)
-            driver = first.driver(envs, config)
+            made.callback(release)
+            for _ in range(n_objects):
+                adapters.append(self._take(batch_size, spare))
+            refuse_repeats(envs := [adapter.env for adapter in adapters])
+            driver = adapters[0].driver(envs, config)
+            self.in_use |= {id(base_of(env)) for env in envs}
             driver.on_close.push(made.pop_all())
         return driver
 
@@ -157,18 +212,10 @@ class EnvSource:
                 f"{n_workers:,} worker processes are more than {_MOST_WORKERS:,}: "
                 "set n_workers to auto, or to a smaller number"
             )
-        first = self._adapter()
-        self.close_probe()
-        if n_envs > 1:  # in workers, each would have a copy of the one env, and nobody could tell
-            with contextlib.closing(self._make().env) as second:
-                refuse_repeats([first.env, second])
-        env_id = getattr(getattr(first.env.unwrapped, "spec", None), "id", None)
-        imported = isinstance(self.env, str) and ":" in self.env
-        specs = {env_id: gym.registry[env_id]} if env_id in gym.registry and not imported else {}
-        maker = first.maker_for_workers(self.env)
-        make = partial(make_env, maker, self.kwargs, self.wrappers, registered=specs)
-        name = env_id or type(first.env.unwrapped).__name__
-        return WorkerDriver(make, name, n_envs, n_workers, config)
+        found = self.describe()
+        if found.is_only_one and n_envs > 1:
+            raise given_twice(found.identity["its class"])
+        return WorkerDriver(self._maker(), found.name, n_envs, n_workers, config)
 
 
 def _cores() -> int:
@@ -180,12 +227,3 @@ def _cores() -> int:
 def _refuse_other_space(role: str, found: Space, expected: Space) -> None:
     if not same_layout(found, expected, role):
         raise UsageError(f"the env's {role} space is {found}, but the agent's is {expected}")
-
-
-def _warn_if_self_normalising(adapter: Adapter) -> None:
-    for name in {type(layer).__name__ for layer in adapter.layers()} & _SELF_NORMALISING:
-        warnings.warn(
-            f"{name} changes the returns shown or keeps statistics that are not saved and "
-            "start afresh in evaluation: use the normalize setting instead",
-            stacklevel=1,
-        )

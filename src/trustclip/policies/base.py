@@ -53,6 +53,8 @@ class Policy(ABC):
     def __init__(self, spec: PolicySpec) -> None:
         encoder, codec, config, self.kind, self.seating = spec
         self.encoder, self.codec, self.config = encoder, codec, config
+        if spec.seating is None:
+            codec.mask_columns = encoder.mask_columns(codec.mask_size)
         self.state_size = spec.seating.state_size if spec.seating else 0
         self.layout, self.n_frames = ActionLayout(codec.parts, config.use_sde), config.frame_stack
         if config.use_sde and not self.layout.n_reals:
@@ -139,6 +141,8 @@ class Policy(ABC):
     def as_seen(self, observation: Any, action_mask: Any, agent: Any) -> tuple[Any, Any]:
         """An observation as the env gives it, as one of `encoder.space` and its mask."""
         if self.seating is None:
+            if action_mask is None and self.codec.mask_columns:
+                action_mask = self.encoded(observation)[0, self.codec.mask_columns]
             return observation, action_mask
         if not isinstance(self.encoder.space, Tuple):
             refuse_whole_result(observation)

@@ -98,7 +98,9 @@ def blank_twin(policy: Any) -> Policy:
     """A policy that can take this one's weights, and shares nothing with it."""
     module = copy.deepcopy(policy.network.body) if policy.kind == "module" else None
     both = policy.encoder.space, policy.codec.space
-    return make_policy(policy.kind, *both, policy.config, module, None, policy.seating)
+    twin = make_policy(policy.kind, *both, policy.config, module, None, policy.seating)
+    twin.codec.mask_columns = policy.codec.mask_columns
+    return twin
 
 
 def _with_lstm(

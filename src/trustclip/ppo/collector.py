@@ -19,6 +19,7 @@ from trustclip.backends.cpu.heartbeat import Heartbeat
 from trustclip.backends.cpu.team import Team, all_of, threads_for
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import RECENT_EPISODES, EnvBatch, Episode
+from trustclip.envs.episodes import return_key
 from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
@@ -134,9 +135,10 @@ class Collector(Bundle):
         self._noise = np.zeros((self.horizon, n_envs, policy.layout.action_size))
         self.episodes: list[Episode] = []
         """The episodes that ended in the last rollout."""
-        self.recent_info = {
-            key: deque[float](saved.get(key, ()), RECENT_EPISODES) for key in config.info_keys
-        }
+        seating = envs.driver.seating
+        self._return_keys = [*map(return_key, seating.agents)] if seating else []
+        keys = *config.info_keys, *self._return_keys
+        self.recent_info = {key: deque[float](saved.get(key, ()), RECENT_EPISODES) for key in keys}
 
     @compiled
     def play(self) -> None:
@@ -182,6 +184,8 @@ class Collector(Bundle):
 
         self.episodes = self.envs.drain_episodes()
         for episode in self.episodes:
+            if keys := self._return_keys:
+                self.recent_info[keys[episode.env % len(keys)]].append(episode.score)
             for key, value in episode.info.items():
                 if math.isfinite(value):
                     self.recent_info[key].append(value)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.team import Team
+from trustclip.envs import advice
 from trustclip.envs.numbers import Numbers
 from trustclip.envs.source import EnvSource
 from trustclip.policies.base import Policy
@@ -77,7 +78,11 @@ class Trainer:
         return metrics
 
     def _collect(self, collector: Collector) -> Rollout:
-        rollout = collector.collect()
+        with collector.envs.watching():
+            rollout = collector.collect()
+        if self.progress.iteration == 0:
+            advice.warn_of_action_bounds(self.policy.codec, self.config.log_std_init)
+            advice.warn_of_codes_in_images(self.policy.encoder, rollout.inputs)
         self.opponents.learn_from(collector.envs.driver)
         if self.ranks.size > 1:
             for normalizer in self.policy.normalizers.values():

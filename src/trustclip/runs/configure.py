@@ -9,8 +9,9 @@ import gymnasium as gym
 
 from trustclip.checkpoints.changes import warn_of_kwargs
 from trustclip.checkpoints.files import read_checkpoint
-from trustclip.checkpoints.imports import modules_named, refuse_imports
+from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.checkpoints.sb3.files import Sb3File, is_sb3_file
+from trustclip.envs.registrations import modules_that_register
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.runs.folder import one_run
@@ -37,6 +38,7 @@ def configure(
         if env is None:
             env_id = source_id
             refuse_imports([] if allow_import else modules_named(env_id, PPOConfig()), start)
+            register_env(env_id, base.get("env_modules", ()), allow_import, start)
     if env is None and env_id is None:
         raise UsageError(f"name the env: {start} has no env id" if start else "name the env")
 
@@ -71,7 +73,8 @@ def configure(
             base.pop("feature_names", None)  # other wrappers may give other features
     if "seed" in keywords and keywords["seed"] is None:
         keywords["seed"] = secrets.randbits(32)
-    return RunConfig.checked(_merged(base, from_config, keywords) | {"env": env_id}), origin
+    about_env = {"env": env_id, "env_modules": modules_that_register(env_id)}
+    return RunConfig.checked(_merged(base, from_config, keywords) | about_env), origin
 
 
 def _merged(*layers: Settings) -> Settings:
@@ -89,7 +92,8 @@ def _saved_settings(path: Path, keywords: Settings) -> tuple[str | None, Setting
     if is_sb3_file(path):
         return None, dict(PPOConfig.checked(Sb3File(path).settings(keywords)))
     state = read_checkpoint(one_run(path))
-    return state["env"], dict(PPOConfig.from_stored(state["config"]))
+    modules = {"env_modules": state.get("env_modules", ())}
+    return state["env"], dict(PPOConfig.from_stored(state["config"])) | modules
 
 
 def _refuse_imports_of(layer: Settings, above: Settings, origin: object) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import joblib
 import psutil
 
+from trustclip.envs.registrations import Registrations
 from trustclip.errors import require_extra
 
 Key = TypeVar("Key")
@@ -38,12 +39,14 @@ def as_finished(
                     yield key, ChildProcessError("its process died")
 
 
-def _with_key(task: Callable[[Key], Result], key: Key) -> tuple[Key, Result]:
+def _with_key(_: Registrations, task: Callable[[Key], Result], key: Key) -> tuple[Key, Result]:
+    """By the time this runs, unpickling has registered the parent's env ids."""
     return key, task(key)
 
 
 def _in_parallel(task: Callable[[Key], Any], keys: list[Key], jobs: int, backend: str) -> Any:
-    calls = [joblib.delayed(_with_key)(task, key) for key in keys]
+    registrations = Registrations()
+    calls = [joblib.delayed(_with_key)(registrations, task, key) for key in keys]
     if backend != "ray":
         watch = {"initializer": _follow_parent, "initargs": (os.getpid(),)}
         pool = joblib.Parallel(

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
-from trustclip.checkpoints.imports import modules_named, refuse_imports
+from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
@@ -150,6 +150,8 @@ class Run:
         if not self._allow_import:
             named = modules_named(saved.env if env is None else None, saved)
             refuse_imports(named, self.folder / CONFIG)
+        if env is None:
+            register_env(saved.env, saved.env_modules, self._allow_import, self.folder / CONFIG)
         keywords = _keywords(settings, steps, policy)
         if keywords.get("eval_episodes") == 0:
             keywords = {"eval_every": None, "target_return": None} | keywords
@@ -200,7 +202,7 @@ class Run:
         return self
 
     def _how_to_resume(self, config: RunConfig, objects: UserObjects) -> str:
-        imports = bool(modules_named(config.env, config))
+        imports = bool(modules_named(config.env, config) or config.env_modules)
         if config.env is None or objects.policy is not None or not config.is_storable():
             run = f"Run({str(self.folder)!r}{', allow_import=True' * imports})"
             return f"to carry on: trustclip.{run}.resume(...), with the objects that it was given"

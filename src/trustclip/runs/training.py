@@ -10,6 +10,7 @@ import numpy as np
 
 from trustclip.agent.evaluation import RATES, Evaluation
 from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint
+from trustclip.envs.episodes import return_key
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
@@ -143,6 +144,8 @@ class Training:
     def _train(self, stack: contextlib.ExitStack) -> Status:
         config, trainer = self.config, self.agent.core.trainer
         config.require(*SCHEDULES)
+        seating = self.agent.core.policy.seating
+        self.agent.core.env.join_run(config.env_modules)
         trainer.schedule.total_steps = config.n_timesteps
         self._save_if_needed()
         if self.ranks.rank == 0:
@@ -152,7 +155,7 @@ class Training:
                 MetricsLog(
                     self.folder,
                     trainer.progress.iteration,
-                    config.info_keys,
+                    [*config.info_keys, *map(return_key, seating.agents if seating else ())],
                     config.tensorboard,
                     RATES if self.agent.core.plays_a_game else (),
                 )
@@ -234,7 +237,10 @@ class Training:
         if self._log and evaluation:
             self._info = evaluation.rates | evaluation.mean_info
             self._progress.rates = evaluation.rates or None
-            self._log.add_evaluation(score, self._info, steps)
+            seats = {return_key(name): x.mean_return for name, x in evaluation.seats.items()}
+            self._log.add_evaluation(score, self._info | seats, steps)
+            if not evaluation.had_opponent and len({*seats.values()}) > 1:
+                self._info |= seats  # their mean hides how each did
         if steps < self.config.n_timesteps:
             info = describe_info(self._info)
             self._progress.say(f"evaluation at {steps:,} steps: {score:.2f}{info}")
@@ -251,7 +257,10 @@ class Training:
         try:
             with self._signals.at_once():
                 return self.agent.evaluate(
-                    self.config.eval_episodes, env=self.objects.eval_env, opponent=self._opponent()
+                    self.config.eval_episodes,
+                    max_episode_steps=self.config.eval_max_episode_steps,
+                    env=self.objects.eval_env,
+                    opponent=self._opponent(),
                 )
         except KeyboardInterrupt:
             return None

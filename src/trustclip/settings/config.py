@@ -231,6 +231,9 @@ class RunConfig(PPOConfig):
     """What a run folder's `config.yml` holds."""
 
     env: str | None = _about(None, "the env's id, if it has one")
+    env_modules: Annotated[tuple[str, ...], AS_LIST] = _about(
+        (), "what a new process must import to know that id; a run records it"
+    )
     start_from: str | None = _about(None, "a run or checkpoint whose weights this run starts from")
     seed: Annotated[int, Field(ge=0, le=MOST_SEED), NUMBER] = _about(
         0, "seed of the weights, the sampling and the envs"
@@ -241,6 +244,9 @@ class RunConfig(PPOConfig):
     eval_every: Count | None = _about(None, "steps between evaluations; one always ends the run")
     eval_episodes: Annotated[int, Field(ge=0, le=MOST_EPISODES), NUMBER] = _about(
         20, "episodes in an evaluation; 0 for none"
+    )
+    eval_max_episode_steps: Count | None = _about(
+        None, "where an evaluation cuts an episode; if none, 10,000 or the env's longer limit"
     )
     eval_opponent: Literal["auto", "random", "self"] = _about(
         "auto", "in a PettingZoo env: random, self, or auto for random if it is zero-sum"

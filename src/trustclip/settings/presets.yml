@@ -162,4 +162,7 @@ ALE/*-v5:
   ent_coef: 0.01
   norm_reward: true
   env_kwargs: {frameskip: 1}
-  env_wrapper: [AtariPreprocessing, FrameStackObservation: {stack_size: 4}]
+  env_wrapper:
+    - AtariPreprocessing
+    - trustclip.envs.atari:FireToStart
+    - FrameStackObservation: {stack_size: 4}

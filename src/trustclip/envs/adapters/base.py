@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.drivers import Driver, DriverConfig
@@ -11,12 +11,32 @@ from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.tree import Space
 
 
+class Description(NamedTuple):
+    """What an adapter says of its env, as plain data that a worker can send."""
+
+    name: str
+    observation_space: Space
+    action_space: Space
+    batch_size: int | None
+    """None for a single env."""
+    is_compiled: bool
+    seating: Seating | None
+    identity: dict[str, str]
+    layer_names: list[str]
+    render_modes: list[str]
+    time_limit: int
+    is_only_one: bool = False
+    """The env function gives one existing env every time. Only a worker looks for this."""
+
+
 class Adapter(ABC):
     """Describes one env, and so every env that is made in the same way."""
 
     is_batch = False
     """One object steps `env.num_envs` envs. If not, we step several objects, here or in workers."""
     is_compiled = False
+    registries: tuple[str, ...] = ()
+    """The dicts that hold this interface's ids, each as module:name."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -53,6 +73,21 @@ class Adapter(ABC):
     def render_modes(self) -> list[str]:
         return list(getattr(self.env, "metadata", {}).get("render_modes", []))
 
-    def maker_for_workers(self, maker: Any) -> Any:
-        """The id or function that made this env, in a form that works in a new process."""
-        return maker
+    def time_limit(self) -> int:
+        """The most steps that the env lets an episode take, or 0 if it does not say."""
+        return 0
+
+    def describe(self, agent_index: bool, critic_state: bool) -> Description:
+        (observation_space, action_space), identity = self.spaces(), self.identity()
+        return Description(
+            name=identity["its id"] or identity["its class"],
+            observation_space=observation_space,
+            action_space=action_space,
+            batch_size=self.env.num_envs if self.is_batch else None,
+            is_compiled=self.is_compiled,
+            seating=self.seating(agent_index, critic_state),
+            identity=identity,
+            layer_names=[type(layer).__name__ for layer in self.layers()],
+            render_modes=self.render_modes(),
+            time_limit=self.time_limit(),
+        )

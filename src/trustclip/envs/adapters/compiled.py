@@ -9,6 +9,7 @@ import numpy as np
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.vector import VectorAdapter
+from trustclip.envs.compiled.kernel import naming_errors
 from trustclip.envs.compiled.vector import CompiledEnv, CompiledVectorEnv
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays, Traits
 
@@ -25,6 +26,9 @@ class CompiledAdapter(VectorAdapter):
         spec = gym.registry.get(name := env_id.rpartition(":")[2])
         owner = spec and getattr(spec.vector_entry_point, "__self__", None)
         return gym.make_vec(name, n_envs, **kwargs) if isinstance(owner, CompiledEnv) else None
+
+    def time_limit(self) -> int:
+        return max(0, int(self.env.time_limit))
 
     def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
         return CompiledDriver(self.env, config)
@@ -64,6 +68,9 @@ class CompiledDriver(Driver):
         simulator = self._simulator.of_rows(rows)
         simulator.sampled = actions[rows]
         return simulator.take_sampled
+
+    def naming_errors(self) -> Any:
+        return naming_errors(self._simulator)
 
     def save_state(self) -> Any:
         return {"compiled": self.env.save_state()}

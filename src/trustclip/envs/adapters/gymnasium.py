@@ -13,12 +13,14 @@ from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.checks import MASK, PLAIN_NUMBERS, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
-from trustclip.envs.episodes import SPLITS_GAMES, read_end
-from trustclip.envs.saving import all_or_none, load_env, save_env
+from trustclip.envs.episodes import SPLITS_GAMES, read_end, recorded_score
+from trustclip.envs.saving import all_or_none, layers_of, load_env, save_env
 from trustclip.envs.spaces.tree import Space
 
 
 class GymnasiumAdapter(Adapter):
+    registries = ("gymnasium:registry",)
+
     @staticmethod
     def accepts(thing: Any) -> bool:
         return isinstance(thing, gym.Env)
@@ -29,6 +31,12 @@ class GymnasiumAdapter(Adapter):
 
     def spaces(self) -> tuple[Space, Space]:
         return checks.declared_spaces(self.env)
+
+    def time_limit(self) -> int:
+        limits = [getattr(layer, "_max_episode_steps", 0) for layer in self.layers()]
+        if hasattr(self.env.unwrapped, "ale"):  # a step is at least one frame
+            limits.append(self.env.unwrapped.ale.getInt("max_num_frames_per_episode"))
+        return min((each for each in limits if isinstance(each, int) and each > 0), default=0)
 
     def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
         return SerialDriver(envs, config)
@@ -41,17 +49,16 @@ class SerialDriver(Driver):
         self._steps: list[Callable[[Any], Any]] = [env.step for env in envs]
         self._rows = [row.reshape(self.encoder.plain_shape) for row in self.observations]
         self._reward_view: Any = self.rewards.data  # assigns in a third of NumPy's time
-        self._mask_methods = [
-            env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
-            for env in envs
-        ]
+        self._mask_methods = [*map(_mask_method, envs)]
         self._splits_games = envs[0].has_wrapper_attr(SPLITS_GAMES)
-        self._any_ended = False
+        self._any_ended, self._evaluating = False, config.evaluating
+        self._finished: set[int] = set()
+        """In an evaluation, the envs that have played their episode."""
         self._fresh_seed: tuple[int, int] | None = None
         """(`_n_steps`, seed) at the last seeded reset."""
 
     def reset(self, seed: int | None) -> None:
-        self._episodes, self._any_ended = [], True
+        self._episodes, self._finished, self._any_ended = [], set(), True
         self._fresh_seed = None if seed is None else (self._n_steps, int(seed) + self._first)
         for index in range(self.n_envs):
             seeding = {"seed": None if seed is None else int(seed) + self._first + index}
@@ -63,10 +70,14 @@ class SerialDriver(Driver):
         if self._any_ended:
             self.terminated.fill(False)
             self.truncated.fill(False)
+            self.rewards.fill(0)
             self._any_ended = False
         self._n_steps += 1
         shape, dtypes = self.encoder.plain_shape, self.encoder.plain_dtypes
+        finished, observation = self._finished, None
         for index, action in enumerate(self.codec.each(actions)):
+            if index in finished:
+                continue
             try:
                 try:
                     result = self._steps[index](action)
@@ -99,7 +110,7 @@ class SerialDriver(Driver):
                     self._read_mask(index, info)
             except InterfaceError as error:
                 raise error.of(self._first + index, "step") from None
-        if self._n_steps % checks.STEPS_BETWEEN_BOUNDS_CHECKS == 1:
+        if self._n_steps % checks.STEPS_BETWEEN_BOUNDS_CHECKS == 1 and observation is not None:
             self._check_bounds("step", observation, self.envs[-1].observation_space)
 
     def _end(
@@ -111,12 +122,18 @@ class SerialDriver(Driver):
         self._episodes.append(
             read_end(self._n_steps, self._first + index, info, self._info_keys, self._splits_games)
         )
+        if self._evaluating and self._episodes[-1].whole:
+            self._finished.add(index)
+            return final
         return self._reset_one(index, {})
 
     def _reset_one(self, index: int, seeding: Mapping[str, Any]) -> Any:
         with checks.calling("reset", self._first + index):
             observation, info = checks.results_of("reset", self.envs[index].reset(**seeding))
             info = checks.as_info("reset", info)
+            if self.codec.mask_columns and not (self._mask_methods[index] or MASK in info):
+                row = self.observations[index]
+                self._mask_methods[index] = partial(row.take, self.codec.mask_columns)
             self._expect_masks(self._mask_methods[index] is not None or MASK in info)
             self.encoder.write(observation, self.observations[index])
             self._read_mask(index, info)
@@ -143,6 +160,10 @@ class SerialDriver(Driver):
             )
         return self._steps[index](action)
 
+    def recorded_scores(self) -> dict[int, float]:
+        scores = enumerate(map(recorded_score, map(layers_of, self.envs)), self._first)
+        return {env: score for env, score in scores if score is not None}
+
     def save_state(self) -> Any:
         states = [save_env(env) for env in self.envs]
         for state, step in zip(states, self._steps, strict=True):
@@ -158,6 +179,14 @@ class SerialDriver(Driver):
             if each.get("numpy_actions"):
                 self._steps[index] = partial(_step_with_numpy, self.envs[index])
         return True
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """Some envs keep their mask in an attribute of that name, and not behind a method."""
+    if not env.has_wrapper_attr("action_masks"):
+        return None
+    found = env.get_wrapper_attr("action_masks")
+    return found if callable(found) else partial(env.get_wrapper_attr, "action_masks")
 
 
 def _step_with_numpy(env: Any, action: int) -> Any:

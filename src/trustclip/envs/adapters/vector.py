@@ -1,6 +1,5 @@
 """Gymnasium's `VectorEnv`, in any autoreset mode."""
 
-import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,16 +8,17 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
-from trustclip.envs.adapters.gymnasium import SerialDriver
+from trustclip.envs.adapters.gymnasium import GymnasiumAdapter, SerialDriver
 from trustclip.envs.checks import MASK, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig, Traits
 from trustclip.envs.episodes import SPLITS_GAMES, read_end
 from trustclip.envs.identity import identity_of
-from trustclip.envs.saving import has_protocol
+from trustclip.envs.saving import has_protocol, layers_of, own_state, unpacked
 from trustclip.envs.spaces.tree import Space
 
 _OVERWRITTEN = (
@@ -45,6 +45,14 @@ class VectorAdapter(Adapter):
     def identity(self) -> dict[str, str]:
         return identity_of((getattr(self.env, "envs", None) or [self.env])[0])
 
+    def time_limit(self) -> int:
+        base = self.layers()[-1]
+        if isinstance(first := (getattr(base, "envs", None) or [None])[0], gym.Env):
+            return GymnasiumAdapter(first).time_limit()
+        if _all_have(self.env, "_max_episode_steps"):
+            return int(max(base.call("_max_episode_steps")))
+        return getattr(getattr(base, "spec", None), "max_episode_steps", None) or 0
+
     def single_envs(self) -> Sequence[Any] | None:
         """The envs inside, if nothing is lost by stepping them directly."""
         return self.env.envs if type(self.env) is SyncVectorEnv else None
@@ -67,7 +75,10 @@ class VectorDriver(Driver):
         allows = type(env) is AsyncVectorEnv and env.shared_memory
         self._same_step = mode is AutoresetMode.SAME_STEP
         self.traits = Traits(skips_steps=mode is AutoresetMode.NEXT_STEP and not allows)
-        self._ended = np.zeros(self.n_envs, bool)
+        self._ended, self._evaluating = np.zeros(self.n_envs, bool), config.evaluating
+        # This wrapper forgets every env's sums when some envs are reset. Ours are right.
+        is_recorded = any(isinstance(x, RecordEpisodeStatistics) for x in layers_of(env))
+        self._wrong_sums = is_recorded and mode is AutoresetMode.DISABLED
         self._ask_masks = _mask_method(env)
         self._splits_games = hasattr(env, SPLITS_GAMES) or _all_have(env, SPLITS_GAMES)
 
@@ -75,6 +86,8 @@ class VectorDriver(Driver):
         self._ended[:], self._episodes = False, []
         with checks.calling("reset"):
             observations, info = self._reset(seed=None if seed is None else int(seed))
+            if self.codec.mask_columns and not (self._ask_masks or MASK in info):
+                self._ask_masks = lambda: self.observations[:, self.codec.mask_columns]
             self._expect_masks(self._ask_masks is not None or MASK in info)
             self._read(observations, info, ~self._ended)
             self._check_first("reset", observations)
@@ -105,7 +118,8 @@ class VectorDriver(Driver):
                 self._read_final_observations(info, before)
                 return
             self.final_observations[ended] = self.observations[ended]
-        if not self.traits.skips_steps:
+        is_round_over = self._evaluating and ended.all() and not self._splits_games
+        if not (self.traits.skips_steps or is_round_over):
             with checks.calling("reset"):
                 observations, info = self._reset(options={"reset_mask": ended.copy()})
                 self._read(observations, info, ended, only_those=True)
@@ -126,6 +140,8 @@ class VectorDriver(Driver):
         for index in np.flatnonzero(self._ended & self.valid).tolist():
             # Vector wrappers write at the top, and each env's last info is one level down.
             entries = _entries(info, index, keys)
+            if self._wrong_sums:
+                entries.pop("episode", None)
             entries |= _entries(info.get("final_info", {}), index, keys)
             self._episodes.append(
                 read_end(self._n_steps, index, entries, self._info_keys, self._splits_games)
@@ -184,14 +200,13 @@ class VectorDriver(Driver):
             )
 
     def save_state(self) -> Any:
-        if has_protocol(self.env):
-            return copy.deepcopy({"vector": self.env.save_state(), "ended": self._ended})
-        return None
+        saved = own_state(self.env) if has_protocol(self.env) else None
+        return saved and {"vector": saved["state"], "ended": self._ended.copy()}
 
     def load_state(self, state: Any) -> bool:
         if not (has_protocol(self.env) and isinstance(state, dict) and "vector" in state):
             return False
-        self.env.load_state(state["vector"])
+        self.env.load_state(unpacked(state["vector"]))
         self._ended = state["ended"].copy()
         return True
 

@@ -1,10 +1,15 @@
 """Compiles a user's Numba functions again, with bounds checks."""
 
 import inspect
+import random
+import warnings
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numba
+import numpy as np
+from numba.core import types
+from numba.core.errors import TypingError
 from numba.extending import is_jitted
 
 from trustclip.backends.compile_cache import keep_on_disk
@@ -12,18 +17,54 @@ from trustclip.backends.cpu.calls import Routine
 from trustclip.errors import UsageError
 
 
-def checked_routine(function: Any, signature: Any) -> Routine:
+def checked_routine(role: str, function: Any, signature: Any) -> Routine:
     """`function`, for exactly the types that the loop passes. It is cached if the original is."""
-    checked = _checked_copy(function, {}, is_helper=False)
+    try:
+        # Converting the result first would turn (terminated, reward) into a valid answer.
+        routine = _compiled(role, function, signature.args, "")
+        if routine.signature.return_type != signature.return_type:
+            _refuse_wrong_result(role, routine.signature.return_type)
+            routine = _compiled(role, function, signature, "_converted")
+    except TypingError as error:
+        cause = " ".join(str(error).strip().split("\n")[1:3])
+        raise UsageError(f"Numba cannot compile the env's {role}: {cause}") from error
+    return routine
+
+
+def _compiled(role: str, function: Any, signature: Any, cache_suffix: str) -> Routine:
+    copies: dict[Any, Any] = {}
+    checked = _checked_copy(function, copies, is_helper=False)
+    checked.py_func.__qualname__ += f"_{role}{cache_suffix}"
     if is_jitted(function) and function.stats.cache_path is not None:
         keep_on_disk(checked)
-    checked.compile(signature)
-    routine = Routine(checked.overloads[signature.args])
-    if routine.signature.return_type != signature.return_type:
-        raise UsageError(
-            f"{function.__name__} was cached returning {routine.signature.return_type}"
+    if not cache_suffix and any(_draws_globally(each.py_func) for each in copies.values()):
+        warnings.warn(
+            f"the compiled env's {role} draws from np.random or random, so no seed repeats it and "
+            "no checkpoint holds it: use uniform(rng, low, high)",
+            stacklevel=1,
         )
-    return routine
+    checked.compile(signature)
+    return Routine(checked.overloads[getattr(signature, "args", signature)])
+
+
+def _refuse_wrong_result(role: str, found: Any) -> None:
+    if role == "step":
+        is_pair = isinstance(found, types.BaseTuple) and len(found) == 2
+        if not is_pair or (found[0] == types.boolean and found[1] != types.boolean):
+            raise UsageError(f"the compiled env's step gives {found}: return (reward, terminated)")
+    elif found != types.none:
+        raise UsageError(f"the compiled env's {role} gives {found}: fill its array, and give None")
+
+
+def _draws_globally(function: Any) -> bool:
+    used = _names_in(function.__code__)
+    values = [function.__globals__.get(name) for name in used]
+    for value in values + [cell.cell_contents for cell in function.__closure__ or ()]:
+        if value is random or value is np.random or (value is np and "random" in used):
+            return True
+        if isinstance(getattr(value, "__self__", None), random.Random | np.random.RandomState):
+            return True
+    return False
 
 
 def _checked_copy(function: Any, copies: dict[Any, Any], is_helper: bool = True) -> Any:

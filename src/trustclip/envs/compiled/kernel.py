@@ -1,5 +1,7 @@
 """The loop over a batch of compiled envs, and their random numbers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
@@ -9,10 +11,12 @@ from gymnasium import spaces
 from trustclip.backends.compile_cache import keep_on_disk
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Routine
+from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.tensors import Array
 from trustclip.envs.spaces.actions import ActionCodec
 
-STEP, RESET, OBSERVE = range(3)
+STEP, RESET, OBSERVE, MASK, NONE = range(5)
+_FUNCTIONS = ("step", "reset", "observe", "mask")
 
 
 def cached(function: Any) -> Any:
@@ -47,6 +51,13 @@ def no_actions(space: spaces.Space[Any], n_envs: int) -> Array:
     return np.zeros((n_envs, *(space.shape or ())), np.float32 if is_real else np.int64)
 
 
+@inlined
+def _zeroed(row: Array) -> Array:
+    for at in range(len(row)):
+        row[at] = 0.0
+    return row
+
+
 class Simulator(Bundle):
     """It calls an env's functions by their addresses, so a new env compiles only those."""
 
@@ -60,6 +71,7 @@ class Simulator(Bundle):
     streams: Array
     elapsed: Array
     orders: Array
+    running: Array  # which function each env is in, for the message if that fails
     # What `advance` takes and gives.
     actions: Array
     observations: Array
@@ -89,24 +101,28 @@ class Simulator(Bundle):
             state, stream, restarts = self.states[env], self.streams[env], self.orders[env] == RESET
             reward, terminated, truncated = 0.0, False, False
             if self.orders[env] == STEP:
+                self.running[env] = STEP
                 reward, terminated = self.step_one(state, self.actions[env], stream)
                 self.elapsed[env] += 1
                 truncated = self.elapsed[env] == self.time_limit
                 if terminated or truncated:
-                    self.observe_one(state, self.final_observations[env])
+                    self.running[env] = OBSERVE
+                    self.observe_one(state, _zeroed(self.final_observations[env]))
                     self.orders[env], restarts = RESET, resets_at_once != 0
             self.rewards[env] = reward
             self.terminated[env], self.truncated[env] = terminated, truncated
             if restarts:
-                for at in range(len(state)):
-                    state[at] = 0.0
-                self.reset_one(state, stream)
+                self.running[env] = RESET
+                self.reset_one(_zeroed(state), stream)
                 self.elapsed[env], self.orders[env] = 0, STEP
-            self.observe_one(state, self.observations[env])
+            self.running[env] = OBSERVE
+            self.observe_one(state, _zeroed(self.observations[env]))
             if self.masks.shape[1]:
                 for at in range(self.masks.shape[1]):
                     self.masks[env, at] = True
+                self.running[env] = MASK
                 self.mask_one(state, self.masks[env])
+            self.running[env] = NONE
 
     @compiled
     def take_sampled(self) -> None:
@@ -116,3 +132,18 @@ class Simulator(Bundle):
                 value = self.sampled[env, at] + self.offsets[at]
                 self.entries[env, at] = min(max(value, self.bounds[0, at]), self.bounds[1, at])
         self.advance(True)
+
+
+@contextmanager
+def naming_errors(simulator: Simulator) -> Iterator[None]:
+    """Numba's error says only "index is out of bounds". Add where."""
+    try:
+        yield
+    except (IndexError, ZeroDivisionError) as error:
+        for function in simulator.running[simulator.running != NONE][:1]:
+            where = f"in the compiled env's {_FUNCTIONS[function]}: {error}"
+            sizes = f"; state has {simulator.states.shape[1]} entries"
+            sizes += f", and an observation {simulator.observations.shape[1]}"
+            error.args = (where + sizes * isinstance(error, IndexError),)
+        simulator.running[:] = NONE
+        raise

@@ -18,11 +18,13 @@ from trustclip.backends.cpu.calls import Routine
 from trustclip.backends.tensors import Array
 from trustclip.envs.compiled.checked import checked_routine
 from trustclip.envs.compiled.kernel import (
+    NONE,
     OBSERVE,
     RESET,
     STEP,
     Simulator,
     mask_nothing,
+    naming_errors,
     no_actions,
     observe_state,
 )
@@ -35,7 +37,7 @@ class CompiledEnv:
     """One environment, as Numba functions over a float64 array of `state_size` values.
 
     reset(state, rng) fills a zeroed state. step(state, action, rng) changes it and gives
-    (reward, terminated). observe(state, out) fills the flat observation; by default that is the
+    (reward, terminated). observe(state, out) fills a zeroed observation; by default that is the
     start of the state. mask(state, out) clears the illegal actions. render(state) is plain Python
     and gives an RGB frame.
     """
@@ -81,11 +83,12 @@ class CompiledEnv:
         state, stream = types.float64[::1], types.uint64[::1]
         action = numba.typeof(no_actions(self.action_space, 1)[0])
         outcome = types.Tuple((types.float64, types.boolean))
+        mask = self.mask or mask_nothing
         return [
-            checked_routine(self.reset, types.none(state, stream)),
-            checked_routine(self.step, outcome(state, action, stream)),
-            checked_routine(self.observe, types.none(state, types.float32[::1])),
-            checked_routine(self.mask or mask_nothing, types.none(state, types.boolean[::1])),
+            checked_routine("reset", self.reset, types.none(state, stream)),
+            checked_routine("step", self.step, outcome(state, action, stream)),
+            checked_routine("observe", self.observe, types.none(state, types.float32[::1])),
+            checked_routine("mask", mask, types.none(state, types.boolean[::1])),
         ]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,7 +114,7 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         self.mask_size = ActionCodec(env.action_space).mask_size if env.mask else 0
         self.states = np.zeros((num_envs, env.state_size))
         self.definition = env
-        self._time_limit = max_episode_steps or env.max_episode_steps or -1
+        self.time_limit = max_episode_steps or env.max_episode_steps or -1
         self._streams = np.random.SeedSequence().generate_state(num_envs, np.uint64)[:, None].copy()
         self._elapsed, self._orders = np.zeros(num_envs, np.int64), np.full(num_envs, RESET)
 
@@ -121,7 +124,7 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         reset, step, observe, mask = env._functions
         simulator.reset_one, simulator.step_one = reset, step
         simulator.observe_one, simulator.mask_one = observe, mask
-        simulator.time_limit = self._time_limit
+        simulator.time_limit, simulator.running = self.time_limit, np.full(n_envs, NONE)
         for name, array in self._state_arrays().items():
             setattr(simulator, name, array)
 
@@ -156,7 +159,8 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
             for index, each in enumerate(seed):
                 if each is not None and self._orders[index] == RESET:
                     self._streams[index] = np.random.SeedSequence(each).generate_state(1, np.uint64)
-        simulator.advance(False)
+        with naming_errors(simulator):
+            simulator.advance(False)
         self._orders[:] = np.where(chosen, STEP, earlier)
 
     def reset(
@@ -175,7 +179,8 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         if self.autoreset_mode is not AutoresetMode.NEXT_STEP and self._orders.any():
             raise gym.error.ResetNeeded("reset each env before its first step and after its last")
         simulator.actions[...] = actions
-        simulator.advance(same_step)
+        with naming_errors(simulator):
+            simulator.advance(same_step)
         terminated, truncated = simulator.terminated.copy(), simulator.truncated.copy()
         info, finals = self._info(), self._shaped(simulator.final_observations)
         for index in np.flatnonzero((terminated | truncated) & same_step):

@@ -39,6 +39,8 @@ class ActionCodec:
         self.mask_size, self.mask_starts = sum(widths), np.cumsum([0, *widths])[:-1]
         self.ignores_env_masks = False
         """True for an agent from SB3's plain PPO, until it trains here."""
+        self.mask_columns: list[int] = []
+        """Where an encoded observation holds the mask, if it does. The policy sets this."""
         self.action_size = sum(leaf.size for leaf in self.leaves)
         self._is_plain_choice = isinstance(space, spaces.Discrete) and space.start == 0
         self._is_leaf = not self.leaves[0].path

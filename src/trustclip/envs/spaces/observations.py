@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import accumulate
 from numbers import Real
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
-from trustclip.envs.checks import InterfaceError, shown
+from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.spaces.tree import Leaf, Space, is_image, leaves
 from trustclip.errors import UsageError
 
@@ -45,6 +46,17 @@ class ObservationEncoder:
         """Which inputs come from a Box that is not an image. Only those are normalised."""
         boxes = np.array([isinstance(leaf.space, spaces.Box) for leaf in self.leaves])
         return np.repeat(boxes & ~np.array(self.is_image), self.sizes)
+
+    def mask_columns(self, mask_size: int) -> list[int]:
+        """The inputs that hold a Dict's `action_mask` entry, if it has one of this size."""
+        columns: list[int] = []
+        for leaf, size, stop in zip(self.leaves, self.sizes, accumulate(self.sizes), strict=True):
+            if leaf.path[:1] == (MASK,):
+                if any(choice != (0, 2) for choice in leaf.choices):
+                    return []
+                step = 2 if leaf.choices else 1  # one-hot, so the second of each pair means legal
+                columns += range(stop - size + step - 1, stop, step)
+        return columns if len(columns) == mask_size else []
 
     def features(self, given: Sequence[str] | None) -> tuple[list[str], Array]:
         """Names of the observation's entries, `given` or made up, and each input's entry."""
@@ -91,7 +103,8 @@ class ObservationEncoder:
 
     def encode(self, observation: Any) -> Array:
         """One observation as a batch of one."""
-        if self.dtype == np.uint8 and to_numpy(observation).dtype.kind == "f":
+        is_tuple = isinstance(observation, tuple)  # perhaps all that `reset` gave, which is ragged
+        if self.dtype == np.uint8 and not is_tuple and to_numpy(observation).dtype.kind == "f":
             raise UsageError("the agent takes images as whole numbers from 0 to 255, not as floats")
         batch = np.empty((1, *self.shape), self.dtype)
         self.write(observation, batch[0])

@@ -59,9 +59,13 @@ def leaves(space: Space, role: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
     if children := _children(space):
         return [leaf for key, child in children for leaf in leaves(child, role, (*path, key))]
     if not isinstance(space, _LEAF_KINDS) or 0 in (space.shape or ()):
+        where = f" as its entry {Leaf(path, space).name!r}" if path else ""
+        can_filter = path and role == "observation"
+        cure = "leave it out with the wrapper FilterObservation, or " if can_filter else ""
         raise UsageError(
-            f"the {role} space holds {type(space).__name__}, which is not supported: wrap the env "
-            "so that it uses non-empty Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict"
+            f"the {role} space holds {type(space).__name__}{where}, which is not supported: {cure}"
+            "wrap the env so that it uses non-empty Box, Discrete, MultiDiscrete, MultiBinary, "
+            "Tuple or Dict"
         )
     return [Leaf(path, space, role == "action")]
 

@@ -6,11 +6,14 @@ needs. Anything else is rare, and is a MESSAGE whose pickled content follows on 
 
 import contextlib
 import functools
+import gc
 import multiprocessing.connection
 import os
 import pickle
+import random
 import signal
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -19,11 +22,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.checks import base_of, refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
+from trustclip.envs.registrations import Registrations
+from trustclip.envs.workers.watchdog import wait_for_end
 
 STEP, DONE, MESSAGE = b"s", b"d", b"m"
 SECONDS_TO_FINISH = 2.0
@@ -45,19 +51,24 @@ class SharedArray(NamedTuple):
         return np.ndarray(self.shape, self.dtype, self.memory)
 
 
-class Job(NamedTuple):
+class Share(NamedTuple):
     """One worker's share of the envs."""
 
     envs: range
     rows: slice
     """Their rows in the arrays."""
-    cores: Sequence[int]
-    """The cores that it is pinned to, if any."""
-    make_env: Callable[[], Adapter]
     config: DriverConfig
     actions: SharedArray
     results: Sequence[SharedArray]
     """The fields of `StepArrays`."""
+
+
+class Job(NamedTuple):
+    registrations: Registrations
+    make_env: Callable[[], Adapter]
+    cores: Sequence[int]
+    """The cores that it is pinned to, if any."""
+    share: Share | None
 
 
 class Reply(NamedTuple):
@@ -73,8 +84,6 @@ def serve(job: Job, channel: socket.socket, pipe: Any, parent: int) -> None:
     if job.cores:
         os.sched_setaffinity(0, job.cores)
     threading.Thread(target=_exit_with_parent, args=(parent, channel), daemon=True).start()
-    # Forked workers inherit NumPy's global generator, and envs that use it would move as one.
-    np.random.seed([np.random.randint(2**31), job.envs.start])  # noqa: NPY002
     warned: list[tuple[str, type[Warning], str, int]] = []
     warnings.showwarning = lambda text, kind, file, line, *_: warned.append(
         (str(text), kind, file, line)
@@ -100,24 +109,54 @@ class _Server:
     """Makes the worker's envs, and passes the parent's calls on to their driver."""
 
     def __init__(self, job: Job, closing: contextlib.ExitStack) -> None:
-        self._job, self._closing, self._actions = job, closing, job.actions.view()[job.rows]
+        self._job, self._closing = job, closing
 
     def call(self, method: str, arguments: Sequence[Any]) -> Any:
         if method == "step":
             return self._driver.step(self._actions)
-        if method == "open":
-            return self._open()
-        result = getattr(self._driver, method)(*arguments)
-        return self._driver.masks is not None if method == "reset" else result
+        return (getattr(self, method, None) or getattr(self._driver, method))(*arguments)
 
-    def _open(self) -> None:
-        job, envs = self._job, []
-        for _ in job.envs:
-            adapter = job.make_env()
-            envs.append(self._closing.enter_context(contextlib.closing(adapter.env)))
-        arrays = StepArrays(*(each.view()[job.rows] for each in job.results))
-        config = job.config._replace(arrays=arrays, first=job.envs.start)
-        self._driver: Driver = adapter.driver(envs, config)
+    def _make(self) -> Adapter:
+        adapter = self._job.make_env()
+        self._closing.callback(adapter.env.close)
+        return adapter
+
+    def describe(self, agent_index: bool, critic_state: bool) -> Any:
+        gc.freeze()  # so that `get_objects` lists only what is made from here on
+        adapter = self._make()
+        env, found = base_of(adapter.env), adapter.describe(agent_index, critic_state)
+        # Making a second env could start a simulator twice, so do that only if this one is old.
+        if not any(each is env for each in gc.get_objects()):
+            found = found._replace(is_only_one=base_of(self._make().env) is env)
+        return CloudpickleWrapper(found)  # its spaces may be of a local class
+
+    def open(self) -> None:
+        share = self._job.share
+        assert share is not None
+        self._first, self._actions = share.envs.start, share.actions.view()[share.rows]
+        inherited = np.random.randint(2**31)  # noqa: NPY002
+        _seed_global_generators(inherited, self._first, share.config.evaluating)
+        adapters = [self._make() for _ in share.envs]
+        refuse_repeats(envs := [adapter.env for adapter in adapters])
+        arrays = StepArrays(*(each.view()[share.rows] for each in share.results))
+        config = share.config._replace(arrays=arrays, first=self._first)
+        self._driver: Driver = adapters[0].driver(envs, config)
+
+    def reset(self, seed: int | None) -> bool:
+        """Gives whether the envs have masks."""
+        if seed is not None:
+            _seed_global_generators(seed, self._first)
+        self._driver.reset(seed)
+        return self._driver.masks is not None
+
+
+def _seed_global_generators(*keys: int) -> None:
+    """Forked workers inherit them, and envs that draw from them would all move alike."""
+    seeds = np.random.SeedSequence([len(keys), *map(int, keys)]).generate_state(3).tolist()
+    np.random.seed(seeds[0])  # noqa: NPY002
+    random.seed(seeds[1])
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seeds[2])
 
 
 def _pickled(reply: Reply) -> bytes:
@@ -161,10 +200,7 @@ def _leave_signals_to_parent() -> None:
 
 def _exit_with_parent(parent: int, channel: socket.socket) -> None:
     """The socket alone cannot tell: forked siblings hold the parent's end, and a step may hang."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(parent)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.25)
+    wait_for_end(parent)
     with contextlib.suppress(OSError):
         channel.shutdown(socket.SHUT_RD)
     time.sleep(SECONDS_TO_FINISH)

@@ -3,7 +3,6 @@
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -22,9 +21,12 @@ from trustclip.envs.spaces.tree import Space
 from trustclip.errors import UsageError
 
 GAME_PACKAGES = ("pettingzoo", "mpe2")
+_REGISTRIES = "pettingzoo.env_registry.registration"
 
 
 class PettingZooAdapter(Adapter):
+    registries = (f"{_REGISTRIES}:aec_registry", f"{_REGISTRIES}:parallel_registry")
+
     @staticmethod
     def accepts(thing: Any) -> bool:
         pettingzoo = sys.modules.get("pettingzoo")  # whoever has such an env has imported it
@@ -46,8 +48,9 @@ class PettingZooAdapter(Adapter):
     def seating(self, agent_index: bool, critic_state: bool) -> Seating:
         return Seating.of(self.env, agent_index, critic_state)
 
-    def maker_for_workers(self, maker: Any) -> Any:
-        return partial(_make, _spec_of(maker)) if isinstance(maker, str) else maker
+    def time_limit(self) -> int:
+        cycles = getattr(self.env.unwrapped, "max_cycles", 0)
+        return cycles * len(self.env.possible_agents) if isinstance(cycles, int) else 0
 
 
 def _spec_of(env_id: str) -> Any:

@@ -4,7 +4,6 @@ A seat's transition runs from its decision to its next turn, or to its end. In b
 `waiting`. The step that completes the transition marks it `valid`, and gives its summed reward.
 """
 
-import copy
 import dataclasses
 import zlib
 from abc import ABC, abstractmethod
@@ -19,11 +18,12 @@ from trustclip.envs.adapters.pettingzoo.seating import state_of
 from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.drivers import DriverConfig, StepArrays
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, SeatResult, read_end
-from trustclip.envs.saving import has_protocol
+from trustclip.envs.saving import has_protocol, own_state, unpacked
 
 _MOST_EMPTY_GAMES, _MOST_MOVES_KEPT = 1000, 10_000
 _SHOWN = ("observations", "masks", "states")
 _TURNS = ("deciding", "waiting", "game_numbers")
+_STATELESS = ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "ClipOutOfBoundsWrapper")
 _NO_INFO: Mapping[str, Any] = {}
 
 
@@ -49,6 +49,7 @@ class GameRunner(ABC):
         self._masks = list(arrays.masks)
         # Memory views assign in a third of NumPy's time.
         self._views: Any = StepArrays._make(each.data for each in arrays)
+        self._evaluating = config.evaluating
         self.has_masks: bool | None = None
         self.n_steps = self.seed = self.games = 0
         self.to_move: list[int] = []
@@ -84,6 +85,8 @@ class GameRunner(ABC):
         """`actions` has one for each seat. Only those of the seats to move are used."""
         seats, self.to_move, self._state = self.to_move, [], None
         self.n_steps += 1
+        if not seats:  # it has played its game of an evaluation
+            return
         if len(self._moves) <= _MOST_MOVES_KEPT:
             self._moves.append(sampled)
         for seat in seats:
@@ -95,27 +98,32 @@ class GameRunner(ABC):
                 if self._views.waiting[seat]:
                     self._complete(seat, 0.0, True, False, None, _NO_INFO)
             self._note_game()
-            self.start(self.seed, self.games)
+            if not self._evaluating:
+                self.start(self.seed, self.games)
 
     def save_state(self) -> dict[str, Any] | None:
         saved = {name: getattr(self.arrays, name).copy() for name in (*_SHOWN, *_TURNS)}
         saved |= {"seed": self.seed, "games": self.games}
-        if has_protocol(self.env):
+        if (layer := _layer_with_state(self.env)) is not None and (state := own_state(layer)):
             results = [(seat, dataclasses.asdict(result)) for seat, result in self.results.items()]
-            state = copy.deepcopy(self.env.save_state())
-            return saved | {"env": state, "results": results, "moves": []}
+            generator = _bit_generator(self.env)
+            saved |= {"env": state["state"], "random": generator and generator.state}
+            return saved | {"results": results, "moves": []}
         if len(self._moves) > _MOST_MOVES_KEPT:
             return None
         return saved | {"moves": np.array(self._moves, np.float32)}
 
     def load_state(self, saved: dict[str, Any]) -> bool:
         """Restore the env's own state if it gave one, and else play the game's moves again."""
-        if "moves" not in saved or ("env" in saved) != has_protocol(self.env):
+        layer = _layer_with_state(self.env)
+        if "moves" not in saved or ("env" in saved and layer is None):
             return False
         self.start(saved["seed"], saved["games"])
         if "env" not in saved:
             return self._replay(saved)
-        self.env.load_state(saved["env"])
+        layer.load_state(unpacked(saved["env"]))
+        if saved.get("random") and (generator := _bit_generator(self.env)):
+            generator.state = saved["random"]
         for name in *_SHOWN, *_TURNS:
             getattr(self.arrays, name)[...] = saved[name]
         self.to_move = np.flatnonzero(saved["deciding"]).tolist()
@@ -268,6 +276,19 @@ class ParallelRunner(GameRunner):
             if agent not in observations:
                 raise InterfaceError(f"{shown(agent)} is in agents, but has no observation")
             self._show(seat, observations[agent], _by_agent("infos", infos).get(agent) or _NO_INFO)
+
+
+def _layer_with_state(env: Any) -> Any:
+    """The layer to ask for the game's state, or None. Wrappers forward the methods unaware."""
+    while type(env).__name__ in _STATELESS:
+        env = env.env
+    return env if has_protocol(env) else None
+
+
+def _bit_generator(env: Any) -> Any:
+    generator = getattr(env.unwrapped, "np_random", None)
+    is_legacy = isinstance(generator, np.random.RandomState)
+    return getattr(generator, "_bit_generator" if is_legacy else "bit_generator", None)
 
 
 def _by_agent(name: str, values: Any) -> Mapping[Any, Any]:

@@ -112,7 +112,10 @@ def shared_space(game: Any, role: str) -> Space:
 def state_of(game: Any) -> Array:
     try:
         given = game.state()
-    except NotImplementedError as error:
+    except (NotImplementedError, TypeError) as error:
+        # Some envs keep something else under that name, which hides the method.
+        if isinstance(error, TypeError) and callable(game.unwrapped.state):
+            raise
         raise InterfaceError("critic_state needs a state() method, and the env has none") from error
     state = to_numpy(given).ravel()
     if state.dtype.kind not in "biuf" or not (state.size and np.isfinite(state).all()):

@@ -1,0 +1,90 @@
+"""PettingZoo envs that other people wrote, inside the wrappers that they come with."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+import pettingzoo
+import pytest
+from pettingzoo.utils.wrappers import BaseWrapper, OrderEnforcingWrapper
+from toy_games import Nim, Shifts, Turns
+
+import trustclip as tc
+
+CONFIG = tc.PPOConfig(n_envs=2, n_steps=7, n_epochs=1)
+
+
+class Saves(Nim):
+    def save_state(self):
+        kept = "time", "heap", "agents", "agent_selection", "rewards", "_cumulative_rewards"
+        return {name: getattr(self, name) for name in (*kept, "infos")}
+
+    def load_state(self, state):
+        vars(self).update(state)
+
+
+class Noisy(Saves):
+    """Its rewards come from `np_random`, which it leaves to us to save."""
+
+    def reset(self, seed=None, options=None):
+        self.np_random = np.random.default_rng(seed)
+        super().reset(seed)
+
+    def _play(self, action):
+        rewards, following = super()._play(action)
+        return np.add(rewards, self.np_random.random()), following
+
+
+class CountsMoves(BaseWrapper):
+    """It has state of its own, and forwards `save_state` as all of PettingZoo's wrappers do."""
+
+    def reset(self, seed=None, options=None):
+        self._moves = 0
+        super().reset(seed, options)
+
+    def step(self, action):
+        self._moves += 1
+        super().step(action)
+
+    def observe(self, agent):
+        return super().observe(agent) / (1 + self._moves)
+
+
+@pytest.mark.parametrize(
+    "env", [lambda: CountsMoves(Saves()), lambda: OrderEnforcingWrapper(Noisy())]
+)
+def test_a_wrapped_game_with_its_own_state_resumes_exactly(env, tmp_path):
+    expected, found = [], []
+    agent = tc.PPO(env, CONFIG).learn(20)
+    agent.save(tmp_path / "agent")
+    agent.learn(40, expected.append)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        tc.PPO.load(tmp_path / "agent", env=env).learn(40, found.append)
+    assert [each.value_loss for each in found] == [each.value_loss for each in expected]
+
+
+class Levels(Turns):
+    """Each reset takes the next level, which pays its number to both agents."""
+
+    level = -1
+
+    def reset(self, seed=None, options=None):
+        self.level += 1
+        self.pay = (0, 0), (self.level, self.level)
+        super().reset(seed)
+
+
+def test_an_evaluation_resets_once_for_each_game():
+    assert tc.PPO(Levels, CONFIG.replace(n_envs=1)).evaluate(4).returns.tolist() == [0, 1, 2, 3]
+
+
+def test_each_agents_return_is_logged_and_evaluated(tmp_path, capsys):
+    run = tc.train(partial(Shifts, a=(1, 2), b=(1, 5)), CONFIG, steps=30, out=tmp_path)
+    for prefix in "info", "eval_info":
+        assert [run.metrics[f"{prefix}/return/{name}"][-1] for name in "AB"] == [2, 5]
+    assert "return/A 2, return/B 5" in capsys.readouterr().out
+
+
+def test_an_env_whose_state_is_no_method_is_refused_in_one_line():
+    with pytest.raises(ValueError, match=r"critic_state needs a state\(\) method"):
+        tc.PPO(partial(pettingzoo.make, "aec", "classic/rps-v2"), tc.PPOConfig(critic_state=True))
