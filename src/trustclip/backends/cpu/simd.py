@@ -129,10 +129,12 @@ def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
 
 @intrinsic
 def like(_: Any, model: Any, value: Any) -> Any:
-    """`value`, a scalar or a float vector, as a vector of `model`'s type."""
+    """`value`, a scalar or a vector of floats or bytes, as a vector of `model`'s type."""
 
     @emits(model, model, value)
     def emit(context: Any, builder: Any, target: Any, source: Any) -> Any:
+        if isinstance(value, Vector) and value.dtype == types.uint8:
+            return builder.uitofp(source, target.type)
         source = as_vector(context, builder, source, value, model)
         return convert(builder, source, target.type)
 

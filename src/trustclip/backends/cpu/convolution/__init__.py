@@ -1,0 +1,1 @@
+"""The ready CNNs: where their values lie, their matrix product, and their two passes."""
