@@ -1,6 +1,6 @@
 """Trains on envs that cost something: with and without workers, and against SB3 and rl-tools.
 
-python benchmarks/simulators.py [--workloads W P I] [--rounds 7] [--write]
+python benchmarks/simulators.py [--workloads W P I G] [--sides NAME ...] [--rounds 7] [--write]
 
 rl-tools is installed on first use, under benchmarks/.peers, and needs a C++ compiler.
 """
@@ -12,12 +12,13 @@ import subprocess
 import sys
 from collections import defaultdict
 
+from against_release import RELEASE, release_source
 from reporting import ROOT, benchmark_environment, machine, publish, table
 from training import python_with
 
 SIDE = ROOT / "benchmarks" / "sides" / "side_simulators.py"
 ALONE, WORKERS, BFLOAT16 = "trustclip", "trustclip, 2 workers", "trustclip, 2 workers, bfloat16"
-RL_TOOLS = "rl-tools with MKL"
+RL_TOOLS, ON_TORCH = "rl-tools with MKL", f"trustclip at {RELEASE}, on torch"
 
 
 def ours(**settings):
@@ -47,47 +48,67 @@ def sides_of(workload):
         return ours() | baselines(threads=1)
     if workload == "P":
         return ours(activation="relu") | {RL_TOOLS: ("rltools", {})}
+    release = {ON_TORCH: ("release", {})}
+    if workload == "G":  # SB3's CNN refuses an image this small
+        return ours() | release
     halved = {BFLOAT16: ("trustclip", {"n_workers": 2, "bfloat16": True})}
-    return ours() | (halved if has_bfloat16() else {}) | baselines(threads=2)
+    return ours() | (halved if has_bfloat16() else {}) | release | baselines(threads=2)
 
 
-def rate(workload, library, options):
-    python = sys.executable
+def run(workload, library, options):
+    """Its steps a second, and its peak megabytes."""
+    python, environment = sys.executable, benchmark_environment()
+    if library == "release":
+        library, environment = "trustclip", benchmark_environment(PYTHONPATH=str(release_source()))
     if library == "rltools":
         python = python_with(library, ["rltools[mkl]==2.2.1", "gymnasium"])
     command = [python, SIDE, workload, library, json.dumps(options)]
-    output = subprocess.check_output(command, env=benchmark_environment(), text=True)
-    return float(output.split()[-1])
+    output = subprocess.check_output(command, env=environment, text=True)
+    return [float(figure) for figure in output.split()[-2:]]
 
 
-def measure(workload, rounds):
-    """Side -> its median steps a second."""
+def measure(workload, rounds, chosen):
+    """Side -> its median steps a second and peak megabytes."""
     samples = defaultdict(list)
     for _ in range(rounds):
         for name, side in sides_of(workload).items():
-            samples[name].append(rate(workload, *side))
-            print(workload, name, round(samples[name][-1]), file=sys.stderr)
-    return {name: statistics.median(rates) for name, rates in samples.items()}
+            if name == ALONE or not chosen or any(part in name for part in chosen):
+                samples[name].append(run(workload, *side))
+                print(workload, name, *map(round, samples[name][-1]), file=sys.stderr)
+    return {
+        name: [statistics.median(each) for each in zip(*runs, strict=True)]
+        for name, runs in samples.items()
+    }
 
 
-def rows(rates):
-    best_peer = max(rate for name, rate in rates.items() if not name.startswith(ALONE))
-    for name, rate in rates.items():
-        leads = [f"{rate / other:.2f}x" for other in (rates[ALONE], best_peer)]
-        yield [name, f"{rate:,.0f}", *(leads if name.startswith(ALONE) else ["", ""])]
+def results_table(workload, results):
+    rates = {name: rate for name, (rate, _) in results.items()}
+    peers = [rate for name, rate in rates.items() if not name.startswith(ALONE)]
+    others = {"one process": rates[ALONE], RELEASE: rates.get(ON_TORCH)}
+    others["the best peer"] = max(peers, default=None)
+    others = {name: rate for name, rate in others.items() if rate}
+    rows = []
+    for name, (rate, megabytes) in results.items():
+        leads = [
+            f"{rate / each:.2f}x" if name.startswith(ALONE) else "" for each in others.values()
+        ]
+        rows.append([name, f"{rate:,.0f}", *leads, f"{megabytes:,.0f}"])
+    against = [f"against {name}" for name in others]
+    return table([f"workload {workload}", "steps a second", *against, "peak MB"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=list("WPI"), default=list("WPI"))
+    parser.add_argument("--workloads", nargs="+", choices=list("WPIG"), default=list("WPIG"))
+    parser.add_argument("--sides", nargs="+", help="ours, and only those with such a word")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    header = ["steps a second", "against one process", "against the best peer"]
     for workload in options.workloads:
-        rates = measure(workload, options.rounds)
-        text = f"On {machine()}.\n\n{table([f'workload {workload}', *header], rows(rates))}"
-        if workload == "I" and BFLOAT16 not in rates:
+        results = measure(workload, options.rounds, options.sides)
+        text = f"On {machine()}, with `--rounds {options.rounds}`.\n\n"
+        text += results_table(workload, results)
+        if workload == "I" and not has_bfloat16():
             text += "\n\n`bfloat16` was not timed: this processor has no instructions for it."
         publish(f"simulators-{workload}", text, options.write)
 

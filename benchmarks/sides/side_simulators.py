@@ -1,4 +1,4 @@
-"""One side of benchmarks/simulators.py. It prints its warm steps a second.
+"""One side of benchmarks/simulators.py. It prints its warm steps a second and its peak memory.
 
 python side_simulators.py WORKLOAD LIBRARY [OPTIONS AS JSON]
 """
@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import protocol
+from image_envs import breakout
 
 sys.path.append(str(Path(__file__).parent.parent))
 
@@ -36,6 +38,7 @@ WORKLOADS = {
     "W": (slow_cartpole, 8, {"n_envs": 16, "n_steps": 128, "batch_size": 256, "n_epochs": 4}),
     "P": (pendulum, 16, {"n_envs": 64, "n_steps": 64, "batch_size": 64, "n_epochs": 10}),
     "I": (pong, 2, {"n_envs": 8, "n_steps": 128, "batch_size": 256, "n_epochs": 4}),
+    "G": (breakout, 2, {"n_envs": 64, "n_steps": 128, "batch_size": 1024, "n_epochs": 4}),
 }
 
 
@@ -85,7 +88,8 @@ def main(workload, library, options="{}"):
     for _ in range(iterations):
         iterate()
     seconds = time.perf_counter() - start
-    print(iterations * settings["n_envs"] * settings["n_steps"] / seconds, flush=True)
+    rate = iterations * settings["n_envs"] * settings["n_steps"] / seconds
+    print(rate, protocol.so_far()["megabytes"], flush=True)
 
 
 if __name__ == "__main__":
