@@ -30,7 +30,7 @@ test-releases: .venv/installed
 	.venv/bin/python tests/releases/running.py -n 2 --dist worksteal
 
 # The tests, less those of torch's and Triton's side, with each dependency at its lower bound.
-NOT_BASE = against_sb3 cuda_compiles distributed examples gpu_check images linear packaging \
+NOT_BASE = against_sb3 cnn_engines cuda_compiles distributed examples gpu_check images linear packaging \
 	tensor_envs torch torch_policy
 test-lowest: .venv-lowest/installed
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal \

@@ -1,5 +1,7 @@
+import importlib.util
 import os
 import signal
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +10,8 @@ import torch
 from hypothesis import settings
 
 import trustclip as tc
+from trustclip.policies import choose
+from trustclip.policies.compiled import CompiledPolicy
 
 # Without a GPU the Triton kernels run in Triton's interpreter. This must precede its import.
 if not torch.cuda.is_available():
@@ -67,3 +71,25 @@ def torch_target(request, monkeypatch):
     target = Target(request.param)
     monkeypatch.setattr("trustclip.torch.kernels.backend_for", lambda tensor: target.backend)
     return target
+
+
+@pytest.fixture
+def on_torch(monkeypatch):
+    """Calls a function while CNNs get the engine that they would on a GPU."""
+
+    def call(function, *arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(choose, "cnn_needs_torch", lambda config: True)
+            agent = function(*arguments)
+        assert not isinstance(agent.core.policy, CompiledPolicy)
+        return agent
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def zennit_rules():
+    # The package's __init__ imports torchvision, which its rules do not need.
+    sys.modules["zennit"] = importlib.util.module_from_spec(importlib.util.find_spec("zennit"))
+    yield importlib.import_module("zennit.rules")
+    del sys.modules["zennit"]

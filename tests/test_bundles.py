@@ -12,7 +12,7 @@ from gymnasium import spaces
 from numba.core import types
 from numba.core.errors import TypingError
 from processes import ROOT, run
-from toy_envs import Sampled
+from toy_envs import FindTheSquare, Sampled
 from toy_games import Shifts
 
 import trustclip as tc
@@ -259,6 +259,7 @@ RUNS = [
     ("trustclip/CartPole-v1", {"n_envs": 22, "batch_size": 512, "n_epochs": 1}),  # two shards
     (masked_mixed_actions, {"ent_coef": 0.01, "vf_coef": 0.3, "desired_kl": 0.01}),
     (Shifts, {"critic_state": True, **LSTM}),
+    (FindTheSquare, {"normalize": False, "enable_critic_lstm": False, **LSTM}),
 ]
 """Between them, these must reach every compiled method."""
 

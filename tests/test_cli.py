@@ -78,7 +78,7 @@ def test_compiling_is_announced_once(capsys):
         ("train CartPole-v1 --seeds 3-1", None, "--seeds"),
         ("train CartPole-v1 --feature-names a b", None, "4 different names"),
         ("train CartPole-v1 --tensorboard", "tensorboard", '".[tensorboard]"'),
-        ("train CartPole-v1 --policy cnn", "torch", '".[torch]"'),
+        ("train CartPole-v1 --policy networks:small", "torch", '".[torch]"'),
         ("report run", "matplotlib", '".[report]"'),
         ("export run --out agent.onnx", "onnx", '".[onnx]"'),
         ("eval nothing", None, "no checkpoint at nothing"),

@@ -1,9 +1,6 @@
 """Relevance: against Zennit, conserved, and faithful to what the agent does."""
 
-import importlib
-import importlib.util
 import json
-import sys
 
 import gymnasium as gym
 import numpy as np
@@ -31,14 +28,6 @@ from trustclip.report import write_saliency
 from trustclip.report.relevance import relevance_over_time
 
 RULES = [nn.Epsilon(), nn.Epsilon(0.1), nn.Gamma(0.25), nn.AlphaBeta(2, 1), nn.AlphaBeta(1, 0)]
-
-
-@pytest.fixture(scope="module")
-def zennit_rules():
-    # The package's __init__ imports torchvision, which its rules do not need.
-    sys.modules["zennit"] = importlib.util.module_from_spec(importlib.util.find_spec("zennit"))
-    yield importlib.import_module("zennit.rules")
-    del sys.modules["zennit"]
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
@@ -214,14 +203,14 @@ def test_removing_the_top_feature_changes_more_decisions_than_a_random_one(
     assert changed[0] > 2 * changed[1]
 
 
-def test_torch_policies_get_integrated_gradients():
+def test_torch_policies_get_integrated_gradients(on_torch):
     module = TwoNetworks(tc.PPO("CartPole-v1")._policy)
     found = tc.PPO("CartPole-v1", policy=module).explain([0.1, -0.5, 0.0, 0.3], "value")
     assert found.method == "integrated gradients (Captum)"
     assert found.relevance.sum() == pytest.approx(found.output, rel=1e-4)  # no biases: f(0) = 0
     assert found.relevance[2] == 0
     image = FindTheSquare().reset(seed=0)[0]
-    found = tc.PPO(FindTheSquare).explain(image, "value")
+    found = on_torch(tc.PPO, FindTheSquare).explain(image, "value")
     assert found.relevance.shape == (image.size,)
     assert found.relevance.sum() == pytest.approx(found.output, rel=1e-3)
 

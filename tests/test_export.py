@@ -63,8 +63,8 @@ def test_the_command(tmp_path, env):
     assert_same_actions(agent, (tmp_path / "agent.onnx").read_bytes())
 
 
-def test_a_torch_policy():
-    agent = tc.PPO(Sampled(FindTheSquare.observation_space, spaces.Box(-1, 1, (2,))))
+def test_a_torch_policy(on_torch):
+    agent = on_torch(tc.PPO, Sampled(FindTheSquare.observation_space, spaces.Box(-1, 1, (2,))))
     assert_same_actions(agent, to_onnx(agent._policy).SerializeToString())
 
 

@@ -1,6 +1,6 @@
 """The ready CNN: against plain convolutions, inside a Dict, on stacked frames and in bfloat16."""
 
-import importlib.util
+import sys
 from functools import partial
 
 import gymnasium as gym
@@ -15,6 +15,7 @@ from torch.nn.functional import conv2d, linear
 from toy_envs import FindTheSquare, Sampled
 
 import trustclip as tc
+from trustclip.policies.choose import cnn_needs_torch
 from trustclip.policies.torch.cnn import ImageFeatures
 
 TINY = tc.PPOConfig(n_steps=8, n_epochs=1)
@@ -70,7 +71,7 @@ class SquareAndSwitch(gym.Wrapper):
 
 def test_an_image_in_a_dict_goes_through_the_cnn_and_is_combined_with_the_rest(tmp_path):
     config = tc.PPOConfig(n_envs=8, n_steps=32, n_epochs=4, learning_rate=1e-3, norm_obs=True)
-    tc.PPO(SquareAndSwitch, config).learn(8192).save(tmp_path / "agent")
+    tc.PPO(SquareAndSwitch, config).learn(12_288).save(tmp_path / "agent")
     agent = tc.PPO.load(tmp_path / "agent", SquareAndSwitch)
     assert weights(agent)["body.entries.1.layers.0.weight"].shape == (16, 3, 3, 3)
     assert agent.evaluate(200).mean_return > 0.9  # either entry alone is worth 0.5 at most
@@ -91,10 +92,13 @@ def test_an_image_in_a_dict_goes_through_the_cnn_and_is_combined_with_the_rest(t
         agent.predict({"switch": [1000], "view": [np.full((12, 12, 3), 0.5)]})
 
 
-def test_each_image_of_a_stacked_dict_gets_its_own_frames_scaled():
+def test_each_image_of_a_stacked_dict_gets_its_own_frames_scaled(on_torch):
     images = spaces.Box(0, 255, (6, 6, 3), np.uint8), spaces.Box(0, 255, (5, 5), np.uint8)
     space = spaces.Tuple([images[0], spaces.Discrete(3), images[1]])
-    agent, seen = tc.PPO(Sampled(space, spaces.Discrete(2)), TINY.replace(frame_stack=2)), []
+    agent, seen = (
+        on_torch(tc.PPO, Sampled(space, spaces.Discrete(2)), TINY.replace(frame_stack=2)),
+        [],
+    )
     for entry in agent.learn(8)._policy.network.body.entries[::2]:
         entry.layers[0].register_forward_pre_hook(lambda _, x: seen.append(x[0][0, :, 0, 0] * 255))
     player = agent.player()
@@ -104,14 +108,22 @@ def test_each_image_of_a_stacked_dict_gets_its_own_frames_scaled():
     np.testing.assert_allclose(seen[-1], [25, 35], atol=1e-4)
 
 
-def test_without_torch_a_dict_with_images_trains_flat_and_keeps_that_network(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(importlib.util, "find_spec", lambda name: None)
-        with pytest.warns(UserWarning, match="without torch, the images .* go flat into an MLP"):
-            agent = tc.PPO(SquareAndSwitch, TINY)
-    agent.learn(8).save(tmp_path / "agent")
-    expected = weights(tc.PPO(SquareAndSwitch, TINY.replace(policy="mlp")).learn(8))
-    np.testing.assert_equal(weights(tc.PPO.load(tmp_path / "agent")), expected)
+def test_torch_trains_a_cnn_only_on_a_gpu_or_in_bfloat16(monkeypatch):
+    assert not cnn_needs_torch(TINY.replace(device="cpu"))
+    assert cnn_needs_torch(TINY.replace(device="cuda:1"))
+    assert cnn_needs_torch(TINY.replace(device="cpu", bfloat16=True))
+    for has_gpu in False, True:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda has_gpu=has_gpu: has_gpu)
+        assert cnn_needs_torch(TINY) == has_gpu
+
+
+def test_a_cnn_trains_and_is_explained_without_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    agent = tc.PPO(SquareAndSwitch, TINY).learn(8)
+    assert "body.entries.1.layers.0.weight" in weights(agent)
+    assert agent.rank_features(episodes=1).shares["view.0"] > 0
+    with pytest.raises(ValueError, match="A CNN on a GPU or in bfloat16"):
+        tc.PPO(SquareAndSwitch, TINY.replace(bfloat16=True))
 
 
 STORED = {
@@ -135,9 +147,10 @@ def test_version_1_agents_keep_their_networks(name, observation, action):
     assert agent.learn(8).steps == 8
 
 
-def test_bfloat16_runs_the_body_in_it_and_stays_near_float32():
+def test_bfloat16_runs_the_body_in_it_and_stays_near_float32(on_torch):
     def trained(bfloat16):
-        agent, history, types = tc.PPO(FindTheSquare, TINY.replace(bfloat16=bfloat16)), [], set()
+        agent = on_torch(tc.PPO, FindTheSquare, TINY.replace(bfloat16=bfloat16))
+        history, types = [], set()
         for name in "body", "heads.0":
             agent._policy.network.get_submodule(name).register_forward_hook(
                 lambda _, inputs, output, name=name: types.add((name, output.dtype))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from crowded import thread_count
 from recorded import Drift
-from toy_envs import MIXED_ACTIONS
+from toy_envs import MIXED_ACTIONS, FindTheSquare
 from toy_games import Shifts
 
 import trustclip as tc
@@ -37,6 +37,8 @@ CASES = {
     "LSTM, idle steps": (idling, {**LSTM, "enable_critic_lstm": False}),
     "critic_state": (lambda: Shifts, {"critic_state": True, "n_envs": 7, "batch_size": 50}),
     "critic_state, LSTM": (lambda: Shifts, {"critic_state": True, "n_envs": 7, **LSTM}),
+    "CNN": (lambda: FindTheSquare, {"batch_size": 100, "n_steps": 5}),
+    "CNN, LSTM": (lambda: FindTheSquare, {**LSTM, "batch_size": 100, "n_steps": 7}),
     "two ranks": (lambda: "trustclip/Pendulum-v1", {"target_kl": 1.0}),
 }
 
@@ -80,7 +82,7 @@ def test_any_number_of_threads_gives_the_same_bits(case):
             agent, history = trained(case, 3)
         np.testing.assert_equal(results(agent, history), expected)
         assert len(agent._trainer.envs.collector.players) >= min(n_threads, 3)
-        assert agent._trainer.learner._n_threads == n_threads
+        assert agent._trainer.learner._n_threads == min(n_threads, 6 if "CNN" in case else 12)
     if case == "target_kl":
         assert history[0].minibatches < 6
 

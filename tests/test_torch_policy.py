@@ -140,7 +140,7 @@ def test_stacked_colour_frames_get_the_cnn_and_floats_are_refused():
     agent = tc.PPO(
         FindTheSquare, tc.PPOConfig(env_wrapper={"FrameStackObservation": {"stack_size": 2}})
     )
-    assert agent._policy.network.body.layers[0].in_channels == 6
+    assert agent.core.policy.weights()["body.layers.0.weight"].shape == (16, 6, 3, 3)
     assert agent.predict(np.zeros((2, 12, 12, 3), np.uint8)) in range(4)
     with pytest.raises(ValueError, match="not as floats"):
         agent.predict(np.full((2, 12, 12, 3), 0.9))

@@ -113,11 +113,14 @@ def test_workers_share_out_the_cores_unless_there_are_too_few():
     assert cores_of(len(cores) + 1)[0] == cores
 
 
-def test_a_cnn_on_several_threads_learns_the_same_with_workers():
+def test_a_cnn_on_several_threads_learns_the_same_with_workers(on_torch):
     config, threads = tc.PPOConfig(n_envs=4, n_steps=8, n_epochs=2), torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        agents = [tc.PPO(FindTheSquare, config.replace(n_workers=n)).learn(64) for n in (None, 2)]
+        agents = [
+            on_torch(tc.PPO, FindTheSquare, config.replace(n_workers=n)).learn(64)
+            for n in (None, 2)
+        ]
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)

@@ -6,7 +6,6 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy
-from trustclip.policies.compiled import CompiledPolicy
 
 _VERSION_1_ALIGNMENT = 16
 
@@ -28,7 +27,7 @@ def name_tensors(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
     """Version 1 kept the weights and Adam's state together, and knew them by position."""
     if "optimizer" in state:
         return state
-    convert = _from_flat_buffers if isinstance(policy, CompiledPolicy) else _from_torch_positions
+    convert = _from_flat_buffers if policy.kind == "mlp" else _from_torch_positions
     weights, optimizer = convert(state["policy"], policy)
     return state | {"policy": weights, "optimizer": optimizer}
 
@@ -50,7 +49,10 @@ def _from_flat_buffers(old: dict[str, Any], policy: Any) -> tuple[Any, Any]:
 
 
 def _from_torch_positions(old: dict[str, Any], policy: Any) -> tuple[Any, Any]:
-    trained = [name for name, each in policy.network.named_parameters() if each.requires_grad]
+    if policy.kind == "cnn":  # in either engine
+        trained = list(policy.weights())
+    else:
+        trained = [name for name, each in policy.network.named_parameters() if each.requires_grad]
     names = ["log_std", *(name for name in trained if name != "log_std")]
     optimizer = {"steps": old["updates"]}
     for new, key in ("mean", "exp_avg"), ("square", "exp_avg_sq"), ("steps_of", "step"):

@@ -9,7 +9,7 @@ from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.spaces import tree as spaces
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
-from trustclip.policies.choose import COMPILED_KINDS, make_policy
+from trustclip.policies.choose import MLP_KINDS, make_policy
 from trustclip.settings.config import PPOConfig
 
 
@@ -30,7 +30,7 @@ def blank_policy(
     """A policy like a checkpoint's, for its weights to be loaded into."""
     if module is None and state["policy_kind"] == "module":
         raise UsageError(f"{path} holds the weights of a torch module: pass one like it as policy=")
-    if module is not None and state["policy_kind"] in COMPILED_KINDS:
+    if module is not None and state["policy_kind"] in MLP_KINDS:
         raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
     kind = state["policy_kind"] if module is None else "module"
     built_in = ("mlp_lstm", "cnn_lstm") if config.policy == "lstm" else ("mlp", "cnn")

@@ -1,4 +1,4 @@
-"""Explains one decision: relevance propagation for the MLP, integrated gradients for torch."""
+"""Explains one decision: by relevance propagation, or on torch by integrated gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.layers.network import Passes
+from trustclip.policies.layers.trunk import TrunkPasses
 
 _INTEGRATION_STEPS, _MOST_ROWS_IN_A_PASS = 32, 256
 
@@ -49,6 +50,7 @@ class Explainer:
     ) -> None:
         self._policy, self._runner = policy, policy.runner(1)
         self._passes: Passes | None = None
+        self._trunk: TrunkPasses | None = None
         self._of_value, self.part = target == "value", part
         if target not in ("action", "value"):
             raise UsageError(f"target must be 'action' or 'value', not {target!r}")
@@ -74,7 +76,9 @@ class Explainer:
         self.method = f"layer-wise relevance propagation, {self._rule}"
         if not isinstance(policy, CompiledPolicy):
             if rule is not None:
-                raise UsageError("relevance rules apply to the built-in MLP, not to a torch policy")
+                raise UsageError(
+                    "relevance rules apply to the built-in networks, not to a torch policy"
+                )
             require_extra("torch", "Explaining a torch policy", "captum")
             self.method = "integrated gradients (Captum)"
 
@@ -142,13 +146,20 @@ class Explainer:
         network = policy.critic_network if self._of_value else policy.actor_network
         inputs = history.inputs if network.is_recurrent else history.inputs[-1:]
         if self._passes is None or len(self._passes.outputs) < len(inputs):
-            self._passes = Passes(network, Batch(policy, 1, len(inputs)))
+            batch = Batch(policy, 1, len(inputs))
+            self._trunk = TrunkPasses(policy.trunk, batch, batch.inputs) if policy.trunk else None
+            self._passes = Passes(network, batch, trunk=self._trunk)
         batch = self._passes.batch
         batch.inputs[: len(inputs)], batch.memory[...] = inputs, history.memory
         batch.n_steps, batch.n_rows, batch.cells[0] = len(inputs), 1, len(inputs) - 1
+        if self._trunk:
+            self._trunk.forward()
         self._passes.forward()
+        relevance = network.relevance(self._passes, contrast, output, self._rule)
+        if self._trunk:
+            relevance = self._trunk.relevance(relevance, self._rule)
         by_input = np.zeros(history.inputs.shape)
-        by_input[-len(inputs) :] = network.relevance(self._passes, contrast, output, self._rule)
+        by_input[-len(inputs) :] = relevance
         return by_input
 
     def _integrate(self, policy: Any, history: History, contrast: Array) -> Array:

@@ -19,8 +19,8 @@ from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.player import DEFAULT_STEP_LIMIT
 
-# Of each episode. Integrated gradients costs dozens of backward passes a decision.
-_MOST_PROPAGATED, _MOST_INTEGRATED = 1000, 16
+# Of each episode. A decision costs far more through a CNN, or by integrated gradients.
+_MOST_CHEAP, _MOST_COSTLY = 1000, 16
 FEWEST_EPISODES, MOST_EPISODES = 5, 100
 """Where the user names no number."""
 _ENOUGH_STEPS, _MOST_MOMENTS = 200, 4
@@ -60,8 +60,8 @@ class Survey:
         self._images = [(each, Thinned(8 * _MOST_MOMENTS)) for each in self.features if each.shape]
 
     def add(self, decisions: Iterable[History]) -> None:
-        is_cheap = isinstance(self.policy, CompiledPolicy)
-        chosen, length = Thinned(_MOST_PROPAGATED if is_cheap else _MOST_INTEGRATED), 0
+        is_cheap = isinstance(self.policy, CompiledPolicy) and not self.policy.trunk
+        chosen, length = Thinned(_MOST_CHEAP if is_cheap else _MOST_COSTLY), 0
         for decision in itertools.islice(decisions, DEFAULT_STEP_LIMIT):
             self.observations += self._newest(decision)
             chosen.offer((length, decision))

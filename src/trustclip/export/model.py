@@ -32,8 +32,9 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
         )
 
     if isinstance(policy, CompiledPolicy):
-        outputs, *memories = policy.actor_network.export(graph, inputs, memory)
-        value, *critic_memories = policy.critic_network.export(graph, inputs, memory, values)
+        features = policy.trunk.export(graph, inputs) if policy.trunk else inputs
+        outputs, *memories = policy.actor_network.export(graph, features, memory)
+        value, *critic_memories = policy.critic_network.export(graph, features, memory, values)
         memories += critic_memories
     else:
         outputs, value, *memories = torch_network(graph, policy, inputs, memory)

@@ -18,7 +18,7 @@ from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.limits import refuse_deep_networks, refuse_huge_spaces
 from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
 
-COMPILED_KINDS = ("mlp", "mlp_lstm")
+MLP_KINDS, _CNN_KINDS = ("mlp", "mlp_lstm"), ("cnn", "cnn_lstm")
 _DEFAULT_WIDTHS_ADD_NOTHING = (
     "net_arch=[64, 64] is the default, which puts no hidden layers on the features of a CNN or a "
     "module: to have them, set net_arch to {'pi': [64, 64], 'vf': [64, 64]}"
@@ -35,16 +35,19 @@ def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str
 
 
 def _for_observations(observation_space: Space) -> str:
-    if not any(is_image(leaf.space) for leaf in leaves(observation_space, "observation")):
-        return "mlp"
-    if is_image(observation_space) or importlib.util.find_spec("torch"):
-        return "cnn"
-    warnings.warn(
-        "without torch, the images in this observation go flat into an MLP: install the 'torch' "
-        "extra for a CNN, or set policy to 'mlp'",
-        stacklevel=4,
-    )
-    return "mlp"
+    has_image = any(is_image(leaf.space) for leaf in leaves(observation_space, "observation"))
+    return "cnn" if has_image else "mlp"
+
+
+def cnn_needs_torch(config: PPOConfig) -> bool:
+    """On a CPU and in float32, the compiled engine is faster."""
+    if config.bfloat16 or config.device not in ("auto", "cpu"):
+        return True
+    if config.device == "cpu" or not importlib.util.find_spec("torch"):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def make_policy(
@@ -59,17 +62,25 @@ def make_policy(
     """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
     refuse_huge_spaces(observation_space, action_space)
     refuse_deep_networks(config)
-    is_mlp, is_cnn = kind in COMPILED_KINDS, kind in ("cnn", "cnn_lstm")
+    is_mlp, is_cnn = kind in MLP_KINDS, kind in _CNN_KINDS
     encoder = ObservationEncoder(observation_space, not is_mlp, nested_images=is_cnn)
     spec = PolicySpec(encoder, ActionCodec(action_space), config, kind, seating)
     if kind not in ("mlp_lstm", "cnn_lstm"):
         config.refuse(LSTM_SETTINGS, "policy 'lstm'")
-    if is_mlp:
-        if config.bfloat16:
-            raise UsageError("bfloat16 needs a CNN or torch policy: the MLP runs in float32")
-        return CompiledPolicy(spec, seed)
+    if is_mlp and config.bfloat16:
+        raise UsageError("bfloat16 needs a CNN or torch policy: the MLP runs in float32")
+    if is_cnn and not (any(encoder.is_image) or 2 <= len(encoder.shape) <= 4):
+        raise UsageError(f"the CNN needs an image, not {encoder.space}")
+    is_compiled = is_mlp or (is_cnn and not cnn_needs_torch(config))
+    policy = CompiledPolicy(spec, seed) if is_compiled else _torch_policy(spec, module, seed)
+    if seed is not None and "net_arch" in config.explicit() and not policy.follows_net_arch:
+        warnings.warn(_DEFAULT_WIDTHS_ADD_NOTHING, stacklevel=4)
+    return policy
 
-    require_extra("torch", "A CNN or torch policy (policy 'mlp' needs none)", "torch")
+
+def _torch_policy(spec: PolicySpec, module: Any, seed: int | None) -> Policy:
+    encoder, config, is_cnn = spec.encoder, spec.config, spec.kind in _CNN_KINDS
+    require_extra("torch", "A CNN on a GPU or in bfloat16" if is_cnn else "A torch policy", "torch")
     from trustclip.policies.torch.cnn import ImageFeatures, MixedFeatures
     from trustclip.policies.torch.policy import TorchPolicy
 
@@ -78,20 +89,15 @@ def make_policy(
     if module is not None:
         make_body = partial(_given, module)
     elif not is_cnn:
-        make_body = import_named(kind)
-    elif encoder.is_box and 2 <= len(encoder.shape) <= 4:
+        make_body = import_named(spec.kind)
+    elif encoder.is_box:
         make_body = lambda *_: ImageFeatures(encoder.shape, n_frames, ortho_init)  # noqa: E731
-    elif any(encoder.is_image):
-        make_body = lambda *_: MixedFeatures(encoder, n_frames, ortho_init)  # noqa: E731
     else:
-        raise UsageError(f"the CNN needs an image, not {encoder.space}")
-    if kind == "cnn_lstm":
+        make_body = lambda *_: MixedFeatures(encoder, n_frames, ortho_init)  # noqa: E731
+    if spec.kind == "cnn_lstm":
         make_body = partial(_with_lstm, make_body, config)
     device = None if module is not None and config.device == "auto" else config.device
-    policy = TorchPolicy(spec, make_body, device, seed)
-    if seed is not None and "net_arch" in config.explicit() and not policy.network.follows_net_arch:
-        warnings.warn(_DEFAULT_WIDTHS_ADD_NOTHING, stacklevel=4)
-    return policy
+    return TorchPolicy(spec, make_body, device, seed)
 
 
 def blank_twin(policy: Any) -> Policy:

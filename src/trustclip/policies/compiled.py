@@ -11,11 +11,15 @@ from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, PolicySpec, Runner, hidden_widths
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch, Layer
+from trustclip.policies.layers.cells import TakeCells
 from trustclip.policies.layers.dense import Dense
 from trustclip.policies.layers.join import JoinStates
 from trustclip.policies.layers.lstm import LSTM
 from trustclip.policies.layers.network import Network, Passes
+from trustclip.policies.layers.trunk import Trunk, TrunkPasses
 from trustclip.policies.limits import BYTES_PER_WEIGHT, refuse_if_too_large
+from trustclip.policies.torch_layout import as_torch_has_them
+from trustclip.settings.config import DEFAULT_WIDTHS
 
 _LINE = 16  # each part of the buffer starts a cache line, so that two cores never share one
 
@@ -26,28 +30,37 @@ class CompiledPolicy(Policy):
     def __init__(self, spec: PolicySpec, seed: int | None) -> None:
         """With no `seed`, the weights are left at 0, to be loaded."""
         super().__init__(spec)
-        config, has_memory = spec.config, spec.kind == "mlp_lstm"
+        config, has_memory = spec.config, spec.kind.endswith("_lstm")
         if config.device not in ("auto", "cpu"):
             raise UsageError(
                 f"the MLP runs on the CPU: device {config.device} needs a torch policy"
             )
-        n_features = config.lstm_hidden_size if has_memory else self.input_size
-        actor_widths, critic_widths = hidden_widths(config)
+        self.trunk, cnns, n_inputs = None, [], self.input_size
+        if spec.kind.startswith("cnn"):
+            name = "body.extractor" if has_memory else "body"
+            self.trunk = Trunk(name, spec.encoder, self.n_frames, config.ortho_init)
+            cnns, n_inputs = self.trunk.cnns, self.trunk.n_features
+            self.follows_net_arch = not spec.encoder.is_box or config.net_arch != DEFAULT_WIDTHS
+        n_features = config.lstm_hidden_size if has_memory else n_inputs
+        actor_widths, critic_widths = hidden_widths(config) if self.follows_net_arch else ((), ())
         self.actor = self._head("actor", [n_features, *actor_widths, self.layout.n_outputs], 0.01)
         self.critic = self._head("critic", [n_features + self.state_size, *critic_widths, 1], 1.0)
         self.n_noise_features = self.actor.sizes[-2] if config.use_sde else 0
         self._log_std_shape = (self.layout.n_reals, self.n_noise_features or 1)
-        actor_body, critic_body = self._memory_layers() if has_memory else ([], [])
-        self._trained = [self.actor, self.critic, *actor_body, *critic_body]
-        self._allocate([self.actor, "log_std", *actor_body, self.critic, *critic_body])
+        actor_body, critic_body = self._memory_layers(n_inputs) if has_memory else ([], [])
+        self._trained = [self.actor, self.critic, *actor_body, *critic_body, *cnns]
+        self._allocate([*cnns, self.actor, "log_std", *actor_body, self.critic, *critic_body])
 
         if config.shared_lstm:
             critic_body = [layer.shared() for layer in actor_body]
+        elif has_memory and cnns and not config.enable_critic_lstm:
+            critic_body.insert(0, TakeCells())
         critic_body += [JoinStates()] if self.state_size else []
         self.actor_network = Network([*actor_body], self.actor)
         self.critic_network = Network(critic_body, self.critic)
         self.memory_size = sum(layer.memory_size for layer in self._trained)
-        self.log_std = self.named(self.parameters)["log_std"]
+        self.work += sum(cnn.n_reuses for cnn in cnns)
+        self.log_std = self.log_std_of(self.parameters)
         if seed is not None:
             self.log_std[...], rng = config.log_std_init, np.random.default_rng(seed)
             for layer in self._trained:
@@ -56,9 +69,9 @@ class CompiledPolicy(Policy):
     def _head(self, name: str, sizes: list[int], gain: float) -> Dense:
         return Dense(name, sizes, self.config.activation, gain if self.config.ortho_init else None)
 
-    def _memory_layers(self) -> tuple[list[LSTM], list[Layer]]:
+    def _memory_layers(self, n_inputs: int) -> tuple[list[LSTM], list[Layer]]:
         """As in sb3-contrib, the critic has its own LSTM, or the actor's, or a linear layer."""
-        sizes = self.input_size, self.config.lstm_hidden_size
+        sizes = n_inputs, self.config.lstm_hidden_size
         actor = LSTM("actor_lstm", *sizes)
         if self.config.enable_critic_lstm:
             return [actor], [LSTM("critic_lstm", *sizes, first_column=actor.memory_size)]
@@ -84,12 +97,16 @@ class CompiledPolicy(Policy):
         """The layer's part of an array that is laid out like `parameters`."""
         return flat[self._spans.get(layer, slice(0))]
 
+    def log_std_of(self, flat: Array) -> Array:
+        return flat[self._spans["log_std"]].reshape(self._log_std_shape)
+
     def named(self, flat: Array) -> dict[str, Array]:
-        """Views, by name, of an array that is laid out like `parameters`."""
-        views: dict[str, Array] = {}
+        """An array that is laid out like `parameters`, as a checkpoint holds it."""
+        arrays: dict[str, Array] = {}
         for layer in self._trained:
-            views |= layer.named(self.part_of(flat, layer))
-        return views | {"log_std": flat[self._spans["log_std"]].reshape(self._log_std_shape)}
+            arrays |= layer.named(self.part_of(flat, layer))
+        arrays["log_std"] = self.log_std_of(flat)
+        return as_torch_has_them(arrays, (self.actor, self.critic)) if self.trunk else arrays
 
     def weights(self) -> dict[str, Array]:
         return self.named(self.parameters)
@@ -102,19 +119,22 @@ class CompiledPolicy(Policy):
 
     def fill(self, flat: Array, arrays: dict[str, Any]) -> None:
         """The reverse of `named`."""
-        views = self.named(flat)
-        for name in sorted(views.keys() | arrays.keys()):
-            needed, found = (each[name].shape if name in each else None for each in (views, arrays))
+        places = self.named(np.arange(len(flat)))
+        for name in sorted(places.keys() | arrays.keys()):
+            needed, found = (
+                each[name].shape if name in each else None for each in (places, arrays)
+            )
             if needed != found:
                 raise UsageError(
                     f"the checkpoint does not fit the networks: {name} is {found}, not {needed}"
                 )
-        for name, view in views.items():
-            view[...] = arrays[name]
+        for name, positions in places.items():
+            flat[positions] = arrays[name]
 
     def activation_bytes(self) -> int:
         layers = *self.actor_network.layers, *self.critic_network.layers
-        return sum(layer.bytes_per_row for layer in layers)
+        cnns = self.trunk.cnns if self.trunk else []
+        return sum(layer.bytes_per_row for layer in (*layers, *cnns))
 
     def distribution(self, actor: Passes) -> Distribution:
         features = actor.of_layers[-1].layer_inputs()[-1]
@@ -124,7 +144,10 @@ class CompiledPolicy(Policy):
 
     def runner(self, n_rows: int, team: Team | None = None) -> Runner:
         batch = Batch(self, n_rows)
-        actor, critic = Passes(self.actor_network, batch), Passes(self.critic_network, batch)
-        both = all_of([actor.forward, critic.forward], team)
-        distribution = self.distribution(actor)
-        return Runner(batch, both, critic.forward, distribution, critic.outputs.ravel())
+        trunk = TrunkPasses(self.trunk, batch, batch.inputs) if self.trunk else None
+        actor = Passes(self.actor_network, batch, trunk=trunk)
+        critic = Passes(self.critic_network, batch, trunk=trunk)
+        both, critic_alone = all_of([actor.forward, critic.forward], team), critic.forward
+        if trunk:
+            both, critic_alone = (all_of([trunk.forward, rest]) for rest in (both, critic_alone))
+        return Runner(batch, both, critic_alone, self.distribution(actor), critic.outputs.ravel())

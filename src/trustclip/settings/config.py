@@ -110,9 +110,11 @@ class PPOConfig(BaseModel):
         10, "how many of the latest snapshots to play against"
     )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _about(
-        "auto", "of a torch policy: auto, cpu, cuda or cuda:N"
+        "auto", "of a CNN or torch policy: auto, cpu, cuda or cuda:N"
     )
-    bfloat16: bool = _about(False, "run a torch policy in bfloat16; slow where hardware lacks it")
+    bfloat16: bool = _about(
+        False, "run a CNN or torch policy in bfloat16; slow where hardware lacks it"
+    )
     env_kwargs: dict[str, Any] = _about({}, "keyword arguments of the env")
     env_wrapper: Annotated[tuple[Wrapper, ...], AS_LIST] = _about(
         (), "wrappers, innermost first: Name or {Name: {argument: value}}"

@@ -41,3 +41,13 @@ def take_rows(target: Array, source: Array, rows: Array) -> None:
     if source.shape[1]:
         for index in range(len(rows)):
             copy(target[index], source[rows[index]])
+
+
+@outlined
+def spread_rows(target: Array, source: Array, rows: Array) -> None:
+    """target[rows] = source[:len(rows)], and the other rows are zeros."""
+    for row in range(len(target)):
+        for column in range(target.shape[1]):
+            target[row, column] = 0
+    for index in range(len(rows)):
+        copy(target[rows[index]], source[index])

@@ -24,9 +24,10 @@ INPUT, FORGET, CELL, OUTPUT, OLD_H, OLD_C, SQUASHED = range(7)
 KEPT_BLOCKS = 7
 
 
-def workspace_size(n_steps: int, n_rows: int, size: int) -> int:
-    """Room for the gates' gradients, those carried back a step, and Wh transposed and padded."""
-    return (4 * n_steps + 2) * n_rows * size + (size + LANES) * (4 * size + TILE)
+def workspace_size(n_steps: int, n_rows: int, size: int, n_grad_inputs: int) -> int:
+    """Room for the gates' gradients, those carried back a step, and a weight transposed."""
+    transposed = (max(size, n_grad_inputs) + LANES) * (4 * size + TILE)
+    return (4 * n_steps + 2) * n_rows * size + transposed
 
 
 @inlined
@@ -100,9 +101,10 @@ def lstm_backward(
     kept: Array,
     grad_outputs: Array,
     gradients: Array,
+    grad_inputs: Array,
     workspace: Array,
 ) -> None:
-    """Overwrite `gradients`. The inputs, and the memory before the first step, get none."""
+    """Overwrite `gradients`, and `grad_inputs` unless it is empty. The first memory gets none."""
     n_steps, n_in, size = len(inputs) // n_rows, inputs.shape[1], grad_outputs.shape[1]
     width, stride, n_all = 4 * size, KEPT_BLOCKS * size, n_steps * n_rows
     grad_gates, padded = address(workspace), -(-size // LANES) * LANES
@@ -146,3 +148,10 @@ def lstm_backward(
     product((one, 0, 0), by_gates, (dbx, 0), unused, (1, n_all, width))
     for at in range(width):
         dwh[size * width + at] = dbx[at]
+
+    if len(grad_inputs):
+        wx, padded = address(parameters), -(-n_in // LANES) * LANES
+        for row in range(0, n_in, LANES):
+            to_columns(wx + row * width, width, n_in - row, width, flipped + row, padded)
+        dx, shape = (address(grad_inputs), n_in), (n_all, width, n_in)
+        product((grad_gates, width, 1), (flipped, padded), dx, unused, shape)

@@ -52,12 +52,14 @@ class Layer:
     """What its passes keep for each row."""
     is_recurrent = False
     """Whether it reads a batch's grid. Only a network's first layer may."""
+    is_borrowed = False
+    """Whether it is another network's. No gradient goes through it."""
 
     def attach(self, parameters: Array) -> None:
         """Take its part of the policy's flat buffer."""
 
     def named(self, flat: Array) -> dict[str, Array]:
-        """Views of an array that is laid out like its parameters, by their names in checkpoints."""
+        """The parts of an array that is laid out like its parameters, as checkpoints hold them."""
         return {}
 
     def initialise(self, rng: np.random.Generator) -> None:

@@ -9,7 +9,7 @@ from numba.core import types
 from trustclip.backends.cpu import lstm
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
-from trustclip.backends.cpu.copying import copy, take_rows
+from trustclip.backends.cpu.copying import copy, spread_rows, take_rows
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.nn.relevance import STABILISER, Rule
 from trustclip.policies.layers.base import Batch, Layer, named_pairs, new_rows
@@ -59,25 +59,22 @@ class LstmBackward(Bundle):
     grad_outputs: Array
     grad_cells: Array
     gradients: Array
+    grad_inputs: Array
     workspace: Array
     lstm_backward: Routine
 
-    def __init__(self, forward: LstmForward, gradients: Array) -> None:
+    def __init__(self, forward: LstmForward, grad_inputs: Array, gradients: Array) -> None:
         batch, shape = forward.batch, forward.outputs.shape
-        self.forward, self.gradients = forward, gradients
+        self.forward, self.grad_inputs, self.gradients = forward, grad_inputs, gradients
         self.grad_outputs, self.grad_cells = new_rows(*shape), new_rows(*shape)
-        size = lstm.workspace_size(batch.n_steps, len(batch.memory), shape[1])
+        size = lstm.workspace_size(batch.n_steps, len(batch.memory), shape[1], grad_inputs.shape[1])
         self.workspace = aligned_zeros(size, np.float32)
-        self.lstm_backward = Routine.of(lstm.lstm_backward, *_TYPES, FLAT, FLAT)
+        self.lstm_backward = Routine.of(lstm.lstm_backward, *_TYPES, FLAT, ROWS, FLAT)
 
     @compiled
     def run(self, n_rows: int) -> None:
         forward, batch, grads = self.forward, self.forward.batch, self.grad_cells
-        for cell in range(len(grads)):
-            for unit in range(grads.shape[1]):
-                grads[cell, unit] = 0.0
-        for row in range(n_rows):
-            copy(grads[batch.cells[row]], self.grad_outputs[row])
+        spread_rows(grads, self.grad_outputs, batch.cells[:n_rows])
         self.lstm_backward(
             forward.parameters,
             forward.inputs[: batch.n_steps * batch.n_sequences],
@@ -86,6 +83,7 @@ class LstmBackward(Bundle):
             forward.kept,
             grads,
             self.gradients,
+            self.grad_inputs,
             self.workspace,
         )
 
@@ -105,7 +103,7 @@ class LSTM(Layer):
     def shared(self) -> Self:
         """The same layer for a second network, which neither trains it nor writes its memory."""
         twin = copying.copy(self)
-        twin.size = twin.memory_size = 0
+        twin.size, twin.memory_size, twin.is_borrowed = 0, 0, True
         return twin
 
     def layers(self, flat: Array | None = None) -> list[tuple[Array, Array]]:
@@ -123,7 +121,7 @@ class LSTM(Layer):
         return LstmForward(self, batch, inputs)
 
     def backward_pass(self, forward: Any, grad_inputs: Array, gradients: Array) -> LstmBackward:
-        return LstmBackward(forward, gradients)
+        return LstmBackward(forward, grad_inputs, gradients)
 
     def relevance(self, forward: Any, relevance: Array, rule: Rule) -> Array:
         """From the last step of one sequence to the inputs of all its steps.

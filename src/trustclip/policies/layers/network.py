@@ -11,6 +11,7 @@ from trustclip.backends.tensors import Array
 from trustclip.nn.relevance import Rule
 from trustclip.policies.layers.base import Batch, Layer, new_rows
 from trustclip.policies.layers.dense import Dense
+from trustclip.policies.layers.trunk import TrunkPasses
 
 
 class Network:
@@ -45,11 +46,22 @@ class Passes(Bundle):
     backwards: list[Task]
 
     def __init__(
-        self, network: Network, batch: Batch, gradients_of: Callable[[Layer], Array] | None = None
+        self,
+        network: Network,
+        batch: Batch,
+        gradients_of: Callable[[Layer], Array] | None = None,
+        trunk: TrunkPasses | None = None,
     ) -> None:
-        """Without a home for each layer's gradients, there is no backward pass."""
-        self.network, self.batch, self.of_layers = network, batch, list[Any]()
+        """Without a home for each layer's gradients, there is no backward pass.
+
+        After a `trunk`, it starts from that one's outputs. The caller runs the trunk's passes.
+        """
+        self.network, self.batch, self.trunk, self.of_layers = network, batch, trunk, list[Any]()
         values, grads, backwards = getattr(batch, network.view), new_rows(0, 0), list[Task]()
+        if trunk:
+            values = trunk.outputs
+            if gradients_of and not network.layers[0].is_borrowed:
+                grads = trunk.grad_for_a_network()
         for layer in network.layers:
             self.of_layers.append(forward := layer.forward_pass(batch, values))
             values = forward.outputs

@@ -1,4 +1,4 @@
-"""The ready networks for observations that are, or hold, images."""
+"""The ready CNNs as torch modules, for a GPU and for bfloat16."""
 
 import math
 
@@ -6,45 +6,39 @@ import torch
 from torch import Tensor, nn
 
 from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.policies.layers.convolution import ReadyCnn
 from trustclip.policies.torch.network import orthogonal
 
-# (channels, kernel, stride, padding). The first is that of Mnih et al. 2015, and needs 36 pixels.
-_LARGE = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
-_SMALL = [(16, 3, 1, 1), (32, 3, 2, 1)]
 _PIXELS_IN_A_CHUNK = 2**21
 
 
 class ImageFeatures(nn.Module):
     """Convolutions and one dense layer, shared by actor and critic.
 
-    An image is (H, W), or has channels first or last: the shorter of those two axes. With a
-    fourth axis, it is a stack of such frames. `n_frames` images in a row count as more channels.
+    `n_frames` images in a row count as more channels.
     """
 
     takes_bytes = True
 
     def __init__(
-        self, shape: tuple[int, ...], n_frames: int, ortho_init: bool, n_features: int = 512
+        self, shape: tuple[int, ...], n_frames: int, ortho_init: bool, is_alone: bool = True
     ) -> None:
         super().__init__()
-        self.shape = shape
-        self.channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        self.frame, convolutions, n_features = ReadyCnn.for_image(shape, is_alone)
         example = self._channels_first(torch.zeros(1, n_frames, *shape))
-        large = min(example.shape[2:]) >= 36
         self.layers, channels = nn.Sequential(), example.shape[1]
 
         def add(layer: nn.Conv2d | nn.Linear) -> None:
             self.layers.extend([orthogonal(layer) if ortho_init else layer, nn.ReLU(inplace=True)])
 
-        for width, kernel, stride, padding in _LARGE if large else _SMALL:
+        for width, kernel, stride, padding in convolutions:
             add(nn.Conv2d(channels, width, kernel, stride, padding))
             channels = width
         self.layers.append(nn.Flatten())
-        add(nn.Linear(self.layers(example).numel(), n_features if large else 128))
+        add(nn.Linear(self.layers(example).numel(), n_features))
 
     def _channels_first(self, images: Tensor) -> Tensor:
-        images = images.reshape(images.shape[0], -1, *self.shape)
-        return (images.movedim(-1, -3) if self.channels_last else images).flatten(1, -3)
+        return images.reshape(images.shape[0], -1, *self.frame).movedim(-1, -3).flatten(1, -3)
 
     def forward(self, images: Tensor) -> Tensor:
         """`images` are bytes, or floats that are scaled already."""
@@ -78,7 +72,9 @@ class MixedFeatures(nn.Module):
         super().__init__()
         self.sizes, self.is_image = encoder.sizes, encoder.is_image
         self.entries = nn.ModuleList(
-            ImageFeatures(leaf.space.shape, n_frames, ortho_init, 256) if is_image else nn.Flatten()
+            ImageFeatures(leaf.space.shape, n_frames, ortho_init, is_alone=False)
+            if is_image
+            else nn.Flatten()
             for leaf, is_image in zip(encoder.leaves, encoder.is_image, strict=True)
         )
 

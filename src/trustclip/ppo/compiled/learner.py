@@ -19,6 +19,7 @@ from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch, new_rows
 from trustclip.policies.layers.network import Passes
+from trustclip.policies.layers.trunk import TrunkPasses
 from trustclip.ppo.adaptive_rate import adapted_rate
 from trustclip.ppo.compiled.losses import KL_COLUMN, ActorLoss, CriticLoss, ShardDivergence
 from trustclip.ppo.compiled.optimizer import Optimizer, even_pieces
@@ -117,8 +118,9 @@ class CompiledLearner(Learner):
         policy, size, minibatch = self.policy, len(self.gradients), Minibatch(self.policy, rollout)
         self._rollout, self._losses = None, list[ActorLoss | CriticLoss]()
         self._capacity = minibatch.most_chunks * rollout.chunk_rows.shape[1]
-        # The actor and the critic share no weights, so each is a part that a thread can take.
-        n_shards, edges = len(minibatch.shares), [0, policy.critic_start, size]
+        # Unless they share a trunk, the actor and the critic are each a part for a thread to take.
+        n_shards = len(minibatch.shares)
+        edges = [0, size] if policy.trunk else [0, policy.critic_start, size]
         spans = [slice(*each) for each in pairwise(edges)]
         self._n_threads = min(threads_for(self._capacity * policy.work), n_shards * len(spans))
         if n_shards == 1:
@@ -146,23 +148,29 @@ class CompiledLearner(Learner):
     ) -> list[ShardPasses]:
         """One thread's passes, whose gradients go to `home`."""
         policy, grid = self.policy, (minibatch.chunks_in_a_shard, rollout.chunk_rows.shape[1])
-        networks = actor, critic = [
-            Passes(network, Batch(policy, *grid), partial(policy.part_of, home))
-            for network in (policy.actor_network, policy.critic_network)
+        shards, batches = [Shard(minibatch) for _ in spans], [Batch(policy, *grid) for _ in spans]
+        gradients_of, trunk = partial(policy.part_of, home), None
+        if policy.trunk:
+            trunk = TrunkPasses(policy.trunk, batches[0], rollout.rows.inputs, gradients_of)
+        actor = Passes(policy.actor_network, batches[0], gradients_of, trunk)
+        critic = Passes(policy.critic_network, batches[-1], gradients_of, trunk)
+        actor_loss = ActorLoss(policy, shards[0], actor, policy.log_std_of(home))
+        critic_loss = CriticLoss(shards[-1], critic)
+        self._losses += [actor_loss, critic_loss]
+
+        gather = Gathering(shards[0], actor, rollout).run
+        of_actor = [actor.forward, actor_loss.run, actor.backward]
+        if self.config.desired_kl:
+            of_actor.insert(-1, ShardDivergence(policy, actor_loss, rollout).run)
+        of_critic = [critic.forward, critic_loss.run, critic.backward]
+        if trunk:
+            parts = [[gather, trunk.forward, *of_actor, *of_critic, trunk.backward]]
+        else:
+            parts = [[gather, *of_actor], [Gathering(shards[1], critic, rollout).run, *of_critic]]
+        return [
+            ShardPasses(shard, steps, home, kept, span)
+            for shard, steps, span in zip(shards, parts, spans, strict=True)
         ]
-        shards, parts = [Shard(minibatch) for _ in networks], []
-        losses: list[ActorLoss | CriticLoss] = [
-            ActorLoss(policy, shards[0], actor, policy.named(home)["log_std"]),
-            CriticLoss(shards[1], critic),
-        ]
-        for shard, passes, loss, span in zip(shards, networks, losses, spans, strict=True):
-            steps = [Gathering(shard, passes, rollout).run, passes.forward, loss.run]
-            if isinstance(loss, ActorLoss) and self.config.desired_kl:
-                steps.append(ShardDivergence(policy, loss, rollout).run)
-            steps.append(passes.backward)
-            parts.append(ShardPasses(shard, steps, home, kept, span))
-        self._losses += losses
-        return parts
 
     def _run_epochs(self, rollout: Rollout, order: Order, advantages: Array, ranks: Ranks) -> Array:
         if rollout is not self._rollout:
@@ -202,9 +210,15 @@ class CompiledLearner(Learner):
 
     def save_state(self) -> dict[str, Any]:
         named = self.policy.named
-        return {"steps": self.steps, "mean": named(self.mean), "square": named(self.square)}
+        mean = named(self.mean)
+        state = {"steps": self.steps, "mean": mean, "square": named(self.square)}
+        if self.policy.trunk:  # torch, which may train it next, counts steps for each tensor
+            state["steps_of"] = {name: np.array(self.steps, np.float32) for name in mean}
+        return state
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.steps = int(state["steps"])
-        self.policy.fill(self.mean, state["mean"])
-        self.policy.fill(self.square, state["square"])
+        # Torch has no moments for a tensor until that gets a gradient.
+        zeros = self.policy.named(np.zeros_like(self.mean)) if self.policy.trunk else {}
+        self.policy.fill(self.mean, zeros | state["mean"])
+        self.policy.fill(self.square, zeros | state["square"])

@@ -134,9 +134,11 @@ class Gathering(Bundle):
 
     shard: Shard
     batch: Batch
-    # The network's view, in the rollout and in the batch.
+    # The network's view, in the rollout and in the batch, and the rollout's rows that it gets.
+    # A trunk reads those where they lie, so then the target has no rows.
     source: Array
     target: Array
+    rows: Array
     # A recurrent network gets whole chunks, each with the memory that was stored at its start.
     is_recurrent: bool
     chunk_rows: Array
@@ -145,6 +147,9 @@ class Gathering(Bundle):
     def __init__(self, shard: Shard, passes: Passes, rollout: Rollout) -> None:
         self.shard, self.batch, view = shard, passes.batch, passes.network.view
         self.source, self.target = getattr(rollout.rows, view), getattr(passes.batch, view)
+        self.rows = np.zeros(len(self.target), np.int64)
+        if passes.trunk:
+            self.rows, self.target = passes.trunk.rows, self.target[:0]
         self.is_recurrent, self.chunk_rows = passes.network.is_recurrent, rollout.chunk_rows
         self.memories = rollout.memories.reshape(len(rollout.chunk_rows), -1)
 
@@ -155,7 +160,8 @@ class Gathering(Bundle):
         batch.n_rows = len(chosen)
         take_rows(batch.states, minibatch.rows.states, chosen)
         if not self.is_recurrent:
-            take_rows(self.target, self.source, chosen)
+            copy(self.rows, chosen)
+            take_rows(self.target, self.source, chosen[: len(self.target)])
             return
         # The shard's grid is some columns of the minibatch's, from `first` on.
         first, n_columns = shard.number * minibatch.chunks_in_a_shard, minibatch.n_chunks
@@ -169,5 +175,6 @@ class Gathering(Bundle):
         for step in range(batch.n_steps):
             for sequence in range(width):
                 row, cell = self.chunk_rows[chunks[sequence], step], step * width + sequence
-                copy(self.target[cell], self.source[row])
-                batch.starts[cell] = minibatch.rows.starts[row]
+                self.rows[cell], batch.starts[cell] = row, minibatch.rows.starts[row]
+        n_copied = min(len(self.target), batch.n_steps * width)
+        take_rows(self.target, self.source, self.rows[:n_copied])

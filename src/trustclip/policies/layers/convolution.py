@@ -1,0 +1,199 @@
+"""The ready CNN for one image: convolutions and a dense layer, each with a ReLU."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numba import typeof
+
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
+from trustclip.backends.cpu.convolution.passes import cnn_backward, cnn_forward
+from trustclip.backends.cpu.convolution.plan import GROUP_ROWS, Features, Filters, Image, Plan
+from trustclip.backends.tensors import Array
+from trustclip.nn.initial import orthogonal
+from trustclip.nn.relevance import Rule
+from trustclip.policies.layers.base import Layer
+
+# The first is that of Mnih et al. 2015, and needs 36 pixels.
+_LARGE = [Filters(32, (8, 8), 4), Filters(64, (4, 4), 2), Filters(64, (3, 3))]
+_SMALL = [Filters(16, (3, 3), 1, 1), Filters(32, (3, 3), 2, 1)]
+
+
+class ReadyCnn(NamedTuple):
+    """How both engines read an image, and the layers that they give it."""
+
+    frame: tuple[int, int, int, int]
+    """(planes, height, width, channels). Channels that come first count as planes."""
+    convolutions: list[Filters]
+    n_features: int
+
+    @classmethod
+    def for_image(cls, shape: tuple[int, ...], is_alone: bool) -> Self:
+        """An image is (H, W), or has channels first or last: the shorter of those two axes.
+
+        With a fourth axis, it is a stack of such frames.
+        """
+        channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        *planes, height, width, channels = shape if channels_last else (*shape, 1)
+        frame = math.prod(planes), height, width, channels
+        if min(height, width) < 36:
+            return cls(frame, _SMALL, 128)
+        return cls(frame, _LARGE, 512 if is_alone else 256)
+
+
+class CnnForward(Bundle):
+    """From inputs[rows[:n_rows]] to its own columns of `outputs`."""
+
+    network: Array
+    layers: Array
+    tables: Array
+    parameters: Array
+    inputs: Array
+    rows: Array
+    kept: Array
+    outputs: Array
+    workspace: Array
+    cnn_forward: Routine
+
+    def __init__(self, cnn: "Cnn", inputs: Array, rows: Array, outputs: Array) -> None:
+        self.plan, self.parameters = cnn.plan, cnn.parameters
+        self.network, self.layers, self.tables = cnn.plan.tables
+        self.inputs, self.rows, self.outputs = inputs, rows, outputs
+        self.kept = cnn.plan.new_kept(min(len(outputs), GROUP_ROWS))
+        self.workspace = cnn.plan.new_workspace(0)
+        shared = *cnn.plan.tables, self.parameters, inputs, rows, self.kept, outputs, self.workspace
+        self.types = [*map(typeof, shared)]
+        """Of the arguments that both kernels start with."""
+        self.cnn_forward = Routine.of(cnn_forward, *self.types)
+
+    def keep_every_row(self) -> None:
+        """For a backward pass or relevance. Acting reuses the room of a few rows."""
+        self.kept = self.plan.new_kept(len(self.outputs))
+
+    @compiled
+    def run(self, n_rows: int) -> None:
+        self.cnn_forward(
+            self.network,
+            self.layers,
+            self.tables,
+            self.parameters,
+            self.inputs,
+            self.rows[:n_rows],
+            self.kept,
+            self.outputs,
+            self.workspace,
+        )
+
+
+class CnnBackward(Bundle):
+    forward: CnnForward
+    grad_outputs: Array
+    gradients: Array
+    cnn_backward: Routine
+
+    def __init__(self, forward: CnnForward, grad_outputs: Array, gradients: Array) -> None:
+        forward.keep_every_row()
+        forward.workspace = forward.plan.new_workspace(len(grad_outputs))
+        self.forward, self.grad_outputs, self.gradients = forward, grad_outputs, gradients
+        self.cnn_backward = Routine.of(cnn_backward, *forward.types, ROWS, FLAT)
+
+    @compiled
+    def run(self, n_rows: int) -> None:
+        forward = self.forward
+        self.cnn_backward(
+            forward.network,
+            forward.layers,
+            forward.tables,
+            forward.parameters,
+            forward.inputs,
+            forward.rows[:n_rows],
+            forward.kept,
+            forward.outputs,
+            forward.workspace,
+            self.grad_outputs,
+            self.gradients,
+        )
+
+
+class Cnn(Layer):
+    """It is a part of a `Trunk`, which binds its passes."""
+
+    def __init__(
+        self, name: str, image: Image, ready: ReadyCnn, features: Features, ortho_init: bool
+    ) -> None:
+        self.name, self._ortho_init = name, ortho_init
+        self.plan = Plan(image, ready.convolutions, features)
+        self.size, self.bytes_per_row = self.plan.n_parameters, 8 * self.plan.kept_size
+        layers = zip(self.plan.weight_shapes, self.plan.shapes[1:], strict=True)
+        self.n_reuses = sum(math.prod(shape) * (h * w - 1) for shape, (_, h, w, _) in layers)
+        """How many more multiply-adds it takes for a row than it has weights."""
+        self._plane_size = image.height * image.width * image.channels
+
+    def attach(self, parameters: Array) -> None:
+        self.parameters = parameters
+
+    def _layers(self, flat: Array) -> list[tuple[Array, Array]]:
+        """Each weight, in torch's shape, and its bias. The weights are copies."""
+        *shapes, (n_features, *_) = self.plan.weight_shapes
+        pairs = zip(self.plan.layers(flat), [*shapes, (n_features, -1)], strict=True)
+        return [(weight.reshape(shape), bias) for (weight, bias), shape in pairs]
+
+    def named(self, flat: Array) -> dict[str, Array]:
+        """By their places in torch's `Sequential`, which also holds ReLUs and a `Flatten`."""
+        arrays: dict[str, Array] = {}
+        for index, (weight, bias) in enumerate(self._layers(flat)):
+            name = f"{self.name}.layers.{2 * index + (weight.ndim == 2)}"
+            arrays |= {f"{name}.weight": weight, f"{name}.bias": bias}
+        return arrays
+
+    def initialise(self, rng: np.random.Generator) -> None:
+        for weight, bias in self.plan.layers(self.parameters):
+            n_in = weight.size // bias.size
+            if self._ortho_init:
+                weight[...] = math.sqrt(2) * orthogonal(n_in, bias.size, rng).T.reshape(
+                    weight.shape
+                )
+                continue
+            for array in weight, bias:
+                array[...] = rng.uniform(-(n_in**-0.5), n_in**-0.5, array.shape)
+
+    def relevance(self, forward: Any, relevance: Array, rule: Rule) -> Array:
+        """Of as many rows as `relevance` has."""
+        if len(forward.kept) < len(relevance):
+            forward.keep_every_row()
+            forward.run(len(relevance))
+        by_input = np.zeros((len(relevance), forward.inputs.shape[1]))
+        for row, of_features in enumerate(relevance):
+            inputs = forward.inputs[forward.rows[row]]
+            by_input[row] = self._relevance_of_row(inputs, forward.kept[row], of_features, rule)
+        return by_input
+
+    def _relevance_of_row(self, row: Array, kept: Array, relevance: Array, rule: Rule) -> Array:
+        """A convolution is a linear layer on each patch. A pixel gets the sum of its shares."""
+        plan, (n_features, first, _) = self.plan, self.plan.features
+        columns = np.add.outer(plan.image.plane_starts, np.arange(self._plane_size)).ravel()
+        image = np.zeros(plan.sizes[0])
+        image[plan.inside(0).ravel()] = row[columns] * plan.image.scale
+        inputs = [image, *np.split(kept, plan.kept_starts[1:])]
+        relevance = relevance[first : first + n_features]
+        for index, (weight, bias) in reversed(list(enumerate(plan.layers(self.parameters)))):
+            patches = np.add.outer(*plan.patches(index))
+            matrix = weight.transpose(2, 4, 5, 3, 0, 1).reshape(-1, bias.size)
+            shares = rule(inputs[index][patches], matrix, bias, relevance.reshape(-1, bias.size))
+            with_border = np.bincount(patches.ravel(), shares.ravel(), plan.sizes[index])
+            relevance = with_border[plan.inside(index).ravel()]
+        return np.bincount(columns, relevance, len(row))
+
+    def export(self, graph: Any, inputs: str, memory: str) -> list[str]:
+        image, (n_planes, height, width, channels) = self.plan.image, self.plan.shapes[0]
+        planes = [graph.span(inputs, start, self._plane_size) for start in image.plane_starts]
+        value = graph.op("Mul", graph.join(planes), np.float32(image.scale))
+        value = graph.reshape(value, [n_planes, height, width, channels])
+        value = graph.op("Transpose", value, perm=[0, 1, 4, 2, 3])
+        value = graph.reshape(value, [n_planes * channels, height, width])
+        *convolutions, dense = self._layers(self.parameters)
+        for layer, (_, _, stride, padding) in zip(convolutions, self.plan.filters, strict=False):
+            value = graph.op("Conv", value, *layer, strides=[stride] * 2, pads=[padding] * 4)
+            value = graph.op("Relu", value)
+        return [graph.op("Relu", graph.op("Gemm", graph.op("Flatten", value), *dense, transB=1))]
