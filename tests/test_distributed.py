@@ -25,7 +25,7 @@ def test_ranks_stay_identical_and_equal_one_process_on_the_joined_batch():
 
 
 @pytest.mark.slow
-def test_a_signal_to_one_rank_resumes_exactly_and_a_killed_rank_loses_no_iteration(tmp_path):
+def test_a_signalled_or_killed_rank_loses_no_iteration_and_resumes_exactly(tmp_path):
     train = [
         "-m",
         "trustclip",
@@ -41,7 +41,7 @@ def test_a_signal_to_one_rank_resumes_exactly_and_a_killed_rank_loses_no_iterati
     train += [
         "--normalize",
         "--checkpoint-every",
-        "256",
+        "512",  # the fifth iteration is then past a checkpoint
         "--eval-episodes",
         "1",
         "--env-wrapper",
@@ -61,7 +61,7 @@ def test_a_signal_to_one_rank_resumes_exactly_and_a_killed_rank_loses_no_iterati
         assert job.returncode != 0
         assert 0 < tc.PPO.load(folder).steps == tc.Run(folder).metrics["steps"][-1] < 3840
 
-    end_rank_1(signal.SIGKILL, tmp_path / "killed")
-    end_rank_1(signal.SIGTERM, stopped := tmp_path / "stopped")
-    output_of(*torchrun(), "-m", "trustclip", "resume", stopped, "--allow-import", **LOOPBACK)
-    assert_same_run(stopped, tmp_path / "whole")
+    for number in signal.SIGKILL, signal.SIGTERM:
+        end_rank_1(number, folder := tmp_path / number.name)
+        output_of(*torchrun(), "-m", "trustclip", "resume", folder, "--allow-import", **LOOPBACK)
+        assert_same_run(folder, tmp_path / "whole")

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from contextlib import nullcontext
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file
 
 import trustclip as tc
 from trustclip.cli import main
+from trustclip.ppo.ranks import Ranks
 
 POLE = "trustclip/CartPole-v1"
 SMALL = {"n_envs": 2, "n_steps": 16, "n_epochs": 2, "eval_episodes": 0, "preset": False}
@@ -179,3 +181,62 @@ def test_newer_weights_without_the_envs_state_leave_the_exact_checkpoint_beside_
     shutil.copy(folder / "exact.safetensors", folder / "last.safetensors")
     whole = tc.train("CartPole-v1", out=tmp_path / "whole", **settings)
     assert_same_run(tc.Run(folder).resume().folder, whole.folder)
+
+
+def test_envs_that_cannot_save_their_state_leave_no_exact_checkpoint(tmp_path, monkeypatch):
+    settings = SMALL | {"steps": 128, "checkpoint_every": 64, "out": tmp_path}
+    with pytest.raises(ZeroDivisionError):
+        tc.train(
+            lambda: Opaque(gym.make("CartPole-v1")),
+            callback=breaking_the_env(monkeypatch, 3),
+            **settings,
+        )
+    assert tc.PPO.load(tmp_path).steps == 96
+    assert not (tmp_path / "exact.safetensors").exists()
+
+
+class Opaque(gym.Wrapper):
+    """A wrapper of the user's own may have state, and has no `save_state`."""
+
+
+class Echo(Ranks):
+    """Rank 0 of two, whose partner does just the same, and dies after the steps in `deaths`."""
+
+    size = 2
+
+    def __init__(self, deaths):
+        self.deaths, self.is_dead = deaths, False
+
+    def follow(self, metrics):
+        self.is_dead = metrics.steps in self.deaths
+
+    def add_up(self, array):
+        array *= 2
+
+    def average(self, tensor):
+        if self.is_dead:
+            raise ConnectionError("rank 0 lost another rank")
+
+    def gather(self, value):
+        return [value, value]
+
+
+@pytest.mark.parametrize("checkpoint_every", [10**6, 128])
+def test_after_a_lost_rank_a_run_resumes_exactly_unless_it_fails_there_again(
+    tmp_path, monkeypatch, checkpoint_every
+):
+    def launch(name, *deaths):
+        ranks, folder = Echo(deaths), tmp_path / name
+        monkeypatch.setattr("trustclip.runs.run.launched_ranks", lambda: nullcontext(ranks))
+        if folder.exists():
+            return tc.Run(folder).resume(callback=ranks.follow).folder
+        settings = SMALL | {"steps": 384, "checkpoint_every": checkpoint_every}
+        return tc.train(POLE, out=folder, callback=ranks.follow, **settings).folder
+
+    for name in "once", "twice", "twice":
+        with pytest.raises(ConnectionError):
+            launch(name, 192)
+        assert tc.PPO.load(tmp_path / name).steps == 192
+    assert_same_run(launch("once"), launch("whole"))
+    with pytest.warns(match="episodes restart"):
+        assert tc.PPO.load(launch("twice", 192)).steps == 384

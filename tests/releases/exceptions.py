@@ -10,10 +10,6 @@ EXPECTED_FAILURES = {
     "test_doubtful_files_are_refused_by_name[use_sde": "use_sde is now a setting",
     "test_unsupported_spaces_name_the_cure": "a Box of whole numbers is now an action space",
     "test_a_list_of_callbacks_is_refused": "callback may now be a list",
-    "test_killing_a_rank_ends_the_job_which_then_resumes_exactly": (
-        "the later release saves the last iteration without the dead rank's envs, so episodes "
-        "restart; the first went back to its last checkpoint, and so resumed exactly"
-    ),
 }
 
 # Text of a test -> what stands in its place, so that the rest of that test still counts.

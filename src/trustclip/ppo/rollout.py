@@ -123,7 +123,7 @@ def refuse_if_rollout_too_large(policy: Policy, n_envs: int) -> None:
     n_envs *= policy.rows_per_env
     n_rows, length = config.n_steps * n_envs, chunk_length(config, config.n_steps, n_envs)
     if layout.state_dependent:
-        refuse_huge_noise(n_envs, policy.weights()["log_std"].size)
+        refuse_huge_noise(n_envs, layout.n_reals * policy.n_noise_features)
     in_pass = 4 * row + 12 * layout.n_outputs + policy.activation_bytes()
     if policy.memory_size:
         row += 40 * config.n_epochs + math.ceil(4 * policy.memory_size / length)

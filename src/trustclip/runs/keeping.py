@@ -30,6 +30,7 @@ _FEWEST_EPISODES, _EPISODES_PER_ENV = 20, 3
 _NOT_RESTORED: dict[str, Any] = {
     "adapted_rate": None,
     "ranks": [],
+    "replay_with_ranks": None,
     "snapshots": {"taken": 0, "kept": []},
     "last_update": None,
     "eval_return": None,
@@ -94,6 +95,8 @@ class Keeper:
         self._writes = core.trainer.ranks.rank == 0
         self._saved_at, self._saved_steps = time.monotonic(), None
         self._failed_at_steps: int | None = None
+        self._went_back_from_steps: int | None = None
+        self._replay_with_ranks: int | None = None
         self.best_score, self.good = -math.inf, GoodWeights(core)
         if saved is None:
             return
@@ -121,6 +124,7 @@ class Keeper:
         steps, good = self._core.trainer.progress.steps, self.good
         state = self._core.state() | extras
         state["good"] = {"record": good.record, "blew_up": good.blew_up}
+        state["replay_with_ranks"] = self._replay_with_ranks
         self._saved_at = time.monotonic()
         if self._writes:
             try:
@@ -132,17 +136,28 @@ class Keeper:
                 raise
         self._saved_steps = steps
 
-    def copy_last(self, name: str) -> None:
-        if self._writes:
-            write_atomically(self._folder / name, (self._folder / LAST).read_bytes())
+    def go_back(self, last: dict[str, Any], name: str) -> None:
+        """Before the checkpoint `name` takes the place of the `last` one."""
+        self._went_back_from_steps = last["progress"]["steps"]
+        if name == GOOD:
+            self._copy_last(BLOWN_UP)
 
     def keep_exact(self) -> None:
-        """Before a checkpoint without the envs' state takes the place of one that has it."""
+        """Before a checkpoint without the envs' state takes the place of one that has it.
+
+        A rank's death is seldom the run's own doing, so `resume` does the lost iterations again.
+        If they end at the same step twice, it is, and `resume` goes past it with new episodes.
+        """
+        n_ranks, steps = self._core.trainer.ranks.size, self._core.trainer.progress.steps
         with contextlib.suppress(OSError, UsageError):  # the newer weights matter more
-            if self._writes and any(
-                rank["envs"] for rank in read_checkpoint(self._folder)["ranks"]
-            ):
-                self.copy_last(EXACT)
+            if self._writes and _resumes_exactly(read_checkpoint(self._folder), n_ranks):
+                self._copy_last(EXACT)
+                if n_ranks > 1 and steps != self._went_back_from_steps:
+                    self._replay_with_ranks = n_ranks
+
+    def _copy_last(self, name: str) -> None:
+        if self._writes:
+            write_atomically(self._folder / name, (self._folder / LAST).read_bytes())
 
     def _write_good(self, state: dict[str, Any]) -> None:
         good, point = self.good, self.good.unwritten
@@ -159,8 +174,22 @@ class Keeper:
             warnings.warn(f"a checkpoint was skipped, and training goes on: {error}", stacklevel=1)
 
 
-def has_blown_up(state: dict[str, Any]) -> bool:
-    return bool(state.get("good", {}).get("blew_up"))
+def where_to_resume(
+    folder: Path, last: dict[str, Any], has_new_rate: bool, n_ranks: int
+) -> tuple[str, dict[str, Any]]:
+    """The name and the state of the checkpoint that a run goes on from."""
+    if has_new_rate and last.get("good", {}).get("blew_up"):
+        return GOOD, read_checkpoint(folder / GOOD)
+    if last.get("replay_with_ranks") == n_ranks and (exact := _read_spare(folder / EXACT)):
+        return EXACT, exact
+    return LAST, last
+
+
+def _resumes_exactly(state: dict[str, Any], n_ranks: int) -> bool:
+    if not state["progress"]["steps"]:  # one process gains nothing over a new run
+        return n_ranks > 1
+    batches = [rank["envs"] for rank in state["ranks"]]
+    return len(batches) == n_ranks and all(each and each["envs"] is not None for each in batches)
 
 
 def _read_spare(path: Path) -> dict[str, Any] | None:

@@ -22,7 +22,7 @@ from trustclip.runs.folder import (
     read_config,
     write_config,
 )
-from trustclip.runs.keeping import BLOWN_UP, Keeper, has_blown_up
+from trustclip.runs.keeping import Keeper, where_to_resume
 from trustclip.runs.logs import MetricsLog, has_rows
 from trustclip.runs.progress import Progress, describe_info
 from trustclip.runs.signals import StopSignals
@@ -122,16 +122,17 @@ class Training:
         self._evaluation_due = bool(self.config.start_from and self.config.eval_episodes)
 
     def _load_agent(self) -> None:
-        state = read_checkpoint(path := self.folder / LAST)
-        if goes_back := has_blown_up(state) and changes_rate(state, self.config):
-            state, self._unsaved = read_checkpoint(path := self.folder / GOOD), True
-        self.agent = resumed_agent(path, state, self.config, self.objects, self.ranks)
+        last = read_checkpoint(self.folder / LAST)
+        has_new_rate = changes_rate(last, self.config)
+        name, state = where_to_resume(self.folder, last, has_new_rate, self.ranks.size)
+        self.agent = resumed_agent(self.folder / name, state, self.config, self.objects, self.ranks)
         self._keeper = Keeper(self.folder, self.agent.core, state)
         self._score = state.get("eval_return")
         self._evaluation_due = bool(state.get("evaluation_due") and self.config.eval_episodes)
-        if goes_back:
-            self._keeper.copy_last(BLOWN_UP)
-            self._progress.say(f"going back to {GOOD}, at {self.agent.steps:,} steps")
+        if name != LAST:
+            self._keeper.go_back(last, name)
+            self._unsaved = True
+            self._progress.say(f"going back to {name}, at {self.agent.steps:,} steps")
 
     def _ending(self) -> Status | None:
         target = self.config.target_return
