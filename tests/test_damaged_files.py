@@ -120,7 +120,7 @@ def resume_damaged(folder, name, n_copies):
             yield error
 
 
-@pytest.mark.parametrize("name", ["version1", "version2"])
+@pytest.mark.parametrize("name", ["version1", pytest.param("version2", marks=pytest.mark.slow)])
 def test_an_old_file_with_a_damaged_header_gives_no_raw_error(tmp_path, name):
     errors = list(resume_damaged(tmp_path, name, 100))
     assert len(errors) > 50

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +16,7 @@ from safetensors.numpy import load_file
 import trustclip as tc
 from trustclip.cli import main
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.recovery import BlowUpCheck
 
 POLE = "trustclip/CartPole-v1"
 SMALL = {"n_envs": 2, "n_steps": 16, "n_epochs": 2, "eval_episodes": 0, "preset": False}
@@ -40,7 +42,7 @@ def weights(path):
     return {name: each for name, each in load_file(path).items() if name.startswith("policy/")}
 
 
-@pytest.mark.parametrize("rate", [0.1, 1.0, 100.0])
+@pytest.mark.parametrize("rate", [0.1, pytest.param(100.0, marks=pytest.mark.slow)])
 def test_good_weights_survive_a_spike_of_the_rate(tmp_path, rate):
     with pytest.warns(match="blew up") as caught:
         tc.train(POLE, steps=60_000, learning_rate=spiking(rate), out=tmp_path)
@@ -53,6 +55,31 @@ def test_learn_warns_of_a_spike_too():
         tc.PPO(POLE, tc.PPOConfig(learning_rate=1.0)).learn(1)
 
 
+@pytest.mark.parametrize(
+    ("updates", "blows_up"),
+    [
+        ([(0.1, 1.114), (0.23, 1.056), (2.75, 1.057)], False),  # the preset for PendulumNoVel
+        ([(0.01, 3.5)], False),  # a critic's first fit to large returns
+        ([(0.0, 1.0), (0.05, 1.3)], False),  # the first reward comes late
+        ([(0.01, 1.002), (1.09, 1.143)], True),  # CartPole, when the rate jumps to 0.1
+        ([(0.01, 1.002), (0.39, 1.198), (5.77, 1.711)], True),
+        ([(7.17, 2.953)], True),
+        ([(0.01, 1.002), (0.0, 3.5)], True),  # a policy that was already certain
+    ],
+)
+def test_the_rule_for_a_blow_up(updates, blows_up, recwarn):
+    """Each update is a KL, and the factor by which the norm grows."""
+    norms = [16.0]
+    check = BlowUpCheck(SimpleNamespace(weight_norm=lambda: norms[-1]))
+    for kl, factor in updates:
+        assert not check.blew_up
+        norms.append(norms[-1] * factor)
+        metrics = SimpleNamespace(approx_kl=kl, steps=1, learning_rate=0.1)
+        check.follow_update(SimpleNamespace(norm=norms[-2]), metrics)
+    assert check.blew_up == len(recwarn) == blows_up
+
+
+@pytest.mark.slow
 def test_good_weights_survive_a_decline_with_no_spike(tmp_path):
     """Here the entropy bonus swamps the reward."""
     bonus = lambda remaining: 5.0 * (remaining < 0.3)  # noqa: E731

@@ -53,7 +53,7 @@ def fragile(works=True):
     return Counter()
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_search_learns_to_avoid_a_choice_that_always_fails(tmp_path, seed):
     fixed = {"n_steps": 8, "n_epochs": 1, "net_arch": [2], "eval_episodes": 1, "seed": seed}
     space = {"env_kwargs": [{"works": True}, {"works": False}]}
@@ -62,6 +62,15 @@ def test_a_search_learns_to_avoid_a_choice_that_always_fails(tmp_path, seed):
     states = [trial.state for trial in tuned.trials]
     assert "failed" in states[:10]
     assert states[10:].count("failed") <= 4  # drawing at random would give 10
+
+
+@pytest.mark.filterwarnings("error:the weights blew up")
+def test_a_search_may_try_a_rate_that_blows_up_without_a_warning(tmp_path):
+    counts = {"trials": 2, "finalists": 1, "final_seeds": 1, "test_seeds": 2, "jobs": 1}
+    settings = {"steps": 256, "eval_episodes": 1, "space": {"learning_rate": [1.0]}}
+    tuned = tc.tune("trustclip/CartPole-v1", out=tmp_path, **counts, **settings)
+    assert tuned.trials[1].settings["learning_rate"] == 1.0
+    assert "failed" not in [trial.state for trial in tuned.trials]
 
 
 TWICE = """

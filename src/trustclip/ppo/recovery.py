@@ -1,16 +1,21 @@
 """What an iteration started from, and whether its update has blown the weights up."""
 
 import copy
+import warnings
+from collections import deque
 from typing import Any
 
 from trustclip.policies.base import Policy
 from trustclip.ppo.learner import Learner
 from trustclip.ppo.metrics import Metrics, Progress
 
-# Healthy updates have a KL under 0.1, or a larger one from weights that hardly move, as under gSDE.
-_HIGH_KL, _GROWTH_WITH_HIGH_KL = 1.0, 1.05
-# Weights can also saturate in the policy's own direction, with no KL. Small ones may grow freely.
-_GROWTH, _SMALL_NORM = 3.0, 10.0
+BLEW_UP = "the weights blew up"
+"""How the warning starts."""
+# Growth is the share by which an update raises the weights' norm. Under gSDE, healthy updates
+# reach a KL of 3, and early ones grow by a quarter. But their growth is never sudden.
+_HIGH_KL, _SUDDEN, _N_RECENT = 1.0, 5.0, 5
+_SOME_GROWTH, _LARGE_GROWTH, _HUGE_GROWTH = 0.05, 0.5, 2.0
+_SMALL_NORM = 10.0  # weights may start near zero
 
 
 class RestorePoint:
@@ -18,7 +23,7 @@ class RestorePoint:
 
     def __init__(self, policy: Policy, learner: Learner, progress: Progress) -> None:
         self._policy, self._learner, self.progress = policy, learner, progress
-        self._weights_and_adam, self._norm = learner.snapshot(), policy.weight_norm()
+        self._weights_and_adam, self.norm = learner.snapshot(), policy.weight_norm()
         self._moments = {name: each.moments.copy() for name, each in policy.normalizers.items()}
 
     def restore(self) -> None:
@@ -36,15 +41,29 @@ class RestorePoint:
         finally:
             self._learner.restore(present)
 
-    def blow_up(self, metrics: Metrics) -> str | None:
-        """A warning, if the update that followed this point was far too large."""
-        before, after = self._norm, self._policy.weight_norm()
-        has_jumped = metrics.approx_kl > _HIGH_KL and after > _GROWTH_WITH_HIGH_KL * before
-        if not (has_jumped or after > _GROWTH * max(before, _SMALL_NORM)):
-            return None
-        return (
-            f"the weights blew up in the update at {metrics.steps:,} steps (their norm went from "
-            f"{before:.3g} to {after:.3g}, with a KL of {metrics.approx_kl:.3g}): lower "
-            f"learning_rate from {metrics.learning_rate:.3g}. A run keeps earlier weights as "
-            "good.safetensors, and resume with a new learning_rate goes back to them"
-        )
+
+class BlowUpCheck:
+    """Notices an update that was far too large, though its weights are finite. It warns once."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._recent_growth = policy, deque[float](maxlen=_N_RECENT)
+        self.blew_up = self._has_warned = False
+
+    def follow_update(self, start: RestorePoint, metrics: Metrics) -> None:
+        before, after = start.norm, self._policy.weight_norm()
+        growth = (after - before) / max(before, _SMALL_NORM)
+        is_sudden = growth > _SUDDEN * max(self._recent_growth, default=1.0)
+        self._recent_growth.append(growth)
+        if metrics.approx_kl > _HIGH_KL:
+            self.blew_up = growth > (_SOME_GROWTH if is_sudden else _LARGE_GROWTH)
+        else:  # weights can also saturate in the policy's own direction
+            self.blew_up = is_sudden and growth > _HUGE_GROWTH
+        if self.blew_up and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{BLEW_UP} in the update at {metrics.steps:,} steps (their norm went from "
+                f"{before:.3g} to {after:.3g}, with a KL of {metrics.approx_kl:.3g}): lower "
+                f"learning_rate from {metrics.learning_rate:.3g}. A run keeps earlier weights as "
+                "good.safetensors, and resume with a new learning_rate goes back to them",
+                stacklevel=4,
+            )

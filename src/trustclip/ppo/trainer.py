@@ -1,7 +1,6 @@
 """One iteration of PPO: collect a rollout, estimate its advantages, and update the policy."""
 
 import time
-import warnings
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from trustclip.ppo.metrics import Metrics, Progress
 from trustclip.ppo.minibatches import shuffled
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates, Schedule
-from trustclip.ppo.recovery import RestorePoint
+from trustclip.ppo.recovery import BlowUpCheck, RestorePoint
 from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.statistics import measure, sample_ratios, take_numbers
 
@@ -41,7 +40,7 @@ class Trainer:
         self._last_update: dict[str, Any] | None = None
         self.restore_point: RestorePoint
         """What the latest iteration started from."""
-        self.blew_up = self._has_warned = False
+        self.blow_up_check = BlowUpCheck(policy)
 
     @property
     def rollout(self) -> Rollout:
@@ -64,7 +63,7 @@ class Trainer:
             metrics = measure(collector, losses, rates, before, started, self.ranks)
             numbers = collector.envs.driver.numbers, self.learner.numbers, self.numbers
             metrics.logged = take_numbers(numbers, self.ranks)
-            self._notice_blow_up(metrics)
+            self.blow_up_check.follow_update(self.restore_point, metrics)
             self.progress = Progress.after(metrics)  # from here on, the iteration counts
         except BaseException:
             if self.progress is before:
@@ -93,13 +92,6 @@ class Trainer:
 
     def present(self) -> RestorePoint:
         return RestorePoint(self.policy, self.learner, self.progress)
-
-    def _notice_blow_up(self, metrics: Metrics) -> None:
-        message = self.restore_point.blow_up(metrics)
-        self.blew_up = message is not None
-        if message and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(message, stacklevel=4)
 
     def save_state(self) -> dict[str, Any]:
         """Every rank must call this."""

@@ -63,8 +63,9 @@ class GoodWeights:
         )
         self._n_since_candidate += len(episodes)
         self._candidate = self._candidate or trainer.restore_point
-        if trainer.blew_up:
-            if not self.blew_up:
+        if trainer.blow_up_check.blew_up:
+            # The update before may have done harm too, so it counts only if no window has ended.
+            if self.record is None and not self.blew_up:
                 self._judge(trainer.restore_point)
             self.blew_up = True
         elif self._n_since_candidate >= self._window:

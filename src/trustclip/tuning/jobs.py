@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from trustclip.agent.ppo import PPO
 from trustclip.errors import needs_traceback
 from trustclip.ppo.envs import derived_seed
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.recovery import BLEW_UP
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.settings.config import RunConfig
 from trustclip.settings.stored import from_plain
@@ -86,7 +88,10 @@ class Worker:
         """One failure must not end the others."""
         try:
             config = self.config_of(job.trial).replace(seed=job.seed(self.start.seed))
-            return train_and_score(config, self.objects, should_prune)
+            with warnings.catch_warnings():
+                # A search tries rates that are too high on purpose, and the score shows it.
+                warnings.filterwarnings("ignore", BLEW_UP)
+                return train_and_score(config, self.objects, should_prune)
         except Exception as error:
             if needs_traceback(error):
                 traceback.print_exc()
