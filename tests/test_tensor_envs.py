@@ -1,6 +1,8 @@
 """An env that gives torch tensors trains to the same weights as its twin that gives arrays."""
 
+import cProfile
 import functools
+import pstats
 
 import gymnasium as gym
 import numpy as np
@@ -149,3 +151,74 @@ def test_a_tensor_out_of_bounds_is_warned_of(convert):
 
     with pytest.warns(UserWarning, match="the observation holds 7"):
         tc.PPO(make_env, tc.PPOConfig(n_steps=8)).learn(8)
+
+
+class Batch(gym.vector.VectorEnv):
+    """A simulator of tensors, with a Dict, masks, final observations and recorded episodes."""
+
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
+    single_observation_space = spaces.Dict(age=spaces.Discrete(6), x=BOX)
+    single_action_space = spaces.Discrete(3)
+
+    def __init__(self, num_envs, read_actions):
+        self.num_envs, self.read_actions, self.kinds = num_envs, read_actions, set()
+
+    def _observe(self):
+        return {
+            "age": self.ages.clone(),
+            "x": torch.ones(self.num_envs, 3) / (1 + self.ages[:, None]),
+        }
+
+    def _masks(self):
+        return {"action_mask": torch.arange(3) != self.ages[:, None] % 3}
+
+    def reset(self, *, seed=None, options=None):
+        self.ages = torch.zeros(self.num_envs, dtype=torch.long)
+        return self._observe(), self._masks()
+
+    def step(self, actions):
+        illegal = self.ages % 3
+        self.ages += 1
+        assert (self.read_actions(actions) != illegal).all()
+        self.kinds.add(type(actions))
+        ended = self.ages == 2 + torch.arange(self.num_envs) % 4
+        record = {"r": 10.0 * self.ages, "l": self.ages.clone()}
+        info = {"final_obs": self._observe(), "episode": record, "age": self.ages.clone()}
+        self.ages[ended] = 0
+        return (
+            self._observe(),
+            torch.ones(self.num_envs),
+            ended & False,
+            ended,
+            info | self._masks(),
+        )
+
+
+@pytest.mark.parametrize(
+    ("read_actions", "kind"),
+    [(torch.as_tensor, torch.Tensor), (torch.clone, torch.Tensor), (torch.from_numpy, np.ndarray)],
+)
+def test_a_simulator_gets_the_kind_of_action_that_it_takes(read_actions, kind):
+    env = Batch(4, read_actions)
+    agent = tc.PPO(env, tc.PPOConfig(n_steps=6, info_keys=["age"])).learn(24)
+    assert env.kinds == {kind}
+    driver = agent.core.trainer.envs.batch.driver
+    assert driver.final_observations[:, :6].argmax(axis=1).tolist() == [2, 3, 4, 5]
+    ages = agent.core.trainer.rollout.inputs[..., :6].argmax(axis=2)
+    np.testing.assert_array_equal(ages, np.arange(6)[:, None] % [2, 3, 4, 5])
+    evaluation = agent.evaluate(4)
+    assert evaluation.returns.tolist() == [20, 30, 40, 50]
+    assert evaluation.info["age"].tolist() == [2, 3, 4, 5]
+
+
+def test_a_step_takes_no_more_python_for_more_envs():
+    def n_calls(n_envs):
+        agent = tc.PPO(Batch(n_envs, torch.clone), tc.PPOConfig(n_steps=6, info_keys=["age"]))
+        envs = agent.learn(1).core.trainer.envs.batch
+        with cProfile.Profile() as profile:
+            for _ in range(6):
+                envs.actions[:, 0] = (envs.driver.env.ages + 1) % 3
+                envs.step()
+        return pstats.Stats(profile).total_calls
+
+    assert n_calls(8) == n_calls(256)

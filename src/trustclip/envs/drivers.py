@@ -158,7 +158,10 @@ class Driver(ABC):
         raise NotImplementedError
 
     def drain_episodes(self) -> list[EpisodeEnd]:
-        """Every end since the last call or reset, by step and then env. Compiled envs give none."""
+        """Every end since the last call or reset, by step and then env.
+
+        It may give none at all, if the envs said nothing about them.
+        """
         return drained(self._episodes)
 
     def drain_games(self) -> list[GameEnd]:
@@ -168,6 +171,10 @@ class Driver(ABC):
     def recorded_scores(self) -> dict[int, float]:
         """By env, the true score so far, where a wrapper records one for `info["episode"]`."""
         return {}
+
+    def env_to_draw(self) -> Any:
+        """Something with the `render_mode` and `render` of the first env, or None."""
+        return self.envs[0] if self.envs else None
 
     def naming_errors(self) -> contextlib.AbstractContextManager[None]:
         """Wrap compiled code that steps the envs in this, since its errors have no traceback."""

@@ -66,9 +66,9 @@ def read_end(
         return EpisodeEnd(step, env, True, None, None, {})
     recorded = info.get("episode")
     recorded = recorded if isinstance(recorded, Mapping) else {}
-    score, length = _number(recorded, "r"), _number(recorded, "l")
+    score, length = number_in(recorded, "r"), number_in(recorded, "l")
     life_lost = splits_games and score is None and info.get("lives", 0) > 0
-    chosen = {key: value for key in keys if (value := _number(info, key)) is not None}
+    chosen = {key: value for key in keys if (value := number_in(info, key)) is not None}
     return EpisodeEnd(step, env, not life_lost, score, int(length) if length else None, chosen)
 
 
@@ -83,7 +83,7 @@ def recorded_score(layers: Sequence[Any]) -> float | None:
     return next((x.game_score for x in layers if isinstance(x, AtariWrapper)), None)
 
 
-def _number(info: Mapping[str, Any], key: str) -> float | None:
+def number_in(info: Mapping[str, Any], key: str) -> float | None:
     if (value := info.get(key)) is None:
         return None
     try:

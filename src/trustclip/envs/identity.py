@@ -15,6 +15,7 @@ def identity_of(env: Any) -> dict[str, str]:
     """The env's id and class, and the arguments that its layers keep. Ask before any step."""
     base = base_of(env)
     spec = getattr(base, "spec", None)
+    spec = spec if hasattr(spec, "kwargs") else None  # EnvPool's is not Gymnasium's
     arguments = dict(spec.kwargs) if spec else {}
     for layer in reversed(layers_of(env)):
         kept = vars(layer)

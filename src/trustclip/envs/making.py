@@ -9,18 +9,22 @@ import gymnasium as gym
 
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.adapters.compiled import CompiledAdapter
+from trustclip.envs.adapters.envpool import EnvPoolAdapter
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter
 from trustclip.envs.adapters.pettingzoo.adapter import GAME_PACKAGES, PettingZooAdapter
+from trustclip.envs.adapters.rsl_rl import RslRlAdapter
 from trustclip.envs.adapters.sb3 import Sb3Adapter
 from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.errors import UsageError, require_extra
 
 ADAPTERS: list[type[Adapter]] = [
+    EnvPoolAdapter,
     PettingZooAdapter,
     Sb3Adapter,
     CompiledAdapter,
     VectorAdapter,
     GymnasiumAdapter,
+    RslRlAdapter,
 ]
 """The first adapter to accept an env or an id gets it."""
 

@@ -177,7 +177,7 @@ class EnvSource:
         if not self.is_ready:
             with contextlib.ExitStack() as closing:  # all of them, even if one fails
                 for adapter in adapters:
-                    closing.callback(adapter.env.close)
+                    closing.callback(adapter.close)
 
     def _open_here(self, n_objects: int, batch_size: int, config: DriverConfig) -> Driver:
         keeps = config.evaluating and self.reuses_envs and bool(self.in_use)

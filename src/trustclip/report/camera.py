@@ -21,7 +21,7 @@ _NO_SCREEN = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
 class Camera:
     def __init__(self, driver: Any) -> None:
         self.driver = driver
-        self._env = driver.envs[0] if driver.envs else None
+        self._env = driver.env_to_draw()
         self.problem = (
             None if getattr(self._env, "render_mode", None) == "rgb_array" else _NO_FRAMES
         )

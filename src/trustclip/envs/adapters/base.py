@@ -77,6 +77,9 @@ class Adapter(ABC):
         """The most steps that the env lets an episode take, or 0 if it does not say."""
         return 0
 
+    def close(self) -> None:
+        self.env.close()
+
     def describe(self, agent_index: bool, critic_state: bool) -> Description:
         (observation_space, action_space), identity = self.spaces(), self.identity()
         return Description(

@@ -1,5 +1,6 @@
 """Gymnasium's `VectorEnv`, in any autoreset mode."""
 
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,16 +11,17 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from trustclip.backends.tensors import Array, to_numpy
+from trustclip.backends.tensors import Array, is_torch, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.adapters.batched import BatchDriver, numbers_in
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter, SerialDriver
 from trustclip.envs.checks import MASK, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig, Traits
-from trustclip.envs.episodes import SPLITS_GAMES, read_end
+from trustclip.envs.episodes import SPLITS_GAMES
 from trustclip.envs.identity import identity_of
-from trustclip.envs.saving import has_protocol, layers_of, own_state, unpacked
-from trustclip.envs.spaces.tree import Space
+from trustclip.envs.saving import layers_of
+from trustclip.envs.spaces.tree import Space, assemble, leaves, row_of
 
 _OVERWRITTEN = (
     "a truncated episode's final_obs equals the next episode's first observation: if the env "
@@ -64,10 +66,9 @@ class VectorAdapter(Adapter):
         return VectorDriver(self.env, config)
 
 
-class VectorDriver(Driver):
+class VectorDriver(BatchDriver):
     def __init__(self, env: Any, config: DriverConfig) -> None:
-        super().__init__(env.num_envs, config.encoder, config.codec)
-        self.env, self._info_keys = env, config.info_keys
+        super().__init__(env, config)
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         # Resetting an env ourselves saves next-step mode its idle step. Only this class is known
@@ -75,15 +76,20 @@ class VectorDriver(Driver):
         allows = type(env) is AsyncVectorEnv and env.shared_memory
         self._same_step = mode is AutoresetMode.SAME_STEP
         self.traits = Traits(skips_steps=mode is AutoresetMode.NEXT_STEP and not allows)
-        self._ended, self._evaluating = np.zeros(self.n_envs, bool), config.evaluating
+        self._ended = np.zeros(self.n_envs, bool)
         # This wrapper forgets every env's sums when some envs are reset. Ours are right.
         is_recorded = any(isinstance(x, RecordEpisodeStatistics) for x in layers_of(env))
         self._wrong_sums = is_recorded and mode is AutoresetMode.DISABLED
         self._ask_masks = _mask_method(env)
         self._splits_games = hasattr(env, SPLITS_GAMES) or _all_have(env, SPLITS_GAMES)
+        self._device: Any = None
+        """Where the observations are, if they are tensors."""
+        self._takes_tensors = not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._first_seed: int | None = None
+        """That of the last reset, until a step has shown which kind of action the env takes."""
 
     def reset(self, seed: int | None) -> None:
-        self._ended[:], self._episodes = False, []
+        self._ended[:], self._ends = False, []
         with checks.calling("reset"):
             observations, info = self._reset(seed=None if seed is None else int(seed))
             if self.codec.mask_columns and not (self._ask_masks or MASK in info):
@@ -91,6 +97,9 @@ class VectorDriver(Driver):
             self._expect_masks(self._ask_masks is not None or MASK in info)
             self._read(observations, info, ~self._ended)
             self._check_first("reset", observations)
+        first = self.encoder.leaves[0].pick(observations)
+        self._device = first.device if is_torch(first) else None
+        self._first_seed = seed if is_torch(first) and not self._n_steps else None
 
     def _reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
         observations, info = checks.results_of("reset", self.env.reset(**arguments))
@@ -99,7 +108,7 @@ class VectorDriver(Driver):
     def step(self, actions: Array) -> None:
         self._n_steps += 1
         with checks.calling("step"):
-            result = checks.results_of("step", self.env.step(self.codec.batch(actions)))
+            result = checks.results_of("step", self._step_env(actions))
             observations, rewards, terminated, truncated, info = result
             self.rewards[:] = self._column("rewards", rewards)
             self.terminated[:] = self._column("terminated", terminated)
@@ -113,7 +122,7 @@ class VectorDriver(Driver):
                 self._check_first("step", observations)
             if not ended.any():
                 return
-            self._note_ends(info)
+            self._read_ends(info)
             if self._same_step:
                 self._read_final_observations(info, before)
                 return
@@ -124,28 +133,39 @@ class VectorDriver(Driver):
                 observations, info = self._reset(options={"reset_mask": ended.copy()})
                 self._read(observations, info, ended, only_those=True)
 
-    def _column(self, name: str, values: Any) -> Array:
-        column = to_numpy(values)
-        if column.size != self.n_envs or column.dtype.kind not in "biuf":
-            raise InterfaceError(
-                f"{name} is {checks.shown(values)}: return an array of {self.n_envs} numbers"
-            )
-        return column.reshape(-1)
+    def _step_env(self, actions: Array) -> Any:
+        """An env that gives tensors may take tensors or arrays, and nothing declares which."""
+        seed, self._first_seed = self._first_seed, None
+        if seed is not None:
+            try:
+                return self._step_env(actions)
+            except (AssertionError, AttributeError, TypeError):
+                self._takes_tensors = not self._takes_tensors
+                self._reset(seed=int(seed))  # undoes the half step
+                return self._step_env(actions)
+        batch = self.codec.batch(actions)
+        if self._device is not None and self._takes_tensors:
+            batch = _on_device(batch, self._device)
+        return self.env.step(batch)
 
-    def _check_first(self, method: str, observations: Any) -> None:
-        self._check_bounds(method, self._each(observations)[0], self.env.single_observation_space)
+    def _check_first(self, method: str, batch: Any) -> None:
+        space = self.env.single_observation_space
+        if self.encoder.batch_leaves(batch, self.n_envs):
+            first = assemble(space, (leaf.pick(batch)[0] for leaf in leaves(space, "observation")))
+        else:
+            first = self._each(batch)[0]
+        self._check_bounds(method, first, space)
 
-    def _note_ends(self, info: Mapping[str, Any]) -> None:
-        keys = ("episode", "lives", *self._info_keys)
-        for index in np.flatnonzero(self._ended & self.valid).tolist():
-            # Vector wrappers write at the top, and each env's last info is one level down.
-            entries = _entries(info, index, keys)
-            if self._wrong_sums:
-                entries.pop("episode", None)
-            entries |= _entries(info.get("final_info", {}), index, keys)
-            self._episodes.append(
-                read_end(self._n_steps, index, entries, self._info_keys, self._splits_games)
-            )
+    def _read_ends(self, info: Mapping[str, Any]) -> None:
+        envs = np.flatnonzero(self._ended & self.valid)
+        # Vector wrappers write at the top, and each env's last info is one level down.
+        infos = [info.get("final_info", {}), info]
+        records = infos[:1] if self._wrong_sums else infos
+        scores, lengths = (numbers_in(records, ["episode", key], envs) for key in "rl")
+        whole = None
+        if self._splits_games:
+            whole = ~(np.isnan(scores) & (numbers_in(infos, ["lives"], envs) > 0))
+        self._note_ends(envs, infos, whole, scores, lengths)
 
     def _read_final_observations(self, info: Mapping[str, Any], before: Array) -> None:
         if "final_obs" not in info:
@@ -153,8 +173,13 @@ class VectorDriver(Driver):
                 'an episode ended in same-step mode with no info["final_obs"]: return it, or '
                 'correct metadata["autoreset_mode"]'
             )
-        for index in np.flatnonzero(self._ended).tolist():
-            self.encoder.write(_row(info["final_obs"], index), self.final_observations[index])
+        finals, envs = info["final_obs"], np.flatnonzero(self._ended)
+        is_of_objects = isinstance(finals, list | tuple) or getattr(finals, "dtype", 0) == "O"
+        if not is_of_objects and (arrays := self.encoder.batch_leaves(finals, self.n_envs)):
+            self.encoder.write_batch([x[envs] for x in arrays], self.final_observations, envs)
+        else:
+            for env in envs.tolist():
+                self.encoder.write(row_of(finals, env), self.final_observations[env])
         # Gymnasium does not copy `final_obs`, so a reset that reuses the array destroys it.
         final, first = self.final_observations[self.truncated], self.observations[self.truncated]
         if np.array_equal(final, first) and not np.array_equal(final, before):
@@ -178,10 +203,12 @@ class VectorDriver(Driver):
         self, batch: Any, info: Mapping[str, Any], acting: Array, only_those: bool = False
     ) -> None:
         """Encode the observations, and the masks of the envs that are `acting` on them."""
-        plain = type(batch) is np.ndarray and batch.dtype in self.encoder.plain_dtypes
-        if plain and not only_those and batch.shape == (self.n_envs, *self.encoder.plain_shape):
-            self.observations[...] = batch.reshape(self.observations.shape)
-        else:
+        arrays = self.encoder.batch_leaves(batch, self.n_envs)
+        if arrays and only_those:
+            self.encoder.write_batch([each[acting] for each in arrays], self.observations, acting)
+        elif arrays:
+            self.encoder.write_batch(arrays, self.observations)
+        else:  # there is an object for each env, or a mistake that the encoder will name
             for index, observation in enumerate(self._each(batch)):
                 if acting[index] or not only_those:
                     self.encoder.write(observation, self.observations[index])
@@ -191,47 +218,36 @@ class VectorDriver(Driver):
             return
         if not only_those:
             self.masks[:] = True
-        asked = self._ask_masks() if self._ask_masks else None
-        for index in np.flatnonzero(acting).tolist():
-            if asked is None and not (MASK in info and info.get("_" + MASK, acting)[index]):
-                raise InterfaceError(checks.MASK_COMES_AND_GOES)
-            self.masks[index] = self.codec.flat_mask(
-                _row(info[MASK] if asked is None else asked, index)
-            )
+        masks = self._ask_masks() if self._ask_masks else info.get(MASK)
+        is_given = True if self._ask_masks else to_numpy(info.get("_" + MASK, MASK in info))
+        if (acting & np.logical_not(is_given)).any():
+            raise InterfaceError(checks.MASK_COMES_AND_GOES)
+        self.masks[acting] = self.codec.flat_masks(masks, np.flatnonzero(acting))
 
     def save_state(self) -> Any:
-        saved = own_state(self.env) if has_protocol(self.env) else None
-        return saved and {"vector": saved["state"], "ended": self._ended.copy()}
+        saved = super().save_state()
+        return saved and saved | {"ended": self._ended.copy(), "tensors": self._takes_tensors}
 
     def load_state(self, state: Any) -> bool:
-        if not (has_protocol(self.env) and isinstance(state, dict) and "vector" in state):
+        if not super().load_state(state):
             return False
-        self.env.load_state(unpacked(state["vector"]))
-        self._ended = state["ended"].copy()
+        self._ended, self._first_seed = state["ended"].copy(), None
+        self._takes_tensors = state.get("tensors", False)
         return True
+
+
+def _on_device(actions: Any, device: Any) -> Any:
+    if isinstance(actions, dict):
+        return {key: _on_device(each, device) for key, each in actions.items()}
+    if isinstance(actions, tuple):
+        return tuple(_on_device(each, device) for each in actions)
+    return sys.modules["torch"].from_numpy(actions).to(device)
 
 
 def _as_info(info: Any) -> Mapping[str, Any]:
     if not isinstance(info, Mapping):
         raise InterfaceError(f"info is {checks.shown(info)}: return a dict, with no DictInfoToList")
     return info
-
-
-def _row(batch: Any, index: int) -> Any:
-    """One env's entry of a vector env's info, in which dicts are batched key by key."""
-    if isinstance(batch, dict):
-        return {key: _row(value, index) for key, value in batch.items()}
-    return batch[index] if isinstance(batch, list | tuple) or np.ndim(batch) else None
-
-
-def _entries(info: Any, index: int, keys: Sequence[str]) -> dict[str, Any]:
-    """Those of `keys` that env `index` gave, from a batched info or a list of each env's."""
-    if not isinstance(info, Mapping):
-        return dict(info[index] or {})
-    given = [
-        key for key in keys if key in info and ("_" + key not in info or info["_" + key][index])
-    ]
-    return {key: _row(info[key], index) for key in given}
 
 
 def _all_have(env: Any, name: str) -> bool:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import InterfaceError, shown
-from trustclip.envs.spaces.tree import Leaf, Space, assemble, leaves
+from trustclip.envs.spaces.tree import Leaf, Space, assemble, leaves, row_of
 from trustclip.errors import UsageError
 
 _MOST_WHOLE_NUMBERS = 4096
@@ -87,12 +87,37 @@ class ActionCodec:
         is_plain = type(mask) is np.ndarray and mask.dtype in _WHOLE and mask.shape == out.shape
         out[...] = mask if is_plain else self.flat_mask(mask)
 
+    def flat_masks(self, batch: Any, envs: Array) -> Array:
+        """The masks of `envs`, from a batch in which dicts are batched key by key."""
+        if not len(envs):
+            return np.zeros((0, self.mask_size), bool)
+        if (parts := self._arrays(batch, ())) is None:  # there is an object for each env
+            return np.array([self.flat_mask(row_of(batch, env)) for env in envs.tolist()])
+        flat = np.concatenate([part[envs].reshape(len(envs), -1) for part in parts], axis=1)
+        self.flat_mask(flat[(flat >= 0).all(axis=1).argmin()])  # it refuses a bad one, if any is
+        legal: Array = flat != 0
+        return legal
+
+    def _arrays(self, batch: Any, path: tuple[Any, ...]) -> list[Array] | None:
+        """A batch of masks as arrays of numbers, in the order of a flat mask, if it is so."""
+        if not isinstance(batch, Mapping):
+            array = np.array(None) if isinstance(batch, tuple | list) else to_numpy(batch)
+            return [array] if array.ndim and array.dtype.kind in "biuf" else None
+        arrays = []
+        for key in self._keys(path):
+            if batch.get(key) is not None:
+                if (found := self._arrays(batch[key], (*path, key))) is None:
+                    return None
+                arrays += found
+        return arrays or None
+
+    def _keys(self, path: tuple[Any, ...]) -> list[Any]:
+        below = [leaf.path for leaf in self.leaves if leaf.path[: len(path)] == path]
+        return list(dict.fromkeys(each[len(path)] for each in below))
+
     def _entries(self, mask: Any, path: tuple[Any, ...]) -> list[Any]:
         if isinstance(mask, Mapping):
-            depth = len(path)
-            keys = dict.fromkeys(
-                leaf.path[depth] for leaf in self.leaves if leaf.path[:depth] == path
-            )
+            keys = self._keys(path)
             return [entry for key in keys for entry in self._entries(mask.get(key), (*path, key))]
         if isinstance(mask, tuple | list):
             return [

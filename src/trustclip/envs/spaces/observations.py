@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import accumulate
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -15,6 +15,8 @@ from trustclip.envs.spaces.tree import Leaf, Space, is_image, leaves
 from trustclip.errors import UsageError
 
 _REAL_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]))
+Rows: TypeAlias = Array | slice
+_ALL = slice(None)
 
 
 class ObservationEncoder:
@@ -94,6 +96,44 @@ class ObservationEncoder:
             else:
                 flat[start : start + size] = values.ravel()
             start += size
+        self._warn_of_other_entries(observation)
+
+    def batch_leaves(self, batch: Any, n_envs: int) -> list[Array] | None:
+        """An array for each leaf, with a row for each env. None if `batch` is not laid out so."""
+        arrays = []
+        for index in range(len(self.leaves)):
+            if (values := self.batch_leaf(index, batch, n_envs)) is None:
+                return None
+            arrays.append(values)
+        if isinstance(batch, dict | tuple):  # a TensorDict's length is its number of rows
+            self._warn_of_other_entries(batch)
+        return arrays
+
+    def batch_leaf(self, index: int, batch: Any, n_envs: int) -> Array | None:
+        leaf = self.leaves[index]
+        try:
+            values = to_numpy(leaf.pick(batch))
+        except (LookupError, TypeError, ValueError, RuntimeError):
+            return None
+        is_lone = leaf.size == 1 and values.shape[:1] == (n_envs,) and values.size == n_envs
+        fits = is_lone or values.shape == (n_envs, *leaf.space.shape)
+        return values if fits and values.dtype.kind in "biuf" else None
+
+    def write_batch(self, arrays: Sequence[Array], out: Array, rows: Rows = _ALL) -> None:
+        """Encode what `batch_leaves` gave into the `rows` of `out`, with one copy for each leaf."""
+        for index, values in enumerate(arrays):
+            self.write_leaf(index, values, out, rows)
+
+    def write_leaf(self, index: int, values: Array, out: Array, rows: Rows) -> None:
+        leaf, choices, size, holds_pixels = self._parts[index]
+        values, start = values.reshape(len(values), -1), sum(self.sizes[:index])
+        if choices:
+            values = _one_hot_rows(values, leaf, choices)
+        elif holds_pixels and values.dtype != np.uint8:
+            values = _as_bytes(values)
+        out.reshape(len(out), -1)[rows, start : start + size] = values
+
+    def _warn_of_other_entries(self, observation: Any) -> None:
         if self._n_children is not None and len(observation) > self._n_children:
             warnings.warn(
                 f"the observation has {len(observation)} entries, and the agent sees only the "
@@ -140,11 +180,26 @@ def _write_one_hot(values: Array, leaf: Leaf, choices: list[tuple[int, int]], ou
     position = 0
     for (first, count), value in zip(choices, values.ravel().tolist(), strict=True):
         if not (first <= value < first + count and value == int(value)):
-            raise InterfaceError(
-                f"the observation {values} is not in {leaf.space}: correct it or observation_space"
-            )
+            raise _not_a_choice(values, leaf)
         out[position + int(value) - first] = 1
         position += count
+
+
+def _one_hot_rows(values: Array, leaf: Leaf, choices: list[tuple[int, int]]) -> Array:
+    firsts, counts = np.array(choices).T
+    chosen = values.astype(float) - firsts
+    is_choice = ((chosen >= 0) & (chosen < counts) & (chosen == np.trunc(chosen))).all(axis=1)
+    if not is_choice.all():
+        raise _not_a_choice(values[is_choice.argmin()].reshape(leaf.space.shape), leaf)
+    rows = np.zeros((len(values), counts.sum()), bool)
+    np.put_along_axis(rows, chosen.astype(int) + np.cumsum(counts) - counts, True, axis=1)
+    return rows
+
+
+def _not_a_choice(values: Array, leaf: Leaf) -> InterfaceError:
+    return InterfaceError(
+        f"the observation {values} is not in {leaf.space}: correct it or observation_space"
+    )
 
 
 def _as_bytes(values: Array) -> Array:

@@ -79,6 +79,13 @@ def assemble(space: Space, values: Any) -> Any:
     return nested if isinstance(space, spaces.Dict) else tuple(nested.values())
 
 
+def row_of(batch: Any, index: int) -> Any:
+    """One env's entry of a vector env's info, in which dicts are batched key by key."""
+    if isinstance(batch, dict):
+        return {key: row_of(value, index) for key, value in batch.items()}
+    return batch[index] if isinstance(batch, list | tuple) or np.ndim(batch) else None
+
+
 def same_layout(found: Space, expected: Space, role: str) -> bool:
     """Whether an env's space encodes as the agent's does. The order of Dict keys may differ."""
 

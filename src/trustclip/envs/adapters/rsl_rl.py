@@ -1,0 +1,156 @@
+"""rsl_rl's `VecEnv`, which Isaac Lab, mjlab and MuJoCo Playground offer, known by its methods."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trustclip.backends.tensors import Array, device_of, to_numpy
+from trustclip.envs import checks
+from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.adapters.batched import BatchDriver
+from trustclip.envs.checks import InterfaceError
+from trustclip.envs.drivers import Driver, DriverConfig
+from trustclip.envs.spaces.tree import Space
+
+_INTERFACE = ("get_observations", "step", "num_envs", "num_actions")
+_LOGGED = "env/"
+
+
+class RslRlAdapter(Adapter):
+    is_batch = True
+
+    @staticmethod
+    def accepts(thing: Any) -> bool:
+        return not isinstance(thing, type) and all(hasattr(thing, name) for name in _INTERFACE)
+
+    def spaces(self) -> tuple[Space, Space]:
+        """The interface declares no bounds, so actions are not clipped."""
+        with checks.calling("get_observations"):
+            groups = _groups(self.env.get_observations())
+            observation_space = _space_of(groups, self.env.num_envs)
+        return observation_space, spaces.Box(-np.inf, np.inf, (int(self.env.num_actions),))
+
+    def time_limit(self) -> int:
+        # An evaluation first plays out the episodes that it finds under way.
+        longest = getattr(self.env, "max_episode_length", None)
+        return 0 if longest is None else 2 * int(min(to_numpy(longest).max(), 2**31))
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):  # it is not part of the interface
+            self.env.close()
+
+    def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
+        return RslRlDriver(self.env, config)
+
+
+def _groups(observations: Any) -> Mapping[str, Any]:
+    if not isinstance(observations, Mapping):
+        raise InterfaceError(
+            f"the observations are a {type(observations).__name__}: return a TensorDict or a dict "
+            'of groups, such as {"policy": tensor}, as rsl_rl has asked since version 3'
+        )
+    return observations
+
+
+def _space_of(values: Any, n_envs: int) -> Space:
+    if isinstance(values, Mapping):
+        return spaces.Dict([(key, _space_of(each, n_envs)) for key, each in values.items()])
+    array = to_numpy(values)
+    if array.shape[:1] != (n_envs,):
+        raise InterfaceError(f"a group has shape {array.shape}: give it {n_envs} rows, as num_envs")
+    if array.dtype == np.uint8:
+        return spaces.Box(0, 255, array.shape[1:], np.uint8)
+    return spaces.Box(-np.inf, np.inf, array.shape[1:])
+
+
+class RslRlDriver(BatchDriver):
+    """These envs reset and seed themselves, so training joins the episodes that are under way."""
+
+    def __init__(self, env: Any, config: DriverConfig) -> None:
+        import torch
+
+        super().__init__(env, config)
+        self._torch, self._device = torch, getattr(env, "device", None)
+        self._joined_late = np.zeros(self.n_envs, bool)
+        """The env's episode began before our reset, so its return is not known."""
+
+    def reset(self, seed: int | None) -> None:
+        self._ends, self._n_steps = [], 0
+        with checks.calling("get_observations"), self._torch.no_grad():
+            groups = _groups(self.env.get_observations())
+            self.encoder.write_batch(self._leaves(groups), self.observations)
+            self._joined_late[:] = self._episode_lengths() > 0
+        if self._device is None:  # MuJoCo Playground's wrapper may not say
+            self._device = device_of(self.encoder.leaves[0].pick(groups))
+
+    def _episode_lengths(self) -> Array:
+        lengths = getattr(self.env, "episode_length_buf", np.zeros(self.n_envs))
+        return self._column("episode_length_buf", lengths)
+
+    def step(self, actions: Array) -> None:
+        self._n_steps += 1
+        with self._torch.no_grad():
+            result = self.env.step(self._torch.from_numpy(actions).to(self._device, copy=True))
+        with checks.calling("step"):
+            if not (isinstance(result, tuple | list) and len(result) == 4):
+                raise InterfaceError("it must return (observations, rewards, dones, extras)")
+            groups, rewards, dones, extras = result
+            extras = checks.as_info("step", extras)
+            self.rewards[:] = self._column("rewards", rewards)
+            self._read_ends(self._column("dones", dones) != 0, extras)
+            self.encoder.write_batch(self._leaves(_groups(groups)), self.observations)
+            if not self._evaluating:
+                self._log(extras.get("episode", extras.get("log", {})))
+
+    def _log(self, values: Any) -> None:
+        """As in rsl_rl, each entry of a tensor counts as one value."""
+        if not isinstance(values, Mapping):
+            raise InterfaceError(f"the log is {checks.shown(values)}: give a dict of numbers")
+        for key, value in values.items():
+            name, array = _LOGGED + str(key).lstrip("/"), to_numpy(value)
+            if array.dtype.kind not in "biuf":
+                message = f"the log's {checks.shown(key)} is not a number, so it is left out"
+                warnings.warn(message, stacklevel=1)
+            elif array.size == 1 and math.isfinite(number := array.item()):
+                self.numbers.average(name, number)
+            elif (finite := array[np.isfinite(array)]).size:
+                self.numbers.average(name, float(finite.mean(dtype=float)), finite.size)
+
+    def _read_ends(self, dones: Array, extras: Mapping[str, Any]) -> None:
+        """Call this while `observations` are still those that were acted on."""
+        if self._n_steps == 1 and self._evaluating and not self._episode_lengths().any():
+            # Either every episode has just ended, or the env does not count its steps.
+            self._joined_late |= not dones.all()
+        self.terminated[:], self.truncated[:] = dones, False
+        if not len(ended := np.flatnonzero(dones)):
+            return
+        self._note_ends(ended, [extras], whole=~self._joined_late[ended])
+        self._joined_late[ended] = False
+        # With no final observation, rsl_rl bootstraps a time-out from the one before it.
+        self.final_observations[ended] = self.observations[ended]
+        if "time_outs" in extras:
+            self.truncated[:] = dones & (self._column("time_outs", extras["time_outs"]) != 0)
+            self.terminated &= ~self.truncated
+        if extras.get("final_obs") is not None and self.truncated.any():
+            self._read_finals(_groups(extras["final_obs"]), np.flatnonzero(self.truncated))
+
+    def _read_finals(self, groups: Mapping[str, Any], envs: Array) -> None:
+        """Groups that no network reads may be left out."""
+        for index, leaf in enumerate(self.encoder.leaves):
+            if leaf.path[0] in groups:
+                if (values := self.encoder.batch_leaf(index, groups, self.n_envs)) is None:
+                    raise InterfaceError(f"final_obs must have the shape of the group {leaf.name}")
+                self.encoder.write_leaf(index, values[envs], self.final_observations, envs)
+
+    def save_state(self) -> Any:
+        saved = super().save_state()
+        return saved and saved | {"joined_late": self._joined_late.copy()}
+
+    def load_state(self, state: Any) -> bool:
+        if is_restored := super().load_state(state):
+            self._joined_late[:] = state["joined_late"]
+        return is_restored
