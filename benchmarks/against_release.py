@@ -2,13 +2,16 @@
 
 python benchmarks/against_release.py --weights [CASE ...]
 python benchmarks/against_release.py [--workloads A C M R] [--rounds 5]
+python benchmarks/against_release.py --first-run [--rounds 5]
 
-The first checks that fixed seeds give the same results, bit for bit. The second compares speed.
+The first checks that fixed seeds give the same results, bit for bit. The second compares speed,
+and the third times `trustclip train` on Z, with no compiled kernels on disk and then with them.
 Both sides run on this Python and its packages. The release's source and its compiled kernels are
 kept under benchmarks/.peers.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -24,6 +27,7 @@ from sides.side_weights import CASES
 from training import COMPILED, SIDES, SITS_OUT, run_side, timed
 
 RELEASE = "422119d"
+COMPARED = RELEASE, "this checkout", "median speed-up", "its range"
 # The parts of a checkpoint that hold what was learned. The rest may differ between formats.
 LEARNED = ("policy/", "normalizers/", "optimizer/", "snapshots/")
 
@@ -90,15 +94,42 @@ def compare_speed(workloads, rounds):
                 print(workload, env, name, f"{rate:,.0f}", file=sys.stderr)
                 rates[workload, env, name].append(rate)
 
-    rows = []
-    for job in jobs:
-        old, new = rates[*job, "release"], rates[*job, "checkout"]
-        ratios = [ours / theirs for ours, theirs in zip(new, old, strict=True)]
-        medians = [f"{statistics.median(each):,.0f}" for each in (old, new)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        rows.append([*job, *medians, f"{statistics.median(ratios):.2f}x", spread])
+    rows = [
+        [*job, *compared(rates[*job, "release"], rates[*job, "checkout"], ",.0f")] for job in jobs
+    ]
     print(f"Median env steps a second, warm, on {machine()}, with `--rounds {rounds}`.\n")
-    print(table(["workload", "env", RELEASE, "this checkout", "median ratio", "its range"], rows))
+    print(table(["workload", "env", *COMPARED], rows))
+
+
+def compare_first_runs(rounds):
+    sources = {"release": release_source(), "checkout": ROOT / "src"}
+    envs, seconds = ("CartPole-v1", "trustclip/CartPole-v1"), defaultdict(list)
+    for round_, env in itertools.product(range(rounds), envs):
+        for name in sorted(sources, reverse=round_ % 2 == 0):
+            with tempfile.TemporaryDirectory() as folder:
+                variables = {"PYTHONPATH": str(sources[name]), "NUMBA_CACHE_DIR": f"{folder}/cache"}
+                for state in "cold", "warm":
+                    command = [sys.executable, "-m", "trustclip", "train", env, "--out"]
+                    took = timed([*command, f"{folder}/{state}"], **variables)[1]
+                    print(env, name, state, f"{took:.2f}", file=sys.stderr)
+                    seconds[env, state, name].append(took)
+    rows = [
+        [*job, *compared(seconds[*job, "release"], seconds[*job, "checkout"], ".1f", power=-1)]
+        for job in itertools.product(envs, ("cold", "warm"))
+    ]
+    print(f"Median seconds, on {machine()}, with `--rounds {rounds}`.\n")
+    print(table(["env", "cache", *COMPARED], rows))
+
+
+def compared(old, new, form, power=1):
+    """The columns of `COMPARED`. A power of -1 turns times into speeds."""
+    ratios = [(ours / theirs) ** power for ours, theirs in zip(new, old, strict=True)]
+    medians = [format(statistics.median(each), form) for each in (old, new)]
+    return [
+        *medians,
+        f"{statistics.median(ratios):.2f}x",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+    ]
 
 
 def main():
@@ -107,11 +138,14 @@ def main():
     )
     parser.add_argument("--weights", nargs="*", choices=CASES, help="all cases, if none is named")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list("ACMR"))
+    parser.add_argument("--first-run", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if options.weights is None:
+    if options.first_run:
+        compare_first_runs(options.rounds)
+    elif options.weights is None:
         compare_speed(options.workloads, options.rounds)
     elif not compare_weights(options.weights or list(CASES)):
         sys.exit(f"The results differ from {RELEASE}'s.")

@@ -35,11 +35,10 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(compile_cache, "_warned", False)
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
 @pytest.mark.parametrize("length", [0, 40])
-def test_a_truncated_file_is_written_again(tmp_path, suffix, length):
+def test_a_truncated_file_is_written_again(tmp_path, length):
     fresh()(1)
-    (path,) = tmp_path.rglob(f"*.{suffix}")
+    (path,) = tmp_path.rglob("*.nbc")
     path.write_bytes(path.read_bytes()[:length])
     second, third = fresh(), fresh()
     with warnings.catch_warnings(action="error"):
@@ -57,13 +56,27 @@ def test_no_folder_or_a_failed_write_gets_one_warning(monkeypatch, owner, method
     assert len(caught) == 1
 
 
-def test_a_failed_write_does_not_leave_the_index_naming_other_code(tmp_path, monkeypatch):
+def test_two_processes_that_save_at_once_each_find_their_own_code(monkeypatch):
+    """One saves in the middle of the other's saving."""
+    save = IndexDataCacheFile._open_for_write
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(IndexDataCacheFile, "_open_for_write", save)
+        fresh()(1.25)
+        return save(*arguments)
+
+    monkeypatch.setattr(IndexDataCacheFile, "_open_for_write", interrupted)
     fresh()(1)
-    next(tmp_path.rglob("*.nbi")).unlink()
-    with monkeypatch.context() as patch:
-        patch.setattr(IndexDataCacheFile, "_save_data", refuse)
-        with pytest.warns(UserWarning, match="No space left"):
-            fresh()(1.25)
+    later = fresh()
+    assert (repr(later(1.25)), repr(later(1)), len(later.stats.cache_hits)) == ("2.5", "2", 2)
+
+
+def test_a_file_that_holds_other_code_is_not_used(tmp_path):
+    fresh()(1)
+    (whole,) = tmp_path.rglob("*.nbc")
+    fresh()(1.25)
+    (real,) = set(tmp_path.rglob("*.nbc")) - {whole}
+    real.write_bytes(whole.read_bytes())
     assert fresh()(1.25) == 2.5
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, Self
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
 from trustclip.agent.core import Core
 from trustclip.agent.evaluation import Evaluation, evaluate
+from trustclip.backends.compile_pool import compiling_on_every_core
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import write_checkpoint, write_output
 from trustclip.envs.source import EnvLike
@@ -84,7 +85,8 @@ class PPO:
         goal = self._trainer.schedule.plan(self.steps, steps, total_steps)
         while self.steps < goal:
             try:
-                metrics = self._trainer.iterate(source)
+                with compiling_on_every_core():
+                    metrics = self._trainer.iterate(source)
             finally:
                 self._trainer.envs.close_if_broken()
             if callback and (verdict := callback(metrics)) is not None and not verdict:

@@ -3,7 +3,6 @@
 Whatever goes wrong with the cache, the code is compiled.
 """
 
-import contextlib
 import os
 import re
 import warnings
@@ -11,13 +10,17 @@ import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
-from numba.core.caching import FunctionCache, NullCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.runtime import rtsys
 
 _PACKAGE = str(Path(__file__).parents[1])
 _IMPORT = re.compile(r"\nfrom trustclip([\w.]*) import (\([^)]*\)|.*)")
 _warned = False
+
+KEPT: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()
+"""Each dispatcher by its module and name, which is how another process can ask for it."""
 
 
 def keep_on_disk(dispatcher: Any) -> Any:
@@ -25,6 +28,7 @@ def keep_on_disk(dispatcher: Any) -> Any:
     function = dispatcher.py_func
     # Numba's cache watches only the function's own file, but is named after the function.
     function.__qualname__ += f"_{_digest(function.__code__.co_filename):08x}"
+    KEPT[function.__module__, function.__qualname__] = dispatcher
     try:
         dispatcher._cache = _ForgivingCache(function)
     except (RuntimeError, OSError):
@@ -59,7 +63,43 @@ def _read(file: str) -> tuple[int, list[str]]:
     return zlib.crc32(source), imported
 
 
+def would_be_stored(dispatcher: Any, kinds: Any) -> bool:
+    """Whether compiling it for these types would add a file to the cache."""
+    store = dispatcher._cache
+    if kinds in dispatcher.overloads or not isinstance(store, _ForgivingCache):
+        return False
+    key = store._index_key(kinds, dispatcher.targetctx.codegen())
+    return not os.path.exists(store._cache_file.path_of(key))
+
+
+class _Files(IndexDataCacheFile):  # type: ignore[misc]
+    """Each entry is one file, which is named after its key and replaced in one step.
+
+    Numba numbers a function's files in an index. Two processes that compile it at once, for
+    different types, can take the same number, and the index then names the wrong code.
+    """
+
+    def path_of(self, key: Any) -> Any:
+        name = zlib.crc32(repr(self._label(key)).encode())
+        return os.path.abspath(self._data_path(self._data_name(name)))
+
+    def _label(self, key: Any) -> Any:
+        return self._version, self._source_stamp, key
+
+    def save(self, key: Any, data: Any) -> None:
+        self._save_data(self.path_of(key), (self._label(key), data))
+
+    def load(self, key: Any) -> Any:
+        label, data = self._load_data(self.path_of(key))
+        return data if label == self._label(key) else None
+
+
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _Files(self.cache_path, self._impl.filename_base, stamp)
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             if not self._py_func.__module__.startswith("trustclip."):
@@ -68,21 +108,14 @@ class _ForgivingCache(FunctionCache):  # type: ignore[misc]
             # To run, our own functions need only its runtime.
             rtsys.initialize(context)
             return self._load_overload(signature, context)
-        except Exception:  # a damaged pickle can raise anything
-            self._forget()
+        except Exception:  # there is no file, or a damaged one, whose pickle can raise anything
             return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
             super().save_overload(signature, compiled)
         except Exception as error:
-            # Numba writes the index first, so it may now name a file that holds other code.
-            self._forget()
             _warn_once(f"{self.cache_path} cannot be written ({error})")
-
-    def _forget(self) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self._cache_file._index_path)
 
 
 class _NoFolder(NullCache):  # type: ignore[misc]

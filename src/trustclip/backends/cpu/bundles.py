@@ -22,13 +22,14 @@ import inspect
 import operator
 import os
 import zlib
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from types import MethodType
 from typing import Any, NoReturn, Self, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import types
+from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     NativeValue,
@@ -39,10 +40,9 @@ from numba.extending import (
     register_model,
     unbox,
 )
-from numba.np.arrayobj import populate_array
 
-from trustclip.backends.cpu.calls import Routine, RoutineType, Task, TaskType
-from trustclip.backends.cpu.jit import kernel
+from trustclip.backends.cpu.calls import Routine, RoutineType, Task, TaskType, entrance
+from trustclip.backends.cpu.jit import method_kernel
 from trustclip.backends.cpu.simd import I64
 from trustclip.backends.tensors import aligned_zeros
 
@@ -221,9 +221,12 @@ class _BoundMethod:
         self.bundle, self.routine = bundle, routine
 
     def __call__(self, *numbers: int) -> None:
+        code, owner, n_numbers = self.words()
+        if len(numbers) != n_numbers:
+            raise TypeError(f"the method takes {n_numbers} arguments, not {len(numbers)}")
         try:
             _running.append(self)  # in here, so that Ctrl-C cannot leave it behind
-            self.routine.entry_point(self.bundle._address, *map(operator.index, numbers))
+            entrance(n_numbers)(code, owner, tuple(map(operator.index, numbers)))
         finally:
             _running.remove(self)
 
@@ -235,7 +238,7 @@ class _Compiled(_Slot):
     kind = _TASK
 
     def __init__(self, function: Task) -> None:
-        self.function, self._kernel = function, kernel(function)
+        self.function, self._kernel = function, method_kernel(function)
 
     def routine(self, kind: "BundleType") -> Routine:
         numbers = [types.int64] * (self.function.__code__.co_argcount - 1)
@@ -285,18 +288,34 @@ class _Fields(AttributeTemplate):
         return kind.fields.get(name)
 
 
+@cache
+def _size_of(entry: Any) -> Any:
+    return cpu_target.target_context.get_abi_sizeof(entry)
+
+
 @lower_getattr_generic(BundleType)
 def _read(context: Any, builder: Any, kind: BundleType, bundle: Any, name: str) -> Any:
     field, slot = kind.fields[name], kind.slot(context, builder, bundle, name)
     if not isinstance(field, types.Array):
         return builder.load(builder.bitcast(slot, context.get_value_type(field).as_pointer()))
     start, *shape = (builder.load(builder.gep(slot, [I64(at)])) for at in range(1 + field.ndim))
-    strides = [I64(context.get_abi_sizeof(context.get_data_type(field.dtype)))]
+    entry = context.get_data_type(field.dtype)
+    strides = [I64(_size_of(entry))]
     for length in shape[:0:-1]:
         strides.insert(0, builder.mul(strides[0], length))
-    array = context.make_array(field)(context, builder)
-    data = builder.inttoptr(start, array.data.type)
-    return populate_array(array, data, shape, strides, strides[-1], meminfo=None)._getvalue()
+    members = {
+        "nitems": reduce(builder.mul, shape),
+        "itemsize": strides[-1],
+        "data": builder.inttoptr(start, entry.as_pointer()),
+        "shape": cgutils.pack_array(builder, shape),
+        "strides": cgutils.pack_array(builder, strides),
+    }
+    # Numba's `populate_array` gives the same, in five times the instructions to compile.
+    model = context.data_model_manager[field]
+    array = model.get_value_type()(None)
+    for member, value in members.items():
+        array = model.set(builder, array, value, member)
+    return array
 
 
 @lower_setattr_generic(BundleType)

@@ -4,12 +4,16 @@ A kernel that named its callee instead would compile it again, and could not be 
 the callee were a user's.
 """
 
+import ctypes
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, TypeAlias
 
 from numba.core import cgutils, types
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from trustclip.backends.compile_pool import finish_postponed, postpone, postponed
+from trustclip.backends.cpu.jit import kernel
 
 Task: TypeAlias = Callable[..., None]
 """A step of a loop, which takes whole numbers: a bundle's compiled method, or any Python function.
@@ -19,6 +23,10 @@ Its caller is compiled once, whichever it is, and passes on its exceptions.
 
 FLAT, ROWS = types.float32[::1], types.float32[:, ::1]
 """The types of most arrays that routines take."""
+
+_RESULTS = {None: types.none, float: types.float64, int: types.int64}
+# A routine whose compiling has failed gives its caller Numba's status for an error.
+_FAIL = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: -1)
 
 
 def no_task(*numbers: int) -> None:
@@ -35,22 +43,48 @@ def try_finally(task: Task, clean_up: Task) -> None:
 
 
 class Routine:
-    """One compiled form of a function. Python and kernels can both call it."""
+    """One compiled form of a function. Python and kernels can both call it.
 
-    def __init__(self, compiled: Any) -> None:
-        """`compiled` is one of a Numba dispatcher's `overloads`."""
-        self.signature, self.entry_point = compiled.signature, compiled.entry_point
-        self.address = int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
-        self._code = compiled
+    `address` is that of a word, which holds the code's. So it can be given out before the code is
+    compiled: see `compile_pool`.
+    """
+
+    def __init__(self, kernel: Any, signature: Any) -> None:
+        self.signature, self._kernel = signature, kernel
+        self._code = ctypes.c_void_p(ctypes.cast(_FAIL, ctypes.c_void_p).value)
+        self.address = ctypes.addressof(self._code)
+        self._entry_point: Any = None
 
     @staticmethod
-    @cache
-    def of(kernel: Any, *argument_types: Any) -> "Routine":
-        kernel.compile(argument_types)
-        return Routine(kernel.overloads[argument_types])
+    def of(kernel: Any, *kinds: Any) -> "Routine":
+        """`kernel`, for arguments of these types."""
+        routine = _routine(kernel, kinds)
+        if routine._entry_point is None and not postpone(kernel, kinds, routine.compile):
+            routine.compile()
+        return routine
+
+    def compile(self) -> None:
+        self._kernel.compile(self.signature.args)
+        compiled = self._kernel.overloads[self.signature.args]
+        found, wanted = compiled.signature.return_type, self.signature.return_type
+        if found != wanted:
+            raise TypeError(f"{self._kernel.__name__} must return {wanted}, not {found}")
+        self._code.value = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+        self._entry_point = compiled.entry_point
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.entry_point(*arguments)
+        if postponed:
+            finish_postponed()
+        return self._entry_point(*arguments)
+
+
+@cache
+def _routine(kernel: Any, kinds: Any) -> Routine:
+    result = _RESULTS.get(kernel.py_func.__annotations__.get("return", Any))
+    if result is None:  # only compiling can tell
+        kernel.compile(kinds)
+        result = kernel.overloads[kinds].signature.return_type
+    return Routine(kernel, result(*kinds))
 
 
 class _CallableType(types.Callable):
@@ -102,7 +136,8 @@ def _call_compiled(
     context: Any, builder: Any, code: Any, signature: Any, values: Any, on_error: Any
 ) -> Any:
     convention, result, kinds = context.call_conv, signature.return_type, signature.args
-    function = builder.bitcast(code, convention.get_function_type(result, kinds).as_pointer())
+    pointer = convention.get_function_type(result, kinds).as_pointer()
+    function = builder.load(builder.bitcast(code, pointer.as_pointer()))
     status, value = convention.call_function(builder, function, result, kinds, values)
     with cgutils.if_unlikely(builder, status.is_error):
         on_error()
@@ -154,6 +189,31 @@ def _lower_routine(context: Any, builder: Any, signature: Any, values: Any) -> A
 def _lower_task(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     _call_task(context, builder, values[0], values[1:])
     return context.get_dummy_value()
+
+
+@intrinsic
+def _call_at(_: Any, code: Any, owner: Any, numbers: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        code, owner = (builder.inttoptr(each, cgutils.voidptr_t) for each in values[:2])
+        method = types.none(types.voidptr, *numbers)
+        arguments = [owner, *cgutils.unpack_tuple(builder, values[2], len(numbers))]
+        _call_compiled(context, builder, code, method, arguments, lambda: None)
+        return context.get_dummy_value()
+
+    return types.none(code, owner, numbers), emit
+
+
+@kernel
+def _enter_method(code: int, owner: int, numbers: tuple[int, ...]) -> None:
+    _call_at(code, owner, numbers)
+
+
+@cache
+def entrance(n_numbers: int) -> Routine:
+    """Python calls all methods through these few, since a way in is a third of a small method."""
+    return Routine.of(
+        _enter_method, types.int64, types.int64, types.Tuple([types.int64] * n_numbers)
+    )
 
 
 type_callable(try_finally)(lambda context: lambda task, clean_up: types.none)

@@ -56,7 +56,8 @@ def _take(hands: Array, thread: int) -> int:
         if not left:
             turn += 1
         elif swap(word, hand, hand - 1 if turn else hand - 1 + _LIMIT):
-            return int(first + left - 1 if turn else first)
+            ticket: int = first + left - 1 if turn else first
+            return ticket
     return -1
 
 

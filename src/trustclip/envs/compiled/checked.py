@@ -44,7 +44,9 @@ def _compiled(role: str, function: Any, signature: Any, cache_suffix: str) -> Ro
             stacklevel=1,
         )
     checked.compile(signature)
-    return Routine(checked.overloads[getattr(signature, "args", signature)])
+    routine = Routine(checked, checked.overloads[getattr(signature, "args", signature)].signature)
+    routine.compile()
+    return routine
 
 
 def _refuse_wrong_result(role: str, found: Any) -> None:
