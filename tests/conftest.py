@@ -39,8 +39,9 @@ class Target:
         self.name = name
         if name == "cuda":
             pytest.importorskip("triton")
-        self.backend = tc.get_backend("cuda" if name == "cuda" else "cpu")
-        self.device = "cuda" if name == "cuda" and torch.cuda.is_available() else "cpu"
+        self.backend = tc.get_backend(name if name in ("cuda", "plain") else "cpu")
+        on_a_gpu = self.backend.name != "cpu" and torch.cuda.is_available()
+        self.device = "cuda" if on_a_gpu else "cpu"
 
     def put(self, *arrays):
         arrays = [np.array(array) for array in arrays]
@@ -60,12 +61,12 @@ class Target:
         return value, np.asarray(gradient if self.name == "numpy" else gradient.cpu())
 
 
-@pytest.fixture(scope="module", params=["numpy", "torch", "cuda"])
+@pytest.fixture(scope="module", params=["numpy", "torch", "cuda", "plain"])
 def target(request):
     return Target(request.param)
 
 
-@pytest.fixture(params=["torch", "cuda"])
+@pytest.fixture(params=["torch", "cuda", "plain"])
 def torch_target(request, monkeypatch):
     """A `Target` whose backend `trustclip.torch` uses, whatever device the tensors are on."""
     target = Target(request.param)

@@ -27,6 +27,21 @@ def kl_estimate(log_probs, reference):
     return ratio - ratio.log() - 1
 
 
+def cispo_terms(log_probs, old, advantages, low, high):
+    return -(log_probs - old).exp().clamp(1 - low, 1 + high).detach() * advantages * log_probs
+
+
+def sapo_terms(log_probs, old, advantages, positive, negative):
+    t = torch.full_like(log_probs, negative).masked_fill(advantages > 0, positive)
+    return -advantages * 4 / t * torch.sigmoid(t * ((log_probs - old).exp() - 1))
+
+
+def clamped_kl_estimate(log_probs, reference):
+    """With both of verl's clamps."""
+    distance = (reference - log_probs).clamp(-20, 20)
+    return (distance.exp() - distance - 1).clamp(-10, 10)
+
+
 def ppo(logits, actions, old, advantages, epsilon, entropy_coef=0.0):
     log_probs, entropy = log_probs_and_entropy(logits, actions)
     return (clipped_terms(log_probs, old, advantages, epsilon) - entropy_coef * entropy).mean()

@@ -304,11 +304,35 @@ def test_compiles_as_one_graph_and_not_again_for_each_scheduled_value():
             case.check(compiled(epsilon), terms[case.mask].mean() + entropy.mean())
 
 
+@pytest.mark.parametrize("softcap", [0.5, 30.0, 1e4])
+def test_a_cap_of_any_size_keeps_its_digits(device, softcap):
+    case = Case(torch.float32, device, softcap=softcap)
+    assert relative_error(case.rows()[0], case.expected_rows()[0]) <= 2e-7
+
+
+@pytest.mark.parametrize("chunk_rows", [7, 1000])
+def test_chunk_rows_sets_the_one_buffer_and_not_the_result(chunk_rows):
+    case = Case(torch.float32, width=2000)
+    with profile(profile_memory=True) as run, torch.no_grad():
+        case.loss(chunk_rows=chunk_rows)
+    largest = max(event.self_cpu_memory_usage for event in run.events())
+    assert largest == min(chunk_rows, N_ROWS) * 2000 * 4
+    case.check(case.loss(chunk_rows=chunk_rows), case.expected_terms().mean())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_cpu_multiplies_in_float32_under_autocast(reduction):
+    case = Case(torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert relative_error(case.rows()[0], case.expected_rows()[0]) <= 1e-6
+        case.check(case.loss(reduction=reduction).mean(), case.expected_terms().mean())
+
+
 def test_the_fakes_describe_the_operators():
     case = Case(torch.bfloat16)
     actions, mask, old = (each.flatten() for each in (case.actions, case.mask, case.old))
     layer = [each.detach() for each in (case.hidden.flatten(0, 1), case.weight, case.bias)]
-    layer += torch.bfloat16, pack(Options(softcap=5.0))
+    layer += torch.bfloat16, None, None, pack(Options(softcap=5.0))
     rows = actions, mask, old, old, None, None
     for operator, arguments in [
         (linear_operators.linear_log_probs_and_entropy, (actions, mask)),
@@ -342,7 +366,8 @@ def test_a_bad_row_is_named_on_the_cpu_and_nan_on_cuda(torch_target, device):
         ("weight", torch.nn.Linear(2, 2), "weight must be a torch tensor, not Linear"),
         ("weight", torch.zeros(WIDTH, HIDDEN, dtype=torch.int8), "weight must be a floating-point"),
         ("bias", torch.zeros(WIDTH, device="meta"), "mixed devices: bias is on meta"),
-        ("hidden", torch.zeros(0, HIDDEN), "hidden is empty"),
+        ("head", {"chunk_rows": 0}, "chunk_rows must be a positive integer"),
+        ("head", {"vocabulary_group": 2}, "vocabulary_group must be a ProcessGroup"),
         ("hidden", torch.zeros(4, 13, HIDDEN), "actions must have the leading shape of hidden"),
         ("head", {"softcap": 0.0}, "softcap must be above 0"),
         ("head", {"mask": torch.full((4, 12), 0.5)}, "mask, row 0: must be 0 or 1"),

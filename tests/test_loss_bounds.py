@@ -57,8 +57,14 @@ def test_no_operation_leaves_its_arrays(guard, dtype):
             np.testing.assert_equal(found, expected)
             if op in EXTRAS_OPS:
                 extras = [actions % 2 == 0, *rows[::-1]]
-                expected = run(op, *operands, extras=RowExtras(*extras))
-                found = run(op, *guard(operands), extras=RowExtras(*guard(extras)))
+                is_slice = op is tc.RowOp.LogProbsGrad
+                expected, found = (
+                    run(op, *given, table=saved, extras=RowExtras(*more, is_slice=is_slice))
+                    for given, (saved, *more) in [
+                        (operands, [table, *extras]),
+                        (guard(operands), guard([table, *extras])),
+                    ]
+                )
                 np.testing.assert_equal(found, expected)
 
 

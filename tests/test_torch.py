@@ -232,7 +232,13 @@ def test_a_bad_action_is_an_error_on_cpu_and_nan_in_its_row_on_cuda(target):
 @pytest.mark.parametrize(
     "options",
     [
-        {"clip_epsilon": 1.0},
+        {"clip_epsilon": 1.01},
+        {"surrogate": "ppo"},
+        {"kl_estimator": "k1"},
+        {"sapo_temperatures": 1.0},
+        {"sapo_temperatures": (1.0, 0.0)},
+        {"dual_clip": 3.0, "surrogate": "cispo"},
+        {"return_stats": "tokens"},
         {"clip_epsilon_high": -0.1},
         {"dual_clip": 1.0},
         {"temperature": 0.0},
@@ -392,7 +398,7 @@ def test_a_dtensor_is_refused_with_the_cure():
         sharded = DTensor.from_local(logits, init_device_mesh("cpu", (1,)), [Shard(1)])
         with pytest.raises(ValueError, match=r"logits is a DTensor: pass its full_tensor\(\)"):
             ppo_clipped_loss(sharded, actions, old, advantages)
-        with pytest.raises(ValueError, match="weight is a DTensor"):
+        with pytest.raises(ValueError, match=r"weight is a DTensor.*Partial\('avg'\)"):
             linear_log_probs_and_entropy(logits, sharded, actions)
     finally:
         torch.distributed.destroy_process_group()

@@ -6,6 +6,7 @@ from typing import NoReturn
 import numpy as np
 
 from trustclip.backends.ops import (
+    CISPO,
     ELEMENTWISE_OPS,
     OPERANDS,
     WHOLE_NUMBER_TOLERANCE,
@@ -66,7 +67,7 @@ def raise_for_bad_rows(
             chosen = np.take_along_axis(taken, columns.astype(np.int64), axis=1)
             # A plain ratio is simply 0 there.
             has_ratio = op in (RowOp.PpoGrad, RowOp.PpoTerms) and not extras.on_policy
-            if not has_ratio or "ref_log_probs" in extra:
+            if not has_ratio or "ref_log_probs" in extra or extras.surrogate == CISPO:
                 refuse(chosen == -np.inf, arrays[1], names[1], "{} is illegal: its entry is -inf")
             if op is not RowOp.DqnGrad:
                 chosen = chosen - np.logaddexp.reduce(taken, axis=1, keepdims=True)

@@ -35,13 +35,14 @@ OPERANDS = {
 TABLE_OPS = frozenset({RowOp.LogProbs, RowOp.PpoTerms})
 """These give a per-row table and no gradient. `LogProbsGrad` takes the table back."""
 
-EXTRAS_OPS = frozenset({RowOp.PpoGrad, RowOp.PpoTerms, RowOp.LogProbs})
-"""These take `RowExtras`. Give `LogProbs` only a mask."""
+EXTRAS_OPS = frozenset({RowOp.PpoGrad, RowOp.PpoTerms, RowOp.LogProbs, RowOp.LogProbsGrad})
+"""These take `RowExtras`. For the last two, leave what describes a loss at its default."""
 
 ELEMENTWISE_OPS = frozenset({RowOp.PpoClipGrad, RowOp.MseGrad})
 """These have no column per action: all their operands are alike."""
 
-# Fields of the float64 table, of shape (TABLE_FIELDS, N). With z = (logits - PEAK) / temperature:
+# Fields of the table, of shape (TABLE_FIELDS, N). It is float64 wherever the device has that.
+# With z = (logits - PEAK) / temperature:
 # EXCESS is sum(exp(z)) - 1, which keeps its digits when one action has nearly all the probability;
 # MEAN is the mean of z under the softmax; SLOPE and ENTROPY_SLOPE are the derivatives of TERM by
 # LOG_PROB and by ENTROPY. The TERM of `LogProbs` is the entropy.
@@ -49,9 +50,15 @@ LOG_PROB, ENTROPY, TERM, SLOPE, ENTROPY_SLOPE, PEAK, EXCESS, MEAN, ACTION = rang
 BOTH_SLOPES = slice(SLOPE, ENTROPY_SLOPE + 1)
 TABLE_FIELDS = 9
 
-# Entries of `RowResult.means`. Only a call with `RowExtras` gives the last two.
-LOSS, MEAN_ENTROPY, APPROX_KL, CLIP_FRACTION, REF_KL, KEPT = range(6)
-PLAIN_MEANS, ALL_MEANS = 4, 6
+# Entries of `RowResult.means`. Only a call with `RowExtras` gives the last four.
+# CLIPPED_LOW counts ratios below the range with A < 0, and CLIPPED_HIGH those above it with A > 0.
+LOSS, MEAN_ENTROPY, APPROX_KL, CLIP_FRACTION, REF_KL, KEPT, CLIPPED_LOW, CLIPPED_HIGH = range(8)
+PLAIN_MEANS, ALL_MEANS = 4, 8
+
+# The codes of `RowExtras.surrogate` and `RowExtras.kl_estimator`. `cpu.rules` has their formulas.
+CLIP, CISPO, SAPO = range(3)
+K3, K3_RATIO, K3_CLAMPED = range(3)
+LARGEST_CLAMPED_KL = 10.0
 
 # A ratio this close to a clip bound is on it, as far as the inputs' type can tell.
 BOUND_SLACK_FLOAT32 = 2.0**-23
@@ -84,6 +91,16 @@ class RowExtras(NamedTuple):
     """Takes each row's own log-probability for the old one."""
     divisor: float = 0.0
     """What `means` and the gradient are divided by. 0 stands for the number of rows."""
+    surrogate: int = CLIP
+    sapo_positive: float = 1.0
+    """SAPO's temperature where the advantage is positive."""
+    sapo_negative: float = 1.05
+    kl_estimator: int = K3
+    softcap: float = 0.0
+    """Unless 0, each logit x is read as softcap * tanh(x / softcap). The CPU backend lacks it."""
+    is_slice: bool = False
+    """For `LogProbsGrad`: these are some of the columns of the rows that the table describes. An
+    action outside them is then no error."""
 
     def tensors(self) -> dict[str, Tensor]:
         """The per-row inputs that were given, by name."""

@@ -184,4 +184,4 @@ class Explainer:
             n_steps=_INTEGRATION_STEPS,
             internal_batch_size=max(1, _MOST_ROWS_IN_A_PASS // len(history.inputs)),
         )
-        return np.array(shares.double().numpy(force=True))
+        return np.array(shares.cpu().double().numpy(force=True))

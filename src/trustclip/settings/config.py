@@ -109,8 +109,8 @@ class PPOConfig(BaseModel):
     n_snapshots: Annotated[int, Field(ge=1, le=1000), NUMBER] = _about(
         10, "how many of the latest snapshots to play against"
     )
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _about(
-        "auto", "of a CNN or torch policy: auto, cpu, cuda or cuda:N"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = _about(
+        "auto", "of a CNN or torch policy: auto, cpu, mps, cuda or cuda:N"
     )
     bfloat16: bool = _about(
         False, "run a CNN or torch policy in bfloat16; slow where hardware lacks it"

@@ -1,4 +1,4 @@
-"""The fused loss for PyTorch training loops, on CPU and CUDA."""
+"""The fused loss for PyTorch training loops, on any device."""
 
 from trustclip.errors import require_extra
 

@@ -1,13 +1,19 @@
 """Checks the public functions' arguments, and puts them in the form that the operators take."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from trustclip.backends import RowOptions
+from trustclip.backends.ops import CISPO, CLIP, K3, K3_CLAMPED, K3_RATIO, SAPO
 
+Surrogate: TypeAlias = Literal["clip", "cispo", "sapo"]
+KlEstimator: TypeAlias = Literal["k3", "k3_ratio", "k3_clamped"]
+
+_SURROGATES = {"clip": CLIP, "cispo": CISPO, "sapo": SAPO}
+_KL_ESTIMATORS = {"k3": K3, "k3_ratio": K3_RATIO, "k3_clamped": K3_CLAMPED}
 _PER_SEQUENCE = ("advantages", "weights")
 
 
@@ -21,6 +27,10 @@ class Options(NamedTuple):
     kl_coef: float = 0.0
     temperature: float = 1.0
     softcap: float = math.inf
+    surrogate: float = CLIP
+    kl_estimator: float = K3
+    sapo_positive: float = 1.0
+    sapo_negative: float = 1.05
 
     def for_kernels(self) -> RowOptions:
         return RowOptions(
@@ -39,11 +49,30 @@ def loss_options(
     entropy_coef: float,
     kl_coef: float,
     temperature: float,
+    surrogate: Surrogate,
+    sapo_temperatures: tuple[float, float],
+    kl_estimator: KlEstimator,
     softcap: float | None = None,
 ) -> Options:
     high = clip_epsilon if clip_epsilon_high is None else clip_epsilon_high
-    dual_clip, softcap = or_infinity(dual_clip), or_infinity(softcap)
-    return Options(clip_epsilon, high, dual_clip, entropy_coef, kl_coef, temperature, softcap)
+    codes = (
+        _code("surrogate", surrogate, _SURROGATES),
+        _code("kl_estimator", kl_estimator, _KL_ESTIMATORS),
+    )
+    if dual_clip is not None and surrogate != "clip":
+        raise ValueError(f"dual_clip applies to surrogate='clip', not {surrogate!r}")
+    if not isinstance(sapo_temperatures, (tuple, list)) or len(sapo_temperatures) != 2:
+        raise ValueError("sapo_temperatures must be a pair: for positive advantages, then negative")
+    return Options(
+        clip_epsilon, high, or_infinity(dual_clip), entropy_coef, kl_coef, temperature,
+        or_infinity(softcap), *codes, *sapo_temperatures,
+    )  # fmt: skip
+
+
+def _code(option: str, name: str, codes: dict[str, int]) -> int:
+    if name not in codes:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, codes))}, not {name!r}")
+    return codes[name]
 
 
 def or_infinity(limit: float | None) -> float:
@@ -64,11 +93,14 @@ def unpack(packed: Tensor) -> Options:
 
 def checked(options: Options) -> Options:
     """Only operators call this, since a compiler would specialise on the values that it reads."""
+    if not 0 < options.clip_epsilon <= 1:
+        raise ValueError(f"clip_epsilon must be above 0 and at most 1, not {options.clip_epsilon}")
     for name, value, low, high in (
-        ("clip_epsilon", options.clip_epsilon, 0, 1),
         ("clip_epsilon_high", options.clip_epsilon_high, 0, math.inf),
         ("entropy_coef", options.entropy_coef, -math.inf, math.inf),
         ("temperature", options.temperature, 0, math.inf),
+        ("sapo_temperatures", options.sapo_positive, 0, math.inf),
+        ("sapo_temperatures", options.sapo_negative, 0, math.inf),
     ):
         if not low < value < high:
             raise ValueError(f"{name} must be between {low} and {high}, not {value}")

@@ -6,14 +6,23 @@ from torch import Tensor
 
 from trustclip.torch import one_pass, operators
 from trustclip.torch.arguments import (
+    KlEstimator,
     Options,
+    Surrogate,
     check_floats,
     flat_rows,
     loss_options,
     pack,
     result_type,
 )
-from trustclip.torch.reduction import Denominator, Reduction, check_reduction, reduce, stats_from
+from trustclip.torch.reduction import (
+    Denominator,
+    Reduction,
+    WhichStats,
+    check_reduction,
+    reduce,
+    with_stats,
+)
 
 
 def log_probs_and_entropy(
@@ -49,9 +58,12 @@ def ppo_clipped_loss(
     weights: Tensor | None = None,
     ref_log_probs: Tensor | None = None,
     kl_coef: float = 0.0,
+    kl_estimator: KlEstimator = "k3",
+    surrogate: Surrogate = "clip",
+    sapo_temperatures: tuple[float, float] = (1.0, 1.05),
     reduction: Reduction = "mean",
     denominator: Denominator = None,
-    return_stats: bool = False,
+    return_stats: WhichStats = False,
 ) -> Any:
     """PPO's clipped surrogate loss, differentiable by the (..., K) logits and nothing else.
 
@@ -66,23 +78,31 @@ def ppo_clipped_loss(
         weights: multiplies each row's term or, with shape (B, 1), each sequence's.
         kl_coef: adds this much of exp(d) - d - 1 to each row's term, where d is `ref_log_probs`
             less the row's log-probability (Shao et al. 2024, arXiv:2402.03300).
+        kl_estimator: "k3_ratio" multiplies that by the ratio, as TRL does, and "k3_clamped" holds
+            it at 10, as verl does.
+        surrogate: "cispo" makes the term -stop_gradient(clip(ratio)) * A * log p. "sapo" makes it
+            -A * (4 / t) * sigmoid(t * (ratio - 1)).
+        sapo_temperatures: t where the advantage is positive, and t elsewhere.
         denominator: what "mean" divides by, instead of the number of rows kept.
         return_stats: returns (loss, stats), with `approx_kl`, `clip_fraction`, `entropy` and
-            `ref_kl` from the same pass.
+            `ref_kl` from the same pass. "all" adds `clip_fraction_low`, `clip_fraction_high`, and
+            each row's `log_probs` and `entropies`.
     """
     check_floats("logits", logits, "(..., K)")
-    check_reduction(reduction, denominator)
+    check_reduction(reduction, denominator, return_stats)
     rows = flat_rows(
         "logits", logits, {"actions": actions, "advantages": advantages},
         old_log_probs=old_log_probs, mask=mask, weights=weights, ref_log_probs=ref_log_probs,
     )  # fmt: skip
     options = loss_options(
-        clip_epsilon, clip_epsilon_high, dual_clip, entropy_coef, kl_coef, temperature
-    )
-    if reduction != "none" and one_pass.suits(logits):
+        clip_epsilon, clip_epsilon_high, dual_clip, entropy_coef, kl_coef, temperature,
+        surrogate, sapo_temperatures, kl_estimator,
+    )  # fmt: skip
+    table = None
+    if reduction != "none" and return_stats != "all" and one_pass.suits(logits):
         loss, sums = one_pass.reduced_loss(logits, rows, options, reduction, denominator)
     else:
-        terms, _, sums = operators.ppo_terms(logits, *rows, pack(options))
+        terms, table, sums = operators.ppo_terms(logits, *rows, pack(options))
         loss = reduce(terms.view(logits.shape[:-1]), sums, reduction, denominator)
         loss = loss.to(result_type(logits.dtype))
-    return (loss, stats_from(sums, loss)) if return_stats else loss
+    return with_stats(loss, return_stats, sums, table, logits.shape[:-1])

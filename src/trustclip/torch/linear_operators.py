@@ -4,7 +4,7 @@ A row's gradient is known as soon as its log-probability is, up to the factor th
 For a sum that factor is one number, so `linear_ppo_sum` makes all three products in forward.
 Per-row results get a factor for each row, so their backward projects the rows again: four products.
 
-`hidden` is (N, H) here, and `precision` is the type that plain torch would multiply in.
+Each starts with the fields of a `Layer`, whose `hidden` is (N, H).
 """
 
 from typing import Any
@@ -15,55 +15,62 @@ from torch import Tensor
 from trustclip.backends.cpu.operands import row_mask
 from trustclip.backends.ops import ACTION, ALL_MEANS, BOTH_SLOPES, LOSS, TERM
 from trustclip.torch.arguments import Rows, unpack
+from trustclip.torch.kernels import empty_table
 from trustclip.torch.one_pass import scaled
 from trustclip.torch.operators import (
-    empty_table,
     empty_terms_outputs,
     log_probs_factors,
     log_probs_outputs,
     term_factors,
 )
-from trustclip.torch.output_layer import Gradients, OutputLayer, zero_gradients
+from trustclip.torch.output_layer import Gradients, Layer, OutputLayer, new_gradients
 from trustclip.torch.registration import Operator, refuse_second_derivative
 
 
 def _score(
-    layer: OutputLayer, rows: Rows, gradients: Gradients | None = None
+    layer: Layer, options: Tensor, rows: Rows, gradients: Gradients | None = None
 ) -> tuple[Tensor, Tensor]:
     """The table and sums of the rows kept. The gradients of the terms' sum go into `gradients`."""
-    table = empty_table(rows.actions).zero_()
+    output, table = OutputLayer(layer, unpack(options)), empty_table(rows.actions).zero_()
     sums = table.new_zeros(ALL_MEANS)
     if rows.mask is None:
         kept = torch.arange(len(rows.actions), device=table.device)
     else:
-        kept = torch.from_numpy(row_mask(rows.mask.cpu())).nonzero()[:, 0].to(table.device)
-    for chunk in layer.chunks(kept):
-        own, own_sums = layer.tabulate(chunk, rows._replace(mask=None))
+        # The only wait for the device: the products' shapes depend on how many rows are kept.
+        kept = torch.from_numpy(row_mask(rows.mask.cpu())).nonzero()[:, 0]
+        kept = kept.to(table.device, non_blocking=True)
+    for chunk in output.chunks(kept):
+        own, own_sums = output.tabulate(chunk, rows._replace(mask=None))
         table[:, chunk.numbers] = own
         sums += own_sums
         if gradients is not None:
-            layer.add_gradients(gradients, chunk, own, *own[BOTH_SLOPES])
+            output.add_gradients(gradients, chunk, own, *own[BOTH_SLOPES])
+    if gradients is not None:
+        output.finish(gradients)
     return table, sums
 
 
 def _linear_gradients(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, precision: torch.dtype, options: Tensor,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, precision: torch.dtype,
+    chunk_rows: int | None, group_name: str | None, options: Tensor,
     actions: Tensor, by_log_probs: Tensor, by_entropy: Tensor,
     wants_hidden: bool, wants_weight: bool, wants_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    layer = OutputLayer(hidden, weight, bias, precision, unpack(options))
-    gradients = zero_gradients(hidden, weight, precision, (wants_hidden, wants_weight, wants_bias))
-    for chunk in layer.chunks(((by_log_probs != 0) | (by_entropy != 0)).nonzero()[:, 0]):
+    layer = Layer(hidden, weight, bias, precision, chunk_rows, group_name)
+    gradients = new_gradients(layer, (wants_hidden, wants_weight, wants_bias))
+    output = OutputLayer(layer, unpack(options))
+    for chunk in output.chunks(((by_log_probs != 0) | (by_entropy != 0)).nonzero()[:, 0]):
         # Among other rows a product may round differently, so forward's table would not fit.
-        table, _ = layer.tabulate(chunk, Rows(actions))
+        table, _ = output.tabulate(chunk, Rows(actions))
         factors = by_log_probs[chunk.numbers], by_entropy[chunk.numbers]
-        layer.add_gradients(gradients, chunk, table, *factors)
+        output.add_gradients(gradients, chunk, table, *factors)
+    output.finish(gradients)
     return gradients.hidden, gradients.weight, gradients.bias
 
 
 def _save_layer(ctx: Any, inputs: tuple[Any, ...], table: Tensor, *constants: Tensor) -> None:
-    hidden, weight, bias, ctx.precision, options, _, mask, *_ = inputs
-    ctx.has_mask = mask is not None
+    hidden, weight, bias, precision, chunk_rows, group_name, options, _, mask, *_ = inputs
+    ctx.settings, ctx.has_mask = (precision, chunk_rows, group_name), mask is not None
     ctx.mark_non_differentiable(table, *constants)
     ctx.save_for_backward(hidden, weight, bias, options, table)
 
@@ -72,17 +79,18 @@ def _project_again(ctx: Any, saved: tuple[Tensor, ...], factors: list[Tensor]) -
     hidden, weight, bias, options, table = saved
     wanted = ctx.needs_input_grad[:3]
     gradients = linear_gradients(
-        hidden, weight, bias, ctx.precision, options, table[ACTION].long(), *factors, *wanted
+        hidden, weight, bias, *ctx.settings, options, table[ACTION].long(), *factors, *wanted
     )
     return tuple(each if wants else None for each, wants in zip(gradients, wanted, strict=True))
 
 
 def _linear_log_probs_and_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, precision: torch.dtype, options: Tensor,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, precision: torch.dtype,
+    chunk_rows: int | None, group_name: str | None, options: Tensor,
     actions: Tensor, mask: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    layer = OutputLayer(hidden, weight, bias, precision, unpack(options))
-    table, _ = _score(layer, Rows(actions, mask))
+    layer = Layer(hidden, weight, bias, precision, chunk_rows, group_name)
+    table, _ = _score(layer, options, Rows(actions, mask))
     return log_probs_outputs(table, precision)
 
 
@@ -98,13 +106,14 @@ def _log_probs_backward(ctx: Any, by_log_probs: Tensor, by_entropy: Tensor, _: N
 
 
 def _linear_ppo_terms(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, precision: torch.dtype, options: Tensor,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, precision: torch.dtype,
+    chunk_rows: int | None, group_name: str | None, options: Tensor,
     actions: Tensor, mask: Tensor | None, old_log_probs: Tensor | None, advantages: Tensor,
     weights: Tensor | None, ref_log_probs: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    layer = OutputLayer(hidden, weight, bias, precision, unpack(options))
+    layer = Layer(hidden, weight, bias, precision, chunk_rows, group_name)
     rows = Rows(actions, mask, old_log_probs, advantages, weights, ref_log_probs)
-    table, sums = _score(layer, rows)
+    table, sums = _score(layer, options, rows)
     return table[TERM].clone(), table, sums
 
 
@@ -119,38 +128,38 @@ def _terms_backward(ctx: Any, by_terms: Tensor, *_: None) -> Any:
 
 
 def _linear_ppo_sum(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, precision: torch.dtype, options: Tensor,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, precision: torch.dtype,
+    chunk_rows: int | None, group_name: str | None, options: Tensor,
     actions: Tensor, mask: Tensor | None, old_log_probs: Tensor | None, advantages: Tensor,
     weights: Tensor | None, ref_log_probs: Tensor | None,
     wants_hidden: bool, wants_weight: bool, wants_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The sum of the terms, the sums for statistics, and the three gradients of the first."""
-    layer = OutputLayer(hidden, weight, bias, precision, unpack(options))
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The sum of the terms, the table, the sums for statistics, and the first's gradients."""
+    layer = Layer(hidden, weight, bias, precision, chunk_rows, group_name)
     rows = Rows(actions, mask, old_log_probs, advantages, weights, ref_log_probs)
-    gradients = zero_gradients(hidden, weight, precision, (wants_hidden, wants_weight, wants_bias))
-    _, sums = _score(layer, rows, gradients)
-    return sums[LOSS].clone(), sums, *gradients
+    gradients = new_gradients(layer, (wants_hidden, wants_weight, wants_bias))
+    table, sums = _score(layer, options, rows, gradients)
+    return sums[LOSS].clone(), table, sums, *gradients
 
 
 def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     """The gradients stay differentiable, so that an attempt at it arrives in backward."""
-    _, sums, *gradients = output
+    _, table, sums, *gradients = output
     ctx.dtypes = [None if each is None else each.dtype for each in inputs[:3]]
-    ctx.mark_non_differentiable(sums)
+    ctx.mark_non_differentiable(table, sums)
     ctx.save_for_backward(*gradients)
 
 
-def _sum_backward(ctx: Any, by_total: Tensor, _: None, *by_gradients: Tensor | None) -> Any:
+def _sum_backward(ctx: Any, by_total: Tensor, *by_others: Tensor | None) -> Any:
+    _, _, *by_gradients = by_others
     if any(each is not None for each in by_gradients):
         refuse_second_derivative()
     parts = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad[:3], strict=True)
     return tuple(scaled(each, by_total, dtype) if wants else None for each, dtype, wants in parts)
 
 
-def _fake_gradients(
-    hidden: Tensor, weight: Tensor, _: Any, precision: torch.dtype, *rest: Any
-) -> tuple[Tensor, ...]:
-    return tuple(zero_gradients(hidden, weight, precision, rest[-3:]))
+def _fake_gradients(*inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(new_gradients(Layer._make(inputs[: len(Layer._fields)]), inputs[-3:]))
 
 
 def _fake_log_probs(
@@ -160,8 +169,8 @@ def _fake_log_probs(
 
 
 def _fake_sum(hidden: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    sums = hidden.new_empty(ALL_MEANS, dtype=torch.float64)
-    return sums[LOSS].clone(), sums, *_fake_gradients(hidden, *rest)
+    _, table, sums = empty_terms_outputs(hidden)
+    return sums[LOSS].clone(), table, sums, *_fake_gradients(hidden, *rest)
 
 
 linear_gradients = Operator(_linear_gradients, fake=_fake_gradients)

@@ -24,6 +24,7 @@ def suits(logits: Tensor) -> bool:
     return (
         is_plain(logits)
         and logits.requires_grad
+        and logits.numel() > 0
         and torch.is_grad_enabled()
         and logits.dtype != torch.float16
         and kernels.backend_name(logits) == "cpu"
@@ -74,6 +75,8 @@ def scaled(gradient: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tenso
     """A saved gradient times the loss's own. It is used up, unless backward may run again."""
     if factor is None:
         return None
+    if gradient.itemsize == 2 and not factor.is_cpu:
+        factor = factor.float().view(1)  # with no axis, it would be rounded to the gradient's type
     if (
         torch.is_grad_enabled()
         or not is_plain(factor)

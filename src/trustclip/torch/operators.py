@@ -16,21 +16,17 @@ from trustclip.backends.ops import (
     ENTROPY,
     ENTROPY_SLOPE,
     LOG_PROB,
-    TABLE_FIELDS,
     TERM,
 )
 from trustclip.torch import kernels
 from trustclip.torch.arguments import Rows, result_type, unpack
+from trustclip.torch.kernels import empty_table
 from trustclip.torch.registration import Operator
 
 
 def log_probs_outputs(table: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     dtype = result_type(dtype)
     return table[LOG_PROB].to(dtype, copy=True), table[ENTROPY].to(dtype, copy=True), table
-
-
-def empty_table(actions: Tensor) -> Tensor:
-    return actions.new_empty((TABLE_FIELDS, actions.shape[0]), dtype=torch.float64)
 
 
 def empty_terms_outputs(actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,7 +90,7 @@ def _ppo_terms(
     ref_log_probs: Tensor | None,
     options: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's weighted term in float64, the table, and the sums for statistics."""
+    """Each row's weighted term, the table, and the sums for statistics."""
     rows = Rows(actions, mask, old_log_probs, advantages, weights, ref_log_probs)
     table, sums = kernels.tabulate(logits, rows, unpack(options))
     return table[TERM].clone(), table, sums

@@ -39,6 +39,7 @@ from trustclip.backends.ops import (
 from trustclip.backends.tensors import Array, Tensor, to_numpy
 
 _NO_TABLE, _NO_TICKETS = np.empty((0, 0)), np.empty(0, INT64)
+_DEFAULT_EXTRAS = RowExtras()
 _NO_EXTRAS = {
     dtype: RowExtras(np.empty(0, np.int8), np.empty(0, dtype), np.empty(0, dtype))
     for dtype in (FLOAT32, FLOAT64)
@@ -192,7 +193,10 @@ def _per_row_inputs(
     """The kernel's `first`, `second` and `extras`, with all their floats of one type."""
     if not operands:
         names, operands = ["unused"], [np.zeros(n_rows, FLOAT32)]
-    mask, weights, reference, kl_coef, on_policy, divisor = extras or RowExtras()
+    extras = extras or _DEFAULT_EXTRAS
+    if extras.softcap:
+        raise ValueError("the CPU backend has no soft cap: apply it to the logits first")
+    mask, weights, reference, *scalars = extras
     if weights is not None:
         names, operands = [*names, "weights"], [*operands, weights]
     if reference is not None:
@@ -202,7 +206,7 @@ def _per_row_inputs(
     reference = absent.ref_log_probs if reference is None else floats.pop()
     weights = absent.weights if weights is None else floats.pop()
     mask = absent.mask if mask is None else row_mask(mask)
-    return floats[0], floats[-1], RowExtras(mask, weights, reference, kl_coef, on_policy, divisor)
+    return floats[0], floats[-1], RowExtras(mask, weights, reference, *scalars)
 
 
 @cache

@@ -10,14 +10,22 @@ import numpy as np
 from trustclip.backends.cpu import softmax
 from trustclip.backends.cpu.jit import inlined, kernel
 from trustclip.backends.cpu.memory import address, load, scratch, store, take_ticket, zeros
-from trustclip.backends.cpu.rules import clip_rule, reference_kl, unless_overflowing
+from trustclip.backends.cpu.rules import (
+    clip_rule,
+    other_surrogate,
+    reference_kl,
+    unless_overflowing,
+)
 from trustclip.backends.cpu.simd import LANES, doubles, first_lanes, like, total, where
 from trustclip.backends.cpu.softmax import COLUMNS_SIZE, NARROW_WIDTH
 from trustclip.backends.cpu.vector_math import LN_2, LOG2_E, exp2, exp2_floor, log1p, magnitude
 from trustclip.backends.ops import (
     ACTION,
     APPROX_KL,
+    CLIP,
     CLIP_FRACTION,
+    CLIPPED_HIGH,
+    CLIPPED_LOW,
     ENTROPY,
     ENTROPY_SLOPE,
     EXCESS,
@@ -96,6 +104,7 @@ def softmax_rows(
         if chunk >= len(means):
             return
         terms = entropies = divergences = clipped = ref_kls = n_kept = doubles(0.0)
+        n_low = n_high = doubles(0.0)
         for block in range(chunk * chunk_blocks, min((chunk + 1) * chunk_blocks, n_blocks)):
             group = block // group_blocks if n_groups > 1 else 0
             offset = (block - group * group_blocks) * block_rows
@@ -124,6 +133,11 @@ def softmax_rows(
                     source, stride, target, rows, width, action, scale, keeps_exps
                 )
             excess = where(valid, excess, np.nan)
+            if extras is not None:  # noqa: SIM102 - Numba prunes only a test that stands alone
+                if extras.is_slice:
+                    peak = load(saved + PEAK * n_rows, rows)
+                    excess = load(saved + EXCESS * n_rows, rows)
+                    moment = load(saved + MEAN * n_rows, rows) * (1.0 + excess) * LOG2_E
             log_sum, inverse_sum = log1p(excess), 1.0 / (1.0 + excess)
             z, mean = (taken - peak) * inverse_temperature, moment * inverse_sum * LN_2
             log_prob, entropy = z - log_sum, log_sum - mean
@@ -131,15 +145,23 @@ def softmax_rows(
             # `slope` and `by_entropy` are the term's derivatives by log_prob and by entropy.
             first_operand = doubles(load(address(first) + row, rows))
             second_operand = doubles(load(address(second) + row, rows))
-            by_entropy = divergence = outside = doubles(0.0)
+            by_entropy = divergence = outside = low = high = ratio = doubles(0.0)
             factor = share * inverse_temperature
             if op == _PPO_GRAD or op == _PPO_TERMS:  # noqa: SIM109 - Numba compiles `in` slowly
                 old, advantage = first_operand, second_operand
                 if extras is not None:
                     old = log_prob if extras.on_policy else old
-                term, slope, divergence, outside = clip_rule(
+                term, slope, divergence, ratio, above, below = clip_rule(
                     log_prob, old, advantage, options, scale
                 )
+                outside = where(above | below, 1.0, 0.0)
+                if extras is not None:
+                    low = where(below & (advantage < 0.0), 1.0, 0.0)
+                    high = where(above & (advantage > 0.0), 1.0, 0.0)
+                    if extras.surrogate != CLIP:
+                        term, slope = other_surrogate(
+                            log_prob, old, ratio, advantage, options, extras
+                        )
                 term, by_entropy = term - entropy_coef * entropy, doubles(-entropy_coef)
             elif op == _POLICY_GRADIENT:
                 term, slope = 0.0 - first_operand * log_prob, 0.0 - first_operand
@@ -155,9 +177,13 @@ def softmax_rows(
             if extras is not None:
                 kept = kept & (_given_or_ones(extras.mask, row, rows) > 0.0)
                 n_kept += where(kept, 1.0, 0.0)
+                n_low += where(kept, low, 0.0)
+                n_high += where(kept, high, 0.0)
                 if len(extras.ref_log_probs):
                     reference = doubles(load(address(extras.ref_log_probs) + row, rows))
-                    ref_kl, ref_slope = reference_kl(log_prob, reference, scale)
+                    ref_kl, ref_slope = reference_kl(
+                        log_prob, reference, ratio, extras.kl_estimator, scale
+                    )
                     term += extras.kl_coef * ref_kl
                     slope += extras.kl_coef * ref_slope
                     ref_kls += where(kept, ref_kl, 0.0)
@@ -189,9 +215,11 @@ def softmax_rows(
             slope, by_entropy = slope * factor * inverse_sum, by_entropy * factor * inverse_sum
             floored = exp2_floor(like(scale, z * LOG2_E))
             e = doubles(exp2(floored))
-            at_action = slope * (excess + (1.0 - e)) - by_entropy * e * (
-                doubles(floored) * LN_2 - mean
-            )
+            others = excess + (1.0 - e)
+            if extras is not None:
+                # For an action in another slice, column 0 stands in, as one that was not taken.
+                others = where(valid, others, 0.0 - e)
+            at_action = slope * others - by_entropy * e * (doubles(floored) * LN_2 - mean)
             at_action = where(taken == -np.inf, 0.0, at_action)
             base, tilt = by_entropy * mean - slope, by_entropy * -LN_2
             coefficients = (peak, base, tilt, at_action, silent)
@@ -207,6 +235,8 @@ def softmax_rows(
         if extras is not None:
             means[chunk, REF_KL] = total(ref_kls) * share
             means[chunk, KEPT] = total(n_kept) / divisor
+            means[chunk, CLIPPED_LOW] = total(n_low) / divisor
+            means[chunk, CLIPPED_HIGH] = total(n_high) / divisor
 
 
 @kernel
@@ -226,12 +256,14 @@ def ppo_clip_rows(
         new = load(address(log_probs) + row, rows)
         old = doubles(load(address(old_log_probs) + row, rows))
         advantage = doubles(load(address(advantages) + row, rows))
-        term, slope, divergence, outside = clip_rule(doubles(new), old, advantage, options, new)
+        term, slope, divergence, _, above, below = clip_rule(
+            doubles(new), old, advantage, options, new
+        )
         term = where(magnitude(new) < np.inf, term, np.nan)
         # Lanes past the end hold zeros, and add nothing.
         terms += unless_overflowing(term, slope / n_rows, largest_gradient) / n_rows
         divergences += divergence
-        clipped += outside
+        clipped += where(above | below, 1.0, 0.0)
         store(address(gradient) + row, slope / n_rows, rows)
     means[LOSS], means[APPROX_KL] = total(terms), total(divergences) / n_rows
     means[CLIP_FRACTION] = total(clipped) / n_rows

@@ -10,21 +10,20 @@ import triton.language as tl
 
 from trustclip.backends.base import DeviceBackend
 from trustclip.backends.cuda import kernels
+from trustclip.backends.on_device import checked_operands, flat, gradient_for, indices
 from trustclip.backends.ops import (
     ALL_MEANS,
     BOUND_SLACK_FLOAT32,
     BOUND_SLACK_FLOAT64,
-    OPERANDS,
     PLAIN_MEANS,
     TABLE_FIELDS,
     TABLE_OPS,
-    WHOLE_NUMBER_TOLERANCE,
     RowExtras,
     RowOp,
     RowOptions,
     RowResult,
 )
-from trustclip.backends.tensors import Tensor, device_of, is_torch
+from trustclip.backends.tensors import Tensor
 
 
 class Tiling(NamedTuple):
@@ -38,6 +37,7 @@ TILING = Tiling(size=8192, warps=8)
 """Not tuned on any card. `make gpu-check` searches it."""
 
 _MOST_ROWS = 128
+_WITHOUT_SOFTMAX = (RowOp.PpoClipGrad, RowOp.DqnGrad, RowOp.MseGrad)
 
 
 class CudaBackend(DeviceBackend):
@@ -54,23 +54,12 @@ class CudaBackend(DeviceBackend):
     ) -> RowResult:
         n_means = PLAIN_MEANS if extras is None else ALL_MEANS
         extras = RowExtras() if extras is None else extras
-        for name, operand in [*zip(OPERANDS[op], operands, strict=True), *extras.tensors().items()]:
-            if not (is_torch(operand) and (operand.is_cuda or triton.knobs.runtime.interpret)):
-                raise ValueError(
-                    f"mixed devices: {name} is on {device_of(operand)}, the backend on cuda"
-                )
-            if operand.is_complex():
-                raise ValueError(f"{name} must hold real numbers, not {operand.dtype}")
-        values = operands[0].detach()
-        values = values if values.is_floating_point() else values.double()
-        rest = [_flat(operand) for operand in operands[1:]]
+        values, rest = checked_operands(op, operands, extras, "cuda", _is_in_reach)
         n_rows = len(rest[0])
         if op in TABLE_OPS:
             gradient, table = None, values.new_empty((TABLE_FIELDS, n_rows), dtype=torch.float64)
-        elif spare is operands[0] and values.is_contiguous():
-            gradient = values
         else:
-            gradient = values.new_empty(values.shape)
+            gradient = gradient_for(values, spare is operands[0] and op not in _WITHOUT_SOFTMAX)
         if op is RowOp.LogProbsGrad:
             table = table.to(values.device, torch.float64).contiguous()
         # Kernels write per-row values and torch takes the means: no atomics, so runs repeat.
@@ -79,6 +68,10 @@ class CudaBackend(DeviceBackend):
         with torch.cuda.device_of(values):
             _launch(op, values, rest, gradient, table, stats, options, extras)
         return RowResult(gradient, table, stats[:n_means].sum(dim=1) / (extras.divisor or n_rows))
+
+
+def _is_in_reach(tensor: Tensor) -> bool:
+    return bool(tensor.is_cuda or triton.knobs.runtime.interpret)
 
 
 def _launch(
@@ -111,7 +104,7 @@ def _launch(
     tile = tile_for(values.shape[-1])
     grid = (triton.cdiv(n_rows, tile["ROWS"]),)
     if op in (RowOp.DqnGrad, RowOp.MseGrad):
-        actions = _indices(rest[0]) if op is RowOp.DqnGrad else None
+        actions = indices(rest[0]) if op is RowOp.DqnGrad else None
         kernels.squared_error_rows[grid](
             values, actions, rest[-1].double(), gradient, stats, *layout, *limits,
             COMPUTE=compute, HAS_ACTIONS=actions is not None, **tile,
@@ -120,13 +113,17 @@ def _launch(
 
     # A pointer that an operation does not use still needs the type that the others give it.
     floats = _doubles(rest[1:]) or [stats]
+    # Only a gradient that overwrites its logits has gaps between its rows.
+    gradient_stride = values.shape[-1]
+    if gradient is not None and not gradient.is_contiguous():
+        gradient_stride = gradient.stride(0)
     kernels.softmax_rows[grid](
-        values, _indices(rest[0]), floats[0], floats[-1],
+        values, indices(rest[0]), floats[0], floats[-1],
         values.new_empty(1) if gradient is None else gradient,
         stats if table is None else table, stats,
-        int(op), *layout, *_extra_arguments(extras, stats),
+        int(op), *layout, gradient_stride, *_extra_arguments(extras, stats),
         *_bits(options.entropy_coef, options.temperature), *clip, *limits,
-        COMPUTE=compute, **tile,
+        COMPUTE=compute, CAPPED=extras.softcap > 0, **tile,
     )  # fmt: skip
 
 
@@ -134,12 +131,13 @@ def _extra_arguments(extras: RowExtras, stats: Tensor) -> tuple[Any, ...]:
     """Three pointers, whether each is real, and the scalars. `stats` stands in for the absent."""
     mask, weights, reference = extras.mask, extras.weights, extras.ref_log_probs
     return (
-        (stats if mask is None else _flat(mask).bool()).view(torch.int8),
-        stats if weights is None else _flat(weights).double(),
-        stats if reference is None else _flat(reference).double(),
+        (stats if mask is None else flat(mask).bool()).view(torch.int8),
+        stats if weights is None else flat(weights).double(),
+        stats if reference is None else flat(reference).double(),
         *(int(rows is not None) for rows in (mask, weights, reference)),
-        int(extras.on_policy),
+        *map(int, (extras.on_policy, extras.is_slice, extras.surrogate, extras.kl_estimator)),
         *_bits(extras.kl_coef, extras.divisor or stats.shape[1]),
+        *_bits(extras.sapo_positive, extras.sapo_negative, extras.softcap),
     )
 
 
@@ -156,17 +154,5 @@ def _bits(*numbers: float) -> tuple[int, ...]:
     return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 
-def _flat(rows: Tensor) -> Tensor:
-    return rows.detach().reshape(-1).contiguous()
-
-
 def _doubles(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.double() for tensor in tensors]
-
-
-def _indices(actions: Tensor) -> Tensor:
-    """Actions as int64. One that is not a whole number becomes -1, which the kernels report."""
-    if actions.is_floating_point():
-        whole = actions.double().round().clamp(-1, 2.0**53)
-        actions = torch.where((actions - whole).abs() <= WHOLE_NUMBER_TOLERANCE, whole, -1)
-    return actions.long()

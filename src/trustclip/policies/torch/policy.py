@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from trustclip.backends.cpu.team import Team
+from trustclip.backends.on_device import widest_float
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, PolicySpec, Runner
@@ -116,8 +117,7 @@ class TorchPolicy(Policy):
 
     def weight_norm(self) -> float:
         trained = [each.detach() for each in self.network.parameters() if each.requires_grad]
-        wide = torch.float32 if self.device.type == "mps" else torch.float64  # MPS has no doubles
-        norms = [torch.linalg.vector_norm(each.to(wide)).to(self.device) for each in trained]
+        norms = [each.to(widest_float(each)).norm().to(self.device) for each in trained]
         return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
 
     def load_weights(self, weights: dict[str, Any]) -> None:
@@ -138,6 +138,7 @@ def _release_cores() -> None:
 def _available(device: str) -> str:
     if device == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
-    if device != "cpu" and torch.cuda.device_count() <= (torch.device(device).index or 0):
+    wanted = torch.device(device)
+    if torch.get_device_module(wanted).device_count() <= (wanted.index or 0):
         raise UsageError(f"torch finds no device {device}: use device 'cpu'")
     return device
