@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-integrations test-releases test-lowest bench-env gpu-check
+.PHONY: run test test-slow test-integrations test-releases test-envs test-lowest bench-env gpu-check
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -29,6 +29,10 @@ test-integrations: .venv/installed
 test-releases: .venv/installed
 	.venv/bin/python tests/releases/running.py -n 2 --dist worksteal
 
+# Real envs from other packages, in an environment of its own, so that CI installs none of them.
+test-envs: .venv-envs/installed
+	.venv-envs/bin/pytest tests/third_party/check_envs.py
+
 # The tests, less those of torch's and Triton's side, with each dependency at its lower bound.
 NOT_BASE = against_sb3 cnn_engines cuda_compiles distributed examples gpu_check images linear packaging \
 	tensor_envs torch torch_policy
@@ -53,6 +57,11 @@ gpu-check:
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --no-compile -e ".[dev]"
 	.venv/bin/pip install --quiet --no-deps zennit==0.5.1
+	touch $@
+
+.venv-envs/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-envs
+	.venv-envs/bin/pip install --quiet -e ".[test-envs]"
 	touch $@
 
 # Torch and what depends on its version stay as in `make test`: the tests use them as references.
