@@ -21,9 +21,11 @@ if TYPE_CHECKING:  # `compute_gae` is public, and must not load Gymnasium
 def estimate_advantages(rollout: "Rollout", gamma: float, gae_lambda: float) -> None:
     if not (np.isfinite(rollout.values).all() and np.isfinite(rollout.next_values).all()):
         raise diverged("the critic's values are not finite")
-    ends = rollout.terminated, rollout.truncated
-    rollout.advantages[...], rollout.returns[...] = compute_gae(
-        rollout.rewards, rollout.values, rollout.next_values, *ends, gamma, gae_lambda
+    used = slice(rollout.depth)
+    rewards, values = rollout.rewards[used], rollout.values[used]
+    ends = rollout.terminated[used], rollout.truncated[used]
+    rollout.advantages[used], rollout.returns[used] = compute_gae(
+        rewards, values, rollout.next_values[used], *ends, gamma, gae_lambda
     )
 
 

@@ -24,6 +24,7 @@ from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.window import STEPS_BETWEEN_MOVES, Window
 
 _FEWEST_ENVS = 4  # in a shard, which reads all the weights at each step
 # A Python env, or its workers, may want the cores. So the team is woken at each step, if the
@@ -37,15 +38,19 @@ class EnvShard(Bundle):
     player: Player
     envs: EnvBatch
     rollout: Rollout
+    record: Rollout  # where steps are written: the rollout itself, or in a game its window
     first: int
     stop: int
     is_compiled: bool
     step_envs: Task  # if they are compiled
     step: int
-    lengths: Array  # of each env's rows so far, without the gaps that will be closed
+    lengths: Array  # of each env's rows so far, without the steps that it spent waiting
 
-    def __init__(self, player: Player, envs: EnvBatch, rollout: Rollout, rows: slice) -> None:
-        self.player, self.envs, self.rollout, driver = player, envs, rollout, envs.driver
+    def __init__(
+        self, player: Player, envs: EnvBatch, rollout: Rollout, record: Rollout, rows: slice
+    ) -> None:
+        self.player, self.envs, driver = player, envs, envs.driver
+        self.rollout, self.record = rollout, record
         self.first, self.stop, self.is_compiled = rows.start, rows.stop, driver.traits.is_compiled
         self.step_envs = driver.shard_stepper(envs.actions, rows) if self.is_compiled else no_task
         self.lengths = np.zeros(rows.stop - rows.start, np.int64)
@@ -53,13 +58,14 @@ class EnvShard(Bundle):
     @compiled
     def play(self) -> None:
         """Record what came of the last step, and take the next. So threads meet once a step."""
-        player, envs, rollout, rows = self.player, self.envs, self.rollout, self.rollout.rows
+        player, envs, rollout, rows = self.player, self.envs, self.rollout, self.record.rows
         batch, decided, seen = player.batch, player.distribution.arrays, player.seen
         first, stop, step = self.first, self.stop, self.step
         n_steps, n_envs = rollout.rewards.shape
+        n_slots = len(self.record.rewards)
         self.step += 1
         if step > 0:
-            row = (step - 1) * n_envs + first
+            row = (step - 1) % n_slots * n_envs + first
             for env in range(stop - first):
                 rows.rewards[row + env] = envs.rewards[first + env]
                 rows.terminated[row + env] = envs.terminated[first + env]
@@ -78,7 +84,7 @@ class EnvShard(Bundle):
                 if chunk >= 0:
                     copy(rollout.memories[chunk, first + env], batch.memory[env])
         player.act()
-        row = step * n_envs + first
+        row = step % n_slots * n_envs + first
         copy(rows.inputs[row:], batch.inputs)
         copy(rows.states[row:], batch.states)
         copy(rows.masks[row:], seen.masks)
@@ -102,6 +108,7 @@ class Collector(Bundle):
     play_shards: Task
     horizon: int  # noise is drawn for this many steps at a time
     draw_noise: Task
+    move_rows: Task  # from a game's window to the rollout
     heartbeat: Heartbeat
 
     def __init__(
@@ -115,6 +122,9 @@ class Collector(Bundle):
         config, saved, n_envs = policy.config, dict(saved_info), envs.n_envs
         self.envs, self.heartbeat, self._rng, self._team = envs, Heartbeat(), rng, team
         self.rollout = Rollout(policy, config.n_steps, n_envs)
+        self._window = Window(policy, self.rollout) if envs.seen.can_wait else None
+        record = self._window.steps if self._window else self.rollout
+        self.move_rows = self._window.move if self._window else no_task
         self.is_compiled, work = envs.driver.traits.is_compiled, n_envs * policy.work
         n_threads = threads_for(work) if self.is_compiled or work >= _WORTH_WAKING else 1
         n_shards = max(1, min(n_threads, n_envs // _FEWEST_ENVS))
@@ -127,7 +137,7 @@ class Collector(Bundle):
             player = Player(policy, envs.seen.of_rows(rows), rng, config.n_steps, spare)
             player.observe()
             self.players.append(player)
-            self._shards.append(EnvShard(player, envs, self.rollout, rows))
+            self._shards.append(EnvShard(player, envs, self.rollout, record, rows))
         self.play_shards = self._play_all = all_of([shard.play for shard in self._shards], team)
         if n_threads > 1 and not self.is_compiled:
             self.play_shards = self._wake_and_play_all
@@ -147,6 +157,8 @@ class Collector(Bundle):
             if step % self.horizon == 0:
                 self.draw_noise()
             self.play_shards()
+            if self.envs.seen.can_wait and step > 0 and step % STEPS_BETWEEN_MOVES == 0:
+                self.move_rows()
             if not self.is_compiled:
                 self.envs.step_driver()
             self.envs.count_step()
@@ -169,6 +181,8 @@ class Collector(Bundle):
         rollout = self.rollout
         for shard in self._shards:
             shard.step = shard.lengths[:] = 0
+        if self._window:
+            self._window.start()
         try:
             with self._team.awake(self._n_threads if self.is_compiled else 1):
                 self.play()
@@ -177,10 +191,10 @@ class Collector(Bundle):
                 raise diverged("the actions are not finite") from error
             raise
         rollout.log_std[...] = self.players[0].distribution.arrays.log_std
-        # Where an episode went on, the next decision has valued what the step led to.
-        np.copyto(rollout.next_values[:-1], rollout.values[1:], where=~rollout.starts[1:])
-        if self.envs.seen.can_wait:
-            rollout.close_gaps()
+        if self._window:
+            self._window.finish()
+        else:  # where an episode went on, the next decision has valued what the step led to
+            np.copyto(rollout.next_values[:-1], rollout.values[1:], where=~rollout.starts[1:])
 
         self.episodes = self.envs.drain_episodes()
         for episode in self.episodes:

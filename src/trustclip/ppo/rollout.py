@@ -77,19 +77,12 @@ class Rollout(Columns):
             setattr(flat, name, rows := column.zeros(policy, n_steps * n_envs))
             setattr(self, name, rows.reshape(n_steps, n_envs, *rows.shape[1:]))
         self.rows, self.n_envs = flat, n_envs
+        self.depth = n_steps
+        """No row from this step on is valid. It is less than `n_steps` only in a game."""
         self.log_std = np.zeros((policy.layout.n_reals, policy.n_noise_features or 1), np.float32)
         """The policy's, while it played."""
         length = chunk_length(policy.config, n_steps, n_envs) if policy.memory_size else 1
         self._cut_into_chunks(length, policy.memory_size)
-
-    def close_gaps(self) -> None:
-        """Move each env's valid rows to its start. What is left after them adds nothing."""
-        steps = np.argsort(~self.valid, axis=0, kind="stable")
-        for name in COLUMNS:
-            array = getattr(self, name)
-            array[...] = array[steps, np.arange(steps.shape[1])]
-        for array in self.rewards, self.values, self.next_values:
-            array[~self.valid] = 0
 
     def _cut_into_chunks(self, length: int, memory_size: int) -> None:
         """If they do not fit evenly, each env's last chunk overlaps the one before it."""

@@ -96,7 +96,7 @@ def sample_ratios(policy: Policy, rollout: Rollout, rates: Rates) -> dict[str, A
 def _log_probs_now(policy: Policy, rollout: Rollout, chosen: Array) -> Array:
     names = "inputs", "actions", "masks", "starts"
     if policy.memory_size:
-        decisions = [getattr(rollout, name) for name in names]
+        decisions = [getattr(rollout, name)[: rollout.depth] for name in names]
         memory = rollout.memories[0]
     else:
         # Rows are independent, so any will do as a step: as many as an update holds at a time.

@@ -81,7 +81,7 @@ class Trainer:
             rollout = collector.collect()
         if self.progress.iteration == 0:
             advice.warn_of_action_bounds(self.policy.codec, self.config.log_std_init)
-            advice.warn_of_codes_in_images(self.policy.encoder, rollout.inputs)
+            advice.warn_of_codes_in_images(self.policy.encoder, rollout.inputs[: rollout.depth])
         self.opponents.learn_from(collector.envs.driver)
         if self.ranks.size > 1:
             for normalizer in self.policy.normalizers.values():
