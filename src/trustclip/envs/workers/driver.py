@@ -54,7 +54,7 @@ class WorkerDriver(Driver):
 
     def step(self, actions: Array) -> None:
         self._actions[...] = actions
-        self._call("step")
+        self._pool.step()
 
     def drain_episodes(self) -> list[EpisodeEnd]:
         return drained([*chain(*self._call("drain_episodes"))])
