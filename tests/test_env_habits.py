@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import OrderedDict
 from functools import partial
 
 import gymnasium as gym
@@ -148,6 +149,28 @@ def test_an_evaluation_between_two_learns_closes_no_env():
     assert kind.n_open == 0
 
 
+def test_explaining_resets_once_for_each_episode_and_closes_no_env():
+    assert agent_on(Scenarios).rank_features(4, measured_episodes=0).steps == 1 + 2 + 3 + 4
+    agent = agent_on(library_user()).learn(8)
+    agent.rank_features(1, measured_episodes=0)
+    assert agent.learn(8).steps == 16
+
+
+def test_an_eval_env_keeps_the_closing_evaluation_off_a_log_file(tmp_path):
+    class Logged(Counter):
+        def __init__(self):
+            super().__init__()
+            (tmp_path / "log").write_text("")
+
+        def step(self, action):
+            with (tmp_path / "log").open("a") as log:
+                log.write(".")
+            return super().step(action)
+
+    run_on(Logged, tmp_path / "run", steps=16, eval_every=8, eval_env=Counter)
+    assert (tmp_path / "log").read_text() == "." * 16
+
+
 def test_one_env_behind_a_function_is_not_evaluated_under_trainings_feet():
     env = Counter(length=5)
     agent = agent_on(lambda: env).learn(8)
@@ -166,6 +189,15 @@ def test_each_env_gets_all_of_its_kwargs():
     agent = agent_on(Popping, n_envs=3, env_kwargs={"options": {"length": 4, "extra": [0, 0, 2]}})
     assert agent.evaluate(3).returns.tolist() == [6, 6, 6]
     assert agent.config.env_kwargs == {"options": {"length": 4, "extra": [0, 0, 2]}}
+
+
+def test_envs_do_not_share_an_array_or_another_kind_of_dict():
+    def make(options):
+        options["start"] += 1
+        return Counter(int(options.pop("start")[0]))
+
+    kwargs = {"options": OrderedDict(start=np.ones(1))}
+    assert agent_on(make, n_envs=3, env_kwargs=kwargs).evaluate(3).returns.tolist() == [2, 2, 2]
 
 
 class Drawing(Counter):
@@ -247,6 +279,19 @@ def test_a_mask_in_a_dict_observation_is_honoured(space, as_vector, tmp_path):
     with strictly():
         assert [agent.predict(each, deterministic=False) for each in observations] == legal
         assert agent.predict_batch(observations, deterministic=False).actions.tolist() == legal
+
+
+def test_a_dicts_mask_goes_with_memory_and_the_export(tmp_path):
+    make = partial(MaskInside, spaces.MultiBinary(4))
+    agent = agent_on(make, frame_stack=2, policy="lstm", lstm_hidden_size=8).learn(8)
+    agent.export(tmp_path / "agent.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "agent.onnx")
+    state = np.zeros((1, session.get_inputs()[-1].shape[1]), np.float32)
+    for observation in (make().reset(seed=seed)[0] for seed in range(8)):
+        mask = observation["action_mask"]
+        feed = {f"observation.{name}": each[None] for name, each in observation.items()}
+        feed |= {"action_mask": mask[None] > 0, "state": state}
+        assert agent.player()(observation) == session.run(None, feed)[0] == mask.argmax()
 
 
 def test_a_mask_may_be_an_attribute():

@@ -85,7 +85,7 @@ class AgentEnv:
         if self.source is None:
             raise UsageError("this agent's env had no id to save: pass env= to PPO.load")
         self._import_env()
-        return self._checked(self.source, config)
+        return self._reusing(self._checked(self.source, config))
 
     def for_evaluation(
         self, config: PPOConfig, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
@@ -94,7 +94,7 @@ class AgentEnv:
         given = env
         if env is None:
             if env_kwargs is None or self.source is None:
-                return self._reusing(self.for_training(config))
+                return self.for_training(config)
             self._import_env()
             env = self.source.env
         elif self.replaces_vec_normalize:

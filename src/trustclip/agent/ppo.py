@@ -207,7 +207,8 @@ class PPO:
             return evaluate(player, source, n_episodes, seed, opponent).returns
 
         policy, top = self._policy, whole("top", top)
-        with contextlib.closing(source.open(1, policy.encoder, policy.codec)) as driver:
+        driver = source.open(1, policy.encoder, policy.codec, evaluating=True)
+        with contextlib.closing(driver):
             found = survey(policy, self.core.with_opponent(driver), explainer, episodes)
         return rank_features(found, returns_of, top, measured_episodes)
 

@@ -2,10 +2,12 @@
 
 import importlib
 import pkgutil
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium as gym
+import numpy as np
 
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.adapters.compiled import CompiledAdapter
@@ -37,6 +39,7 @@ _REGISTERING_PACKAGES = [
     ("ALE/", "ale_py", "ale-py"),
     ("NoFrameskip-", "ale_py", "ale-py"),
 ]
+_LARGEST_COPIED_ARRAY = 1_000_000  # bytes. A larger one is a data set, which envs only read
 _ATARI = "trustclip.envs.atari"
 _WRAPPER_MODULES = ("", "gymnasium.wrappers", "minigrid.wrappers", _ATARI)
 
@@ -99,9 +102,13 @@ def make_env(
 
 
 def _copied(value: Any) -> Any:
-    """An env may pop from what it is given. Other objects, such as data sets, stay shared."""
-    if type(value) is dict:
-        return {key: _copied(each) for key, each in value.items()}
+    """An env may change what it is given. Large arrays and other objects stay shared."""
+    if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_COPIED_ARRAY:
+        return value.copy()
+    if type(value) in (dict, OrderedDict, defaultdict):
+        copied = value.copy()
+        copied.update({key: _copied(each) for key, each in value.items()})
+        return copied
     return type(value)(map(_copied, value)) if type(value) in (list, tuple, set) else value
 
 

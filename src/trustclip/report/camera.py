@@ -62,11 +62,12 @@ def camera_on(agent: PPO) -> Iterator[Camera]:
 
 def _drawing(source: EnvSource) -> EnvSource:
     """The same envs in this process, asked to draw if there is a way to ask."""
-    source = dataclasses.replace(source, in_workers=False)
+    here = dataclasses.replace(source, in_workers=False)
+    described = source if source.in_workers else here  # it may start only once in a process
     asks = isinstance(source.env, str) or (
         callable(source.env) and "render_mode" in inspect.signature(source.env).parameters
     )
-    if not (asks and "rgb_array" in source.render_modes()):
-        return source
-    source.close_probe()
-    return dataclasses.replace(source, kwargs={**source.kwargs, "render_mode": "rgb_array"})
+    if not (asks and "rgb_array" in described.render_modes()):
+        return here
+    here.close_probe()
+    return dataclasses.replace(here, kwargs={**source.kwargs, "render_mode": "rgb_array"})

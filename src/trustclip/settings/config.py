@@ -234,7 +234,7 @@ class RunConfig(PPOConfig):
 
     env: str | None = _about(None, "the env's id, if it has one")
     env_modules: Annotated[tuple[str, ...], AS_LIST] = _about(
-        (), "what a new process must import to know that id; a run records it"
+        (), "what a new process must import to know the env's id; a run records it"
     )
     start_from: str | None = _about(None, "a run or checkpoint whose weights this run starts from")
     seed: Annotated[int, Field(ge=0, le=MOST_SEED), NUMBER] = _about(
