@@ -234,3 +234,31 @@ gym.register("Stalling-v0", Stalling)
 gym.register("Faulty-v0", Faulty, disable_env_checker=True)
 # Gymnasium 1.1 takes no wrapper class as an entry point.
 gym.register("FaultyIfMarked-v0", lambda marker, fault: FaultyIfMarked(marker, fault))
+
+
+class Glitching(gym.Env):
+    """Pays 1 in episodes of 8 steps, and shows the step. It goes wrong at the steps that are named."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-1, 1, (2,))
+
+    def __init__(self, readings=(), rewards=(), value=np.nan, truncates=False):
+        self.readings, self.rewards, self.value = readings, rewards, value
+        self.ends, self.steps, self.actions = (not truncates, truncates), 0, []
+
+    def _observation(self):
+        return np.float32([self.steps % 8, self.value if self.steps in self.readings else 1])
+
+    def reset(self, *, seed=None, options=None):
+        return self._observation(), {}
+
+    def step(self, action):
+        self.steps += 1
+        self.actions.append(action)
+        reward = self.value if self.steps in self.rewards else 1.0
+        return self._observation(), reward, *(self.steps % 8 == 0 and x for x in self.ends), {}
+
+    def save_state(self):
+        return {"steps": self.steps}
+
+    def load_state(self, state):
+        self.steps = int(state["steps"])

@@ -1,8 +1,11 @@
 """Run by torchrun: trains on two ranks, and repeats their first update in one process."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import torch
+from toy_envs import Glitching
 from twins import TwoNetworks
 
 import trustclip as tc
@@ -104,6 +107,15 @@ def check_memory(ranks):
     assert not np.allclose(weights(together), weights(alone.learn(50)))
 
 
+def check_bad_steps(ranks, **settings):
+    """One rank has fewer sound steps, and so fewer minibatches of its own."""
+    config = tc.PPOConfig(n_steps=48, batch_size=8, n_epochs=2, on_bad_step="skip", **settings)
+    env, history = partial(Glitching, range(9, 24) if ranks.rank else ()), []
+    agent = tc.PPO.from_core(Core.new(env, config, 0, None, ranks)).learn(1, history.append)
+    assert (history[0].minibatches, history[0].logged["bad_steps"]) == (8, 16)
+    np.testing.assert_equal(*ranks.gather(weights(agent)))
+
+
 torch.set_num_threads(1)
 with launched_ranks() as ranks:
     for use_torch in False, True:
@@ -111,4 +123,6 @@ with launched_ranks() as ranks:
         check(ranks, "CartPole-v1", use_torch, target_kl=0.002, learning_rate=0.003)
         check(ranks, "Pendulum-v1", use_torch, desired_kl=1e-4, learning_rate=0.003)
     check_memory(ranks)
+    check_bad_steps(ranks)
+    check_bad_steps(ranks, policy="lstm", lstm_hidden_size=8)
     print(f"rank {ranks.rank} of {ranks.size} agrees")

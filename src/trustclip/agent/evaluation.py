@@ -19,6 +19,7 @@ from trustclip.policies.player import DEFAULT_STEP_LIMIT, Player
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
 _NO_MASKS = "this agent trained with action masks, but this env gives none: is a wrapper missing?"
+_SKIPPED = "an env gave NaN or infinity in an evaluation, whose returns leave those steps out"
 _MOST_COMPILED_ENVS = 128
 _LONGEST_TIME_LIMIT = 1_000_000  # a longer one is an env's way of having none
 
@@ -75,7 +76,7 @@ def evaluate(
     games = source.open(n_envs, policy.encoder, policy.codec, evaluating=True)
     with contextlib.closing(games), games.naming_errors():
         match, n_cut = Match(games, policy, opponent, deterministic), 0
-        envs = EnvBatch(match.driver, seed)
+        envs = EnvBatch(match.driver, seed, on_bad_step=policy.config.on_bad_step)
         envs.begin()
         if policy.masked and games.masks is None:
             warnings.warn(_NO_MASKS, stacklevel=3)
@@ -87,6 +88,8 @@ def evaluate(
                 player, envs, games, episodes - len(match.played), step_limit
             )
             match.played, n_cut = match.played + results, n_cut + cut
+    if envs.screen.n_skipped:
+        warnings.warn(_SKIPPED, stacklevel=1)
     evaluation = _summarise(match.episodes(), n_cut, step_limit)
     evaluation.seats, evaluation.had_opponent = match.records(), opponent is not None
     return evaluation

@@ -15,7 +15,8 @@ from trustclip.settings.yaml_files import parse
 
 _PREFIX = "setting:"  # keeps them apart from a command's own flags, such as the seed of `eval`
 _NOT_FLAGS = ("env", "env_modules", "start_from")
-_LISTS = ("net_arch", "env_wrapper", "feature_names", "info_keys", "env_kwargs")
+_NAMES = ("feature_names", "info_keys", "actor_keys", "critic_keys")
+_LISTS = ("net_arch", "env_wrapper", "env_kwargs", *_NAMES)
 _MOST_SEEDS = 10_000
 
 
@@ -82,7 +83,7 @@ def _flag_value(name: str, words: Any) -> Any:
                     return value
         return None if word.lower() == "none" else parse(word, "--" + name.replace("_", "-"))
 
-    if name in ("feature_names", "info_keys"):
+    if name in _NAMES:
         return words
     if name == "env_kwargs":
         if not all("=" in word for word in words):

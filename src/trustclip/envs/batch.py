@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Task
-from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.tensors import Array
 from trustclip.envs.advice import GlobalDraws
 from trustclip.envs.drivers import Driver
@@ -21,10 +21,9 @@ from trustclip.envs.normalize import (
     add_reward,
     scaled_reward,
 )
-from trustclip.errors import UsageError
+from trustclip.envs.screen import Screen
 
 RECENT_EPISODES = 100
-_LARGEST_REWARD = 3.4e38
 
 
 class Episode(NamedTuple):
@@ -81,11 +80,8 @@ class EnvBatch(Bundle):
     deciding: Array
     skips_steps: bool
     statistics: Statistics
-    # For the checks.
-    floats: Array
-    final_floats: Array
-    mask_bounds: Array
-    refuse: Task
+    screen: Screen
+    make_harmless: Task  # call it with a range of envs before a step, if `screen.n_bad`
     # Counts, each env's (return, length) so far, and (env, return, length) of ended episodes.
     calls: int
     steps: int
@@ -100,8 +96,9 @@ class EnvBatch(Bundle):
         seed: int | None,
         normalizers: dict[str, RunningMoments] | None = None,
         gamma: float = 1.0,
+        on_bad_step: str = "stop",
     ) -> None:
-        """Resets the driver. The `normalizers` are updated by every step."""
+        """Resets the driver. Only training has `normalizers`, which every step updates."""
         self._global_draws = GlobalDraws()
         with self._global_draws.during_reset():
             driver.reset(seed)
@@ -111,15 +108,13 @@ class EnvBatch(Bundle):
         self.seen = seen = Observed(driver.observations, driver.masks, driver.final_observations)
         self.raw_rewards, self.rewards = driver.rewards, np.zeros(n_envs, np.float32)
         self.terminated, self.truncated = driver.terminated, driver.truncated
-        self.valid, self.deciding = driver.valid, driver.deciding
+        self.screen = screen = Screen(driver, on_bad_step == "skip", self._locate)
+        self.valid, self.deciding = screen.valid, driver.deciding
+        self.make_harmless = partial(screen.make_harmless, self.actions)
+        if normalizers is not None:
+            screen.on_skip = self._spoil_episodes
         seen.can_wait, seen.waiting = driver.traits.can_wait, driver.arrays.waiting
         seen.states, seen.final_states = driver.arrays.states, driver.arrays.final_states
-
-        both, no_floats = (seen.observations, seen.final_observations), np.zeros((n_envs, 0), "f4")
-        self.floats, self.final_floats = (x if x.dtype == np.float32 else no_floats for x in both)
-        bounds = [] if driver.masks is None else [*driver.codec.mask_starts, driver.codec.mask_size]
-        self.mask_bounds, self.refuse = np.array(bounds, np.int64), self._refuse
-
         self.statistics = Statistics(normalizers or {}, n_envs, gamma, self._locate)
 
         self.running, self.ended = np.zeros((n_envs, 2)), np.zeros((n_envs + 1024, 3))
@@ -140,13 +135,17 @@ class EnvBatch(Bundle):
     def begin(self) -> None:
         """Take the observations of a reset."""
         self.terminated[:] = self.truncated[:] = self.seen.cut[:] = False
-        self.valid[:] = self.seen.starts[:] = True
+        self.seen.starts[:], self.driver.valid[:] = True, False  # a reset is no step to skip
         self.running[:] = self.statistics.discounted[:] = self.raw_rewards[:] = self.n_ended = 0
-        self._check()
+        self.screen.mark_bad(False)
+        self.screen.run()
+        self.driver.valid[:] = True
         self._update_observation_moments()
 
     @compiled
     def step(self) -> None:
+        if self.screen.n_bad:
+            self.make_harmless(0, len(self.actions))
         self.step_driver()
         self.count_step()
 
@@ -154,7 +153,7 @@ class EnvBatch(Bundle):
     def count_step(self) -> None:
         """What follows the driver's step, for a caller that has stepped it shard by shard."""
         self.calls += 1
-        self._check()
+        self.screen.run()
         self._update_observation_moments()
         self._scale_rewards()
         seen, running = self.seen, self.running
@@ -175,33 +174,9 @@ class EnvBatch(Bundle):
         if self.n_ended + len(running) > len(self.ended):
             self.take_ended()
 
-    @compiled
-    def _check(self) -> None:
-        bounds = self.mask_bounds
-        for env in range(len(self.floats)):
-            is_sound = (
-                _is_finite(self.floats[env]) and abs(self.raw_rewards[env]) <= _LARGEST_REWARD
-            )
-            if self.terminated[env] or self.truncated[env]:
-                is_sound &= _is_finite(self.final_floats[env])
-            for choice in range(len(bounds) - 1):
-                has_legal = False
-                for at in range(bounds[choice], bounds[choice + 1]):
-                    has_legal |= self.seen.masks[env, at]
-                is_sound &= has_legal
-            if not is_sound:
-                self.refuse(env)
-
-    def _refuse(self, env: int) -> None:
-        ends = self.terminated[env] or self.truncated[env]
-        if not np.isfinite([self.floats[env], self.final_floats[env]][: 1 + ends]).all():
-            problem = "a NaN or infinite observation"
-        elif not abs(self.raw_rewards[env]) <= _LARGEST_REWARD:
-            problem = "a NaN or infinite reward"
-        else:
-            problem = "a mask with no legal action"
-        name, step = self._locate(env)
-        raise UsageError(f"{name} gave {problem} at its step {step}")
+    def _spoil_episodes(self, skipped: Array) -> None:
+        """Their returns are not known, so they will not be counted."""
+        self.running[skipped, 0] = math.nan
 
     def _locate(self, env: int) -> tuple[str, int]:
         return self.driver.name_of(env), self.calls
@@ -214,7 +189,7 @@ class EnvBatch(Bundle):
         for env in range(len(observations)):
             # An observation that only an idle step follows is not one that the policy acts on.
             is_idle = self.skips_steps and (self.terminated[env] or self.truncated[env])
-            if self.deciding[env] and not is_idle:
+            if self.deciding[env] and not is_idle and not self.screen.is_bad[env]:
                 add_readings(statistics, env, observations[env], self.seen.states[env])
 
     @compiled
@@ -243,8 +218,9 @@ class EnvBatch(Bundle):
                     end.info,
                 )
                 for episode, end in zip(episodes, told, strict=True)
-                if end.whole
+                if end.whole and not math.isnan(episode.score)
             ]
+        episodes = [episode for episode in episodes if not math.isnan(episode.score)]
         for number, episode in list(enumerate(episodes, self.episodes))[-RECENT_EPISODES:]:
             self._recent[number % RECENT_EPISODES] = episode.score, episode.length
         self.episodes += len(episodes)
@@ -276,6 +252,8 @@ class EnvBatch(Bundle):
             "recent": self._recent.copy(),
             "running": self.running.copy(),
             "discounted": self.statistics.discounted[:, None].copy(),
+            "starts": self.seen.starts.copy(),
+            "is_bad": self.screen.is_bad.copy(),
             "observations": driver.observations.copy(),
             "masks": None if driver.masks is None else driver.masks.copy(),
             "envs": driver.save_state(),
@@ -289,16 +267,9 @@ class EnvBatch(Bundle):
             self.reset(seed)
             return False
         self.running[:], self.statistics.discounted[:] = state["running"], state["discounted"][:, 0]
-        self.seen.starts[:] = self.running[:, 1] == 0
+        self.seen.starts[:] = state.get("starts", self.running[:, 1] == 0)
+        self.screen.mark_bad(state.get("is_bad", False))
         self.driver.observations[...] = state["observations"]
         if self.driver.masks is not None:
             self.driver.masks[...] = state["masks"]
         return True
-
-
-@inlined
-def _is_finite(values: Array) -> bool:
-    is_finite = True
-    for at in range(len(values)):  # with no early exit, this loop is vectorised
-        is_finite &= abs(values[at]) < math.inf
-    return is_finite

@@ -1,5 +1,6 @@
 """What an env's last `info` tells about the episode that has just ended."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,6 +68,7 @@ def read_end(
     recorded = info.get("episode")
     recorded = recorded if isinstance(recorded, Mapping) else {}
     score, length = number_in(recorded, "r"), number_in(recorded, "l")
+    score = score if score is None or math.isfinite(score) else None  # a bad step was skipped
     life_lost = splits_games and score is None and info.get("lives", 0) > 0
     chosen = {key: value for key in keys if (value := number_in(info, key)) is not None}
     return EpisodeEnd(step, env, not life_lost, score, int(length) if length else None, chosen)

@@ -20,7 +20,7 @@ def play(policy: Policy, driver: Driver, seed: int) -> Iterator[History]:
 
     In a game, the history is that of the first of the agent's seats that is to move.
     """
-    envs = EnvBatch(driver, seed)
+    envs = EnvBatch(driver, seed, on_bad_step=policy.config.on_bad_step)
     envs.begin()
     player = Player(policy, envs.seen, None)
     n_seats, length = driver.traits.rows_per_env, _STEPS_BACK if policy.memory_size else 1

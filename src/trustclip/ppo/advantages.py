@@ -23,7 +23,9 @@ def estimate_advantages(rollout: "Rollout", gamma: float, gae_lambda: float) -> 
         raise diverged("the critic's values are not finite")
     used = slice(rollout.depth)
     rewards, values = rollout.rewards[used], rollout.values[used]
-    ends = rollout.terminated[used], rollout.truncated[used]
+    is_cut = rollout.truncated[used].copy()
+    is_cut[:-1] |= ~rollout.valid[used][1:]  # nothing is known of what came after a skipped step
+    ends = rollout.terminated[used], is_cut
     rollout.advantages[used], rollout.returns[used] = compute_gae(
         rewards, values, rollout.next_values[used], *ends, gamma, gae_lambda
     )

@@ -97,6 +97,8 @@ class EnvShard(Bundle):
         for env in range(stop - first):
             rows.log_probs[row + env] = decided.log_probs[env]
         copy(envs.actions[first:], decided.actions)
+        if envs.screen.n_bad:
+            envs.make_harmless(first, stop)
         if self.is_compiled:
             self.step_envs()
 

@@ -97,7 +97,9 @@ class TrainingEnvs:
             raise UsageError("several ranks need envs that reset in the step that ends an episode")
         if driver.traits.can_wait and ranks.size > 1:
             raise UsageError("a PettingZoo env trains on one rank: use n_workers for more cores")
-        envs = EnvBatch(driver, seed, policy.normalizers, config.gamma)
+        if driver.traits.can_wait and config.on_bad_step == "skip":
+            raise UsageError("on_bad_step='skip' is not for PettingZoo envs, whose agents share steps")
+        envs = EnvBatch(driver, seed, policy.normalizers, config.gamma, config.on_bad_step)
         saved: dict[str, Any] = {"envs": None}
         if len(self._paused) == ranks.size:
             saved = self._paused[ranks.rank]

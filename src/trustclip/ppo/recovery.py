@@ -26,8 +26,12 @@ class RestorePoint:
         self._weights_and_adam, self.norm = learner.snapshot(), policy.weight_norm()
         self._moments = {name: each.moments.copy() for name, each in policy.normalizers.items()}
 
-    def restore(self) -> None:
+    def undo_update(self) -> None:
         self._learner.restore(self._weights_and_adam)
+        self._learner.numbers.clear()
+
+    def restore(self) -> None:
+        self.undo_update()
         for name, normalizer in self._policy.normalizers.items():
             normalizer.load(self._moments[name])
 
@@ -41,6 +45,14 @@ class RestorePoint:
         finally:
             self._learner.restore(present)
 
+    def growth(self) -> float:
+        """Of the weights' norm since this point, as a share of it."""
+        return (self._policy.weight_norm() - self.norm) / max(self.norm, _SMALL_NORM)
+
+    def has_diverged(self, approx_kl: float) -> bool:
+        """Beyond doubt, and whatever came before, so that a resumed run judges alike."""
+        return self.growth() > (_LARGE_GROWTH if approx_kl > _HIGH_KL else _SUDDEN)
+
 
 class BlowUpCheck:
     """Notices an update that was far too large, though its weights are finite. It warns once."""
@@ -50,8 +62,7 @@ class BlowUpCheck:
         self.blew_up = self._has_warned = False
 
     def follow_update(self, start: RestorePoint, metrics: Metrics) -> None:
-        before, after = start.norm, self._policy.weight_norm()
-        growth = (after - before) / max(before, _SMALL_NORM)
+        growth = start.growth()
         is_sudden = growth > _SUDDEN * max(self._recent_growth, default=1.0)
         self._recent_growth.append(growth)
         if metrics.approx_kl > _HIGH_KL:
@@ -62,8 +73,9 @@ class BlowUpCheck:
             self._has_warned = True
             warnings.warn(
                 f"{BLEW_UP} in the update at {metrics.steps:,} steps (their norm went from "
-                f"{before:.3g} to {after:.3g}, with a KL of {metrics.approx_kl:.3g}): lower "
-                f"learning_rate from {metrics.learning_rate:.3g}. A run keeps earlier weights as "
-                "good.safetensors, and resume with a new learning_rate goes back to them",
+                f"{start.norm:.3g} to {self._policy.weight_norm():.3g}, with a KL of "
+                f"{metrics.approx_kl:.3g}): lower learning_rate from {metrics.learning_rate:.3g}. "
+                "A run keeps earlier weights as good.safetensors, and resume with a new "
+                "learning_rate goes back to them",
                 stacklevel=4,
             )

@@ -18,6 +18,10 @@ from trustclip.ppo.envs import Opponents, TrainingEnvs
 from trustclip.ppo.learner import Learner
 from trustclip.ppo.metrics import Metrics, Progress
 from trustclip.ppo.minibatches import shuffled
+from trustclip.ppo.objective import Losses
+from trustclip.ppo.skipping import Skipping
+from trustclip.errors import diverged
+from trustclip.backends.tensors import Array
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates, Schedule
 from trustclip.ppo.recovery import BlowUpCheck, RestorePoint
@@ -35,6 +39,7 @@ class Trainer:
         self.envs = TrainingEnvs(policy, seed, self.rng, self.team, opponents)
         self.numbers = Numbers()
         """For the log."""
+        self._skipping = Skipping(self.numbers, ranks)
         self._last_rates: Rates | None = None
         """The rates of the update on `rollout`. None until that update is complete."""
         self._last_update: dict[str, Any] | None = None
@@ -56,8 +61,7 @@ class Trainer:
         try:
             rollout = self._collect(collector)
             estimate_advantages(rollout, self.config.gamma, self.config.gae_lambda)
-            order = shuffled(rollout, self.config, self.rng)
-            losses = self.learner.update(rollout, order, rates, self.ranks)
+            losses = self._update(rollout, rates)
             rates = rates._replace(learning_rate=self.learner.learning_rate)
             self.schedule.keep(rates.learning_rate)
             metrics = measure(collector, losses, rates, before, started, self.ranks)
@@ -69,7 +73,6 @@ class Trainer:
             if self.progress is before:
                 self.envs.mark_broken()
                 self.numbers.clear()
-                self.learner.numbers.clear()
                 self.schedule.adapted = adapted
                 self.restore_point.restore()
             raise
@@ -82,6 +85,8 @@ class Trainer:
         if self.progress.iteration == 0:
             advice.warn_of_action_bounds(self.policy.codec, self.config.log_std_init)
             advice.warn_of_codes_in_images(self.policy.encoder, rollout.inputs[: rollout.depth])
+        if self.config.on_bad_step == "skip":
+            self._skipping.leave_out_bad_steps(rollout, collector.envs.screen)
         self.opponents.learn_from(collector.envs.driver)
         if self.ranks.size > 1:
             for normalizer in self.policy.normalizers.values():
@@ -89,6 +94,23 @@ class Trainer:
             for player in collector.players:
                 player.renormalise()
         return rollout
+
+    def _update(self, rollout: Rollout, rates: Rates) -> Array:
+        order = shuffled(rollout, self.config, self.rng)
+        if self.config.on_bad_step == "stop":
+            return self.learner.update(rollout, order, rates, self.ranks)
+        try:
+            losses = self.learner.update(rollout, self._skipping.agree_on(order), rates, self.ranks)
+            kls = Losses(*losses.T).approx_kl
+            if self.restore_point.has_diverged(self.ranks.mean(np.sum(kls) / max(1, len(losses)))):
+                raise diverged("the weights blew up")
+        except FloatingPointError as error:
+            self.restore_point.undo_update()
+            self.learner.learning_rate = min(self.learner.learning_rate, rates.learning_rate)
+            self._skipping.count_update(undone_for=str(error))
+            return np.zeros((0, len(Losses._fields)))
+        self._skipping.count_update(undone_for=None)
+        return losses
 
     def present(self) -> RestorePoint:
         return RestorePoint(self.policy, self.learner, self.progress)

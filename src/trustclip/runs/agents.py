@@ -25,6 +25,7 @@ MAY_CHANGE_MID_RUN = (
     ),
     *_NEUTRAL,
     "learning_rate",
+    "on_bad_step",
 )
 
 

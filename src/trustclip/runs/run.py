@@ -144,7 +144,7 @@ class Run:
 
         What no file can hold must be given again: an env without an id, a torch module, a function
         as a schedule. `steps` is a new total. The run's own settings may change too, and so may
-        `learning_rate`: after the weights have blown up, a new rate starts from the good ones.
+        `on_bad_step` and `learning_rate`. After a blow-up, a new rate starts from the good weights.
         """
         saved, many = read_config(self.folder, allow_import=True), (self.folder / SEEDS).exists()
         if not self._allow_import:

@@ -19,6 +19,7 @@ from trustclip.settings.kinds import (
     ClipRange,
     ColumnName,
     Count,
+    Keys,
     Positive,
     Real,
     Schedule,
@@ -83,6 +84,9 @@ class PPOConfig(BaseModel):
     target_kl: Positive | None = _about(None, "ends an update at 1.5 times this KL")
     desired_kl: Positive | None = _about(None, "adapts the learning rate to keep the KL near this")
     normalize_advantage: bool = _about(True, "standardise advantages in each minibatch")
+    on_bad_step: Literal["stop", "skip"] = _about(
+        "stop", "at a NaN from an env or an update: stop, or skip it and train on"
+    )
     normalize: bool = _about(False, "normalise observations and rewards")
     norm_obs: bool | None = _about(None, "overrides normalize for observations")
     norm_reward: bool | None = _about(None, "overrides normalize for rewards")
@@ -98,6 +102,8 @@ class PPOConfig(BaseModel):
         -1, "steps between draws of gSDE's noise; -1 or 0 for once a rollout"
     )
     frame_stack: Count = _about(1, "how many of the latest observations the policy sees")
+    actor_keys: Keys | None = _about(None, "entries of a Dict observation that the actor sees")
+    critic_keys: Keys | None = _about(None, "entries of a Dict observation that the critic sees")
     lstm_hidden_size: Count = _about(256, "units in each LSTM")
     enable_critic_lstm: bool = _about(True, "give the critic an LSTM of its own")
     shared_lstm: bool = _about(False, "have the critic read the actor's LSTM instead")
@@ -213,6 +219,10 @@ class PPOConfig(BaseModel):
                     f"{gap}, which is not stored: give it again in Python, with "
                     f"PPO.load(path, settings={{{name!r}: ...}}) or Run(folder).resume({name}=...)"
                 )
+
+    @property
+    def chooses_entries(self) -> bool:
+        return bool(self.actor_keys or self.critic_keys)
 
     def refuse(self, names: Iterable[str], missing: str) -> None:
         """Stop if one of these settings is changed, since without `missing` it does nothing."""

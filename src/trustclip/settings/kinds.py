@@ -111,3 +111,4 @@ Activation = Annotated[
 ]
 ColumnName = Annotated[str, AfterValidator(_printable)]
 Wrapper = str | Annotated[dict[str, dict[str, Any]], Field(min_length=1, max_length=1)]
+Keys = Annotated[tuple[str, ...], AS_LIST]

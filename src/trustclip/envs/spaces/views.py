@@ -1,0 +1,57 @@
+"""Which entries of a Dict observation the actor sees, and which the critic."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from gymnasium import spaces
+
+from trustclip.envs.checks import MASK, shown
+from trustclip.envs.spaces.tree import Space, is_image, leaves
+from trustclip.errors import UsageError
+from trustclip.settings.config import PPOConfig
+
+
+class Views(NamedTuple):
+    both: Space
+    """The entries that either reads, in the env's order. They give the same views again."""
+    actor: Space
+    critic: spaces.Dict | None
+    """None if the critic sees what the actor does."""
+
+    @classmethod
+    def of(cls, space: Space, config: PPOConfig) -> Self:
+        if not config.chooses_entries:
+            return cls(space, space, None)
+        if not isinstance(space, spaces.Dict):
+            raise UsageError(
+                f"actor_keys and critic_keys name entries of a Dict observation, not {shown(space)}"
+            )
+        actor = _checked("actor_keys", config.actor_keys, space)
+        critic = _checked("critic_keys", config.critic_keys, space)
+        is_shared = set(actor) - {MASK} == set(critic) - {MASK}
+        if MASK in space.spaces and MASK not in actor:  # the actor cannot do without it
+            actor.append(MASK)
+        both = _only(space, [key for key in space if key in actor or key in critic])
+        if is_shared:
+            return cls(both, _only(space, actor), None)
+        for leaf in leaves(_only(space, critic), "observation"):
+            if is_image(leaf.space):
+                raise UsageError(
+                    f"a critic with a view of its own is an MLP, which cannot read the image "
+                    f"{leaf.name!r}: name its other entries in critic_keys"
+                )
+        return cls(both, _only(space, actor), _only(space, critic))
+
+
+def _checked(setting: str, keys: Sequence[str] | None, space: spaces.Dict) -> list[str]:
+    for key in keys or ():
+        if key not in space.spaces:
+            raise UsageError(
+                f"{setting} names {shown(key)}, but the observation's entries are "
+                f"{', '.join(map(shown, space))}"
+            )
+    return list(dict.fromkeys(keys or space))
+
+
+def _only(space: spaces.Dict, keys: list[str]) -> spaces.Dict:
+    return spaces.Dict([(key, space[key]) for key in keys])  # a dict would be sorted

@@ -1,0 +1,70 @@
+"""`on_bad_step="skip"` in an iteration. `envs/screen.py` has already found the envs' bad steps."""
+
+import warnings
+
+import numpy as np
+
+from trustclip.envs.numbers import Numbers
+from trustclip.envs.screen import Screen
+from trustclip.errors import UsageError, diverged
+from trustclip.ppo.minibatches import Order
+from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rollout import Rollout
+
+# With few envs and short rollouts, one bad spell can fill a rollout.
+_MOST_BAD_ROLLOUTS, _MOST_UNDONE_UPDATES = 3, 10
+_NETWORKS = "the networks' outputs were not finite"
+
+
+class Skipping:
+    """Counts what is skipped, warns once of each kind, and stops a run that cannot go on."""
+
+    def __init__(self, numbers: Numbers, ranks: Ranks) -> None:
+        self._numbers, self._ranks = numbers, ranks
+        self._bad_rollouts = self._undone_updates = 0  # in a row
+        self._warned: set[str] = set()
+
+    def leave_out_bad_steps(self, rollout: Rollout, screen: Screen) -> None:
+        """A reading that is finite but huge makes a bad step too, if it overflows a network."""
+        rollout.next_values[rollout.terminated] = 0  # nothing has filled these
+        outputs = rollout.values, rollout.next_values, rollout.log_probs
+        overflowed = ~np.isfinite(outputs).all(axis=0)
+        n_bad, screen.n_skipped = screen.n_skipped + int((overflowed & rollout.valid).sum()), 0
+        for column in *outputs, rollout.valid:
+            column[overflowed] = 0
+        self._numbers.count("bad_steps", n_bad)
+        cause = screen.first_problem or _NETWORKS
+        if n_bad:
+            self._warn_once("bad_steps", f"{cause}. Such steps are left out")
+
+        n_steps = n_bad + int(rollout.valid.sum())
+        is_bad = self._ranks.mean(float(2 * n_bad > n_steps)) > 0
+        self._bad_rollouts = self._bad_rollouts + 1 if is_bad else 0
+        if self._bad_rollouts == _MOST_BAD_ROLLOUTS:
+            self._bad_rollouts = 0
+            detail = f"{n_bad:,} of the last {n_steps:,} were, and the first time {cause}"
+            raise UsageError(
+                f"most steps were bad in {_MOST_BAD_ROLLOUTS} rollouts in a row, so there is too "
+                f"little to learn from: {detail if 2 * n_bad > n_steps else 'see the other ranks'}"
+                ". An env must end its episode to recover from a NaN"
+            )
+
+    def agree_on(self, order: Order) -> Order:
+        """Ranks step together, so each takes as many minibatches as the one with the fewest."""
+        n_filled = int(np.count_nonzero(np.diff(order.bounds), axis=1).min())
+        bounds = order.bounds[:, : min(self._ranks.gather(n_filled)) + 1]
+        return order._replace(bounds=np.ascontiguousarray(bounds))
+
+    def count_update(self, undone_for: str | None) -> None:
+        self._numbers.count("undone_updates", undone_for is not None)
+        self._undone_updates = 0 if undone_for is None else self._undone_updates + 1
+        if self._undone_updates == _MOST_UNDONE_UPDATES:
+            self._undone_updates = 0
+            raise diverged(f"{_MOST_UNDONE_UPDATES} updates in a row were undone")
+        if undone_for is not None:
+            self._warn_once("undone_updates", f"an update was undone: {undone_for}")
+
+    def _warn_once(self, name: str, message: str) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            warnings.warn(f"{message}. From here on, see {name} in the metrics", stacklevel=1)
