@@ -69,7 +69,9 @@ def test_a_run_that_stops_in_a_bad_spell_resumes_exactly(settings, tmp_path):
 
 
 def test_a_sound_run_is_the_same_run():
-    agents = [tc.PPO("trustclip/CartPole-v1", SKIP.replace(on_bad_step=x)) for x in ("stop", "skip")]
+    agents = [
+        tc.PPO("trustclip/CartPole-v1", SKIP.replace(on_bad_step=x)) for x in ("stop", "skip")
+    ]
     np.testing.assert_equal(*(weights(agent.learn(200)) for agent in agents))
 
 
@@ -97,7 +99,9 @@ def test_updates_that_always_blow_up_stop_the_run():
 
 
 def test_a_run_stops_if_most_steps_are_bad():
-    with pytest.raises(ValueError, match=r"most steps were bad.*48 of the last 48.*env 0 gave a NaN"):
+    with pytest.raises(
+        ValueError, match=r"most steps were bad.*48 of the last 48.*env 0 gave a NaN"
+    ):
         tc.PPO(partial(Glitching, range(5, 10**6)), SKIP).learn(100)
     assert tc.PPO(partial(Glitching, range(5, 50)), SKIP).learn(100).steps >= 100
 

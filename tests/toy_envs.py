@@ -237,7 +237,7 @@ gym.register("FaultyIfMarked-v0", lambda marker, fault: FaultyIfMarked(marker, f
 
 
 class Glitching(gym.Env):
-    """Pays 1 in episodes of 8 steps, and shows the step. It goes wrong at the steps that are named."""
+    """Pays 1 in episodes of 8 steps, and shows the step. It goes wrong at the named steps."""
 
     observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-1, 1, (2,))
 

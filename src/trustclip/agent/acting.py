@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.batch import Observed
+from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import assemble
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, refuse_whole_result
@@ -28,8 +29,8 @@ class Prediction:
 
     actions: Any
     """As a vector env's `step` takes them."""
-    values: Array
-    """NaN if the critic reads a game's state."""
+    values: Array | None
+    """None without the entries in `critic_keys`. NaN if the critic reads a game's state."""
     log_probs: Array
     """A continuous action counts as it was before it was clipped to its bounds."""
     probabilities: Array | None
@@ -44,6 +45,9 @@ class AgentPlayer:
         self._policy, self._is_batch = policy, n_envs is not None
         shape = (n_envs or 1, policy.encoder.size)
         self._seen = Observed(np.zeros(shape, policy.encoder.dtype), None, None)
+        if policy.critic_encoder:
+            states = np.zeros((shape[0], policy.critic_encoder.size), np.float32)
+            self._seen.states = self._seen.final_states = states
         self._player = Player(policy, self._seen, rng)
         self._no_masks = self._player.distribution.arrays.masks
 
@@ -88,14 +92,16 @@ class AgentPlayer:
         seen.starts[...] = False
         player.act()
 
-    def predict(self, observations: Array, action_masks: Any) -> Prediction:
+    def predict(self, observations: Array, action_masks: Any, states: Array | None) -> Prediction:
+        policy, distribution = self._policy, self._player.distribution
+        self._seen.states[...] = 0 if states is None else states
         self._act(observations, action_masks)
-        distribution = self._player.distribution
+        values = self._player.values * (np.nan if policy.config.critic_state else 1)
         return Prediction(
-            actions=self._policy.codec.batch(distribution.arrays.actions),
-            values=self._player.values * (np.nan if self._policy.state_size else 1),
+            actions=policy.codec.batch(distribution.arrays.actions),
+            values=None if policy.critic_encoder and states is None else values,
             log_probs=distribution.arrays.log_probs.astype(np.float32),
-            probabilities=self._policy.layout.probabilities(distribution.arrays.outputs),
+            probabilities=policy.layout.probabilities(distribution.arrays.outputs),
         )
 
 
@@ -131,9 +137,13 @@ class Predictor:
         observations, action_masks = _batch_as_seen(
             self._policy, observations, action_masks, agents
         )
-        rows = encoded_batch(self._policy, observations)
+        if isinstance(observations, Iterator):
+            observations = list(observations)
+        rows, states = encoded_batch(self._policy, observations), None
+        if (critic := self._policy.critic_encoder) and _holds(observations, critic):
+            states = encoded_batch(self._policy, observations, critic)
         with self._lock:
-            return self._player(deterministic, len(rows)).predict(rows, action_masks)
+            return self._player(deterministic, len(rows)).predict(rows, action_masks, states)
 
 
 def _batch_as_seen(
@@ -155,9 +165,17 @@ def _batch_as_seen(
     return [each for each, _ in shown], [mask for _, mask in shown] if has_masks else None
 
 
-def encoded_batch(policy: Policy, observations: Any) -> Array:
+def _holds(observations: Any, view: ObservationEncoder) -> bool:
+    """Whether a batch of Dict observations has all of a view's entries."""
+    dicts = [observations] if isinstance(observations, Mapping) else observations
+    return all(leaf.path[0] in each for each in dicts for leaf in view.leaves)
+
+
+def encoded_batch(
+    policy: Policy, observations: Any, view: ObservationEncoder | None = None
+) -> Array:
     """From a list of observations, or from a batch as a vector env gives it."""
-    encoder = policy.encoder
+    encoder = view or policy.encoder
     if not isinstance(encoder.space, spaces.Tuple | spaces.Dict):
         refuse_whole_result(observations)
     if isinstance(observations, np.ndarray) and encoder.is_box:
@@ -178,7 +196,7 @@ def encoded_batch(policy: Policy, observations: Any) -> Array:
             raise UsageError(f"this is not a batch from {encoder.space}: {error!r}") from error
     if not np.iterable(observations):
         raise UsageError("expected a batch of observations: for one observation, use predict")
-    if not (encoded := [policy.encoded(each) for each in observations]):
+    if not (encoded := [policy.encoded(each, encoder) for each in observations]):
         raise UsageError("the batch of observations is empty")
     return np.concatenate(encoded)
 

@@ -55,9 +55,11 @@ class Core:
                 )
             config = config.model_copy(update={"n_envs": n_envs})
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
-        kind = policy_kind(observation_space, config, module)
         if (seating := source.seating(config.critic_state)) is None:
             config.refuse(GAME_SETTINGS, "a PettingZoo env")
+        else:
+            config.refuse(("actor_keys", "critic_keys"), "an env of one agent: see critic_state")
+        kind = policy_kind(observation_space, config, module)
         policy = make_policy(kind, observation_space, action_space, config, module, seed, seating)
         refuse_if_rollout_too_large(policy, config.n_envs)
         if ranks.size > 1:

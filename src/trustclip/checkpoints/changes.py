@@ -22,6 +22,8 @@ def _built_in(config: PPOConfig) -> dict[str, tuple[Any, str]]:
         "use_sde": (config.use_sde, _SHAPES),
         "frame_stack": (config.frame_stack, _SHAPES),
         **{name: (getattr(config, name), _SHAPES) for name in LSTM_SETTINGS},
+        "actor_keys": (list(config.actor_keys or ()), _SHAPES),
+        "critic_keys": (list(config.critic_keys or ()), _SHAPES),
         "agent_index": (config.agent_index, _SHAPES),
         "critic_state": (config.critic_state, _SHAPES),
         "norm_obs (which follows normalize)": (norm_obs, _SHAPES),

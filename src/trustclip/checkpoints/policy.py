@@ -16,7 +16,7 @@ from trustclip.settings.config import PPOConfig
 def describe_policy(policy: Policy) -> dict[str, Any]:
     return {
         "policy_kind": policy.kind,
-        "observation_space": spaces.describe(policy.encoder.space),
+        "observation_space": spaces.describe(policy.observation_space),
         "action_space": spaces.describe(policy.codec.space),
         "mask_in_observation": bool(policy.codec.mask_columns),
         "seating": policy.seating and dataclasses.asdict(policy.seating),

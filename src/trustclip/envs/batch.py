@@ -45,8 +45,10 @@ class Observed(Bundle):
     # For games. See `StepArrays`.
     can_wait: bool
     waiting: Array
+    # The critic's own view is the columns of these from `first_state` on.
     states: Array
     final_states: Array
+    first_state: int
 
     def __init__(self, observations: Array, masks: Array | None, finals: Array | None) -> None:
         n_envs = len(observations)
@@ -62,7 +64,7 @@ class Observed(Bundle):
         view = Observed(self.observations[rows], self.masks[rows], self.final_observations[rows])
         for name in "starts", "cut", "waiting", "states", "final_states":
             setattr(view, name, getattr(self, name)[rows])
-        view.can_wait = self.can_wait
+        view.can_wait, view.first_state = self.can_wait, self.first_state
         return view
 
 
@@ -115,6 +117,9 @@ class EnvBatch(Bundle):
             screen.on_skip = self._spoil_episodes
         seen.can_wait, seen.waiting = driver.traits.can_wait, driver.arrays.waiting
         seen.states, seen.final_states = driver.arrays.states, driver.arrays.final_states
+        if driver.encoder.first_state < driver.encoder.size:
+            seen.states, seen.final_states = seen.observations, seen.final_observations
+            seen.first_state = driver.encoder.first_state
         self.statistics = Statistics(normalizers or {}, n_envs, gamma, self._locate)
 
         self.running, self.ended = np.zeros((n_envs, 2)), np.zeros((n_envs + 1024, 3))
@@ -190,7 +195,8 @@ class EnvBatch(Bundle):
             # An observation that only an idle step follows is not one that the policy acts on.
             is_idle = self.skips_steps and (self.terminated[env] or self.truncated[env])
             if self.deciding[env] and not is_idle and not self.screen.is_bad[env]:
-                add_readings(statistics, env, observations[env], self.seen.states[env])
+                state = self.seen.states[env][self.seen.first_state :]
+                add_readings(statistics, env, observations[env], state)
 
     @compiled
     def _scale_rewards(self) -> None:

@@ -37,7 +37,9 @@ class Screen(Bundle):
     n_bad: int
     inspect: Task
 
-    def __init__(self, driver: Driver, skips: bool, locate: Callable[[int], tuple[str, int]]) -> None:
+    def __init__(
+        self, driver: Driver, skips: bool, locate: Callable[[int], tuple[str, int]]
+    ) -> None:
         """`locate` gives an env's name and its present step."""
         n_envs, codec = driver.n_envs, driver.codec
         self.observations, self.final_observations = (

@@ -131,7 +131,7 @@ class EnvSource:
         """
         found = self.describe()
         observation_space, action_space, fixed_size = self.probe()
-        _refuse_other_space("observation", observation_space, encoder.space)
+        _refuse_other_space("observation", encoder.part_of(observation_space), encoder.space)
         _refuse_other_space("action", action_space, codec.space)
         warn_if_self_normalising(found.layer_names)
         seating = replace(found.seating, state_size=state_size) if found.seating else None

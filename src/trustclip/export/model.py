@@ -23,10 +23,12 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
     inputs = _normalised(graph, policy, _encoded(graph, policy))
     mask = graph.input("action_mask", bool, [policy.codec.mask_size]) if policy.masked else None
     # The state is the earlier frames, and then the memory.
-    n_kept, memory = policy.input_size - size, ""
+    n_kept, n_memories, memory = policy.input_size - size, policy.memory_size, ""
+    if isinstance(policy, CompiledPolicy) and policy.critic_encoder:  # its critic stays behind
+        n_memories = sum(layer.memory_size for layer in policy.actor_network.layers)
     if policy.remembers:
-        state = graph.input("state", np.float32, [n_kept + policy.memory_size])
-        memory = graph.span(state, n_kept, policy.memory_size)
+        state = graph.input("state", np.float32, [n_kept + n_memories])
+        memory = graph.span(state, n_kept, n_memories)
         inputs = graph.join(
             [graph.cast(graph.span(state, 0, n_kept), policy.encoder.dtype), inputs]
         )
@@ -34,8 +36,9 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
     if isinstance(policy, CompiledPolicy):
         features = policy.trunk.export(graph, inputs) if policy.trunk else inputs
         outputs, *memories = policy.actor_network.export(graph, features, memory)
-        value, *critic_memories = policy.critic_network.export(graph, features, memory, values)
-        memories += critic_memories
+        if not policy.critic_encoder:
+            value, *critic_memories = policy.critic_network.export(graph, features, memory, values)
+            memories += critic_memories
     else:
         outputs, value, *memories = torch_network(graph, policy, inputs, memory)
     shares = _actions(graph, policy, outputs, mask, probabilities)
@@ -45,7 +48,7 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
         graph.output("value", value, np.float32, [])
     if policy.remembers:
         state = graph.join([graph.cast(graph.span(inputs, size, n_kept), np.float32), *memories])
-        graph.output("next_state", state, np.float32, [n_kept + policy.memory_size])
+        graph.output("next_state", state, np.float32, [n_kept + n_memories])
     return graph.model()
 
 

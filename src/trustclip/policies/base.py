@@ -13,6 +13,7 @@ from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.normalize import ObservationNormalizer, RunningMoments
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.views import Views
 from trustclip.errors import UsageError
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
@@ -29,6 +30,7 @@ class PolicySpec(NamedTuple):
     config: PPOConfig
     kind: str
     seating: Seating | None
+    views: Views
 
 
 class Runner(NamedTuple):
@@ -47,15 +49,22 @@ class Policy(ABC):
     """Weights, and no optimiser.
 
     It has two views of an env. `inputs` are the last `n_frames` observations, end to end.
-    `states` are readings that only the critic gets, and have no columns unless there are any.
+    `states` are the critic's: a game's state, which it reads beside the inputs, or the entries
+    in `critic_keys`, which it reads in their place. Otherwise they have no columns.
     """
 
     def __init__(self, spec: PolicySpec) -> None:
-        encoder, codec, config, self.kind, self.seating = spec
+        encoder, codec, config, self.kind, self.seating, views = spec
         self.encoder, self.codec, self.config = encoder, codec, config
         if spec.seating is None:
             codec.mask_columns = encoder.mask_columns(codec.mask_size)
         self.state_size = spec.seating.state_size if spec.seating else 0
+        self.observation_space, self.training_encoder = views.both, encoder
+        self.critic_encoder, is_continuous = None, np.ones(self.state_size, bool)
+        if views.critic is not None:
+            self.critic_encoder = critic = ObservationEncoder(views.critic, is_chosen=True)
+            self.training_encoder = encoder.followed_by(critic, views.both)
+            self.state_size, is_continuous = config.frame_stack * critic.size, critic.continuous
         self.layout, self.n_frames = ActionLayout(codec.parts, config.use_sde), config.frame_stack
         if config.use_sde and not self.layout.n_reals:
             raise UsageError(f"use_sde needs continuous actions, not {codec.space}")
@@ -81,7 +90,7 @@ class Policy(ABC):
             refuse_if_too_large(80 * encoder.size, "the normaliser", "the observation space's size")
             self.observation_normalizer = ObservationNormalizer(encoder.continuous)
             if self.state_size:
-                self.state_normalizer = ObservationNormalizer(np.ones(self.state_size, bool))
+                self.state_normalizer = ObservationNormalizer(is_continuous)
         if config.normalize if config.norm_reward is None else config.norm_reward:
             self.reward_normalizer = RunningMoments(1)
 
@@ -151,16 +160,21 @@ class Policy(ABC):
         return self.seating.for_policy(observation, action_mask, agent)
 
     def refuse_values_without_state(self) -> None:
+        if self.critic_encoder:
+            raise UsageError(
+                "this agent's critic reads its own entries (critic_keys), so its value is neither "
+                "explained nor exported: predict_batch gives it"
+            )
         if self.state_size:
             raise UsageError(
                 "this agent's critic reads the env's state() (critic_state), so an observation "
                 "alone has no value"
             )
 
-    def encoded(self, observation: Any) -> Array:
-        """One observation as a checked, flat batch of one."""
+    def encoded(self, observation: Any, encoder: ObservationEncoder | None = None) -> Array:
+        """One observation as a checked, flat batch of one. By default it is the actor's view."""
         try:
-            batch = self.encoder.encode(observation).reshape(1, -1)
+            batch = (encoder or self.encoder).encode(observation).reshape(1, -1)
         except UsageError as error:
             refuse_whole_result(observation)
             shape = getattr(observation, "shape", ())

@@ -12,6 +12,7 @@ from trustclip.envs.making import import_named
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space, is_image, leaves
+from trustclip.envs.spaces.views import Views
 from trustclip.errors import UsageError, require_extra
 from trustclip.policies.base import Policy, PolicySpec
 from trustclip.policies.compiled import CompiledPolicy
@@ -29,6 +30,7 @@ def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str
     """One of "mlp", "cnn", either with "_lstm", "module" (a user's own) and "module:function"."""
     if module is not None:
         return "module"
+    observation_space = Views.of(observation_space, config).actor
     if config.policy == "lstm":
         return f"{_for_observations(observation_space)}_lstm"
     return _for_observations(observation_space) if config.policy == "auto" else config.policy
@@ -63,8 +65,11 @@ def make_policy(
     refuse_huge_spaces(observation_space, action_space)
     refuse_deep_networks(config)
     is_mlp, is_cnn = kind in MLP_KINDS, kind in _CNN_KINDS
-    encoder = ObservationEncoder(observation_space, not is_mlp, nested_images=is_cnn)
-    spec = PolicySpec(encoder, ActionCodec(action_space), config, kind, seating)
+    views = Views.of(observation_space, config)
+    encoder = ObservationEncoder(views.actor, not is_mlp, is_cnn, config.chooses_entries)
+    spec = PolicySpec(encoder, ActionCodec(action_space), config, kind, seating, views)
+    if views.critic is not None:
+        config.refuse(["shared_lstm"], "a critic that sees what the actor does: see critic_keys")
     if kind not in ("mlp_lstm", "cnn_lstm"):
         config.refuse(LSTM_SETTINGS, "policy 'lstm'")
     if is_mlp and config.bfloat16:
@@ -95,6 +100,8 @@ def _torch_policy(spec: PolicySpec, module: Any, seed: int | None) -> Policy:
     else:
         make_body = lambda *_: MixedFeatures(encoder, n_frames, ortho_init)  # noqa: E731
     if spec.kind == "cnn_lstm":
+        if spec.views.critic is not None:  # then the body has no layers for the critic
+            config = config.replace(enable_critic_lstm=False, shared_lstm=True)
         make_body = partial(_with_lstm, make_body, config)
     device = None if module is not None and config.device == "auto" else config.device
     return TorchPolicy(spec, make_body, device, seed)
@@ -103,7 +110,7 @@ def _torch_policy(spec: PolicySpec, module: Any, seed: int | None) -> Policy:
 def blank_twin(policy: Any) -> Policy:
     """A policy that can take this one's weights, and shares nothing with it."""
     module = copy.deepcopy(policy.network.body) if policy.kind == "module" else None
-    both = policy.encoder.space, policy.codec.space
+    both = policy.observation_space, policy.codec.space
     twin = make_policy(policy.kind, *both, policy.config, module, None, policy.seating)
     twin.codec.mask_columns = policy.codec.mask_columns
     return twin

@@ -44,20 +44,26 @@ class CompiledPolicy(Policy):
         n_features = config.lstm_hidden_size if has_memory else n_inputs
         actor_widths, critic_widths = hidden_widths(config) if self.follows_net_arch else ((), ())
         self.actor = self._head("actor", [n_features, *actor_widths, self.layout.n_outputs], 0.01)
-        self.critic = self._head("critic", [n_features + self.state_size, *critic_widths, 1], 1.0)
         self.n_noise_features = self.actor.sizes[-2] if config.use_sde else 0
         self._log_std_shape = (self.layout.n_reals, self.n_noise_features or 1)
-        actor_body, critic_body = self._memory_layers(n_inputs) if has_memory else ([], [])
+        actor_body = [LSTM("actor_lstm", n_inputs, n_features)] if has_memory else []
+        critic_body = self._critic_layers(actor_body[0], n_inputs) if has_memory else []
+        n_for_critic = n_features + self.state_size
+        if self.critic_encoder:
+            n_for_critic = n_features if critic_body else self.state_size
+        self.critic = self._head("critic", [n_for_critic, *critic_widths, 1], 1.0)
         self._trained = [self.actor, self.critic, *actor_body, *critic_body, *cnns]
         self._allocate([*cnns, self.actor, "log_std", *actor_body, self.critic, *critic_body])
 
         if config.shared_lstm:
             critic_body = [layer.shared() for layer in actor_body]
-        elif has_memory and cnns and not config.enable_critic_lstm:
+        elif cnns and critic_body and not config.enable_critic_lstm:
             critic_body.insert(0, TakeCells())
-        critic_body += [JoinStates()] if self.state_size else []
+        critic_body += [JoinStates()] if config.critic_state else []
         self.actor_network = Network([*actor_body], self.actor)
-        self.critic_network = Network(critic_body, self.critic)
+        self.critic_network = Network(
+            critic_body, self.critic, "states" if self.critic_encoder else "inputs"
+        )
         self.memory_size = sum(layer.memory_size for layer in self._trained)
         self.work += sum(cnn.n_reuses for cnn in cnns)
         self.log_std = self.log_std_of(self.parameters)
@@ -69,15 +75,18 @@ class CompiledPolicy(Policy):
     def _head(self, name: str, sizes: list[int], gain: float) -> Dense:
         return Dense(name, sizes, self.config.activation, gain if self.config.ortho_init else None)
 
-    def _memory_layers(self, n_inputs: int) -> tuple[list[LSTM], list[Layer]]:
-        """As in sb3-contrib, the critic has its own LSTM, or the actor's, or a linear layer."""
-        sizes = n_inputs, self.config.lstm_hidden_size
-        actor = LSTM("actor_lstm", *sizes)
-        if self.config.enable_critic_lstm:
-            return [actor], [LSTM("critic_lstm", *sizes, first_column=actor.memory_size)]
-        if self.config.shared_lstm:
-            return [actor], []
-        return [actor], [Dense("critic_linear", [*sizes], "tanh", None)]
+    def _critic_layers(self, actor: LSTM, n_inputs: int) -> list[Layer]:
+        """As in sb3-contrib, the critic has its own LSTM, or the actor's, or a linear layer.
+
+        On a view of its own it has an LSTM or nothing, and beside a CNN nothing, as on torch.
+        """
+        config, has_own_view = self.config, self.critic_encoder is not None
+        sizes = self.state_size if has_own_view else n_inputs, config.lstm_hidden_size
+        if config.enable_critic_lstm and not (has_own_view and self.trunk):
+            return [LSTM("critic_lstm", *sizes, first_column=actor.memory_size)]
+        if config.shared_lstm or has_own_view:
+            return []
+        return [Dense("critic_linear", [*sizes], "tanh", None)]
 
     def _allocate(self, parts: list[Any]) -> None:
         self._spans, end = {}, 0

@@ -25,13 +25,20 @@ class View(Bundle):
 
     readings: Array
     final_readings: Array
+    first: int  # its columns of those
+    stop: int
     # The normaliser, which has no columns if there is none, and the columns that it applies to.
     moments: Array
     normalised: Array
 
     def __init__(
-        self, readings: Array, final_readings: Array, normalizer: ObservationNormalizer | None
+        self,
+        readings: Array,
+        final_readings: Array,
+        columns: tuple[int, int],
+        normalizer: ObservationNormalizer | None,
     ) -> None:
+        self.first, self.stop = columns
         self.readings, self.final_readings, self.normalizer = readings, final_readings, normalizer
         self.moments = normalizer.moments if normalizer else np.zeros((3, 0))
         self.normalised = normalizer.chosen if normalizer else np.zeros(0, bool)
@@ -73,9 +80,10 @@ class Player(Bundle):
         """With no `rng`, it takes the likeliest actions. gSDE has a horizon of its own."""
         n_envs, config = len(seen.starts), policy.config
         self.seen, self.policy, self._rng = seen, policy, rng
+        inputs, states = (0, policy.encoder.size), (seen.first_state, seen.states.shape[1])
         normalizer = policy.observation_normalizer
-        self.input_view = View(seen.observations, seen.final_observations, normalizer)
-        self.state_view = View(seen.states, seen.final_states, policy.state_normalizer)
+        self.input_view = View(seen.observations, seen.final_observations, inputs, normalizer)
+        self.state_view = View(seen.states, seen.final_states, states, policy.state_normalizer)
         runner = policy.runner(n_envs, team)
         self.batch, self.run_networks, self.values = runner.batch, runner.run, runner.values
         self.ahead, _, self.run_critic, _, self.values_ahead = policy.runner(n_envs)
@@ -116,6 +124,7 @@ class Player(Bundle):
                 continue
             if seen.starts[env]:
                 _clear(batch.inputs[env])
+                _clear(batch.states[env])
                 _clear(batch.memory[env])
             _push(self.input_view, batch.inputs[env], env, False)
             if seen.states.shape[1]:
@@ -183,12 +192,15 @@ class Player(Bundle):
         views = (self.input_view, self.batch.inputs), (self.state_view, self.batch.states)
         for view, frames in views:
             if view.normalizer:
-                frames[:, -view.readings.shape[1] :] = view.normalizer(view.readings)
+                newest = view.normalizer(view.readings[:, view.first : view.stop])
+                frames[:, view.first - view.stop :] = newest
 
     def _lasting_arrays(self) -> dict[str, Array]:
         """The arrays that `observe` cannot fill again from the envs."""
         batch = self.batch
         arrays = {"frames": batch.inputs[:, : -self.policy.encoder.size], "memory": batch.memory}
+        if critic := self.policy.critic_encoder:
+            arrays["state_frames"] = batch.states[:, : -critic.size]
         if self.seen.can_wait:
             arrays |= {"inputs": batch.inputs, "states": batch.states}
             arrays |= {"held_actions": self.held_actions, "held_log_probs": self.held_log_probs}
@@ -212,7 +224,8 @@ def _clear(values: Array) -> None:
 @outlined
 def _push(view: View, frames: Array, env: int, is_final: bool) -> None:
     """Drop the oldest of `frames`, and add the env's newest reading, or its episode's final one."""
-    reading = view.final_readings[env] if is_final else view.readings[env]
+    whole = view.final_readings[env] if is_final else view.readings[env]
+    reading = whole[view.first : view.stop]
     moments, newest = view.moments, frames[len(frames) - len(reading) :]
     copy(frames, frames[len(reading) :])
     copy(newest, reading)

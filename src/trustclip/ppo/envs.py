@@ -68,7 +68,7 @@ class TrainingEnvs:
         policy, n_envs = self._policy, source.probe()[2] or self._policy.config.n_envs
         refuse_if_rollout_too_large(policy, n_envs)
         policy.codec.ignores_env_masks = False
-        driver = source.open(n_envs, policy.encoder, policy.codec, policy.state_size)
+        driver = source.open(n_envs, policy.training_encoder, policy.codec, policy.state_size)
         try:
             driver = self._opponents.join(driver)
             is_exact = self._start(driver, derived_seed(self._seed, ranks.rank, iteration), ranks)
@@ -98,7 +98,9 @@ class TrainingEnvs:
         if driver.traits.can_wait and ranks.size > 1:
             raise UsageError("a PettingZoo env trains on one rank: use n_workers for more cores")
         if driver.traits.can_wait and config.on_bad_step == "skip":
-            raise UsageError("on_bad_step='skip' is not for PettingZoo envs, whose agents share steps")
+            raise UsageError(
+                "on_bad_step='skip' is not for PettingZoo envs, whose agents share steps"
+            )
         envs = EnvBatch(driver, seed, policy.normalizers, config.gamma, config.on_bad_step)
         saved: dict[str, Any] = {"envs": None}
         if len(self._paused) == ranks.size:

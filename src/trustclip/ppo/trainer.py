@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.team import Team
+from trustclip.backends.tensors import Array
 from trustclip.envs import advice
 from trustclip.envs.numbers import Numbers
 from trustclip.envs.source import EnvSource
+from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.ppo.advantages import estimate_advantages
@@ -19,13 +21,11 @@ from trustclip.ppo.learner import Learner
 from trustclip.ppo.metrics import Metrics, Progress
 from trustclip.ppo.minibatches import shuffled
 from trustclip.ppo.objective import Losses
-from trustclip.ppo.skipping import Skipping
-from trustclip.errors import diverged
-from trustclip.backends.tensors import Array
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates, Schedule
 from trustclip.ppo.recovery import BlowUpCheck, RestorePoint
 from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.skipping import Skipping
 from trustclip.ppo.statistics import measure, sample_ratios, take_numbers
 
 

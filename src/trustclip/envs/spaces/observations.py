@@ -1,5 +1,6 @@
 """Observations as the arrays that a policy reads."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,7 +12,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
-from trustclip.envs.spaces.tree import Leaf, Space, is_image, leaves
+from trustclip.envs.spaces.tree import Leaf, Space, is_image, leaves, only
 from trustclip.errors import UsageError
 
 _REAL_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]))
@@ -24,12 +25,20 @@ class ObservationEncoder:
 
     With `keep_shape`, a lone Box keeps its shape, and a lone image stays uint8. With
     `nested_images`, those in a Dict or Tuple count as images too, though stored as float32.
+    With `is_chosen`, the space is some entries of an env's Dict, and the others are passed over.
     """
 
-    def __init__(self, space: Space, keep_shape: bool = False, nested_images: bool = False) -> None:
-        self.space, self.leaves = space, leaves(space, "observation")
+    def __init__(
+        self,
+        space: Space,
+        keep_shape: bool = False,
+        nested_images: bool = False,
+        is_chosen: bool = False,
+    ) -> None:
+        self.space, self.leaves, self.is_chosen = space, leaves(space, "observation"), is_chosen
         self.sizes = [sum(n for _, n in leaf.choices) or leaf.size for leaf in self.leaves]
-        self.size = sum(self.sizes)
+        self.size = self.first_state = sum(self.sizes)
+        """The columns from `first_state` on, if there are any, are the critic's own view."""
         self.is_box = isinstance(space, spaces.Box)
         self.shape = (space.shape or (1,)) if keep_shape and self.is_box else (self.size,)
         self.dtype = np.dtype(np.uint8 if keep_shape and is_image(space) else np.float32)
@@ -41,7 +50,24 @@ class ObservationEncoder:
         self.plain_dtypes = frozenset(safe if self.is_box else ())
         """An array of one of these and of `plain_shape` is encoded by copying it."""
         self.plain_shape = (space.shape or (1,)) if self.is_box else self.shape
-        self._n_children = len(space) if isinstance(space, spaces.Dict | spaces.Tuple) else None
+        is_counted = isinstance(space, spaces.Dict | spaces.Tuple) and not is_chosen
+        self._n_children = len(space) if is_counted else None  # type: ignore[arg-type]
+
+    def followed_by(self, critic: "ObservationEncoder", space: Space) -> "ObservationEncoder":
+        """Both views of `space` in one row, so that a driver copies each straight from the env."""
+        both = copy.copy(self)
+        for name in "leaves", "sizes", "is_image", "_parts":
+            setattr(both, name, getattr(self, name) + getattr(critic, name))
+        both.space, both.size = space, self.size + critic.size
+        both.shape = both.plain_shape = (both.size,)
+        return both
+
+    def part_of(self, space: Space) -> Space:
+        """What it would read of an env's space."""
+        if not (self.is_chosen and isinstance(space, spaces.Dict)):
+            return space
+        keys = {leaf.path[0] for leaf in self.leaves}
+        return space if keys - set(space) else only(space, keys)
 
     @property
     def continuous(self) -> Array:

@@ -1,6 +1,7 @@
 """Walks nested Gymnasium spaces, and turns them into plain data for checkpoints."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,6 +69,10 @@ def leaves(space: Space, role: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
             "Tuple or Dict"
         )
     return [Leaf(path, space, role == "action")]
+
+
+def only(space: spaces.Dict, keys: Iterable[str]) -> spaces.Dict:
+    return spaces.Dict([(key, space[key]) for key in keys])  # a dict would be sorted
 
 
 def assemble(space: Space, values: Any) -> Any:

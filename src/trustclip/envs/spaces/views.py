@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from gymnasium import spaces
 
 from trustclip.envs.checks import MASK, shown
-from trustclip.envs.spaces.tree import Space, is_image, leaves
+from trustclip.envs.spaces.tree import Space, is_image, leaves, only
 from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig
 
@@ -31,16 +31,16 @@ class Views(NamedTuple):
         is_shared = set(actor) - {MASK} == set(critic) - {MASK}
         if MASK in space.spaces and MASK not in actor:  # the actor cannot do without it
             actor.append(MASK)
-        both = _only(space, [key for key in space if key in actor or key in critic])
+        both = only(space, [key for key in space if key in actor or key in critic])
         if is_shared:
-            return cls(both, _only(space, actor), None)
-        for leaf in leaves(_only(space, critic), "observation"):
+            return cls(both, only(space, actor), None)
+        for leaf in leaves(only(space, critic), "observation"):
             if is_image(leaf.space):
                 raise UsageError(
                     f"a critic with a view of its own is an MLP, which cannot read the image "
                     f"{leaf.name!r}: name its other entries in critic_keys"
                 )
-        return cls(both, _only(space, actor), _only(space, critic))
+        return cls(both, only(space, actor), only(space, critic))
 
 
 def _checked(setting: str, keys: Sequence[str] | None, space: spaces.Dict) -> list[str]:
@@ -51,7 +51,3 @@ def _checked(setting: str, keys: Sequence[str] | None, space: spaces.Dict) -> li
                 f"{', '.join(map(shown, space))}"
             )
     return list(dict.fromkeys(keys or space))
-
-
-def _only(space: spaces.Dict, keys: list[str]) -> spaces.Dict:
-    return spaces.Dict([(key, space[key]) for key in keys])  # a dict would be sorted

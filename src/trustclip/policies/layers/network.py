@@ -56,6 +56,7 @@ class Passes(Bundle):
 
         After a `trunk`, it starts from that one's outputs. The caller runs the trunk's passes.
         """
+        trunk = trunk if network.view == "inputs" else None
         self.network, self.batch, self.trunk, self.of_layers = network, batch, trunk, list[Any]()
         values, grads, backwards = getattr(batch, network.view), new_rows(0, 0), list[Task]()
         if trunk:

@@ -61,9 +61,11 @@ class ActorCritic(nn.Module):
         config: PPOConfig,
         ortho_init: bool,
         state_size: int = 0,
+        has_own_view: bool = False,
     ) -> None:
+        """With `has_own_view`, the critic is an MLP on the states alone."""
         super().__init__()
-        self._state_size = state_size
+        self._state_size, self._has_own_view = state_size, has_own_view
         self.body, self.hidden, self.heads = body, nn.ModuleList(), nn.ModuleList()
         self.input_type = next(body.parameters(), torch.zeros(0)).dtype
         self.memory_size: int = getattr(body, "memory_size", 0)
@@ -85,9 +87,14 @@ class ActorCritic(nn.Module):
             actor = [n_features, *hidden[0], layout.n_outputs]
             self._add_head(actor, config.activation, 0.01, ortho_init)
             critic = [n_features + state_size, *hidden[1], 1]
+            if has_own_view:
+                critic = [state_size, *hidden_widths(config)[1], 1]
             self._add_head(critic, config.activation, 1.0, ortho_init)
             self.hidden.to(found)
             self.heads.to(found)
+        elif state_size:
+            setting = "critic_keys" if has_own_view else "critic_state"
+            raise UsageError(f"{setting} needs a module that gives features, not its own values")
         else:
             _check_pair(found, len(example), layout.n_outputs, config)
         n_columns = self.heads.get_parameter("0.weight").shape[1] if layout.state_dependent else 1
@@ -161,9 +168,8 @@ class ActorCritic(nn.Module):
             features, for_critic = self.hidden[0](sets[0]), sets[-1]
             if self._state_size:
                 blank = found.new_zeros(found.shape[0], self._state_size)
-                for_critic = torch.cat(
-                    [for_critic, blank if states is None else states.to(found)], 1
-                )
+                states = blank if states is None else states.to(found)
+                for_critic = states if self._has_own_view else torch.cat([for_critic, states], 1)
             outputs, values = self.heads[0](features), self.heads[1](self.hidden[1](for_critic))
         else:
             outputs, values = found
@@ -201,8 +207,6 @@ def _check_pair(found: object, n_rows: int, n_outputs: int, config: PPOConfig) -
             f"the policy must give features, or (N, {n_outputs}) outputs and (N,) values; "
             f"for N = {n_rows} it gave {[tuple(each.shape) for each in found]}"
         )
-    if config.critic_state:
-        raise UsageError("critic_state needs a module that gives features, not its own values")
     if config.use_sde or (config.net_arch, config.activation) != (DEFAULT_WIDTHS, "tanh"):
         raise UsageError(
             "net_arch, activation and use_sde need a module that gives features, "

@@ -56,8 +56,9 @@ class TorchPolicy(Policy):
             self.device = next(body.parameters(), torch.zeros(0)).device
             example = self.as_tensor(np.zeros((2, self.input_size), encoder.dtype))
             ortho_init = config.ortho_init and seed is not None
+            critic = self.state_size, self.critic_encoder is not None
             self.network = ActorCritic(
-                body, example, self.layout, config, ortho_init, self.state_size
+                body, example, self.layout, config, ortho_init, *critic
             ).eval()
         self.memory_size = self.network.memory_size
         self.n_noise_features = self.network.log_std.shape[1] if config.use_sde else 0

@@ -14,6 +14,7 @@ from trustclip.backends.cpu.copying import copy, take_rows
 from trustclip.backends.tensors import Array
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch
+from trustclip.policies.layers.join import JoinStates
 from trustclip.policies.layers.network import Passes
 from trustclip.ppo.minibatches import Order, chunks_in_a_minibatch
 from trustclip.ppo.objective import Losses
@@ -139,6 +140,7 @@ class Gathering(Bundle):
     source: Array
     target: Array
     rows: Array
+    reads_states: bool  # besides, or for a critic that shares its batch
     # A recurrent network gets whole chunks, each with the memory that was stored at its start.
     is_recurrent: bool
     chunk_rows: Array
@@ -148,6 +150,8 @@ class Gathering(Bundle):
         self.shard, self.batch, view = shard, passes.batch, passes.network.view
         self.source, self.target = getattr(rollout.rows, view), getattr(passes.batch, view)
         self.rows = np.zeros(len(self.target), np.int64)
+        is_joined = any(isinstance(layer, JoinStates) for layer in passes.network.layers)
+        self.reads_states = is_joined or passes.trunk is not None
         if passes.trunk:
             self.rows, self.target = passes.trunk.rows, self.target[:0]
         self.is_recurrent, self.chunk_rows = passes.network.is_recurrent, rollout.chunk_rows
@@ -158,7 +162,8 @@ class Gathering(Bundle):
         shard, minibatch, batch = self.shard, self.shard.minibatch, self.batch
         chosen = minibatch.order[minibatch.epoch, shard.start : shard.stop]
         batch.n_rows = len(chosen)
-        take_rows(batch.states, minibatch.rows.states, chosen)
+        if self.reads_states:
+            take_rows(batch.states, minibatch.rows.states, chosen)
         if not self.is_recurrent:
             copy(self.rows, chosen)
             take_rows(self.target, self.source, chosen[: len(self.target)])
