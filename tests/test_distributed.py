@@ -20,8 +20,11 @@ def torchrun():
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
 
 
-def test_ranks_stay_identical_and_equal_one_process_on_the_joined_batch():
-    assert output_of(*torchrun(), TESTS / "two_ranks.py", **LOOPBACK).count("of 2 agrees") == 2
+def test_ranks_stay_identical_and_equal_one_process_on_the_joined_batch(tmp_path):
+    assert (
+        output_of(*torchrun(), TESTS / "two_ranks.py", tmp_path, **LOOPBACK).count("of 2 agrees")
+        == 2
+    )
 
 
 @pytest.mark.slow

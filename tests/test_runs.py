@@ -63,12 +63,6 @@ def test_any_env_can_be_stopped_by_the_callback_and_resumed_exactly(tmp_path, ma
     assert_same_run(tc.Run(half.folder).resume(make()).folder, whole.folder)
 
 
-def test_a_list_of_callbacks_is_refused_before_anything_is_written(tmp_path):
-    with pytest.raises(ValueError, match="one function, not list"):
-        tc.train(Counter, callback=[print], out=tmp_path / "run", **TINY)
-    assert not (tmp_path / "run").exists()
-
-
 def test_evaluations_can_have_their_own_env(tmp_path):
     run = tc.train(Counter(3), steps=8, eval_env=Counter(5), out=tmp_path, **TINY)
     assert (run.metrics["mean_return"].tolist(), run.metrics["eval_return"].tolist()) == ([3], [5])

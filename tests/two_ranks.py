@@ -1,10 +1,15 @@
 """Run by torchrun: trains on two ranks, and repeats their first update in one process."""
 
+import sys
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
+from processes import assert_same_run
+from steered_envs import Curriculum, Stairs, hooks
 from toy_envs import Glitching
 from twins import TwoNetworks
 
@@ -116,6 +121,23 @@ def check_bad_steps(ranks, **settings):
     np.testing.assert_equal(*ranks.gather(weights(agent)))
 
 
+def check_callbacks(ranks, folder):
+    """Each rank has its own envs, counts and bonus, and all see the evaluation."""
+    settings = {"n_steps": 8, "steps": 64, "eval_every": 32, "eval_episodes": 2, "progress": False}
+    scores = []
+    noting = hooks(on_iteration=lambda t: scores.append(t.evaluation and t.evaluation.mean_return))
+    whole = tc.train(Stairs, callback=[Curriculum(), noting], out=folder / "whole", **settings)
+    assert [score is not None for score in scores] == [False, True] * 2
+    # One rank is enough to stop them all.
+    stopping = Curriculum(1 if ranks.rank else None)
+    half = tc.train(Stairs, callback=stopping, out=folder / "half", **settings)
+    assert half.agent.steps == 16
+    half.resume(Stairs, callback=Curriculum(), progress=False)
+    assert_same_run(half.folder, whole.folder)
+    with pytest.raises(ValueError, match="every rank must make the same"):
+        half.agent.learn(1, hooks(on_start=lambda t: t.change(vf_coef=ranks.rank)))
+
+
 torch.set_num_threads(1)
 with launched_ranks() as ranks:
     for use_torch in False, True:
@@ -125,4 +147,5 @@ with launched_ranks() as ranks:
     check_memory(ranks)
     check_bad_steps(ranks)
     check_bad_steps(ranks, policy="lstm", lstm_hidden_size=8)
+    check_callbacks(ranks, Path(sys.argv[1]))
     print(f"rank {ranks.rank} of {ranks.size} agrees")

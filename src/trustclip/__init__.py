@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from trustclip.ppo.advantages import compute_gae
     from trustclip.ppo.buffer import RolloutBuffer
+    from trustclip.ppo.callbacks.base import Callback
     from trustclip.ppo.metrics import Metrics
     from trustclip.runs.run import Run, train
     from trustclip.settings.config import PPOConfig
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "PPO",
+    "Callback",
     "CrossEntropyLoss",
     "DQNLoss",
     "DeviceBackend",
@@ -52,6 +54,7 @@ _HOMES = {
     "RolloutBuffer": "ppo.buffer",
     "PPOConfig": "settings.config",
     "compute_gae": "ppo.advantages",
+    "Callback": "ppo.callbacks.base",
     "Metrics": "ppo.metrics",
     "Run": "runs.run",
     "train": "runs.run",

@@ -22,7 +22,6 @@ from trustclip.games.opponents import against_random
 from trustclip.games.self_play import SelfPlay
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import make_policy, policy_kind
-from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rollout import refuse_if_rollout_too_large
 from trustclip.ppo.trainer import Trainer
@@ -124,9 +123,6 @@ class Core:
     def source(self) -> EnvSource:
         """Where the training envs come from."""
         return self.env.for_training(self.policy.config)
-
-    def iterate(self) -> Metrics:
-        return self.trainer.iterate(self.source())
 
     def close_envs(self) -> None:
         self.trainer.envs.close(self.trainer.ranks)

@@ -1,7 +1,7 @@
 """`PPO`, the public face of training."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
@@ -20,8 +20,9 @@ from trustclip.explain.ranking import Ranking, rank_features
 from trustclip.explain.survey import survey
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
+from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
+from trustclip.ppo.callbacks.hooks import Hooks
 from trustclip.ppo.envs import derived_seed
-from trustclip.ppo.metrics import Metrics
 from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, SCHEDULES, PPOConfig
 from trustclip.settings.kinds import whole
 
@@ -70,27 +71,32 @@ class PPO:
     def learn(
         self,
         steps: int | None = None,
-        callback: Callable[[Metrics], Any] | None = None,
+        callback: CallbackLike | None = None,
         *,
         total_steps: int | None = None,
     ) -> Self:
         """Train for `steps` more env steps, rounded up to whole rollouts.
 
         Schedules span `total_steps`, or else the longest run asked for so far. With no `steps`,
-        this finishes that span. `callback` is called after each iteration, and stops training by
-        returning False.
+        this finishes that span. `callback` is a `Callback`, a function or a list of those.
+        A function is given each iteration's `Metrics`, and stops training by returning False.
         """
-        source = self.core.source()
+        source, callbacks = self.core.source(), Callbacks.of(callback)
         self.config.require(*SCHEDULES)
         goal = self._trainer.schedule.plan(self.steps, steps, total_steps)
-        while self.steps < goal:
+        callbacks.warn_of_unknown_hooks()
+        hooks = Hooks(callbacks.objects, self._trainer, lambda: source, self)
+        hooks.on_start()
+        while self.steps < goal and not hooks.stops:
             try:
                 with compiling_on_every_core():
-                    metrics = self._trainer.iterate(source)
+                    metrics = hooks.iterate()
             finally:
                 self._trainer.envs.close_if_broken()
-            if callback and (verdict := callback(metrics)) is not None and not verdict:
+            hooks.on_iteration()
+            if callbacks.functions_stop(metrics):
                 break
+        hooks.on_end()
         return self
 
     def predict(

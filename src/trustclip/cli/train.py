@@ -56,9 +56,15 @@ def train_command(parser: Parser, arguments: Sequence[str]) -> None:
 def resume_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_run("a run folder, or a folder of seeds")
     _add_parallel_flags(parser)
+    parser.add_argument(
+        "--no-callback", action="store_true", help="go on without the Callback that the run had"
+    )
     title = "settings that may change (--steps is a new total, and schedules stretch to it)"
     add_setting_flags(parser, title, MAY_CHANGE_MID_RUN)
     options = parser.parse_all(arguments)
     Run(options.run, allow_import=options.allow_import).resume(
-        jobs=options.jobs, backend=options.backend, **typed_settings(options)
+        callback=[] if options.no_callback else None,
+        jobs=options.jobs,
+        backend=options.backend,
+        **typed_settings(options),
     )

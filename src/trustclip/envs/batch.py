@@ -88,7 +88,8 @@ class EnvBatch(Bundle):
     calls: int
     steps: int
     running: Array
-    ended: Array
+    ended: Array  # each row goes on with its env's row of `final_info`
+    final_info: Array
     n_ended: int
     take_ended: Task
 
@@ -122,7 +123,8 @@ class EnvBatch(Bundle):
             seen.first_state = driver.encoder.first_state
         self.statistics = Statistics(normalizers or {}, n_envs, gamma, self._locate)
 
-        self.running, self.ended = np.zeros((n_envs, 2)), np.zeros((n_envs + 1024, 3))
+        self.running, self.final_info = np.zeros((n_envs, 2)), driver.final_info
+        self.ended = np.zeros((n_envs + 1024, 3 + self.final_info.shape[1]))
         self.take_ended, self.episodes = self._take_ended, 0
         self._recent = np.zeros((RECENT_EPISODES, 2))
         self._undrained: list[Episode] = []
@@ -174,6 +176,8 @@ class EnvBatch(Bundle):
             if ends:
                 record = self.ended[self.n_ended]
                 record[0], record[1], record[2] = env, running[env, 0], running[env, 1]
+                for at in range(self.final_info.shape[1]):
+                    record[3 + at] = self.final_info[env, at]
                 running[env, 0] = running[env, 1] = 0.0
                 self.n_ended += 1
         if self.n_ended + len(running) > len(self.ended):
@@ -213,8 +217,12 @@ class EnvBatch(Bundle):
             self.rewards[env] = scaled_reward(statistics, raw[env])
 
     def _take_ended(self) -> None:
-        counted, self.n_ended = self.ended[: self.n_ended].tolist(), 0
+        records, self.n_ended = self.ended[: self.n_ended], 0
+        counted = records[:, :3].tolist()
         episodes = [Episode(int(env), score, int(length), {}) for env, score, length in counted]
+        for key, column in self.driver.final_info_columns.items():
+            for episode, value in zip(episodes, records[:, 3 + column].tolist(), strict=True):
+                episode.info[key] = value
         if told := self.driver.drain_episodes():
             episodes = [
                 Episode(
@@ -227,13 +235,16 @@ class EnvBatch(Bundle):
                 if end.whole and not math.isnan(episode.score)
             ]
         episodes = [episode for episode in episodes if not math.isnan(episode.score)]
+        self._undrained += episodes
+
+    def remember(self, episodes: list[Episode]) -> None:
+        """Add them to `recent`."""
         for number, episode in list(enumerate(episodes, self.episodes))[-RECENT_EPISODES:]:
             self._recent[number % RECENT_EPISODES] = episode.score, episode.length
         self.episodes += len(episodes)
-        self._undrained += episodes
 
     def drain_episodes(self) -> list[Episode]:
-        """The whole episodes since the last call. This also updates `episodes` and `recent`."""
+        """The whole episodes since the last call."""
         if self.n_ended:
             self._take_ended()
         episodes, self._undrained = self._undrained, []

@@ -19,9 +19,11 @@ from trustclip.envs import checks
 from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, drained
 from trustclip.envs.numbers import Numbers
+from trustclip.envs.requests import Request
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space
+from trustclip.errors import UsageError
 
 
 class StepArrays(NamedTuple):
@@ -124,6 +126,8 @@ class Driver(ABC):
         )
         self.masks: Array | None = None
         """None unless the first reset gave masks."""
+        self.final_info, self.final_info_columns = np.zeros((n_envs, 0)), dict[str, int]()
+        """For a driver with no `drain_episodes`: each env's last info, and each key's column."""
         self.numbers = Numbers()
         """For the log, from a driver that runs in the trainer's process."""
         self.on_close = contextlib.ExitStack()
@@ -148,6 +152,12 @@ class Driver(ABC):
     def load_state(self, state: Any) -> bool:
         """Restore what `save_state` gave, after a reset. Gives whether that worked."""
         return False
+
+    def ask(self, request: Request) -> list[Any]:
+        """Each env's answer, or the only one if one object stands for them all."""
+        if not self.envs:
+            raise UsageError(f"a callback cannot reach the envs of a {type(self).__name__}")
+        return [request.put_to(env) for env in self.envs]
 
     def stepper(self, actions: Array) -> Task:
         """A task that steps by whatever `actions` holds at the time."""

@@ -1,14 +1,14 @@
 """What an env's last `info` tells about the episode that has just ended."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from trustclip.envs.atari import AtariWrapper
-from trustclip.envs.checks import InterfaceError, as_reward, shown
+from trustclip.envs.checks import as_reward
+from trustclip.envs.info_keys import Tally, number_in
 from trustclip.errors import printable
 
 RETURN_OF = "return/"
@@ -26,7 +26,7 @@ class EpisodeEnd(NamedTuple):
     """From `info["episode"]`, where a wrapper records the rewards before others change them."""
     length: int | None
     info: dict[str, float]
-    """The values of the `info_keys` that the last `info` held."""
+    """The values of the `info_keys` that the episode gave."""
 
 
 @dataclass(slots=True)
@@ -61,16 +61,24 @@ def return_key(agent: str) -> str:
 
 
 def read_end(
-    step: int, env: int, info: Mapping[str, Any], keys: Sequence[str], splits_games: bool
+    step: int,
+    env: int,
+    info: Mapping[str, Any],
+    keys: Sequence[str],
+    splits_games: bool,
+    tally: Tally | None = None,
 ) -> EpisodeEnd:
+    """The `tally` has been given this last `info` too."""
     if not info:
-        return EpisodeEnd(step, env, True, None, None, {})
+        return EpisodeEnd(step, env, True, None, None, tally.take(env) if tally else {})
     recorded = info.get("episode")
     recorded = recorded if isinstance(recorded, Mapping) else {}
     score, length = number_in(recorded, "r"), number_in(recorded, "l")
     score = score if score is None or math.isfinite(score) else None  # a bad step was skipped
     life_lost = splits_games and score is None and info.get("lives", 0) > 0
     chosen = {key: value for key in keys if (value := number_in(info, key)) is not None}
+    if tally and not life_lost:
+        chosen = tally.take(env) | chosen
     return EpisodeEnd(step, env, not life_lost, score, int(length) if length else None, chosen)
 
 
@@ -83,16 +91,3 @@ def recorded_score(layers: Sequence[Any]) -> float | None:
             case "Monitor", {"rewards": rewards}:
                 return as_reward(sum(rewards))
     return next((x.game_score for x in layers if isinstance(x, AtariWrapper)), None)
-
-
-def number_in(info: Mapping[str, Any], key: str) -> float | None:
-    if (value := info.get(key)) is None:
-        return None
-    try:
-        return as_reward(value)
-    except InterfaceError:
-        kind = type(value).__name__
-        warnings.warn(
-            f"info[{shown(key)}] is a {kind}, not a number, so it is not logged", stacklevel=1
-        )
-        return None

@@ -60,8 +60,8 @@ def has_protocol(layer: Any) -> bool:
 def own_state(layer: Any) -> dict[str, Any] | None:
     """{"state": a copy of what `save_state` gives}, or None if no checkpoint could hold that."""
     try:
-        return {"state": _packed(layer.save_state())}
-    except _UnstorableError as error:
+        return {"state": packed(layer.save_state())}
+    except UnstorableError as error:
         warnings.warn(
             f"{type(layer).__name__}.save_state gave {error}, which cannot be saved, so a resumed "
             "run will restart its episodes: give arrays, bytes and plain values",
@@ -70,11 +70,11 @@ def own_state(layer: Any) -> dict[str, Any] | None:
         return None
 
 
-class _UnstorableError(Exception):
+class UnstorableError(Exception):
     pass
 
 
-def _packed(value: Any) -> Any:
+def packed(value: Any) -> Any:
     """A copy made of arrays and JSON values. Types that JSON would lose or change are tagged."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.name in _STORED_DTYPES:
         if isinstance(value, np.ndarray):
@@ -85,14 +85,14 @@ def _packed(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return {_TAG: "bytes", "value": np.frombuffer(value, np.uint8).copy()}
     if type(value) in (tuple, set):
-        return {_TAG: type(value).__name__, "value": _packed([*value])}
+        return {_TAG: type(value).__name__, "value": packed([*value])}
     if isinstance(value, list | tuple):
-        return [*map(_packed, value)]
+        return [*map(packed, value)]
     if not isinstance(value, dict):
-        raise _UnstorableError(shown(value))
+        raise UnstorableError(shown(value))
     if all(isinstance(key, str) and not key.startswith("$") for key in value):
-        return {key: _packed(each) for key, each in value.items()}
-    return {_TAG: "dict", "value": [_packed([*item]) for item in value.items()]}
+        return {key: packed(each) for key, each in value.items()}
+    return {_TAG: "dict", "value": [packed([*item]) for item in value.items()]}
 
 
 def unpacked(value: Any) -> Any:

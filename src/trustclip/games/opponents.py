@@ -11,6 +11,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.batch import Observed
 from trustclip.envs.drivers import Driver
 from trustclip.envs.episodes import EpisodeEnd, GameEnd
+from trustclip.envs.requests import Request
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
@@ -111,6 +112,9 @@ class OpponentDriver(Driver):
 
     def drain_games(self) -> list[GameEnd]:
         return self._games.drain_games()
+
+    def ask(self, request: Request) -> list[Any]:
+        return self._games.ask(request)
 
     def _players_under_way(self) -> list[Player]:
         rows = np.flatnonzero((self._owners != AGENT) & ~self._starts).tolist()

@@ -86,6 +86,8 @@ class EnvShard(Bundle):
         player.act()
         row = step % n_slots * n_envs + first
         copy(rows.inputs[row:], batch.inputs)
+        if rows.observations.shape[1]:
+            copy(rows.observations[row:], seen.observations)
         copy(rows.states[row:], batch.states)
         copy(rows.masks[row:], seen.masks)
         copy(rows.starts[row:], seen.starts)
@@ -147,6 +149,8 @@ class Collector(Bundle):
         self._noise = np.zeros((self.horizon, n_envs, policy.layout.action_size))
         self.episodes: list[Episode] = []
         """The episodes that ended in the last rollout."""
+        self.stale: set[int] = set()
+        """The envs whose episode began before `forget_episodes`."""
         seating = envs.driver.seating
         self._return_keys = [*map(return_key, seating.agents)] if seating else []
         keys = *config.info_keys, *self._return_keys
@@ -199,7 +203,8 @@ class Collector(Bundle):
             np.copyto(rollout.next_values[:-1], rollout.values[1:], where=~rollout.starts[1:])
 
         self.episodes = self.envs.drain_episodes()
-        for episode in self.episodes:
+        self.envs.remember(fresh := self._without_stale(self.episodes))
+        for episode in fresh:
             if keys := self._return_keys:
                 self.recent_info[keys[episode.env % len(keys)]].append(episode.score)
             for key, value in episode.info.items():
@@ -207,11 +212,35 @@ class Collector(Bundle):
                     self.recent_info[key].append(value)
         return rollout
 
+    def keep_observations(self) -> None:
+        for rollout in self.rollout, self._shards[0].record:
+            rollout.keep_observations(self.envs.seen.observations.shape[1])
+
+    def forget_episodes(self) -> None:
+        self.envs.episodes, self.stale = 0, set(range(self.envs.n_envs))
+        for values in self.recent_info.values():
+            values.clear()
+
+    def _without_stale(self, episodes: list[Episode]) -> list[Episode]:
+        if not self.stale:
+            return episodes
+        fresh = []
+        for episode in episodes:
+            if episode.env not in self.stale:
+                fresh.append(episode)
+            self.stale.discard(episode.env)
+        return fresh
+
     def save_state(self) -> dict[str, Any]:
         info = [(key, list(values)) for key, values in self.recent_info.items()]
         states = [player.save_state() for player in self.players]
         joined = {name: np.concatenate([each[name] for each in states]) for name in states[0]}
-        return {"envs": self.envs.save_state(), "player": joined, "info": info}
+        return {
+            "envs": self.envs.save_state(),
+            "player": joined,
+            "info": info,
+            "stale": sorted(self.stale),
+        }
 
     def load_players(self, state: dict[str, Array]) -> None:
         for player, rows in zip(self.players, self._rows, strict=True):

@@ -115,7 +115,7 @@ class TrainingEnvs:
         if is_restored and saved["player"]:
             with _restoring():
                 collector.load_players(saved["player"])
-        self.collector = collector
+        self.collector, collector.stale = collector, set(saved.get("stale", ()))
         return is_restored or not self._paused
 
     def close(self, ranks: Ranks) -> None:

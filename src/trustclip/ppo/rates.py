@@ -20,25 +20,25 @@ class Rates(NamedTuple):
 
 class Schedule:
     def __init__(self, config: PPOConfig) -> None:
-        self._config, self._has_warned = config, False
+        self.config, self._has_warned = config, False
         self.total_steps = 0
         """The steps that the schedules span."""
         self.adapted: tuple[float, float] | None = None
         """With `desired_kl`, the learning rate that was set, and the one that it has become."""
 
     def rates_at(self, steps: int) -> Rates:
-        rates = Rates.at(self._config, 1 - min(steps, self.total_steps - 1) / self.total_steps)
-        if not self._config.desired_kl:
+        rates = Rates.at(self.config, 1 - min(steps, self.total_steps - 1) / self.total_steps)
+        if not self.config.desired_kl:
             return rates
         # A user who sets another rate, as after a divergence, gets that one.
-        start = scheduled(self._config.learning_rate, 1.0)
+        start = scheduled(self.config.learning_rate, 1.0)
         started_from, rate = self.adapted or (start, start)
         return rates._replace(learning_rate=rate if started_from == start else start)
 
     def keep(self, learning_rate: float) -> None:
         """The rate at the end of an update."""
-        if self._config.desired_kl:
-            self.adapted = scheduled(self._config.learning_rate, 1.0), learning_rate
+        if self.config.desired_kl:
+            self.adapted = scheduled(self.config.learning_rate, 1.0), learning_rate
 
     def plan(self, steps_so_far: int, more_steps: int | None, total_steps: int | None) -> int:
         """Set the span from `learn`'s arguments, and give the step count to train to."""
@@ -56,7 +56,7 @@ class Schedule:
         return goal
 
     def _warn(self, problem: str) -> None:
-        moving = [name for name in SCHEDULES if not isinstance(getattr(self._config, name), float)]
+        moving = [name for name in SCHEDULES if not isinstance(getattr(self.config, name), float)]
         if moving and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"the schedule of {moving[0]} {problem}", stacklevel=4)

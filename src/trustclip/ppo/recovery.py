@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any
 
 from trustclip.policies.base import Policy
+from trustclip.ppo.callbacks.steering import Steered
 from trustclip.ppo.learner import Learner
 from trustclip.ppo.metrics import Metrics, Progress
 
@@ -21,7 +22,10 @@ _SMALL_NORM = 10.0  # weights may start near zero
 class RestorePoint:
     """A copy of all that has been learned: the weights, Adam's state and the normalisers."""
 
-    def __init__(self, policy: Policy, learner: Learner, progress: Progress) -> None:
+    def __init__(
+        self, policy: Policy, learner: Learner, progress: Progress, steered: Steered
+    ) -> None:
+        self._steered = steered
         self._policy, self._learner, self.progress = policy, learner, progress
         self._weights_and_adam, self.norm = learner.snapshot(), policy.weight_norm()
         self._moments = {name: each.moments.copy() for name, each in policy.normalizers.items()}
@@ -41,7 +45,9 @@ class RestorePoint:
         try:
             self._learner.restore(self._weights_and_adam)
             named = {"policy": self._policy.weights(), "optimizer": self._learner.save_state()}
-            return copy.deepcopy(named) | {"normalizers": self._moments}
+            return (
+                copy.deepcopy(named) | {"normalizers": self._moments} | self._steered.save_state()
+            )
         finally:
             self._learner.restore(present)
 

@@ -36,6 +36,7 @@ class Columns(Bundle):
 
     # What the policy was shown, and what it did.
     inputs: Annotated[Array, Column(None, lambda policy: policy.input_size)]
+    observations: Annotated[Array, Column(None, lambda _: 0)]  # raw: see `keep_observations`
     states: Annotated[Array, Column(width=lambda policy: policy.state_size)]
     masks: Annotated[Array, Column(bool, lambda policy: policy.layout.mask_size * policy.masked)]
     starts: Annotated[Array, Column(bool)]  # an episode begins with this decision
@@ -83,6 +84,12 @@ class Rollout(Columns):
         """The policy's, while it played."""
         length = chunk_length(policy.config, n_steps, n_envs) if policy.memory_size else 1
         self._cut_into_chunks(length, policy.memory_size)
+
+    def keep_observations(self, size: int) -> None:
+        """From now on, also record each observation as it was before it became an input."""
+        if not self.observations.size:
+            self.observations = np.zeros((*self.valid.shape, size), self.observations.dtype)
+            self.rows.observations = self.observations.reshape(-1, size)
 
     def _cut_into_chunks(self, length: int, memory_size: int) -> None:
         """If they do not fit evenly, each env's last chunk overlaps the one before it."""

@@ -2,12 +2,14 @@
 
 import math
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from trustclip.backends.tensors import Array
+from trustclip.envs.batch import RECENT_EPISODES
 from trustclip.envs.numbers import Numbers
 from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import standardise_advantages
@@ -17,6 +19,7 @@ from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rates import Rates
 from trustclip.ppo.rollout import Rollout
+from trustclip.settings.config import PPOConfig
 
 _MOST_SAMPLED_ROWS = 2048
 
@@ -69,6 +72,29 @@ def take_numbers(parts: Sequence[Numbers], ranks: Ranks) -> dict[str, float]:
     for name in results:
         check_logged_name(name)
     return results
+
+
+class AbsentKeys:
+    """Warns, once, of the `info_keys` that no episode has given."""
+
+    def __init__(self, config: PPOConfig, ranks: Ranks) -> None:
+        is_default = config.info_keys == PPOConfig.model_fields["info_keys"].default
+        self._keys, self._n_episodes = [] if is_default or ranks.rank else [*config.info_keys], 0
+
+    def follow(self, metrics: Metrics, before: Progress) -> None:
+        self._keys = [key for key in self._keys if key not in metrics.info]
+        self._n_episodes += metrics.episodes - before.episodes
+        if self._n_episodes >= RECENT_EPISODES:
+            self.warn()
+
+    def warn(self) -> None:
+        if self._keys and self._n_episodes:
+            keys, self._keys = ", ".join(map(repr, self._keys)), []
+            warnings.warn(
+                f"info_keys names {keys}, which none of {self._n_episodes:,} episodes has given: "
+                "a key is read from an episode's last info, or as sum:KEY or mean:KEY from all",
+                stacklevel=1,
+            )
 
 
 def _squared_deviations(values: Array) -> float:

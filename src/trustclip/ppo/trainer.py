@@ -1,6 +1,7 @@
 """One iteration of PPO: collect a rollout, estimate its advantages, and update the policy."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.ppo.advantages import estimate_advantages
+from trustclip.ppo.callbacks.steering import Steering
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.compiled.learner import CompiledLearner
 from trustclip.ppo.envs import Opponents, TrainingEnvs
@@ -26,7 +28,8 @@ from trustclip.ppo.rates import Rates, Schedule
 from trustclip.ppo.recovery import BlowUpCheck, RestorePoint
 from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.skipping import Skipping
-from trustclip.ppo.statistics import measure, sample_ratios, take_numbers
+from trustclip.ppo.statistics import AbsentKeys, measure, sample_ratios, take_numbers
+from trustclip.settings.config import PPOConfig
 
 
 class Trainer:
@@ -37,6 +40,8 @@ class Trainer:
         self.rng = np.random.default_rng([seed, ranks.rank, 1])
         self.learner = _learner_for(policy, self.team, seed + (ranks.rank << 40))
         self.envs = TrainingEnvs(policy, seed, self.rng, self.team, opponents)
+        self.steering = Steering(policy.config, ranks, self._use)
+        self.seed, self.absent_keys = seed, AbsentKeys(policy.config, ranks)
         self.numbers = Numbers()
         """For the log."""
         self._skipping = Skipping(self.numbers, ranks)
@@ -51,15 +56,26 @@ class Trainer:
     def rollout(self) -> Rollout:
         return self.envs.collector.rollout
 
-    def iterate(self, source: EnvSource) -> Metrics:
+    def open_envs(self, source: EnvSource) -> Collector:
+        self.opponents.keep_up(self.progress.steps)
+        return self.envs.open(source, self.progress.iteration, self.ranks)
+
+    def iterate(
+        self, source: EnvSource, on_rollout: Callable[[Rollout], None] | None = None
+    ) -> Metrics:
         """An iteration counts whole or not at all, whatever interrupts it."""
         before, self._last_rates = self.progress, None
-        self.opponents.keep_up(before.steps)
-        collector = self.envs.open(source, before.iteration, self.ranks)
-        rates, started = self.schedule.rates_at(before.steps), time.perf_counter()
+        collector, started = self.open_envs(source), time.perf_counter()
+        if on_rollout:
+            collector.keep_observations()
+        rates = self.schedule.rates_at(before.steps)
         self.restore_point, adapted = self.present(), self.schedule.adapted
         try:
-            rollout = self._collect(collector)
+            rollout, config = self._collect(collector), self.config
+            if on_rollout:
+                on_rollout(rollout)
+            if self.config is not config:
+                rates = self.schedule.rates_at(before.steps)
             estimate_advantages(rollout, self.config.gamma, self.config.gae_lambda)
             losses = self._update(rollout, rates)
             rates = rates._replace(learning_rate=self.learner.learning_rate)
@@ -77,6 +93,7 @@ class Trainer:
                 self.restore_point.restore()
             raise
         self._last_rates = rates
+        self.absent_keys.follow(metrics, before)
         return metrics
 
     def _collect(self, collector: Collector) -> Rollout:
@@ -113,7 +130,13 @@ class Trainer:
         return losses
 
     def present(self) -> RestorePoint:
-        return RestorePoint(self.policy, self.learner, self.progress)
+        return RestorePoint(self.policy, self.learner, self.progress, self.steering.now)
+
+    def _use(self, config: PPOConfig) -> None:
+        """It differs only in settings that are read at each update."""
+        self.config = self.policy.config = self.learner.config = self.schedule.config = config
+        if self.envs.batch is not None:
+            self.envs.batch.statistics.gamma = config.gamma
 
     def save_state(self) -> dict[str, Any]:
         """Every rank must call this."""
@@ -127,6 +150,7 @@ class Trainer:
             "adapted_rate": self.schedule.adapted,
             "normalizers": {name: each.moments for name, each in self.policy.normalizers.items()},
             "masked": self.policy.masked,
+            **self.steering.save_state(),
             **self.opponents.save_state(),
             **self.envs.save_state(self.ranks),
             "last_update": self._last_update,
@@ -147,6 +171,7 @@ class Trainer:
             if name != "rewards" or name in state["normalizers"]:  # that one may be turned on later
                 normalizer.load(state["normalizers"][name])
         self.policy.masked, self._last_update = state["masked"], state["last_update"]
+        self.steering.load_state(state)
         self.opponents.load_state(state)
         self.envs.load_state(state, self.ranks)
 

@@ -1,6 +1,5 @@
 """Builds a run's agent: a new one, one that starts from other weights, or the saved one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError, require_extra
-from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.folder import CONFIG
 from trustclip.settings.config import PPOConfig, RunConfig
@@ -36,14 +35,10 @@ class UserObjects:
     env: EnvLike | None = None
     policy: Any = None
     eval_env: EnvLike | None = None
-    callback: Callable[[Metrics], Any] | None = None
+    callback: CallbackLike | None = None
 
     def __post_init__(self) -> None:
-        if self.callback is not None and not callable(self.callback):
-            raise UsageError(
-                f"callback must be one function, not {type(self.callback).__name__}: "
-                "for evaluations and checkpoints, set eval_every and checkpoint_every"
-            )
+        Callbacks.of(self.callback).warn_of_unknown_hooks()
 
 
 def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
@@ -62,15 +57,29 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
 def resumed_agent(
     path: Path, state: dict[str, Any], config: RunConfig, objects: UserObjects, ranks: Ranks
 ) -> PPO:
-    saved = PPOConfig.from_stored(state["config"]).stored()
+    saved = _settings_of_run(state)
     refuse_changes({"env": state["env"], "seed": state["seed"], **saved}, config)
-    core = _load(path, _env_of(config, objects), config, objects, ranks)
+    # What a callback has changed stays changed, unless the user has now set it to something new.
+    kept = {name: saved[name] for name in _changed_from(state).keys() - differences(saved, config)}
+    steered = PPOConfig.from_stored(state["config"])
+    settings = config.replace(**{name: getattr(steered, name) for name in kept})
+    core = _load(path, _env_of(config, objects), settings, objects, ranks)
+    core.trainer.steering.now = core.trainer.steering.now._replace(changed_from=kept)
     core.env.id = config.env
     return _checked(core, config)
 
 
 def changes_rate(state: dict[str, Any], config: RunConfig) -> bool:
-    return "learning_rate" in differences(PPOConfig.from_stored(state["config"]).stored(), config)
+    return "learning_rate" in differences(_settings_of_run(state), config)
+
+
+def _changed_from(state: dict[str, Any]) -> dict[str, Any]:
+    return dict(state.get("callbacks", {}).get("changed_from", {}))
+
+
+def _settings_of_run(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's settings without the callbacks' changes, as `config.yml` had them."""
+    return PPOConfig.from_stored(state["config"] | _changed_from(state)).stored()
 
 
 def refuse_changes(saved: dict[str, Any], config: RunConfig) -> None:
@@ -97,6 +106,9 @@ def _load(path: Path, env: EnvLike, config: RunConfig, objects: UserObjects, ran
 def _checked(core: Core, config: RunConfig) -> PPO:
     if config.tensorboard:
         require_extra("tensorboard", "TensorBoard logging", "tensorboard")
+    for tracker in "wandb", "mlflow":
+        if getattr(config, tracker):
+            require_extra(tracker, f"The setting {tracker}", tracker)
     if config.eval_opponent != "auto" and not core.plays_a_game:
         raise UsageError("eval_opponent needs a PettingZoo env")
     if config.feature_names is not None:

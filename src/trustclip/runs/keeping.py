@@ -35,6 +35,7 @@ _NOT_RESTORED: dict[str, Any] = {
     "last_update": None,
     "eval_return": None,
     "evaluation_due": False,
+    "unfinished": None,
 }
 
 
@@ -73,6 +74,13 @@ class GoodWeights:
         else:
             return
         self._candidate, self._n_since_candidate = None, 0
+
+    def forget_episodes(self) -> None:
+        """The task has changed, so its returns cannot be held against the record."""
+        self._returns.clear()
+        self._candidate, self._n_since_candidate = None, 0
+        if not self.blew_up:
+            self.record = None
 
     def _judge(self, point: RestorePoint) -> None:
         """After a blow-up, only a new record shows that training has recovered."""

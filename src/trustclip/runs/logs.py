@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from trustclip.agent.evaluation import Evaluation
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import write_atomically
+from trustclip.envs.episodes import return_key
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import COLUMNS, EVAL_INFO, INFO, Metrics, columns_of
 
@@ -39,6 +41,7 @@ class MetricsLog(contextlib.ExitStack):
         wanted += [EVAL_INFO + name for name in rates]
         rows = [row for row in rows if not (row[0].isdigit() and int(row[0]) > iteration)]
         self._open_file = self.enter_context(contextlib.ExitStack())
+        self._row: list[str]
         self._rewrite([*names, *wanted], rows)
         if not (rows and rows[-1][0] == str(iteration)):
             self._row = []
@@ -89,10 +92,6 @@ class MetricsLog(contextlib.ExitStack):
             self._fill(values, steps)
             self._file.truncate()
 
-    def add_evaluation(self, score: float, means: Mapping[str, float], steps: int) -> None:
-        info = {EVAL_INFO + key: value for key, value in means.items()}
-        self.add({"eval_return": score} | info, steps)
-
     def _fill(self, values: Mapping[str, float], steps: int) -> None:
         known = {name: value for name, value in values.items() if not math.isnan(value)}
         self._row = [
@@ -108,6 +107,12 @@ class MetricsLog(contextlib.ExitStack):
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
+
+
+def evaluation_columns(evaluation: Evaluation) -> dict[str, float]:
+    seats = {return_key(name): each.mean_return for name, each in evaluation.seats.items()}
+    means = evaluation.rates | evaluation.mean_info | seats
+    return {"eval_return": evaluation.mean_return} | {EVAL_INFO + key: means[key] for key in means}
 
 
 def _cell(value: float) -> str:

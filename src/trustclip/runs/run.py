@@ -1,7 +1,7 @@
 """`train` and `Run`: all that the `train` and `resume` commands do."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,7 +11,7 @@ from trustclip.backends.tensors import Array
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
-from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks, launched_ranks
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
 from trustclip.runs.configure import configure
@@ -44,7 +44,7 @@ def train(
     start_from: str | PathLike[str] | None = None,
     policy: Any = None,
     eval_env: EnvLike | None = None,
-    callback: Callable[[Metrics], Any] | None = None,
+    callback: CallbackLike | None = None,
     progress: bool = True,
     preset: bool | str = True,
     section: str | None = None,
@@ -65,7 +65,8 @@ def train(
         start_from: a run or a checkpoint, whose weights, normalisers and settings are the start.
         policy: a `torch.nn.Module`, or the setting of that name.
         eval_env: the env of evaluations, if it is not one like `env`.
-        callback: is given the `Metrics` of each iteration, and stops the run by returning False.
+        callback: a `Callback`, a function or a list of those. A function is given the `Metrics`
+            of each iteration, and stops the run by returning False.
         progress: False prints nothing.
         preset: False starts from the defaults, and a name, such as "robot", from that preset.
         section: the file's section to read, if it is not the env's own.
@@ -134,7 +135,7 @@ class Run:
         steps: int | None = None,
         policy: Any = None,
         eval_env: EnvLike | None = None,
-        callback: Callable[[Metrics], Any] | None = None,
+        callback: CallbackLike | None = None,
         progress: bool = True,
         jobs: int | None = None,
         backend: Backend | None = None,
@@ -143,7 +144,9 @@ class Run:
         """Carry on from the last checkpoint. The arguments are those of `train`.
 
         What no file can hold must be given again: an env without an id, a torch module, a function
-        as a schedule. `steps` is a new total. The run's own settings may change too, and so may
+        as a schedule, a `Callback` (or `callback=[]`, to do without).
+
+        `steps` is a new total. The run's own settings may change too, and so may
         `on_bad_step` and `learning_rate`. After a blow-up, a new rate starts from the good weights.
         """
         saved, many = read_config(self.folder, allow_import=True), (self.folder / SEEDS).exists()
@@ -203,7 +206,8 @@ class Run:
 
     def _how_to_resume(self, config: RunConfig, objects: UserObjects) -> str:
         imports = bool(modules_named(config.env, config) or config.env_modules)
-        if config.env is None or objects.policy is not None or not config.is_storable():
+        has_objects = objects.policy is not None or Callbacks.of(objects.callback).objects
+        if config.env is None or has_objects or not config.is_storable():
             run = f"Run({str(self.folder)!r}{', allow_import=True' * imports})"
             return f"to carry on: trustclip.{run}.resume(...), with the objects that it was given"
         command = f"trustclip resume {quoted(self.folder)}"

@@ -1,5 +1,7 @@
 """Many seeds of one config, each in a run folder of its own, trained in parallel by joblib."""
 
+import copy
+import dataclasses
 import traceback
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from trustclip.errors import needs_traceback
+from trustclip.ppo.callbacks.base import Callback, Callbacks, Function
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects
 from trustclip.runs.folder import is_free, seed_folder, seed_folders
@@ -62,6 +65,10 @@ def _train_seed(
     try:
         if stop.exists():
             return Outcome("interrupted", None, "interrupted before its turn")
+        if (given := Callbacks.of(objects.callback)).objects:
+            # With one job, seeds share a process. Each gets its own copies, as it would with more.
+            own: list[Callback | Function] = [*copy.deepcopy(given.objects), *given.functions]
+            objects = dataclasses.replace(objects, callback=own)
         training = Training(folder, config, objects, Ranks(), Progress(visible=False), stop.exists)
         outcome = training.run(new=is_free(folder))
         if outcome.status == "interrupted" or outcome.signalled:

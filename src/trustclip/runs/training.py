@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,10 @@ from trustclip.agent.evaluation import RATES, Evaluation
 from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint
 from trustclip.envs.episodes import return_key
 from trustclip.errors import UsageError
-from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects, changes_rate, new_agent, resumed_agent
+from trustclip.runs.callbacks import RunCallbacks
+from trustclip.runs.evaluations import opponent_of, play, shown_info, steps_between_evaluations
 from trustclip.runs.folder import (
     begin_run,
     claimed,
@@ -23,17 +24,11 @@ from trustclip.runs.folder import (
     write_config,
 )
 from trustclip.runs.keeping import Keeper, where_to_resume
-from trustclip.runs.logs import MetricsLog, has_rows
+from trustclip.runs.logs import MetricsLog, evaluation_columns, has_rows
 from trustclip.runs.progress import Progress, describe_info
 from trustclip.runs.signals import StopSignals
 from trustclip.settings.config import SCHEDULES, RunConfig
 
-_EVAL_EVERY_FOR_TARGET = 10_000
-_EVALUATIONS_OF_A_GAME = 10
-_WITHOUT_EVALUATING = (
-    "This was in an evaluation, which makes envs of its own; the run is saved. To do without "
-    "evaluations, resume it with --eval-episodes 0 (in Python, eval_episodes=0, or give eval_env=)."
-)
 _AFTER_DIVERGING = "To go on from good weights, resume the run with a lower --learning-rate."
 
 Status = Literal["finished", "reached its target", "stopped", "interrupted"]
@@ -67,6 +62,8 @@ class Training:
         self._score: float | None = None
         """The mean return of the evaluation after the latest iteration."""
         self._info: dict[str, float] = {}
+        self._saved: dict[str, Any] = {}
+        """What the checkpoint that the run was resumed from says of its callbacks."""
         self._evaluation_due = self._unsaved = False
 
     def run(self, new: bool) -> Outcome:
@@ -78,6 +75,9 @@ class Training:
                 self._start(stack)
             else:
                 self._resume(stack)
+            self._callbacks = RunCallbacks(
+                self.objects.callback, self.agent, self.folder, self.config, self._saved
+            )
             try:
                 status = self._ending() or self._train(stack)
                 self._save_if_needed()
@@ -90,7 +90,7 @@ class Training:
         summary = f"{status} at {self.agent.steps:,} steps"
         if self._score is not None:
             summary += f": mean return {self._score:.2f} over {self.config.eval_episodes} episodes"
-            summary += " against random moves" if self._opponent() else ""
+            summary += " against random moves" if opponent_of(self.agent, self.config) else ""
             summary += describe_info(self._info)
         return Outcome(status, self._score, summary, self._signals.received)
 
@@ -128,6 +128,7 @@ class Training:
         self.agent = resumed_agent(self.folder / name, state, self.config, self.objects, self.ranks)
         self._keeper = Keeper(self.folder, self.agent.core, state)
         self._score = state.get("eval_return")
+        self._saved = {name: state.get(name) for name in ("callback_names", "unfinished")}
         self._evaluation_due = bool(state.get("evaluation_due") and self.config.eval_episodes)
         if name != LAST:
             self._keeper.go_back(last, name)
@@ -139,12 +140,13 @@ class Training:
         score = self._score if self.agent.steps else None  # a fine-tune trains at least once
         if score is not None and target is not None and score >= target:
             return "reached its target"
-        finished = self.agent.steps >= self.config.n_timesteps and not self._evaluation_due
-        return "finished" if finished else None
+        is_due = self._evaluation_due or self._callbacks.iteration_is_due
+        return "finished" if self.agent.steps >= self.config.n_timesteps and not is_due else None
 
     def _train(self, stack: contextlib.ExitStack) -> Status:
         config, trainer = self.config, self.agent.core.trainer
         config.require(*SCHEDULES)
+        self._callbacks.refuse_if_missing()
         seating = self.agent.core.policy.seating
         self.agent.core.env.join_run(config.env_modules)
         trainer.schedule.total_steps = config.n_timesteps
@@ -161,18 +163,20 @@ class Training:
                     RATES if self.agent.core.plays_a_game else (),
                 )
             )
-        if self._evaluation_due:
-            self._evaluate()
-        status = self._ending() or ("interrupted" if self._evaluation_due else None)
+        self._callbacks.start(stack)
+        self._finish_iteration()
+        status = self._status(False, *self._agreed(self._callbacks.hooks.stops))
         while status is None:
             status = self._iterate()
+        self._add_to_log(self._callbacks.hooks.on_end())
+        self._unsaved |= bool(self._callbacks.given.objects)
         return status
 
     def _iterate(self) -> Status | None:
         """One iteration, and what follows it. Gives the reason to end, if there is one."""
         config, before = self.config, self.agent.steps
         try:
-            metrics = self.agent.core.iterate()
+            metrics = self._callbacks.hooks.iterate()
         except FloatingPointError as error:
             error.add_note(_AFTER_DIVERGING)
             raise
@@ -180,94 +184,88 @@ class Training:
         def passed(interval: int | None) -> bool:
             return interval is not None and metrics.steps // interval > before // interval
 
-        usual = None if config.target_return is None else _EVAL_EVERY_FOR_TARGET
-        if self._opponent() and config.eval_episodes:  # the return in training says nothing
-            usual = usual or max(1, config.n_timesteps // _EVALUATIONS_OF_A_GAME)
+        if opponent_of(self.agent, config) and config.eval_episodes:
             self._progress.rates = self._progress.rates or {}
-        self._score, self._unsaved = None, True
+        self._score, self._unsaved, self._callbacks.iteration_is_due = None, True, True
         self._evaluation_due = config.eval_episodes > 0 and (
-            metrics.steps >= config.n_timesteps or passed(config.eval_every or usual)
+            metrics.steps >= config.n_timesteps
+            or passed(steps_between_evaluations(self.agent, config))
         )
         if self._log:
             self._log.append(metrics)
         self._progress.show(metrics)
         self._keeper.good.follow_iteration()
+        self._finish_iteration()
         if passed(config.checkpoint_every):
             with self._skippable():
-                self._save()
+                self._save_if_needed()
                 if config.keep_checkpoints and self.ranks.rank == 0:
                     keep_checkpoint(self.folder, metrics.steps, config.keep_checkpoints)
-        if self._evaluation_due:
-            self._evaluate()
+        if self._score is not None:
+            metrics.eval_return = self._score
 
         # A signal, the clock or a callback may speak to only one rank: all must agree.
         interrupted, stopped, overdue = self._agreed(
             self._signals.received or self._progress.reader_left or self._should_stop(),
-            self._callback_stops(metrics),
+            self._callbacks.given.functions_stop(metrics) or self._callbacks.hooks.stops,
             self._keeper.is_overdue,
         )
         if overdue:
             with self._skippable():
                 self._save_if_needed()
+        return self._status(interrupted, stopped)
+
+    def _status(self, interrupted: float, stopped: float) -> Status | None:
         if interrupted or self._evaluation_due:
             return self._ending() or "interrupted"
         return self._ending() or ("stopped" if stopped else None)
-
-    def _callback_stops(self, metrics: Metrics) -> bool:
-        if self._score is not None:
-            metrics.eval_return = self._score
-        verdict = self.objects.callback(metrics) if self.objects.callback else None
-        return verdict is not None and not verdict
 
     def _agreed(self, *values: float) -> list[float]:
         sums = np.array(values, float)
         self.ranks.add_up(sums)
         return list(sums.tolist())
 
-    def _evaluate(self) -> None:
-        """A signal cuts it short and leaves it due, so that a resumed run starts with it."""
-        steps = self.agent.steps
-        with self._skippable():
-            self._save_if_needed()  # an evaluation's envs can crash too
-        if not 0 < steps < self.config.n_timesteps:
-            self.agent.close()  # some simulators serve one client at a time
-        evaluation = self._play() if self.ranks.rank == 0 else None
-        played, score = self._agreed(bool(evaluation), evaluation.mean_return if evaluation else 0)
-        if not played:
+    def _finish_iteration(self) -> None:
+        """The evaluation and `on_iteration`. What is cut short stays due, for a resumed run."""
+        evaluation, callbacks = None, self._callbacks
+        if self._evaluation_due and (evaluation := self._evaluate()) is None:
             return
-        if self._log and evaluation:
-            self._info = evaluation.rates | evaluation.mean_info
-            self._progress.rates = evaluation.rates or None
-            seats = {return_key(name): x.mean_return for name, x in evaluation.seats.items()}
-            self._log.add_evaluation(score, self._info | seats, steps)
-            if not evaluation.had_opponent and len({*seats.values()}) > 1:
-                self._info |= seats  # their mean hides how each did
-        if steps < self.config.n_timesteps:
-            info = describe_info(self._info)
-            self._progress.say(f"evaluation at {steps:,} steps: {score:.2f}{info}")
-        self._score, self._evaluation_due, self._unsaved = score, False, True
-        if score > self._keeper.best_score:
+        if callbacks.iteration_is_due:
+            self._add_to_log(callbacks.hooks.on_iteration(evaluation))
+            callbacks.iteration_is_due, self._unsaved = False, True
+        if callbacks.hooks.take_forgetting():
+            self._keeper.good.forget_episodes()
+        if evaluation is None:
+            return
+        self._score, self._evaluation_due, self._unsaved = evaluation.mean_return, False, True
+        if self._score > self._keeper.best_score:
             with self._skippable():
                 self._save(is_best=True)
-                self._keeper.best_score = score
+                self._keeper.best_score = self._score
 
-    def _opponent(self) -> Literal["random"] | None:
-        return self.agent.core.opponent(self.config.eval_opponent)
-
-    def _play(self) -> Evaluation | None:
-        try:
-            with self._signals.at_once():
-                return self.agent.evaluate(
-                    self.config.eval_episodes,
-                    max_episode_steps=self.config.eval_max_episode_steps,
-                    env=self.objects.eval_env,
-                    opponent=self._opponent(),
-                )
-        except KeyboardInterrupt:
+    def _evaluate(self) -> Evaluation | None:
+        steps, config = self.agent.steps, self.config
+        evaluation: Evaluation | None = None
+        with self._skippable():
+            self._save_if_needed()  # an evaluation's envs can crash too
+        # Some simulators serve one client at a time. But callbacks may still want the envs.
+        if not (0 < steps < config.n_timesteps or self._callbacks.given.objects):
+            self.agent.close()
+        if self.ranks.rank == 0:
+            evaluation = play(self.agent, config, self.objects.eval_env, self._signals)
+        evaluations: list[Evaluation | None] = self.ranks.gather(evaluation)
+        if (evaluation := evaluations[0]) is None:
             return None
-        except Exception as error:
-            error.add_note(_WITHOUT_EVALUATING)
-            raise
+        self._add_to_log(evaluation_columns(evaluation))
+        self._info, self._progress.rates = shown_info(evaluation), evaluation.rates or None
+        if steps < config.n_timesteps:
+            figures = f"{evaluation.mean_return:.2f}{describe_info(self._info)}"
+            self._progress.say(f"evaluation at {steps:,} steps: {figures}")
+        return evaluation
+
+    def _add_to_log(self, values: dict[str, float]) -> None:
+        if self._log:
+            self._log.add(values, self.agent.steps)
 
     @contextlib.contextmanager
     def _skippable(self) -> Iterator[None]:
@@ -287,7 +285,7 @@ class Training:
         if self._log:
             self._log.sync()  # a checkpoint must never be ahead of the log
         extras = {"eval_return": self._score, "evaluation_due": self._evaluation_due}
-        self._keeper.save(extras, is_best)
+        self._keeper.save(extras | self._callbacks.save_state(), is_best)
         self._unsaved = False
 
     def _rescue(self, error: BaseException) -> None:

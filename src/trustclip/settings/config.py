@@ -130,7 +130,7 @@ class PPOConfig(BaseModel):
     )
     async_envs: bool = _about(False, "run each env in a worker process of its own")
     info_keys: Annotated[tuple[ColumnName, ...], AS_LIST] = _about(
-        ("is_success",), "keys of an episode's last info to log"
+        ("is_success",), "keys of an episode's last info to log, or sum:KEY or mean:KEY"
     )
     feature_names: tuple[str, ...] | None = _about(None, "names of the observation's entries")
 
@@ -265,6 +265,8 @@ class RunConfig(PPOConfig):
     )
     target_return: Real | None = _about(None, "stop once an evaluation reaches this")
     tensorboard: bool = _about(False, "also write TensorBoard logs")
+    wandb: ColumnName | None = _about(None, "a Weights & Biases project to copy the log to")
+    mlflow: ColumnName | None = _about(None, "an MLflow experiment to copy the log to")
 
     @model_validator(mode="after")
     def _evaluates_if_asked(self) -> Self:

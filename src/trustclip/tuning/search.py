@@ -126,7 +126,7 @@ def _start_and_space(
     if not start.eval_episodes:
         raise UsageError("a trial's score is its evaluation, so eval_episodes must be above 0")
     start.require(*SCHEDULES)
-    start = start.replace(tensorboard=False)
+    start = start.replace(tensorboard=False, wandb=None, mlflow=None)
     with contextlib.closing(
         new_agent(start, objects, Ranks())
     ) as agent:  # one error, not one a trial

@@ -9,7 +9,9 @@ from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.checks import InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
-from trustclip.envs.episodes import EpisodeEnd, number_in
+from trustclip.envs.episodes import EpisodeEnd
+from trustclip.envs.info_keys import each_step_key, number_in, over_steps, paths_of
+from trustclip.envs.requests import Request
 from trustclip.envs.saving import has_protocol, own_state, unpacked
 
 
@@ -50,6 +52,35 @@ class BatchDriver(Driver):
         super().__init__(env.num_envs, config.encoder, config.codec)
         self.env, self._info_keys, self._evaluating = env, config.info_keys, config.evaluating
         self._ends: list[Ends] = []
+        self._tallies = {
+            key: np.zeros((self.n_envs, 2)) for key in config.info_keys if each_step_key(key)
+        }
+        """For each sum or mean over steps, each env's total and count so far."""
+
+    def _forget_ends(self) -> None:
+        self._ends = []
+        self._restart_tallies(slice(None))
+
+    def _restart_tallies(self, envs: Array | slice) -> None:
+        for tally in self._tallies.values():
+            tally[envs] = 0
+
+    def _tally(self, infos: Sequence[Any]) -> None:
+        """Call this at each step, before `_note_ends`."""
+        for key, tally in self._tallies.items():
+            envs = np.flatnonzero(self.valid)
+            values = _values_of(each_step_key(key) or key, infos, envs)
+            is_given = ~np.isnan(values)
+            tally[envs[is_given], 0] += values[is_given]
+            tally[envs[is_given], 1] += 1
+
+    def _episode_values(self, key: str, infos: Sequence[Any], envs: Array) -> Array:
+        values = _values_of(key, infos, envs)
+        if key in self._tallies:
+            totals, counts = self._tallies[key][envs].T
+            chosen = np.isnan(values) & (counts > 0)
+            values[chosen] = over_steps(key, totals[chosen], counts[chosen])
+        return values
 
     def _column(self, name: str, values: Any) -> Array:
         column = to_numpy(values)
@@ -86,9 +117,10 @@ class BatchDriver(Driver):
                 np.ones(len(envs), bool) if whole is None else whole,
                 unknown if scores is None else scores,
                 unknown if lengths is None else lengths,
-                {key: numbers_in(infos, [key], envs) for key in self._info_keys},
+                {key: self._episode_values(key, infos, envs) for key in self._info_keys},
             )
         )
+        self._restart_tallies(envs if whole is None else envs[whole])
 
     def drain_episodes(self) -> list[EpisodeEnd]:
         ends, self._ends = self._ends, []
@@ -96,15 +128,29 @@ class BatchDriver(Driver):
             return []
         return [end for each in ends for end in each.each()]
 
+    def ask(self, request: Request) -> list[Any]:
+        return [request.put_to(self.env)]
+
     def save_state(self) -> Any:
         saved = own_state(self.env) if has_protocol(self.env) else None
-        return saved and {"vector": saved["state"]}
+        tallies = [(key, tally.copy()) for key, tally in self._tallies.items()]
+        return saved and {"vector": saved["state"], "tallies": tallies}
 
     def load_state(self, state: Any) -> bool:
         if not (has_protocol(self.env) and isinstance(state, dict) and "vector" in state):
             return False
         self.env.load_state(unpacked(state["vector"]))
+        for key, tally in state.get("tallies", ()):
+            if key in self._tallies:
+                self._tallies[key][...] = tally
         return True
+
+
+def _values_of(key: str, infos: Sequence[Any], envs: Array) -> Array:
+    found, *others = (numbers_in(infos, path, envs) for path in paths_of(key))
+    for other in others:
+        found = np.where(np.isnan(found), other, found)
+    return found
 
 
 def numbers_in(infos: Sequence[Any], path: Sequence[str], envs: Array) -> Array:

@@ -12,6 +12,9 @@ from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.envs.compiled.kernel import naming_errors
 from trustclip.envs.compiled.vector import CompiledEnv, CompiledVectorEnv
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays, Traits
+from trustclip.envs.info_keys import each_step_key
+from trustclip.envs.requests import Request
+from trustclip.errors import UsageError
 
 
 class CompiledAdapter(VectorAdapter):
@@ -52,6 +55,18 @@ class CompiledDriver(Driver):
         super().__init__(env.num_envs, encoder, codec, arrays)
         self.traits = Traits(is_compiled=True)
         self._expect_masks(env.mask_size > 0)
+        names = list(env.definition.info)
+        for key in config.info_keys:
+            if key in names:
+                self.final_info, self.final_info_columns[key] = (
+                    simulator.final_info,
+                    names.index(key),
+                )
+            elif each_step_key(key) in names:
+                raise UsageError(
+                    f"a compiled env gives info only at an episode's end, so it has no {key!r}: "
+                    "add up in its state, and name that entry"
+                )
 
     def reset(self, seed: int | None) -> None:
         self.env.restart(seed, self._simulator)
@@ -71,6 +86,9 @@ class CompiledDriver(Driver):
 
     def naming_errors(self) -> Any:
         return naming_errors(self._simulator)
+
+    def ask(self, request: Request) -> list[Any]:
+        return [request.put_to(self.env)] * self.n_envs  # they share their parameters
 
     def save_state(self) -> Any:
         return {"compiled": self.env.save_state()}

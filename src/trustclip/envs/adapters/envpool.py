@@ -108,7 +108,8 @@ class EnvPoolDriver(BatchDriver):
     def reset(self, seed: int | None) -> None:
         if isinstance(self.env, UnseededPool):
             self.env = self.env.seeded(int(seed or 0))
-        self._ends, self._scores[:], self._lengths[:] = [], 0, 0
+        self._scores[:] = self._lengths[:] = 0
+        self._forget_ends()
         self._expect_masks(self._has_masks or bool(self.codec.mask_columns))
         with checks.calling("reset"):
             observations, info = self.env.reset()
@@ -120,6 +121,7 @@ class EnvPoolDriver(BatchDriver):
             result = self.env.step(self.codec.batch(actions))
             observations, self.rewards[:], self.terminated[:], self.truncated[:], info = result
             self._read(observations, info, slice(None))
+            self._tally([info])
             if self._is_atari:
                 self._scores += info["reward"]
                 self._lengths += 1

@@ -14,6 +14,7 @@ from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.checks import MASK, PLAIN_NUMBERS, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.episodes import SPLITS_GAMES, read_end, recorded_score
+from trustclip.envs.info_keys import Tally
 from trustclip.envs.saving import all_or_none, layers_of, load_env, save_env
 from trustclip.envs.spaces.tree import Space
 
@@ -46,6 +47,7 @@ class SerialDriver(Driver):
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], config: DriverConfig) -> None:
         super().__init__(len(envs), config.encoder, config.codec, config.arrays)
         self.envs, self._info_keys, self._first = envs, config.info_keys, config.first
+        self._tally = Tally(config.info_keys)
         self._steps: list[Callable[[Any], Any]] = [env.step for env in envs]
         self._rows = [row.reshape(self.encoder.plain_shape) for row in self.observations]
         self._reward_view: Any = self.rewards.data  # assigns in a third of NumPy's time
@@ -59,6 +61,7 @@ class SerialDriver(Driver):
 
     def reset(self, seed: int | None) -> None:
         self._episodes, self._finished, self._any_ended = [], set(), True
+        self._tally.clear()
         self._fresh_seed = None if seed is None else (self._n_steps, int(seed) + self._first)
         for index in range(self.n_envs):
             seeding = {"seed": None if seed is None else int(seed) + self._first + index}
@@ -74,7 +77,7 @@ class SerialDriver(Driver):
             self._any_ended = False
         self._n_steps += 1
         shape, dtypes = self.encoder.plain_shape, self.encoder.plain_dtypes
-        finished, observation = self._finished, None
+        finished, observation, tallies = self._finished, None, bool(self._tally)
         for index, action in enumerate(self.codec.each(actions)):
             if index in finished:
                 continue
@@ -95,6 +98,8 @@ class SerialDriver(Driver):
                 self._reward_view[index] = reward
                 if type(info) is not dict:
                     info = checks.as_info("step", info)
+                if tallies:
+                    self._tally.add(self._first + index, info)
                 if terminated is not False or truncated is not False:
                     terminated, truncated = checks.as_flags(terminated, truncated)
                     if terminated or truncated:
@@ -120,7 +125,14 @@ class SerialDriver(Driver):
         self.terminated[index], self.truncated[index], self._any_ended = terminated, truncated, True
         self.encoder.write(final, self.final_observations[index])
         self._episodes.append(
-            read_end(self._n_steps, self._first + index, info, self._info_keys, self._splits_games)
+            read_end(
+                self._n_steps,
+                self._first + index,
+                info,
+                self._info_keys,
+                self._splits_games,
+                self._tally,
+            )
         )
         if self._evaluating and self._episodes[-1].whole:
             self._finished.add(index)
@@ -166,7 +178,9 @@ class SerialDriver(Driver):
 
     def save_state(self) -> Any:
         states = [save_env(env) for env in self.envs]
-        for state, step in zip(states, self._steps, strict=True):
+        for index, (state, step) in enumerate(zip(states, self._steps, strict=True)):
+            if state is not None and self._tally:
+                state["tally"] = self._tally.save_state(self._first + index)
             if state is not None and getattr(step, "func", None) is _step_with_numpy:
                 state["numpy_actions"] = True
         return all_or_none(states)
@@ -176,6 +190,7 @@ class SerialDriver(Driver):
             return False
         self._fresh_seed = None
         for index, each in enumerate(state):
+            self._tally.load_state(self._first + index, each.get("tally", ()))
             if each.get("numpy_actions"):
                 self._steps[index] = partial(_step_with_numpy, self.envs[index])
         return True

@@ -79,7 +79,8 @@ class RslRlDriver(BatchDriver):
         """The env's episode began before our reset, so its return is not known."""
 
     def reset(self, seed: int | None) -> None:
-        self._ends, self._n_steps = [], 0
+        self._n_steps = 0
+        self._forget_ends()
         with checks.calling("get_observations"), self._torch.no_grad():
             groups = _groups(self.env.get_observations())
             self.encoder.write_batch(self._leaves(groups), self.observations)
@@ -101,6 +102,7 @@ class RslRlDriver(BatchDriver):
             groups, rewards, dones, extras = result
             extras = checks.as_info("step", extras)
             self.rewards[:] = self._column("rewards", rewards)
+            self._tally([extras])
             self._read_ends(self._column("dones", dones) != 0, extras)
             self.encoder.write_batch(self._leaves(_groups(groups)), self.observations)
             if not self._evaluating:
@@ -130,6 +132,7 @@ class RslRlDriver(BatchDriver):
             return
         self._note_ends(ended, [extras], whole=~self._joined_late[ended])
         self._joined_late[ended] = False
+        self._restart_tallies(ended)  # of the episodes that were joined late too
         # With no final observation, rsl_rl bootstraps a time-out from the one before it.
         self.final_observations[ended] = self.observations[ended]
         if "time_outs" in extras:

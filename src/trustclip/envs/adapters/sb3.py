@@ -103,6 +103,14 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
         info = {"final_obs": finals, "final_info": infos, **_masks(acted_on)}
         return observations, rewards, dones & ~truncated, truncated, info
 
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return self._vec_env.env_method(name, *arguments, **keywords)
+        except _NOT_IMPLEMENTED:
+            if name == "has_wrapper_attr":  # it has no Gymnasium envs to ask
+                return [False]
+            raise
+
     def close_extras(self, **kwargs: Any) -> None:
         self._vec_env.close()
 

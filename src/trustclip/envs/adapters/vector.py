@@ -20,6 +20,7 @@ from trustclip.envs.checks import MASK, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig, Traits
 from trustclip.envs.episodes import SPLITS_GAMES
 from trustclip.envs.identity import identity_of
+from trustclip.envs.requests import Request
 from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.tree import Space, assemble, leaves, row_of
 
@@ -89,7 +90,8 @@ class VectorDriver(BatchDriver):
         """That of the last reset, until a step has shown which kind of action the env takes."""
 
     def reset(self, seed: int | None) -> None:
-        self._ended[:], self._ends = False, []
+        self._ended[:] = False
+        self._forget_ends()
         with checks.calling("reset"):
             observations, info = self._reset(seed=None if seed is None else int(seed))
             if self.codec.mask_columns and not (self._ask_masks or MASK in info):
@@ -118,6 +120,8 @@ class VectorDriver(BatchDriver):
             ended = self._ended = self.terminated | self.truncated
             before = self.observations[self.truncated]
             self._read(observations, _as_info(info), ~ended | self._same_step)
+            if self._tallies:
+                self._tally([info.get("final_info", {}), info])
             if self._n_steps % checks.STEPS_BETWEEN_BOUNDS_CHECKS == 1:
                 self._check_first("step", observations)
             if not ended.any():
@@ -223,6 +227,9 @@ class VectorDriver(BatchDriver):
         if (acting & np.logical_not(is_given)).any():
             raise InterfaceError(checks.MASK_COMES_AND_GOES)
         self.masks[acting] = self.codec.flat_masks(masks, np.flatnonzero(acting))
+
+    def ask(self, request: Request) -> list[Any]:
+        return request.put_to_batch(self.env)
 
     def save_state(self) -> Any:
         saved = super().save_state()

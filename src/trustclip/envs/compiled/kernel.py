@@ -16,6 +16,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.spaces.actions import ActionCodec
 
 STEP, RESET, OBSERVE, MASK, NONE = range(5)
+_SHARED = ("info_at", "offsets", "bounds")
 _FUNCTIONS = ("step", "reset", "observe", "mask")
 
 
@@ -66,6 +67,8 @@ class Simulator(Bundle):
     observe_one: Routine
     mask_one: Routine
     time_limit: int
+    state_size: int  # the parameters follow, and a reset leaves them alone
+    info_at: Array  # the entries of a state that are its episode's info
     # Each env's state. Its order says whether `advance` is to step, reset or only observe it.
     states: Array
     streams: Array
@@ -80,6 +83,7 @@ class Simulator(Bundle):
     terminated: Array
     truncated: Array
     masks: Array
+    final_info: Array
     # For `take_sampled`: an action's entry is the sampled one plus `offsets`, within `bounds`.
     sampled: Array
     entries: Array
@@ -91,7 +95,7 @@ class Simulator(Bundle):
         view = Simulator()
         for name in Simulator.__annotations__:
             value = getattr(self, name)
-            is_for_each_env = isinstance(value, np.ndarray) and name not in ("offsets", "bounds")
+            is_for_each_env = isinstance(value, np.ndarray) and name not in _SHARED
             setattr(view, name, value[rows] if is_for_each_env else value)
         return view
 
@@ -108,12 +112,15 @@ class Simulator(Bundle):
                 if terminated or truncated:
                     self.running[env] = OBSERVE
                     self.observe_one(state, _zeroed(self.final_observations[env]))
+                    for at in range(len(self.info_at)):
+                        self.final_info[env, at] = state[self.info_at[at]]
                     self.orders[env], restarts = RESET, resets_at_once != 0
             self.rewards[env] = reward
             self.terminated[env], self.truncated[env] = terminated, truncated
             if restarts:
                 self.running[env] = RESET
-                self.reset_one(_zeroed(state), stream)
+                _zeroed(state[: self.state_size])
+                self.reset_one(state, stream)
                 self.elapsed[env], self.orders[env] = 0, STEP
             self.running[env] = OBSERVE
             self.observe_one(state, _zeroed(self.observations[env]))

@@ -1,9 +1,9 @@
 """Gymnasium envs, vector and single, around the functions of a compiled env."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import gymnasium as gym
@@ -31,6 +31,18 @@ from trustclip.envs.compiled.kernel import (
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.errors import UsageError
 
+# A parameter is an argument and an attribute of the envs below, beside these.
+_TAKEN = (
+    *("env", "num_envs", "max_episode_steps", "autoreset_mode", "states", "definition"),
+    *("time_limit", "mask_size", "parameters", "observation_space", "action_space"),
+)
+
+
+def _checked_value(name: str, value: Any) -> float:
+    if not isinstance(value, Real | np.bool_):
+        raise UsageError(f"the parameter {name} must be one number, not {value!r:.80}")
+    return float(value)
+
 
 @dataclass(frozen=True, kw_only=True)
 class CompiledEnv:
@@ -40,6 +52,9 @@ class CompiledEnv:
     (reward, terminated). observe(state, out) fills a zeroed observation; by default that is the
     start of the state. mask(state, out) clears the illegal actions. render(state) is plain Python
     and gives an RGB frame.
+
+    `parameters` are names with their defaults. Their values follow the state's own, in the same
+    array and in that order, and outlast a reset. `info` names entries of that array, by index.
     """
 
     reset: Callable[..., None]
@@ -51,6 +66,8 @@ class CompiledEnv:
     mask: Callable[..., None] | None = None
     render: Callable[[Array], Array] | None = None
     max_episode_steps: int | None = None
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    info: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         observed = self.observation_space
@@ -61,12 +78,23 @@ class CompiledEnv:
             and len(self.action_space.shape or ()) != 1
         ):
             raise UsageError("a compiled env's action space must be Discrete or have one dimension")
+        for name, default in self.parameters.items():
+            is_name = isinstance(name, str) and name.isidentifier() and not name.startswith("_")
+            if not is_name or name in _TAKEN or hasattr(gym.Env, name) or hasattr(VectorEnv, name):
+                raise UsageError(f"a compiled env's parameter cannot be called {name!r}")
+            _checked_value(name, default)
+        size = self.state_size + len(self.parameters)
+        for name, index in self.info.items():
+            if not (isinstance(index, Integral) and 0 <= int(index) < size):
+                raise UsageError(
+                    f"info[{name!r}] must be an index from 0 to {size - 1}, not {index!r}"
+                )
 
     def __deepcopy__(self, memo: Any) -> "CompiledEnv":
         return self  # Gymnasium copies specs; this is immutable, and compiled once
 
     def make_vec(self, num_envs: int = 1, **options: Any) -> "CompiledVectorEnv":
-        """A `VectorEnv`. It takes `max_episode_steps`, `autoreset_mode` and `render_mode`."""
+        """A `VectorEnv`. It takes the arguments of `CompiledVectorEnv`, and the parameters."""
         return CompiledVectorEnv(self, num_envs, **options)
 
     def register(self, env_id: str) -> None:
@@ -95,7 +123,29 @@ class CompiledEnv:
         return {name: value for name, value in vars(self).items() if name != "_functions"}
 
 
-class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
+class _Parameters:
+    """Makes each parameter an attribute, which is one number for all the envs."""
+
+    def __getattr__(self, name: str) -> Any:
+        if (column := self._column_of(name)) is None:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return float(column[0])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (column := self._column_of(name)) is None:
+            super().__setattr__(name, value)
+        else:
+            column[:] = _checked_value(name, value)
+
+    def _column_of(self, name: str) -> Array | None:
+        known = vars(vars(self).get("_vector", self))
+        if "definition" not in known or name not in (env := known["definition"]).parameters:
+            return None
+        column: Array = known["states"][:, env.state_size + list(env.parameters).index(name)]
+        return column
+
+
+class CompiledVectorEnv(_Parameters, VectorEnv[Array, Array, Array]):
     def __init__(
         self,
         env: CompiledEnv,
@@ -103,7 +153,11 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         max_episode_steps: int | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         render_mode: str | None = None,
+        **parameters: float,
     ) -> None:
+        if unknown := parameters.keys() - env.parameters.keys():
+            known = ", ".join(env.parameters) or "none"
+            raise TypeError(f"the env has no parameter {min(unknown)!r}; it has {known}")
         self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
         self.metadata = {"autoreset_mode": self.autoreset_mode, **_drawing(env)}
         self.render_mode = render_mode
@@ -112,8 +166,13 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_space = batch_space(env.action_space, num_envs)
         self.mask_size = ActionCodec(env.action_space).mask_size if env.mask else 0
-        self.states = np.zeros((num_envs, env.state_size))
+        self.states = np.zeros((num_envs, env.state_size + len(env.parameters)))
         self.definition = env
+        if env.parameters:
+            self.parameters = {**env.parameters, **parameters}
+            """As it was made. They tell it from an env whose saved state it must not get."""
+            for name, value in self.parameters.items():
+                setattr(self, name, value)
         self.time_limit = max_episode_steps or env.max_episode_steps or -1
         self._streams = np.random.SeedSequence().generate_state(num_envs, np.uint64)[:, None].copy()
         self._elapsed, self._orders = np.zeros(num_envs, np.int64), np.full(num_envs, RESET)
@@ -125,6 +184,9 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
         simulator.reset_one, simulator.step_one = reset, step
         simulator.observe_one, simulator.mask_one = observe, mask
         simulator.time_limit, simulator.running = self.time_limit, np.full(n_envs, NONE)
+        simulator.state_size = env.state_size
+        simulator.info_at = np.array([*env.info.values()], np.int64)
+        simulator.final_info = np.zeros((n_envs, len(env.info)))
         for name, array in self._state_arrays().items():
             setattr(simulator, name, array)
 
@@ -183,8 +245,10 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
             simulator.advance(same_step)
         terminated, truncated = simulator.terminated.copy(), simulator.truncated.copy()
         info, finals = self._info(), self._shaped(simulator.final_observations)
-        for index in np.flatnonzero((terminated | truncated) & same_step):
-            info = self._add_info(info, {"final_obs": finals[index], "final_info": {}}, int(index))
+        for index in np.flatnonzero(terminated | truncated).tolist():
+            last = _named(self.definition, simulator.final_info[index])
+            entries = {"final_obs": finals[index], "final_info": last} if same_step else last
+            info = self._add_info(info, entries, index)
         observations = self._shaped(simulator.observations)
         return observations, simulator.rewards.copy(), terminated, truncated, info
 
@@ -219,14 +283,18 @@ class CompiledVectorEnv(VectorEnv[Array, Array, Array]):
             array[...] = state[name]
 
 
-class SingleCompiledEnv(gym.Env[Array, Any]):
+class SingleCompiledEnv(_Parameters, gym.Env[Array, Any]):
     """For wrappers and rendering. `gymnasium.make` adds the time limit."""
 
-    def __init__(self, env: CompiledEnv, render_mode: str | None = None) -> None:
+    def __init__(
+        self, env: CompiledEnv, render_mode: str | None = None, **parameters: float
+    ) -> None:
         self.metadata = _drawing(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.render_mode, self._render = render_mode, env.render
-        self._vector = env.make_vec(1, max_episode_steps=-1, autoreset_mode=AutoresetMode.DISABLED)
+        self._vector = env.make_vec(
+            1, max_episode_steps=-1, autoreset_mode=AutoresetMode.DISABLED, **parameters
+        )
 
     def save_state(self) -> dict[str, Array]:
         return self._vector.save_state()
@@ -243,7 +311,10 @@ class SingleCompiledEnv(gym.Env[Array, Any]):
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         observations, rewards, terminated, _, info = self._vector.step(np.array([action]))
-        return observations[0], float(rewards[0]), bool(terminated[0]), False, _single(info)
+        # Any step may be the last, since the time limit is a wrapper's.
+        env, (state,) = self._vector.definition, self._vector.states
+        info = _single(info) | _named(env, state[[*env.info.values()]])
+        return observations[0], float(rewards[0]), bool(terminated[0]), False, info
 
     def render(self) -> Any:
         return self._render(self._vector.states[0]) if self._render and self.render_mode else None
@@ -254,4 +325,8 @@ def _drawing(env: CompiledEnv) -> dict[str, Any]:
 
 
 def _single(info: dict[str, Any]) -> dict[str, Any]:
-    return {"action_mask": info["action_mask"][0]} if info else {}
+    return {"action_mask": info["action_mask"][0]} if "action_mask" in info else {}
+
+
+def _named(env: CompiledEnv, values: Array) -> dict[str, float]:
+    return dict(zip(env.info, values.tolist(), strict=True))

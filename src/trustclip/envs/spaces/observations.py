@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
-from trustclip.envs.spaces.tree import Leaf, Space, is_image, leaves, only
+from trustclip.envs.spaces.tree import Leaf, Space, assemble, is_image, leaves, only
 from trustclip.errors import UsageError
 
 _REAL_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]))
@@ -175,6 +175,20 @@ class ObservationEncoder:
         batch = np.empty((1, *self.shape), self.dtype)
         self.write(observation, batch[0])
         return batch
+
+    def decode(self, rows: Array) -> Any:
+        """Flat rows as a vector env would give them. Real numbers are still float32."""
+        values, start = {}, 0
+        for leaf, choices, size, _ in self._parts:
+            part, start = rows[:, start : start + size], start + size
+            if choices:
+                firsts, counts = zip(*choices, strict=True)
+                one_hots = np.split(part, np.cumsum(counts)[:-1], axis=1)
+                part = np.stack([each.argmax(axis=1) for each in one_hots], axis=1) + firsts
+            dtype = rows.dtype if leaf.space.dtype.kind == "f" else leaf.space.dtype
+            values[leaf.path] = part.reshape(len(rows), *leaf.space.shape).astype(dtype, copy=False)
+        # With a view for the critic, the rows are not in the space's order.
+        return assemble(self.space, (values[x.path] for x in leaves(self.space, "observation")))
 
 
 def _values_of(leaf: Leaf, observation: Any) -> Array:

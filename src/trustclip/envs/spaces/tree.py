@@ -91,6 +91,15 @@ def row_of(batch: Any, index: int) -> Any:
     return batch[index] if isinstance(batch, list | tuple) or np.ndim(batch) else None
 
 
+def map_leaves(function: Any, value: Any) -> Any:
+    """`value`, which `assemble` made, with `function` applied to each leaf's part."""
+    if isinstance(value, dict):
+        return {key: map_leaves(function, each) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_leaves(function, each) for each in value)
+    return function(value)
+
+
 def same_layout(found: Space, expected: Space, role: str) -> bool:
     """Whether an env's space encodes as the agent's does. The order of Dict keys may differ."""
 

@@ -2,17 +2,21 @@
 
 import multiprocessing
 import multiprocessing.util
+import pickle
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, drained
+from trustclip.envs.requests import Request
 from trustclip.envs.workers.pool import Pool
 from trustclip.envs.workers.process import Share, SharedArray
+from trustclip.errors import UsageError
 
 
 class WorkerDriver(Driver):
@@ -64,6 +68,17 @@ class WorkerDriver(Driver):
 
     def recorded_scores(self) -> dict[int, float]:
         return {env: score for each in self._call("recorded_scores") for env, score in each.items()}
+
+    def ask(self, request: Request) -> list[Any]:
+        try:  # before any worker is told, so that a failure leaves none waiting
+            content = pickle.dumps(CloudpickleWrapper(lambda: request))
+        except (pickle.PicklingError, TypeError) as error:
+            raise UsageError(
+                f"what {request.name!r} is given cannot be sent to a worker: {error}"
+            ) from error
+        for worker in self._workers:
+            worker.ask("ask", content)
+        return [*chain(*self._pool.all_answers("ask"))]
 
     def save_state(self) -> Any:
         states = self._call("save_state")

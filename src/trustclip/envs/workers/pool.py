@@ -184,6 +184,18 @@ class Pool:
         """Every worker's answer. If several fail, the lowest env's error is raised."""
         return [worker.answer(method, self._warned) for worker in self.workers]
 
+    def all_answers(self, method: str) -> list[Any]:
+        """The same, but an error waits for the other workers, which can then be used again."""
+        answers, errors = [], []
+        for worker in self.workers:
+            try:
+                answers.append(worker.answer(method, self._warned))
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return answers
+
 
 def describe_in_worker(make_env: Any, agent_index: bool, critic_state: bool) -> Description:
     """Some simulators start only once in a process, and a fork would inherit one started here."""

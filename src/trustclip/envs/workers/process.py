@@ -143,6 +143,9 @@ class _Server:
         config = share.config._replace(arrays=arrays, first=self._first)
         self._driver: Driver = adapters[0].driver(envs, config)
 
+    def ask(self, pickled: bytes) -> list[Any]:
+        return self._driver.ask(pickle.loads(pickled)())
+
     def reset(self, seed: int | None) -> bool:
         """Gives whether the envs have masks."""
         if seed is not None:

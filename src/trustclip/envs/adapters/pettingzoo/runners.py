@@ -18,6 +18,7 @@ from trustclip.envs.adapters.pettingzoo.seating import state_of
 from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.drivers import DriverConfig, StepArrays
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, SeatResult, read_end
+from trustclip.envs.info_keys import Tally
 from trustclip.envs.saving import has_protocol, own_state, unpacked
 
 _MOST_EMPTY_GAMES, _MOST_MOVES_KEPT = 1000, 10_000
@@ -40,6 +41,7 @@ class GameRunner(ABC):
         self.env, self.number, self.arrays = env, config.first, arrays
         self._seating, self._encoder, self._codec = config.seating, encoder, config.codec
         self._info_keys, self._episode_ends, self._game_ends = config.info_keys, episodes, games
+        self._tally = Tally(config.info_keys)
         self._seats = {agent: seat for seat, agent in enumerate(env.possible_agents)}
         self._observations, self._finals = (
             [row.reshape(-1)[: encoder.size].reshape(encoder.shape) for row in rows]
@@ -70,6 +72,7 @@ class GameRunner(ABC):
     def start(self, seed: int, games: int = 0) -> None:
         """Start the game that follows `games` others since the reset with this seed."""
         self.seed, self.games, self.to_move, self._moves = seed, games, [], []
+        self._tally.clear()
         self.arrays.waiting.fill(False)
         self.arrays.deciding.fill(False)
         for _ in range(_MOST_EMPTY_GAMES):
@@ -108,6 +111,7 @@ class GameRunner(ABC):
             results = [(seat, dataclasses.asdict(result)) for seat, result in self.results.items()]
             generator = _bit_generator(self.env)
             saved |= {"env": state["state"], "random": generator and generator.state}
+            saved["tallies"] = [*map(self._tally.save_state, map(self._row, self._seats.values()))]
             return saved | {"results": results, "moves": []}
         if len(self._moves) > _MOST_MOVES_KEPT:
             return None
@@ -126,6 +130,8 @@ class GameRunner(ABC):
             generator.state = saved["random"]
         for name in *_SHOWN, *_TURNS:
             getattr(self.arrays, name)[...] = saved[name]
+        for seat, tally in enumerate(saved.get("tallies", ())):
+            self._tally.load_state(self._row(seat), tally)
         self.to_move = np.flatnonzero(saved["deciding"]).tolist()
         self.results = {seat: SeatResult(**result) for seat, result in saved["results"]}
         return True
@@ -147,6 +153,9 @@ class GameRunner(ABC):
     def _note_game(self) -> None:
         self._game_ends.append(GameEnd(self.n_steps, self.number, self.results))
         self.games += 1
+
+    def _row(self, seat: int) -> int:
+        return self.number * len(self._seats) + seat
 
     def _seat_of(self, agent: Any) -> int:
         if (seat := self._seats.get(agent)) is None:
@@ -190,6 +199,8 @@ class GameRunner(ABC):
         if not views.waiting[seat]:
             return
         views.waiting[seat], views.valid[seat], views.rewards[seat] = False, True, reward
+        if self._tally.keys:
+            self._tally.add(self._row(seat), info)
         if not (terminated or truncated):
             return
         views.terminated[seat], views.truncated[seat] = terminated, truncated
@@ -197,9 +208,9 @@ class GameRunner(ABC):
             self._encoder.write(self._seating.split(observation)[0], self._finals[seat])
             if self._seating.state_size:
                 self.arrays.final_states[seat] = self._read_state()
-        row = self.number * len(self._seats) + seat
-        self._episode_ends.append(read_end(self.n_steps, row, info, self._info_keys, False))
-        result.info = self._episode_ends[-1].info
+        end = read_end(self.n_steps, self._row(seat), info, self._info_keys, False, self._tally)
+        self._episode_ends.append(end)
+        result.info = end.info
 
     def _read_state(self) -> Array:
         if self._state is None:

@@ -1,0 +1,111 @@
+"""The `training` that a callback is given."""
+
+from collections.abc import Callable
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from trustclip.envs.checks import InterfaceError, as_reward
+from trustclip.envs.requests import Request
+from trustclip.errors import UsageError
+from trustclip.ppo.callbacks.rollout import RolloutView
+from trustclip.ppo.callbacks.steering import Steering
+from trustclip.ppo.collector import Collector
+from trustclip.ppo.metrics import Metrics, check_logged_name
+
+
+class Envs:
+    """The training envs, wherever they run. A name is looked for from the outermost wrapper in."""
+
+    __slots__ = ("_open",)
+
+    def __init__(self, open_envs: Callable[[], Collector]) -> None:
+        self._open = open_envs
+
+    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        """Call a method of each env, and give the results."""
+        if name in ("reset", "step", "close"):
+            raise UsageError(f"a callback cannot {name} the envs, since training would not know")
+        return self._ask(Request("call", name, arguments, keywords))
+
+    def get_attr(self, name: str) -> list[Any]:
+        return self._ask(Request("get_attr", name, (), {}))
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Give every env a copy of `value`. The attribute must exist."""
+        self._ask(Request("set_attr", name, (value,), {}))
+
+    def _ask(self, request: Request) -> list[Any]:
+        return self._open().envs.driver.ask(request)
+
+
+class Exchange:
+    """What `Controls` and the hooks that call the callbacks both read and write."""
+
+    def __init__(self, steering: Steering, open_envs: Callable[[], Collector]) -> None:
+        self.steering, self.open_envs = steering, open_envs
+        self.rollout: RolloutView | None = None
+        self.evaluation: Any = None
+        self.logged: dict[str, float] = {}
+        """What is not yet in an iteration's `Metrics`."""
+        self.stops = self.rollout_was_read = self.forgot_episodes = False
+
+
+class Controls:
+    """What a callback can read and do. `docs/steering.md` describes each."""
+
+    __slots__ = ("_exchange", "agent", "envs", "folder", "seed")
+
+    def __init__(self, exchange: Exchange, agent: Any, seed: int, folder: Path | None) -> None:
+        self._exchange, self.envs = exchange, Envs(exchange.open_envs)
+        self.agent, self.seed, self.folder = agent, seed, folder
+
+    @property
+    def metrics(self) -> Metrics | None:
+        """Those of the latest update. None before the first."""
+        return self._exchange.steering.now.metrics
+
+    @property
+    def evaluation(self) -> Any:
+        """In a run, the `Evaluation` that has just followed the update, or None."""
+        return self._exchange.evaluation
+
+    @property
+    def rollout(self) -> RolloutView:
+        if (rollout := self._exchange.rollout) is None:
+            raise UsageError("there is no rollout at this point: read it in on_rollout")
+        self._exchange.rollout_was_read = True
+        return rollout
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """It is saved with the agent. All the callbacks share it."""
+        return self._exchange.steering.state
+
+    @state.setter
+    def state(self, values: dict[Any, Any]) -> None:
+        values = dict(values)
+        self.state.clear()
+        self.state.update(values)
+
+    def log(self, name: str, value: float) -> None:
+        """Put a number in this iteration's row of the log."""
+        check_logged_name(name)
+        try:
+            number = int(value) if isinstance(value, Integral) else as_reward(value)
+        except InterfaceError:
+            raise UsageError(f"{name!r} must be logged as one number, not {value!r:.80}") from None
+        self._exchange.logged[name] = number
+
+    def change(self, **settings: Any) -> None:
+        """Use other settings from the next update on, and after a resume too."""
+        self._exchange.steering.change(settings)
+
+    def forget_episodes(self) -> None:
+        """Leave the episodes so far, and those under way, out of the means in `metrics`."""
+        self._exchange.open_envs().forget_episodes()
+        self._exchange.forgot_episodes = True
+
+    def stop(self) -> None:
+        """End training once this iteration is complete."""
+        self._exchange.stops = True

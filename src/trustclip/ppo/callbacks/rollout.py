@@ -1,0 +1,86 @@
+"""A rollout as a callback sees it."""
+
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.spaces.tree import map_leaves
+from trustclip.errors import UsageError
+from trustclip.policies.base import Policy
+from trustclip.ppo.rollout import Rollout
+
+_COLUMNS = ("observations", "actions", "rewards", "terminated", "truncated", "valid")
+
+
+class RolloutView:
+    """Arrays of shape (n_steps, n_envs, ...), which the next rollout overwrites."""
+
+    def __init__(self, policy: Policy, columns: dict[str, Array]) -> None:
+        self._policy, self.columns = policy, {name: _locked(columns[name]) for name in _COLUMNS}
+        self._rewards = self.columns["rewards"]
+
+    @classmethod
+    def of(cls, policy: Policy, rollout: Rollout) -> Self:
+        return cls(policy, {name: getattr(rollout, name) for name in _COLUMNS})
+
+    @cached_property
+    def observations(self) -> Any:
+        """What each action was chosen on, as the env gave it, and nested like its space."""
+        return self._by_step(self._policy.training_encoder.decode, "observations")
+
+    @cached_property
+    def actions(self) -> Any:
+        """As the env took them."""
+        return self._by_step(self._policy.codec.batch, "actions")
+
+    def _by_step(self, decode: Any, name: str) -> Any:
+        steps_and_envs = self.valid.shape
+        decoded = decode(self.columns[name].reshape(self.valid.size, -1))
+        return map_leaves(lambda x: _locked(x.reshape(steps_and_envs + x.shape[1:])), decoded)
+
+    @property
+    def terminated(self) -> Array:
+        return self.columns["terminated"]
+
+    @property
+    def truncated(self) -> Array:
+        return self.columns["truncated"]
+
+    @property
+    def valid(self) -> Array:
+        """False where a step completed no transition. Nothing is learned from those."""
+        return self.columns["valid"]
+
+    @property
+    def rewards(self) -> Array:
+        """As the advantages will take them: normalised, if that is on, and with no bootstrap."""
+        return self._rewards
+
+    @rewards.setter
+    def rewards(self, values: ArrayLike) -> None:
+        if not self._rewards.flags.writeable:
+            raise UsageError("rewards can be changed only in on_rollout")
+        if np.shape(values) not in ((), self._rewards.shape):
+            raise UsageError(f"rewards have shape {self._rewards.shape}, not {np.shape(values)}")
+        self._rewards[...] = values
+
+    def unlock_rewards(self) -> None:
+        self._rewards = self._rewards.copy()
+
+    def write_rewards(self, rollout: Rollout) -> None:
+        """Only valid steps take them: in a game, the others would leak into the advantages."""
+        changed, self._rewards = self._rewards, self.columns["rewards"]
+        if (bad := np.argwhere(self.valid & ~np.isfinite(changed))).size:
+            step, env = bad[0]
+            raise UsageError(f"on_rollout left {changed[step, env]} in rewards[{step}, {env}]")
+        np.copyto(rollout.rewards, changed, where=self.valid)
+        changed.flags.writeable = False
+
+
+def _locked(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

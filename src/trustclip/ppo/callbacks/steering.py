@@ -1,0 +1,129 @@
+"""What callbacks leave in a checkpoint: their state, and the settings that they have changed."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trustclip.envs.saving import UnstorableError, packed, unpacked
+from trustclip.errors import UsageError
+from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.ranks import Ranks
+from trustclip.settings.config import PPOConfig
+
+# Each is read anew at every update, and sizes no array.
+CHANGEABLE = (
+    "learning_rate",
+    "clip_range",
+    "clip_range_high",
+    "dual_clip",
+    "clip_range_vf",
+    "ent_coef",
+    "vf_coef",
+    "max_grad_norm",
+    "target_kl",
+    "normalize_advantage",
+    "gamma",
+    "gae_lambda",
+)
+_PLAIN = (type(None), bool, int, float, str, bytes, np.ndarray)
+
+
+class Steered(NamedTuple):
+    """Where the callbacks stood at one time. Nothing in it is ever changed."""
+
+    config: PPOConfig
+    changed_from: Mapping[str, Any]
+    """The first value of each setting that they have changed, in stored form."""
+    states: list[Any]
+    """Each rank's `training.state`, packed."""
+    metrics: Metrics | None
+
+    def save_state(self) -> dict[str, Any]:
+        metrics = self.metrics and {"figures": self.metrics._asdict(), **vars(self.metrics)}
+        saved = {"changed_from": self.changed_from, "states": self.states}
+        return {"config": self.config.stored(), "callbacks": saved | {"metrics": packed(metrics)}}
+
+
+class Steering:
+    def __init__(self, config: PPOConfig, ranks: Ranks, apply: Callable[[PPOConfig], None]) -> None:
+        """`apply` has training use another config."""
+        self._ranks, self._apply = ranks, apply
+        self.state: dict[Any, Any] = {}
+        self.now = Steered(config, {}, [], None)
+        """Its `states` are as of the last `keep`."""
+
+    def change(self, settings: Mapping[str, Any]) -> None:
+        config = self.now.config.replace(**settings)
+        for name, value in settings.items():
+            if name not in CHANGEABLE:
+                raise UsageError(
+                    f"{name} cannot change mid-run; these can: {', '.join(CHANGEABLE)}"
+                )
+            if callable(value):
+                raise UsageError(
+                    f"{name} cannot change to a function, which no checkpoint can hold: change it "
+                    "to a number in each iteration"
+                )
+        before = self.now.config.stored()
+        changed_from = {name: before[name] for name in settings} | dict(self.now.changed_from)
+        self._apply(config)
+        self.now = self.now._replace(config=config, changed_from=changed_from)
+
+    def keep(self) -> None:
+        """Take a copy of the state, or refuse it. Every rank must call this."""
+        changes = {name: getattr(self.now.config, name) for name in self.now.changed_from}
+        states, all_changes = zip(*self._ranks.gather((_packed(self.state), changes)), strict=True)
+        if any(each != changes for each in all_changes):
+            raise UsageError(f"every rank must make the same training.change, not {all_changes}")
+        self.now = self.now._replace(states=list(states))
+
+    def go_back(self, earlier: Steered) -> None:
+        self._apply(earlier.config)
+        self.now, states = earlier, earlier.states or [{}]
+        self.state.clear()
+        # A rank that the run did not have before starts from the first one's state.
+        own = states[self._ranks.rank if self._ranks.rank < len(states) else 0]
+        self.state.update(copy.deepcopy(unpacked(own)))
+
+    def save_state(self) -> dict[str, Any]:
+        """A callback may save the agent itself, and then its latest state belongs in the file."""
+        states, rank = list(self.now.states), self._ranks.rank
+        if rank < len(states) or self.state:
+            states[rank : rank + 1] = [_packed(self.state)]
+        return self.now._replace(states=states).save_state()
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        if (saved := state.get("callbacks")) is None:
+            return
+        metrics = None
+        if parts := unpacked(saved["metrics"]):
+            metrics = Metrics(**parts["figures"])
+            vars(metrics).update({name: parts[name] for name in parts.keys() - {"figures"}})
+        changed_from, states = dict(saved["changed_from"]), list(saved["states"])
+        self.go_back(Steered(self.now.config, changed_from, states, metrics))
+
+
+def _packed(state: dict[Any, Any]) -> Any:
+    try:
+        if found := _first_inexact(state):
+            raise UnstorableError(found)
+        return packed(state)
+    except (UnstorableError, RecursionError) as error:
+        what = "itself" if isinstance(error, RecursionError) else error
+        raise UsageError(
+            f"training.state holds {what}, which a checkpoint cannot give back: use numbers, "
+            "text, arrays of numbers, and plain lists, tuples, sets and dicts of those"
+        ) from None
+
+
+def _first_inexact(value: Any) -> str | None:
+    """Names a type that would come back as another, as a Counter would."""
+    kind = type(value)
+    if kind in _PLAIN or isinstance(value, np.generic):
+        return None
+    if kind not in (dict, list, tuple, set):
+        return f"a {kind.__name__}"
+    inside = [*value, *value.values()] if kind is dict else value
+    return next(filter(None, map(_first_inexact, inside)), None)
