@@ -81,10 +81,21 @@ def test_any_number_of_threads_gives_the_same_bits(case):
         with thread_count(n_threads):
             agent, history = trained(case, 3)
         np.testing.assert_equal(results(agent, history), expected)
-        assert len(agent._trainer.envs.collector.players) >= min(n_threads, 3)
+        assert agent._trainer.envs.collector._n_threads >= min(n_threads, 3)
         assert agent._trainer.learner._n_threads == min(n_threads, 6 if "CNN" in case else 12)
     if case == "target_kl":
         assert history[0].minibatches < 6
+
+
+@pytest.mark.parametrize("case", ["CNN", "CNN, LSTM"])
+def test_all_the_threads_share_a_cnns_lone_shard_and_change_no_bit(case, monkeypatch):
+    monkeypatch.setattr(shards, "count_shards", lambda *_: 1)
+    with thread_count(1):
+        expected = results(*trained(case, 2))
+    with thread_count(7):
+        agent, history = trained(case, 2)
+    np.testing.assert_equal(results(agent, history), expected)
+    assert agent._trainer.learner._n_threads == 7
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -126,3 +137,13 @@ def test_the_cut_follows_from_the_shapes(settings, n_shards, monkeypatch):
     config = tc.PPOConfig(n_envs=64, n_steps=64, n_epochs=1, net_arch=[4], **settings)
     learner = tc.PPO("trustclip/CartPole-v1", config).learn(1)._trainer.learner
     assert len(learner._epochs.minibatch.shares) == n_shards
+
+
+def test_a_cnn_gets_shards_only_from_a_large_minibatch_or_beside_a_large_lstm(monkeypatch):
+    monkeypatch.undo()
+    plain, recurrent = (
+        tc.PPO(FindTheSquare, tc.PPOConfig(policy=name)).core.policy for name in ("cnn", "lstm")
+    )
+    assert shards.count_shards(plain, 1023, 1) == 1
+    assert shards.count_shards(plain, 1024, 1) == 8
+    assert shards.count_shards(recurrent, 64, 8) == 2

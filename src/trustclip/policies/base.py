@@ -75,6 +75,8 @@ class Policy(ABC):
         """The width of the layer that gSDE's noise is a function of."""
         self.work = 0
         """The multiply-adds of a row's forward pass, if a team's threads may run it."""
+        self.splits_passes = False
+        """Whether nearly all of that is in a CNN, which cuts its own passes into jobs."""
         self.follows_net_arch = True
         """False where features go straight to the heads, as the default has it for a CNN."""
         self.masked = False

@@ -22,6 +22,7 @@ from trustclip.policies.torch_layout import as_torch_has_them
 from trustclip.settings.config import DEFAULT_WIDTHS
 
 _LINE = 16  # each part of the buffer starts a cache line, so that two cores never share one
+_NEARLY_ALL = 0.9
 
 
 class CompiledPolicy(Policy):
@@ -65,7 +66,9 @@ class CompiledPolicy(Policy):
             critic_body, self.critic, "states" if self.critic_encoder else "inputs"
         )
         self.memory_size = sum(layer.memory_size for layer in self._trained)
-        self.work += sum(cnn.n_reuses for cnn in cnns)
+        if self.trunk:
+            self.work += self.trunk.work - sum(cnn.size for cnn in cnns)
+            self.splits_passes = self.trunk.work >= _NEARLY_ALL * self.work
         self.log_std = self.log_std_of(self.parameters)
         if seed is not None:
             self.log_std[...], rng = config.log_std_init, np.random.default_rng(seed)
@@ -153,7 +156,7 @@ class CompiledPolicy(Policy):
 
     def runner(self, n_rows: int, team: Team | None = None) -> Runner:
         batch = Batch(self, n_rows)
-        trunk = TrunkPasses(self.trunk, batch, batch.inputs) if self.trunk else None
+        trunk = TrunkPasses(self.trunk, batch, batch.inputs, team=team) if self.trunk else None
         actor = Passes(self.actor_network, batch, trunk=trunk)
         critic = Passes(self.critic_network, batch, trunk=trunk)
         both, critic_alone = all_of([actor.forward, critic.forward], team), critic.forward

@@ -86,7 +86,7 @@ class Player(Bundle):
         self.state_view = View(seen.states, seen.final_states, states, policy.state_normalizer)
         runner = policy.runner(n_envs, team)
         self.batch, self.run_networks, self.values = runner.batch, runner.run, runner.values
-        self.ahead, _, self.run_critic, _, self.values_ahead = policy.runner(n_envs)
+        self.ahead, _, self.run_critic, _, self.values_ahead = policy.runner(n_envs, team)
         self.envs_ahead, self.next_values = np.zeros(n_envs, np.int64), np.zeros(n_envs, np.float32)
 
         distribution = runner.distribution

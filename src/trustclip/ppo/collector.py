@@ -131,11 +131,12 @@ class Collector(Bundle):
         self.move_rows = self._window.move if self._window else no_task
         self.is_compiled, work = envs.driver.traits.is_compiled, n_envs * policy.work
         n_threads = threads_for(work) if self.is_compiled or work >= _WORTH_WAKING else 1
-        n_shards = max(1, min(n_threads, n_envs // _FEWEST_ENVS))
+        n_shards = 1 if policy.splits_passes else max(1, min(n_threads, n_envs // _FEWEST_ENVS))
         edges = [shard * n_envs // n_shards for shard in range(n_shards + 1)]
         self._rows = [slice(*each) for each in pairwise(edges)]
-        # A lone shard has the team run its two networks side by side.
-        self._n_threads, spare = (min(2, n_threads), team) if n_shards == 1 else (n_shards, None)
+        # A lone shard has the team run its two networks side by side, or its CNN's jobs.
+        for_one = n_threads if policy.splits_passes else min(2, n_threads)
+        self._n_threads, spare = (for_one, team) if n_shards == 1 else (n_shards, None)
         self.players, self._shards = list[Player](), list[EnvShard]()
         for rows in self._rows:
             player = Player(policy, envs.seen.of_rows(rows), rng, config.n_steps, spare)

@@ -100,11 +100,13 @@ class Team(Bundle):
     # `_serve` clears its own entry, since its return to Python has to wait for the GIL.
     is_serving: Array
 
-    def __init__(self) -> None:
-        self.hands = aligned_zeros(thread_count() * _APART, np.int64)
+    def __init__(self, size: int | None = None) -> None:
+        self.size = size or thread_count()
+        """The most threads that it can have, thread 0 included."""
+        self.hands = aligned_zeros(self.size * _APART, np.int64)
         self.balance, self.n_awake = (aligned_zeros(_APART, np.int64) for _ in range(2))
         self.task, self.last_woken, self.identity = no_task, _LAST_WOKEN, id(self)
-        self.raise_error, self.is_serving = self._raise_error, np.zeros(thread_count(), bool)
+        self.raise_error, self.is_serving = self._raise_error, np.zeros(self.size, bool)
 
     @compiled
     def _serve(self, thread: int) -> None:
@@ -132,7 +134,7 @@ class Team(Bundle):
         try:
             # A debugger follows one thread, so interpreted tasks all stay on the caller's.
             if n_threads > 1 and not INTERPRETED:
-                self.n_awake[0], _LAST_WOKEN[0] = min(n_threads, len(self.is_serving)), id(self)
+                self.n_awake[0], _LAST_WOKEN[0] = min(n_threads, self.size), id(self)
                 for thread in range(1, self.n_awake[0]):
                     if not self.is_serving[thread]:
                         self.is_serving[thread] = True

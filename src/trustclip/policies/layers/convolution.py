@@ -4,12 +4,8 @@ import math
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numba import typeof
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
-from trustclip.backends.cpu.convolution.passes import cnn_backward, cnn_forward
-from trustclip.backends.cpu.convolution.plan import GROUP_ROWS, Features, Filters, Image, Plan
+from trustclip.backends.cpu.convolution.plan import Features, Filters, Image, Plan
 from trustclip.backends.tensors import Array
 from trustclip.nn.initial import orthogonal
 from trustclip.nn.relevance import Rule
@@ -42,80 +38,6 @@ class ReadyCnn(NamedTuple):
         return cls(frame, _LARGE, 512 if is_alone else 256)
 
 
-class CnnForward(Bundle):
-    """From inputs[rows[:n_rows]] to its own columns of `outputs`."""
-
-    network: Array
-    layers: Array
-    tables: Array
-    parameters: Array
-    inputs: Array
-    rows: Array
-    kept: Array
-    outputs: Array
-    workspace: Array
-    cnn_forward: Routine
-
-    def __init__(self, cnn: "Cnn", inputs: Array, rows: Array, outputs: Array) -> None:
-        self.plan, self.parameters = cnn.plan, cnn.parameters
-        self.network, self.layers, self.tables = cnn.plan.tables
-        self.inputs, self.rows, self.outputs = inputs, rows, outputs
-        self.kept = cnn.plan.new_kept(min(len(outputs), GROUP_ROWS))
-        self.workspace = cnn.plan.new_workspace(0)
-        shared = *cnn.plan.tables, self.parameters, inputs, rows, self.kept, outputs, self.workspace
-        self.types = [*map(typeof, shared)]
-        """Of the arguments that both kernels start with."""
-        self.cnn_forward = Routine.of(cnn_forward, *self.types)
-
-    def keep_every_row(self) -> None:
-        """For a backward pass or relevance. Acting reuses the room of a few rows."""
-        self.kept = self.plan.new_kept(len(self.outputs))
-
-    @compiled
-    def run(self, n_rows: int) -> None:
-        self.cnn_forward(
-            self.network,
-            self.layers,
-            self.tables,
-            self.parameters,
-            self.inputs,
-            self.rows[:n_rows],
-            self.kept,
-            self.outputs,
-            self.workspace,
-        )
-
-
-class CnnBackward(Bundle):
-    forward: CnnForward
-    grad_outputs: Array
-    gradients: Array
-    cnn_backward: Routine
-
-    def __init__(self, forward: CnnForward, grad_outputs: Array, gradients: Array) -> None:
-        forward.keep_every_row()
-        forward.workspace = forward.plan.new_workspace(len(grad_outputs))
-        self.forward, self.grad_outputs, self.gradients = forward, grad_outputs, gradients
-        self.cnn_backward = Routine.of(cnn_backward, *forward.types, ROWS, FLAT)
-
-    @compiled
-    def run(self, n_rows: int) -> None:
-        forward = self.forward
-        self.cnn_backward(
-            forward.network,
-            forward.layers,
-            forward.tables,
-            forward.parameters,
-            forward.inputs,
-            forward.rows[:n_rows],
-            forward.kept,
-            forward.outputs,
-            forward.workspace,
-            self.grad_outputs,
-            self.gradients,
-        )
-
-
 class Cnn(Layer):
     """It is a part of a `Trunk`, which binds its passes."""
 
@@ -125,9 +47,6 @@ class Cnn(Layer):
         self.name, self._ortho_init = name, ortho_init
         self.plan = Plan(image, ready.convolutions, features)
         self.size, self.bytes_per_row = self.plan.n_parameters, 8 * self.plan.kept_size
-        layers = zip(self.plan.weight_shapes, self.plan.shapes[1:], strict=True)
-        self.n_reuses = sum(math.prod(shape) * (h * w - 1) for shape, (_, h, w, _) in layers)
-        """How many more multiply-adds it takes for a row than it has weights."""
         self._plane_size = image.height * image.width * image.channels
 
     def attach(self, parameters: Array) -> None:
@@ -160,9 +79,6 @@ class Cnn(Layer):
 
     def relevance(self, forward: Any, relevance: Array, rule: Rule) -> Array:
         """Of as many rows as `relevance` has."""
-        if len(forward.kept) < len(relevance):
-            forward.keep_every_row()
-            forward.run(len(relevance))
         by_input = np.zeros((len(relevance), forward.inputs.shape[1]))
         for row, of_features in enumerate(relevance):
             inputs = forward.inputs[forward.rows[row]]

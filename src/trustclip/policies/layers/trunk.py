@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.calls import Routine, Task
+from trustclip.backends.cpu.convolution.passes import CnnBackward, CnnForward
 from trustclip.backends.cpu.convolution.plan import Features, Image
-from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.sums import weighted_sum_routine
+from trustclip.backends.cpu.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.nn.relevance import Rule
 from trustclip.policies.layers.base import Batch, Layer, new_rows
-from trustclip.policies.layers.convolution import Cnn, CnnBackward, CnnForward, ReadyCnn
+from trustclip.policies.layers.convolution import Cnn, ReadyCnn
 
 
 class Trunk:
@@ -53,6 +55,8 @@ class Trunk:
             cnn_name = name if is_alone else f"{name}.entries.{index}"
             self.entries.append(Cnn(cnn_name, image, ready, features, ortho_init))
         self.cnns = [entry for entry in self.entries if isinstance(entry, Cnn)]
+        self.work = sum(sum(cnn.plan.work) for cnn in self.cnns)
+        """The multiply-adds of a row's forward pass."""
 
     def export(self, graph: Any, inputs: str) -> Any:
         inputs = graph.cast(inputs, np.float32)
@@ -78,8 +82,9 @@ class TrunkPasses(Bundle):
     rows: Array
     plain_columns: Array
     outputs: Array
-    grad_outputs: Array  # for each of the networks that train it
-    n_networks: int
+    grad_outputs: Array  # a flat one for each network. Their sum replaces the first
+    is_trained_by: Array  # for each, 1 or 0
+    weighted_sum: Routine
     forwards: list[Task]
     backwards: list[Task]
 
@@ -89,29 +94,38 @@ class TrunkPasses(Bundle):
         batch: Batch,
         inputs: Array,
         gradients_of: Callable[[Layer], Array] | None = None,
+        team: Team | None = None,
     ) -> None:
-        """Without a home for each CNN's gradients, there is no backward pass."""
+        """Without a home for each CNN's gradients, there is no backward pass.
+
+        The passes are jobs for `team`, so it must not be busy with another while they run.
+        """
         self.batch, self.reads_grid = batch, batch.memory.shape[1] > 0
         self.inputs, self.plain_columns = inputs, trunk.plain_columns
         rows = self.rows = np.arange(len(batch.cells))
         self.outputs = new_rows(len(rows), trunk.n_features)
-        n_grads = len(rows) if gradients_of else 0
-        self.grad_outputs = new_rows(2 * n_grads, trunk.n_features).reshape(
-            2, n_grads, trunk.n_features
-        )
-        self._of_cnns = {cnn: CnnForward(cnn, inputs, rows, self.outputs) for cnn in trunk.cnns}
+        self.grad_outputs = new_rows(2, self.outputs.size if gradients_of else 0)
+        self.is_trained_by, self.weighted_sum = np.zeros(2), weighted_sum_routine()
+        self._of_cnns = {
+            cnn: CnnForward(cnn.plan, cnn.parameters, inputs, rows, self.outputs, team or Team(1))
+            for cnn in trunk.cnns
+        }
         self.forwards = [forward.run for forward in self._of_cnns.values()]
         self.backwards = [
-            CnnBackward(forward, self.grad_outputs[0], gradients_of(cnn)).run
+            CnnBackward(forward, self._grad(0), gradients_of(cnn)).run
             for cnn, forward in self._of_cnns.items()
             if gradients_of
         ]
 
+    def _grad(self, network: int) -> Array:
+        grad: Array = self.grad_outputs[network].reshape(self.outputs.shape)
+        return grad
+
     def grad_for_a_network(self) -> Array:
         """Where one more network is to put its gradient by the features."""
-        self.n_networks += 1
-        grad: Array = self.grad_outputs[self.n_networks - 1]
-        return grad
+        network = np.count_nonzero(self.is_trained_by)
+        self.is_trained_by[network] = 1
+        return self._grad(int(network))
 
     def relevance(self, relevance: Array, rule: Rule) -> Array:
         """Share the relevance of the first rows' features among their inputs."""
@@ -124,7 +138,8 @@ class TrunkPasses(Bundle):
 
     @compiled
     def forward(self) -> None:
-        n_rows = _count_rows(self)
+        batch = self.batch
+        n_rows = batch.n_steps * batch.n_sequences if self.reads_grid else batch.n_rows
         for cnn in range(len(self.forwards)):
             self.forwards[cnn](n_rows)
         columns = self.plain_columns
@@ -134,16 +149,6 @@ class TrunkPasses(Bundle):
 
     @compiled
     def backward(self) -> None:
-        n_rows, grads = _count_rows(self), self.grad_outputs
-        for network in range(1, self.n_networks):
-            for row in range(n_rows):
-                for column in range(grads.shape[2]):
-                    grads[0, row, column] += grads[network, row, column]
+        self.weighted_sum(self.grad_outputs[0], self.grad_outputs, 0, self.is_trained_by)
         for cnn in range(len(self.backwards)):
-            self.backwards[cnn](n_rows)
-
-
-@inlined
-def _count_rows(passes: TrunkPasses) -> int:
-    batch = passes.batch
-    return batch.n_steps * batch.n_sequences if passes.reads_grid else batch.n_rows
+            self.backwards[cnn]()

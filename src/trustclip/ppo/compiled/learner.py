@@ -14,7 +14,7 @@ import numpy as np
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.heartbeat import Heartbeat
-from trustclip.backends.cpu.team import Job, Team, threads_for
+from trustclip.backends.cpu.team import Job, Team, all_of, threads_for
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch, new_rows
@@ -45,7 +45,7 @@ class Differentiation(Bundle):
     @compiled
     def run(self, ticket: int, thread: int) -> None:
         shard, part = ticket // self.n_parts, ticket % self.n_parts
-        if len(self.optimizer.of_shards):
+        if len(self.optimizer.of_shards) or self.n_parts == 1:
             self.passes[thread * self.n_parts + part](shard)
         else:  # a lone shard's passes write the gradient itself, and each part is a piece of it
             self.passes[part](shard)
@@ -122,12 +122,15 @@ class CompiledLearner(Learner):
         n_shards = len(minibatch.shares)
         edges = [0, size] if policy.trunk else [0, policy.critic_start, size]
         spans = [slice(*each) for each in pairwise(edges)]
-        self._n_threads = min(threads_for(self._capacity * policy.work), n_shards * len(spans))
+        self._n_threads = threads_for(self._capacity * policy.work)
+        if n_shards > 1 or not policy.trunk:  # a lone shard's trunk has jobs for any number
+            self._n_threads = min(self._n_threads, n_shards * len(spans))
+        parts_are_pieces = n_shards == 1 and not policy.trunk
+        edges = edges if parts_are_pieces else even_pieces(size)
         if n_shards == 1:
             kept, homes = new_rows(0, size), [self.gradients]
         else:
             kept, homes = new_rows(n_shards, size), [*new_rows(self._n_threads, size)]
-            edges = even_pieces(size)
         passes = [self._parts(minibatch, rollout, home, kept, spans) for home in homes]
 
         flat = policy.parameters, self.gradients, self.mean, self.square
@@ -139,7 +142,7 @@ class CompiledLearner(Learner):
         )
         epochs.minibatch, epochs.optimizer, epochs.heartbeat = minibatch, optimizer, Heartbeat()
         epochs.differentiate = Job(self._team, differentiate.run, n_shards * len(spans))
-        epochs.add_up = Job(self._team, optimizer.add_up, n_pieces if n_shards > 1 else 0)
+        epochs.add_up = Job(self._team, optimizer.add_up, 0 if parts_are_pieces else n_pieces)
         epochs.step = Job(self._team, optimizer.step, n_pieces)
         self._epochs, self._rollout = epochs, rollout
 
@@ -150,8 +153,9 @@ class CompiledLearner(Learner):
         policy, grid = self.policy, (minibatch.chunks_in_a_shard, rollout.chunk_rows.shape[1])
         shards, batches = [Shard(minibatch) for _ in spans], [Batch(policy, *grid) for _ in spans]
         gradients_of, trunk = partial(policy.part_of, home), None
+        team = None if len(kept) else self._team  # a lone shard leaves the team free
         if policy.trunk:
-            trunk = TrunkPasses(policy.trunk, batches[0], rollout.rows.inputs, gradients_of)
+            trunk = TrunkPasses(policy.trunk, batches[0], rollout.rows.inputs, gradients_of, team)
         actor = Passes(policy.actor_network, batches[0], gradients_of, trunk)
         critic = Passes(policy.critic_network, batches[-1], gradients_of, trunk)
         actor_loss = ActorLoss(policy, shards[0], actor, policy.log_std_of(home))
@@ -164,7 +168,8 @@ class CompiledLearner(Learner):
             of_actor.insert(-1, ShardDivergence(policy, actor_loss, rollout).run)
         of_critic = [critic.forward, critic_loss.run, critic.backward]
         if trunk:
-            parts = [[gather, trunk.forward, *of_actor, *of_critic, trunk.backward]]
+            both = all_of([all_of(of_actor), all_of(of_critic)], team)
+            parts = [[gather, trunk.forward, both, trunk.backward]]
         else:
             parts = [[gather, *of_actor], [Gathering(shards[1], critic, rollout).run, *of_critic]]
         return [

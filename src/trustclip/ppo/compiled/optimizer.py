@@ -8,13 +8,11 @@ from numba.core import types
 
 from trustclip.backends.cpu import adam
 from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
-from trustclip.backends.cpu.jit import kernel
-from trustclip.backends.cpu.memory import address, load_like, store, zeros
+from trustclip.backends.cpu.calls import FLAT, Routine
+from trustclip.backends.cpu.sums import RUN, weighted_sum_routine
 from trustclip.backends.tensors import Array
 from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON
 
-_RUN = 64
 _SMALLEST_PIECE, _MOST_PIECES = 1024, 64
 _BETA1, _BETA2 = ADAM_BETAS
 _APART = 8  # a cache line, between two pieces' sums of squares
@@ -22,19 +20,8 @@ _APART = 8  # a cache line, between two pieces' sums of squares
 
 def even_pieces(size: int) -> list[int]:
     """The edges of pieces that each start a cache line."""
-    step = max(_SMALLEST_PIECE, math.ceil(size / _MOST_PIECES / _RUN) * _RUN)
+    step = max(_SMALLEST_PIECE, math.ceil(size / _MOST_PIECES / RUN) * RUN)
     return [*range(0, size, step), size]
-
-
-@kernel
-def _weighted_sum(target: Array, rows: Array, first: int, weights: Array) -> None:
-    """target = weights @ rows[:, first:], in the order of the rows. A weight of 0 skips its row."""
-    for at in range(0, len(target), _RUN):
-        sums, count = zeros(address(target), _RUN), len(target) - at
-        for row in range(len(rows)):
-            if weights[row]:
-                sums += weights[row] * load_like(sums, address(rows[row]) + (first + at), count)
-        store(address(target) + at, sums, count)
 
 
 class Optimizer(Bundle):
@@ -63,7 +50,7 @@ class Optimizer(Bundle):
         self.parameters, self.gradients, self.mean, self.square = flat
         self.edges, self.of_shards, self.shares = np.array(edges, np.int64), of_shards, shares
         self.squares = np.zeros((len(edges) - 1, _APART))
-        self.weighted_sum = Routine.of(_weighted_sum, FLAT, ROWS, types.int64, types.float64[::1])
+        self.weighted_sum = weighted_sum_routine()
         self.squared_norm = Routine.of(adam.squared_norm, FLAT)
         numbers = types.int64, types.float64, types.UniTuple(types.float64, 5)
         self.adam_step = Routine.of(adam.adam_step, FLAT, FLAT, FLAT, FLAT, *numbers)

@@ -26,11 +26,16 @@ _USES_OF_A_WEIGHT = 256
 _FEWEST_ROWS = 32
 _FEWEST_CHUNKS = 16  # an LSTM's step is a product with a row for each
 _MOST_SHARDS = 64
+# Below this many rows, a CNN has more tickets in its own jobs than there would be shards. From here
+# on, shards keep its activations in the cache.
+_FEWEST_CNN_ROWS = 1024
 _MOST_GRADIENTS = 1 << 26  # of all the shards together: 256 MB
 
 
 def count_shards(policy: CompiledPolicy, n_chunks: int, length: int) -> int:
     """For a minibatch of this grid. It is a power of two, as most counts of cores are."""
+    if policy.splits_passes and n_chunks * length < _FEWEST_CNN_ROWS:
+        return 1
     size = policy.parameters.size
     fewest_rows = max(_FEWEST_ROWS, _USES_OF_A_WEIGHT * size // policy.work)
     by_rows = min(n_chunks * length // fewest_rows, n_chunks // _FEWEST_CHUNKS)

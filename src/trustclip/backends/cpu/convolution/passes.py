@@ -1,202 +1,186 @@
-"""Forward and backward passes of a CNN, on one thread. `plan.py` says where everything lies.
+"""A CNN's two passes over a batch, each cut into jobs for a team.
 
-With x a layer's patches, one to a row, and y = relu(x W + b):
+| job                    | a ticket                                                |
+| convolutions, forward  | a block of rows                                         |
+| dense layer, forward   | some of its outputs, for a group of rows                |
+| dense layer, backward  | some of its inputs, for all the rows                    |
+| convolutions, backward | a piece of the rows, which has a gradient of its own    |
+| their sum              | some of the convolutions' weights, for all the pieces   |
 
-    dz = dy where y > 0,    dW = x' dz,    db = the sum of dz's rows,    dx = dz W'
-
-Patches overlap, so each one's dx is added to the image's. The CNN reads inputs[rows] where they
-lie, as bytes or floats. A row's output does not depend on the rows that share its batch.
+The dense layer has nearly all the weights, and so its gradient is written only once. The shapes
+alone fix the pieces, and no other cut changes the order of a sum. So threads change no bit.
 """
 
+import math
 from typing import Any
 
-from trustclip.backends.cpu.convolution.plan import GROUP_ROWS
-from trustclip.backends.cpu.convolution.product import (
-    ADD,
-    BIAS_AND_RELU,
-    OVERWRITE,
-    PANEL,
-    TILE_PANELS,
-    gathered_product,
+import numpy as np
+from numba import typeof
+from numba.core import types
+
+from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.calls import FLAT, ROWS, Routine, Task
+from trustclip.backends.cpu.convolution.backward import (
+    convolutions_backward,
+    dense_backward,
+    dense_bias,
 )
-from trustclip.backends.cpu.jit import inlined, kernel, outlined
-from trustclip.backends.cpu.memory import address, load_like, store, zeros
-from trustclip.backends.cpu.simd import LANES, like, where
-from trustclip.backends.cpu.softmax import to_columns
-from trustclip.backends.tensors import Array
+from trustclip.backends.cpu.convolution.forward import convolutions_forward, dense_forward
+from trustclip.backends.cpu.convolution.plan import Plan
+from trustclip.backends.cpu.convolution.product import PANEL
+from trustclip.backends.cpu.convolution.tables import Tables
+from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.sums import weighted_sum_routine
+from trustclip.backends.cpu.team import Job, Team
+from trustclip.backends.tensors import Array, aligned_zeros
 
-_READ = 8  # values at a time, so that the short lines of small images are vectors too
-_DEPTH = 256 // TILE_PANELS  # this many pixels' dz fill half of the first-level cache
-
-
-@outlined
-def _read_images(
-    network: Any, offsets: Any, inputs: Any, rows: Any, n_rows: int, images: Any
-) -> None:
-    """`inputs` is (values, row stride)."""
-    length, scale, floats = network.run_length, network.scale, zeros(images, _READ)
-    for row in range(n_rows):
-        for run in range(network.n_runs):
-            source = inputs[0] + (rows[row] * inputs[1] + offsets[network.run_sources + run])
-            target = images + (row * network.image_size + offsets[network.run_targets + run])
-            if length < _READ:
-                for at in range(length):
-                    target[at] = source[at] * scale
-                continue
-            for start in range(0, length, _READ):
-                at = min(start, length - _READ)  # the last vector overlaps the one before it
-                values = like(floats, load_like(floats, source + at, _READ))
-                store(target + at, values * scale, _READ)
+# What a ticket takes: of the dense layer's rows, panels and inputs, and of the weights in a sum.
+_ROWS, _PANELS, _INPUTS, _WEIGHTS = 128, 2, 64, 4096
+_SPAN = types.UniTuple(types.int64, 2)
 
 
-@outlined
-def _convolve(layer: Any, offsets: Any, parameters: Any, x: Any, y: Any, n_rows: int) -> None:
-    gathered_product(
-        (x, offsets + layer.corners, offsets + layer.patch),
-        (parameters + layer.weight, layer.patch_size * PANEL),
-        (y, offsets + layer.places, PANEL),
-        (n_rows * layer.n_pixels, layer.patch_size, layer.n_panels),
-        BIAS_AND_RELU,
-        parameters + layer.bias,
-    )
+def _new_rows(n_rows: int, width: int) -> Array:
+    return aligned_zeros(n_rows * width, np.float32).reshape(n_rows, width)
 
 
-@kernel
-def cnn_forward(
-    networks: Array,
-    layers: Array,
-    tables: Array,
-    parameters: Array,
-    inputs: Array,
-    rows: Array,
-    kept: Array,
-    outputs: Array,
-    workspace: Array,
-) -> None:
-    """If no backward pass follows, `kept` needs no more than GROUP_ROWS rows."""
-    network, offsets, last = networks[0], address(tables), len(layers) - 1
-    weights, images, width = address(parameters), address(workspace), kept.shape[1]
-    source = address(inputs), inputs.shape[1]
-    for first in range(0, len(rows), GROUP_ROWS):
-        n_rows = min(GROUP_ROWS, len(rows) - first)
-        group = address(kept) + first % len(kept) * width
-        for row in range(0, n_rows, network.block_rows):
-            n, x = min(network.block_rows, n_rows - row), images
-            _read_images(network, offsets, source, address(rows) + (first + row), n, images)
-            for index in range(last):
-                y = group + (row * width + layers[index].output)
-                _convolve(layers[index], offsets, weights, x, y, n)
-                x = y
-        x, y = group + layers[last - 1].output, address(outputs) + first * outputs.shape[1]
-        _convolve(layers[last], offsets, weights, x, y, n_rows)
+class CnnForward(Bundle):
+    """From inputs[rows[:n_rows]] to its own columns of `outputs`."""
+
+    network: Array
+    layers: Array
+    offsets: Array
+    parameters: Array
+    inputs: Array
+    rows: Array
+    kept: Array
+    outputs: Array
+    workspaces: Array  # one for each thread
+    n_rows: int
+    block_rows: int
+    n_parts: int  # of the dense layer's outputs
+    convolutions_forward: Routine
+    dense_forward: Routine
+    jobs: list[Task]
+
+    def __init__(
+        self, plan: Plan, parameters: Array, inputs: Array, rows: Array, outputs: Array, team: Team
+    ) -> None:
+        self.tables, self.team = (tables := Tables(plan, len(rows))), team
+        self.network, self.layers, self.offsets = tables.network, tables.layers, tables.offsets
+        self.parameters, self.inputs, self.rows, self.outputs = parameters, inputs, rows, outputs
+        self.kept = _new_rows(len(rows), plan.kept_size)
+        self.workspaces = _new_rows(team.size, tables.workspace_size)
+        self.block_rows = min(tables.block_rows, math.ceil(len(rows) / team.size))
+        self.n_parts = math.ceil(plan.features.size / (_PANELS * PANEL))
+        cnn, source = typeof(_cnn(self)), (typeof(inputs), typeof(rows))
+        self.convolutions_forward = Routine.of(convolutions_forward, cnn, *source, ROWS, FLAT)
+        self.dense_forward = Routine.of(dense_forward, cnn, ROWS, ROWS, _SPAN)
+        self.jobs = []  # every field needs a value before a method is bound
+        self.jobs = [
+            Job(team, self._convolutions, math.ceil(len(rows) / self.block_rows)).run,
+            Job(team, self._dense, math.ceil(len(rows) / _ROWS) * self.n_parts).run,
+        ]
+
+    @compiled
+    def run(self, n_rows: int) -> None:
+        self.n_rows = n_rows
+        for job in range(len(self.jobs)):
+            self.jobs[job]()
+
+    @compiled
+    def _convolutions(self, block: int, thread: int) -> None:
+        first = block * self.block_rows
+        rows = self.rows[first : min(first + self.block_rows, self.n_rows)]
+        workspace = self.workspaces[thread]
+        self.convolutions_forward(_cnn(self), self.inputs, rows, self.kept[first:], workspace)
+
+    @compiled
+    def _dense(self, ticket: int, thread: int) -> None:
+        first, panel = ticket // self.n_parts * _ROWS, ticket % self.n_parts * _PANELS
+        kept = self.kept[first : min(first + _ROWS, self.n_rows)]
+        self.dense_forward(_cnn(self), kept, self.outputs[first:], (panel, panel + _PANELS))
+
+
+class CnnBackward(Bundle):
+    """From `grad_outputs` to `gradients`, for the rows of the forward pass before it."""
+
+    forward: CnnForward
+    grad_outputs: Array
+    grad_sums: Array  # the dense layer's
+    grad_kept: Array
+    gradients: Array
+    piece_rows: int
+    of_pieces: Array  # for each, the gradients of the convolutions, which come first
+    is_used: Array  # for each, 1 or 0
+    dense_bias: Routine
+    dense_backward: Routine
+    convolutions_backward: Routine
+    weighted_sum: Routine
+    jobs: list[Task]
+
+    def __init__(self, forward: CnnForward, grad_outputs: Array, gradients: Array) -> None:
+        tables, team, cnn = forward.tables, forward.team, typeof(_cnn(forward))
+        n_pieces = math.ceil(len(forward.rows) / tables.piece_rows)
+        size = tables.plan.weight_starts[-1]  # of the convolutions' parameters
+        self.forward, self.grad_outputs, self.gradients = forward, grad_outputs, gradients
+        self.grad_sums = aligned_zeros(tables.dense_grad_size, np.float32)
+        self.grad_kept, self.piece_rows = _new_rows(*forward.kept.shape), tables.piece_rows
+        self.of_pieces, self.is_used = _new_rows(n_pieces, size), np.zeros(n_pieces)
+        source = typeof(forward.inputs), typeof(forward.rows)
+        self.dense_bias = Routine.of(dense_bias, cnn, ROWS, ROWS, FLAT, FLAT)
+        self.dense_backward = Routine.of(dense_backward, cnn, ROWS, FLAT, ROWS, FLAT, FLAT, _SPAN)
+        self.convolutions_backward = Routine.of(
+            convolutions_backward, cnn, *source, ROWS, ROWS, FLAT, FLAT
+        )
+        self.weighted_sum, self.jobs = weighted_sum_routine(), []
+        self.jobs = [
+            Job(team, self._dense, math.ceil(tables.plan.sizes[-2] / _INPUTS)).run,
+            Job(team, self._convolutions, n_pieces).run,
+            Job(team, self._add_up, math.ceil(size / _WEIGHTS)).run,
+        ]
+
+    @compiled
+    def run(self) -> None:
+        forward = self.forward
+        outputs = forward.outputs[: forward.n_rows]
+        self.dense_bias(_cnn(forward), outputs, self.grad_outputs, self.grad_sums, self.gradients)
+        for job in range(len(self.jobs)):
+            self.jobs[job]()
+
+    @compiled
+    def _dense(self, ticket: int, thread: int) -> None:
+        forward = self.forward
+        self.dense_backward(
+            _cnn(forward),
+            forward.kept[: forward.n_rows],
+            self.grad_sums,
+            self.grad_kept,
+            self.gradients,
+            forward.workspaces[thread],
+            (ticket * _INPUTS, (ticket + 1) * _INPUTS),
+        )
+
+    @compiled
+    def _convolutions(self, piece: int, thread: int) -> None:
+        forward, first = self.forward, piece * self.piece_rows
+        self.is_used[piece] = first < forward.n_rows
+        self.convolutions_backward(
+            _cnn(forward),
+            forward.inputs,
+            forward.rows[first : min(first + self.piece_rows, forward.n_rows)],
+            forward.kept[first:],
+            self.grad_kept[first:],
+            self.of_pieces[piece],
+            forward.workspaces[thread],
+        )
+
+    @compiled
+    def _add_up(self, ticket: int, thread: int) -> None:
+        first = ticket * _WEIGHTS
+        gradients = self.gradients[first : min(first + _WEIGHTS, self.of_pieces.shape[1])]
+        self.weighted_sum(gradients, self.of_pieces, first, self.is_used)
 
 
 @inlined
-def _clear(values: Any, size: int) -> None:
-    for at in range(0, size, PANEL):
-        store(values + at, zeros(values, PANEL), PANEL)
-
-
-@outlined
-def _through_relu(layer: Any, places: Any, y: Any, dy: Any, dz: Any, db: Any, n_rows: int) -> None:
-    """Write dz, in panels, and add to db."""
-    for panel in range(layer.n_panels):
-        total, target = zeros(dz, PANEL), dz + panel * layer.grad_stride
-        for pixel in range(n_rows * layer.n_pixels):
-            at = places[pixel] + panel * PANEL
-            grad = where(load_like(total, y + at, PANEL) > 0.0, load_like(total, dy + at, PANEL), 0)
-            store(target + pixel * PANEL, grad, PANEL)
-            total += grad
-        store(db + panel * PANEL, total + load_like(total, db + panel * PANEL, PANEL), PANEL)
-
-
-@outlined
-def _to_weights(
-    layer: Any, offsets: Any, lines: Any, x: Any, dz: Any, dw: Any, n_rows: int, adds: bool
-) -> None:
-    n_pixels = n_rows * layer.n_pixels
-    for pixel in range(0, n_pixels, _DEPTH):
-        gathered_product(
-            (x, offsets + layer.patch, offsets + (layer.corners + pixel)),
-            (dz + pixel * PANEL, layer.grad_stride),
-            (dw, lines, layer.patch_size * PANEL),
-            (layer.patch_size, min(_DEPTH, n_pixels - pixel), layer.n_panels),
-            ADD if adds or pixel else OVERWRITE,
-            dw,
-        )
-
-
-@outlined
-def _to_inputs(
-    layer: Any, offsets: Any, lines: Any, w: Any, dz: Any, dx: Any, n_rows: int, transposed: Any
-) -> None:
-    """Add to dx. W is transposed a tile's width at a time, so no copy of it leaves the cache."""
-    patch, depth = offsets + layer.patch, layer.n_panels * PANEL
-    for entry in range(0, layer.patch_size, TILE_PANELS * PANEL):
-        width = min(TILE_PANELS * PANEL, layer.patch_size - entry)
-        for panel in range(layer.n_panels):
-            for at in range(0, width, LANES):
-                source = w + (panel * layer.patch_size + entry + at) * PANEL
-                target = transposed + ((at // PANEL * depth + panel * PANEL) * PANEL + at % PANEL)
-                to_columns(source, PANEL, LANES, PANEL, target, PANEL)
-        # A tile has two panels at most, and the second may be in the patch's next line.
-        to_second = patch[entry + width - PANEL] - patch[entry]
-        gathered_product(
-            (dz, lines, offsets + layer.grad_channels),
-            (transposed, depth * PANEL),
-            (dx + patch[entry], offsets + layer.corners, to_second),
-            (n_rows * layer.n_pixels, depth, width // PANEL),
-            ADD,
-            dx,
-        )
-
-
-@kernel
-def cnn_backward(
-    networks: Array,
-    layers: Array,
-    tables: Array,
-    parameters: Array,
-    inputs: Array,
-    rows: Array,
-    kept: Array,
-    outputs: Array,
-    workspace: Array,
-    grad_outputs: Array,
-    gradients: Array,
-) -> None:
-    """Overwrite `gradients`. The inputs get none."""
-    network, offsets, last = networks[0], address(tables), len(layers) - 1
-    weights, grads, width = address(parameters), address(gradients), kept.shape[1]
-    images, lines = address(workspace), offsets + network.lines
-    dz, transposed = images + network.grad_sums, images + network.transposed
-    grad_kept, source = images + network.grad_kept, (address(inputs), inputs.shape[1])
-    if len(rows) == 0:
-        _clear(grads, len(gradients))
-    for index in range(last + 1):
-        _clear(grads + layers[index].bias, layers[index].n_panels * PANEL)
-
-    def through_layer(index: int, x: Any, y: Any, dx: Any, dy: Any, n: int, adds: bool) -> None:
-        layer = layers[index]
-        _through_relu(layer, offsets + layer.places, y, dy, dz, grads + layer.bias, n)
-        _to_weights(layer, offsets, lines, x, dz, grads + layer.weight, n, adds)
-        if index:
-            for row in range(n):
-                _clear(dx + row * width, layers[index - 1].output_size)
-            _to_inputs(layer, offsets, lines, weights + layer.weight, dz, dx, n, transposed)
-
-    for first in range(0, len(rows), GROUP_ROWS):
-        n_rows, group = min(GROUP_ROWS, len(rows) - first), address(kept) + first * width
-        below, at = layers[last - 1].output, first * outputs.shape[1]
-        y, dy = address(outputs) + at, address(grad_outputs) + at
-        through_layer(last, group + below, y, grad_kept + below, dy, n_rows, first > 0)
-        for row in range(0, n_rows, network.block_rows):
-            n, block = min(network.block_rows, n_rows - row), group + row * width
-            _read_images(network, offsets, source, address(rows) + (first + row), n, images)
-            y, dy = block + below, grad_kept + (row * width + below)
-            for index in range(last - 1, -1, -1):
-                # Every block's dx goes in the first rows, which are in the cache.
-                start = layers[max(index - 1, 0)].output
-                x, dx = block + start if index else images, grad_kept + start
-                through_layer(index, x, y, dx, dy, n, first + row > 0)
-                y, dy = x, dx
+def _cnn(forward: CnnForward) -> Any:
+    return forward.network, forward.layers, forward.offsets, forward.parameters
