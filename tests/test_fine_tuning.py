@@ -53,7 +53,7 @@ def test_reward_normalisation_can_be_turned_on_later(tmp_path):
         {"normalize": False},
         {"use_sde": True},
         {"frame_stack": 2},
-        {"log_std_init": -1},
+        {"ortho_init": False},
     ],
     ids=str,
 )

@@ -87,6 +87,20 @@ class Core:
         state = read_checkpoint(path)
         if vec_normalize is not None:
             raise UsageError(f"{path} holds its own normalisers, so it takes no vec_normalize=")
+        return cls.from_state(state, path, env, settings, module, allow_import, ranks)
+
+    @classmethod
+    def from_state(
+        cls,
+        state: dict[str, Any],
+        path: Path,
+        env: EnvLike | None,
+        settings: Mapping[str, Any],
+        module: Any,
+        allow_import: bool,
+        ranks: Ranks,
+    ) -> Self:
+        """`path` is what errors call the state."""
         try:
             config = changed_config(state, settings)
             agent_env = AgentEnv.saved(state, env, config, settings, allow_import)

@@ -18,6 +18,8 @@ from trustclip.explain.decision import Explainer, Explanation
 from trustclip.explain.history import history_of
 from trustclip.explain.ranking import Ranking, rank_features
 from trustclip.explain.survey import survey
+from trustclip.imitation.cloning import imitate
+from trustclip.imitation.result import Imitation
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
 from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
@@ -98,6 +100,24 @@ class PPO:
                 break
         hooks.on_end()
         return self
+
+    def imitate(
+        self,
+        episodes: Any,
+        *,
+        epochs: int | None = None,
+        learning_rate: float = 1e-3,
+        warmup_steps: int | None = None,
+    ) -> Imitation:
+        """Clone an expert, and get ready for `learn` to improve on it: see `docs/steering.md`.
+
+        Args:
+            episodes: a Minari dataset, the id or folder of a local one, or a list of dicts of
+                "observations", "actions" and "rewards".
+            epochs: the most passes over them. Cloning ends once the held-out error stops falling.
+            warmup_steps: `learn` trains only the critic for this many env steps. None chooses.
+        """
+        return imitate(self._trainer, episodes, self.core.seed, epochs, learning_rate, warmup_steps)
 
     def predict(
         self,

@@ -111,6 +111,12 @@ class Policy(ABC):
     def weight_norm(self) -> float:
         """The Euclidean norm of all that is trained. It is finite if every weight is."""
 
+    def set_log_std(self, values: float | Array) -> None:
+        """One value for all the real numbers of an action, or a column with one for each."""
+        weights = self.weights()
+        log_std = np.full_like(weights["log_std"], values)
+        self.load_weights(weights | {"log_std": log_std})
+
     @property
     def normalizers(self) -> dict[str, RunningMoments]:
         named = {

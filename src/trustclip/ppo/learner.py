@@ -24,6 +24,11 @@ class Learner(ABC):
     learning_rate: float
     """With `desired_kl`, an update changes it."""
     objective: Objective
+    imitates = False
+    """See `Objective`."""
+    holds_actor = False
+    """Only the critic's own weights move. Adam still follows the actor's gradients, or its first
+    steps after the hold would be several times too long."""
 
     @cached_property
     def numbers(self) -> Numbers:
@@ -32,7 +37,10 @@ class Learner(ABC):
 
     def update(self, rollout: Rollout, order: Order, rates: Rates, ranks: Ranks) -> Array:
         """Take a step for each minibatch of `order`. Gives a row of `Losses` for each."""
-        self.learning_rate, self.objective = rates.learning_rate, Objective.of(self.config, rates)
+        self.learning_rate = rates.learning_rate
+        self.objective = Objective.of(self.config, rates)._replace(imitates=self.imitates)
+        if self.holds_actor:  # its KL is 0, which would only run the rate up
+            self.objective = self.objective._replace(desired_kl=0.0)
         advantages = rollout.rows.advantages[order.rows]
         if self.config.normalize_advantage:
             standardise_advantages(advantages, order.bounds, ranks)

@@ -26,6 +26,11 @@ class Objective(NamedTuple):
     """The update ends at the first minibatch whose KL is above this."""
     desired_kl: float
     """The KL that the learning rate adapts to keep. With 0, the rate stays."""
+    imitates: bool = False
+    """Each action's old log-probability is taken to be its present one, so every ratio is 1.
+
+    With advantages of 1, the surrogate's gradient is then that of the negative log-likelihood.
+    """
 
     @classmethod
     def of(cls, config: PPOConfig, rates: Rates) -> "Objective":

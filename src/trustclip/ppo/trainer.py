@@ -38,13 +38,15 @@ class Trainer:
         self.progress, self.schedule = Progress(), Schedule(policy.config)
         self.team, self.opponents = Team(), opponents
         self.rng = np.random.default_rng([seed, ranks.rank, 1])
-        self.learner = _learner_for(policy, self.team, seed + (ranks.rank << 40))
+        self.learner = learner_for(policy, self.team, seed + (ranks.rank << 40))
         self.envs = TrainingEnvs(policy, seed, self.rng, self.team, opponents)
         self.steering = Steering(policy.config, ranks, self._use)
         self.seed, self.absent_keys = seed, AbsentKeys(policy.config, ranks)
         self.numbers = Numbers()
         """For the log."""
         self._skipping = Skipping(self.numbers, ranks)
+        self.warmup_until = 0
+        """An iteration that starts before this many steps trains only the critic."""
         self._last_rates: Rates | None = None
         """The rates of the update on `rollout`. None until that update is complete."""
         self._last_update: dict[str, Any] | None = None
@@ -69,6 +71,7 @@ class Trainer:
         if on_rollout:
             collector.keep_observations()
         rates = self.schedule.rates_at(before.steps)
+        self.learner.holds_actor = before.steps < self.warmup_until
         self.restore_point, adapted = self.present(), self.schedule.adapted
         try:
             rollout, config = self._collect(collector), self.config
@@ -95,6 +98,12 @@ class Trainer:
         self._last_rates = rates
         self.absent_keys.follow(metrics, before)
         return metrics
+
+    def follow_clone(self, warmup_steps: int) -> None:
+        """The weights and the normalisers have been changed from outside."""
+        self.warmup_until, self._last_rates = self.progress.steps + warmup_steps, None
+        for player in self.envs.collector.players if self.envs.batch else ():
+            player.renormalise()
 
     def _collect(self, collector: Collector) -> Rollout:
         with collector.envs.watching():
@@ -151,6 +160,7 @@ class Trainer:
             "normalizers": {name: each.moments for name, each in self.policy.normalizers.items()},
             "masked": self.policy.masked,
             **self.steering.save_state(),
+            "warmup_until": self.warmup_until,
             **self.opponents.save_state(),
             **self.envs.save_state(self.ranks),
             "last_update": self._last_update,
@@ -172,11 +182,12 @@ class Trainer:
                 normalizer.load(state["normalizers"][name])
         self.policy.masked, self._last_update = state["masked"], state["last_update"]
         self.steering.load_state(state)
+        self.warmup_until = int(state.get("warmup_until", 0))
         self.opponents.load_state(state)
         self.envs.load_state(state, self.ranks)
 
 
-def _learner_for(policy: Any, team: Team, seed: int) -> Learner:
+def learner_for(policy: Any, team: Team, seed: int) -> Learner:
     if isinstance(policy, CompiledPolicy):
         return CompiledLearner(policy, team)
     from trustclip.ppo.torch.learner import TorchLearner

@@ -48,7 +48,7 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
         }
         for metric, label in _DIAGNOSTICS.items()
     ]
-    defaults = PPOConfig().stored() | {"start_from": None}
+    defaults = PPOConfig().stored() | {"start_from": None, "demonstrations": None}
     settings = {
         name: [group.settings[name] for group in groups]
         for name in sorted(groups[0].settings.keys() - {"feature_names"})

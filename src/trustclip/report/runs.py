@@ -13,7 +13,7 @@ from trustclip.runs.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.logs import METRICS, read_metrics
 from trustclip.settings.config import PPOConfig, RunConfig
 
-_DEFINING = ("env", "n_timesteps", "start_from", *PPOConfig.model_fields)
+_DEFINING = ("env", "n_timesteps", "start_from", "demonstrations", *PPOConfig.model_fields)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Builds a run's agent: a new one, one that starts from other weights, or the saved one."""
+"""Builds a run's agent: a new one, one that starts from other weights, or the saved one.
+
+The config's imports were approved, and it replaces all that a checkpoint could import.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +23,7 @@ MAY_CHANGE_MID_RUN = (
     *(
         name
         for name in RunConfig.model_fields
-        if name not in (*PPOConfig.model_fields, "env", "seed", "start_from")
+        if name not in (*PPOConfig.model_fields, "env", "seed", "start_from", "demonstrations")
     ),
     *_NEUTRAL,
     "learning_rate",
@@ -36,6 +39,13 @@ class UserObjects:
     policy: Any = None
     eval_env: EnvLike | None = None
     callback: CallbackLike | None = None
+    # These two are needed only once: the run keeps the agent that they give.
+    start: PPO | None = None
+    vec_normalize: Any = None
+
+    @property
+    def shape_the_start(self) -> bool:
+        return self.start is not None or self.vec_normalize is not None
 
     def __post_init__(self) -> None:
         Callbacks.of(self.callback).warn_of_unknown_hooks()
@@ -43,15 +53,33 @@ class UserObjects:
 
 def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
     env = _env_of(config, objects)
-    if config.start_from is None:
+    if config.start_from is None and objects.start is None:
         core = Core.new(env, config.algorithm(), config.seed, objects.policy, ranks)
     else:
-        start = _load(Path(config.start_from), env, config, objects, ranks)
+        start = _starting_agent(env, config, objects, ranks)
         core = Core(start.env, start.policy, config.seed, ranks)
+        # A clone's critic gets the steps that it still had to itself.
+        still_due = start.trainer.warmup_until - start.trainer.progress.steps
+        core.trainer.warmup_until = max(0, still_due)
         # So that its first evaluation meets the same opponent as the later ones.
         core.self_play.had_winner = start.self_play.had_winner
         core.self_play.had_surplus = start.self_play.had_surplus
     return _checked(core, config)
+
+
+def _starting_agent(env: EnvLike, config: RunConfig, objects: UserObjects, ranks: Ranks) -> Core:
+    settings = dict(config.algorithm())
+    log_std_init, module = settings.pop("log_std_init"), objects.policy
+    if objects.start is None:
+        path = Path(config.start_from or "")
+        start = Core.load(path, env, settings, module, True, objects.vec_normalize, ranks)
+    else:
+        state = ranks.gather(objects.start.core.state())[0]
+        start = Core.from_state(state, Path("the agent"), env, settings, module, True, ranks)
+    if log_std_init != start.policy.config.log_std_init:
+        start.policy.config = start.policy.config.replace(log_std_init=log_std_init)
+        start.policy.set_log_std(log_std_init)
+    return start
 
 
 def resumed_agent(
@@ -63,7 +91,8 @@ def resumed_agent(
     kept = {name: saved[name] for name in _changed_from(state).keys() - differences(saved, config)}
     steered = PPOConfig.from_stored(state["config"])
     settings = config.replace(**{name: getattr(steered, name) for name in kept})
-    core = _load(path, _env_of(config, objects), settings, objects, ranks)
+    env, module = _env_of(config, objects), objects.policy
+    core = Core.load(path, env, dict(settings.algorithm()), module, allow_import=True, ranks=ranks)
     core.trainer.steering.now = core.trainer.steering.now._replace(changed_from=kept)
     core.env.id = config.env
     return _checked(core, config)
@@ -95,12 +124,6 @@ def _env_of(config: RunConfig, objects: UserObjects) -> EnvLike:
     if (env := config.env if objects.env is None else objects.env) is None:
         raise UsageError("this run's env has no id: in Python, use Run(folder).resume(env=...)")
     return env
-
-
-def _load(path: Path, env: EnvLike, config: RunConfig, objects: UserObjects, ranks: Ranks) -> Core:
-    # The config's imports were approved, and it replaces all that the checkpoint could import.
-    settings = dict(config.algorithm())
-    return Core.load(path, env, settings, objects.policy, allow_import=True, ranks=ranks)
 
 
 def _checked(core: Core, config: RunConfig) -> PPO:

@@ -1,12 +1,14 @@
 """Lays a new run's settings over each other: a preset or another run's, a config, then keywords."""
 
 import secrets
+import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import warn_of_kwargs
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
@@ -20,6 +22,12 @@ from trustclip.settings.files import read_settings
 
 Settings = dict[str, Any]
 
+_MINARI = "a Minari dataset: for others, call agent.imitate(episodes), and pass start_from=agent"
+_SAME_LOG_STD = (
+    "log_std_init is the one that the agent began with, so it keeps the deviations that it has "
+    "learned: to set them anew, give a slightly different value"
+)
+
 
 def configure(
     env: EnvLike | None,
@@ -28,17 +36,26 @@ def configure(
     section: str | None,
     preset: bool | str,
     allow_import: bool,
+    agent: PPO | None = None,
 ) -> tuple[RunConfig, str]:
-    """The run's config, and in words what it starts from."""
+    """The run's config, and in words what it starts from. `agent` is in place of `start_from`."""
     env_id, origin = env if isinstance(env, str) else None, "the default settings"
     base: Settings = {}
     use_preset = bool(preset)
-    if start := keywords.get("start_from") and Path(keywords["start_from"]):
+    start: Path | str | None = None
+    trusts_start = allow_import
+    if agent:
+        start, own = "the agent", agent.core.env
+        source_id, base = own.id, dict(agent.config) | {"env_modules": own.modules()}
+        trusts_start |= not (own.untrusted_env or own.untrusted_wrappers)
+    elif keywords.get("start_from"):
+        start = _path("start_from", keywords, "a run or a checkpoint")
         source_id, base = _saved_settings(start, keywords)
-        if env is None:
-            env_id = source_id
-            refuse_imports([] if allow_import else modules_named(env_id, PPOConfig()), start)
-            register_env(env_id, base.get("env_modules", ()), allow_import, start)
+        keywords["start_from"] = str(start.absolute())
+    if start and env is None:
+        env_id = source_id
+        refuse_imports([] if trusts_start else modules_named(env_id, PPOConfig()), start)
+        register_env(env_id, base.get("env_modules", ()), allow_import, start)
     if env is None and env_id is None:
         raise UsageError(f"name the env: {start} has no env id" if start else "name the env")
 
@@ -62,8 +79,10 @@ def configure(
             raise UsageError(f"a run takes its settings from {start} or from a preset, not both")
         base, origin = named_preset(preset), f"the preset {preset}"
     elif start:
-        origin, keywords["start_from"] = f"the weights of {start}", str(start.absolute())
-        if not allow_import:
+        origin = f"the weights of {start}"
+        if keywords.get("log_std_init") == base["log_std_init"]:
+            warnings.warn(_SAME_LOG_STD, stacklevel=3)
+        if not trusts_start:
             _refuse_imports_of(base, from_config | keywords, start)
         if "env_kwargs" not in from_config | keywords:
             warn_of_kwargs(PPOConfig(env_kwargs=base["env_kwargs"]), source_id, env_id)
@@ -73,8 +92,17 @@ def configure(
             base.pop("feature_names", None)  # other wrappers may give other features
     if "seed" in keywords and keywords["seed"] is None:
         keywords["seed"] = secrets.randbits(32)
+    if keywords.get("demonstrations") is not None:
+        place = _path("demonstrations", keywords, _MINARI)
+        keywords["demonstrations"] = str(place.absolute()) if place.exists() else place.as_posix()
     about_env = {"env": env_id, "env_modules": modules_that_register(env_id)}
     return RunConfig.checked(_merged(base, from_config, keywords) | about_env), origin
+
+
+def _path(name: str, keywords: Settings, expected: str) -> Path:
+    if not isinstance(value := keywords[name], str | PathLike):
+        raise UsageError(f"{name} is a {type(value).__name__}, but must name {expected}")
+    return Path(value)
 
 
 def _merged(*layers: Settings) -> Settings:

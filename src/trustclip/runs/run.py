@@ -1,5 +1,6 @@
 """`train` and `Run`: all that the `train` and `resume` commands do."""
 
+import dataclasses
 import operator
 from collections.abc import Iterable
 from os import PathLike
@@ -19,7 +20,6 @@ from trustclip.runs.console import quoted
 from trustclip.runs.folder import (
     CONFIG,
     SEEDS,
-    begin_run,
     claimed,
     free_folder,
     one_run,
@@ -29,6 +29,12 @@ from trustclip.runs.folder import (
 )
 from trustclip.runs.logs import read_metrics
 from trustclip.runs.progress import Progress
+from trustclip.runs.starts import (
+    begin_run_of,
+    check_demonstrations,
+    copy_of_module,
+    env_function_of,
+)
 from trustclip.runs.training import Training
 from trustclip.settings.config import PPOConfig, RunConfig
 
@@ -41,7 +47,8 @@ def train(
     *,
     steps: int | None = None,
     out: str | PathLike[str] | None = None,
-    start_from: str | PathLike[str] | None = None,
+    start_from: PPO | str | PathLike[str] | None = None,
+    vec_normalize: Any = None,
     policy: Any = None,
     eval_env: EnvLike | None = None,
     callback: CallbackLike | None = None,
@@ -62,7 +69,8 @@ def train(
         env: an id, a function that makes an env, or a ready env. None is that of `start_from`.
         config: a `PPOConfig`, or a YAML file. A file, or None, starts from the env's preset.
         out: the run folder. None is runs/ENV-N.
-        start_from: a run or a checkpoint, whose weights, normalisers and settings are the start.
+        start_from: an agent, a run or a checkpoint: its weights, normalisers and settings.
+        vec_normalize: if that is SB3's `.zip`, its `VecNormalize`, or {"mean": ..., "var": ...}.
         policy: a `torch.nn.Module`, or the setting of that name.
         eval_env: the env of evaluations, if it is not one like `env`.
         callback: a `Callback`, a function or a list of those. A function is given the `Metrics`
@@ -75,10 +83,17 @@ def train(
         settings: any of the agent's or the run's, such as `eval_every`. They override `config`.
     """
     keywords = _keywords(settings, steps, policy)
-    keywords |= {} if start_from is None else {"start_from": start_from}
+    agent, module = None, None if isinstance(policy, str) else policy
+    if isinstance(start_from, PPO):
+        agent, env = start_from, env_function_of(start_from) if env is None else env
+        module = copy_of_module(agent) if module is None else module
+    elif start_from is not None:
+        keywords["start_from"] = start_from
     chosen = None if seeds is None else _checked_seeds(seeds, keywords)
-    run_config, origin = configure(env, config, keywords, section, preset, allow_import)
-    objects = UserObjects(env, None if isinstance(policy, str) else policy, eval_env, callback)
+    run_config, origin = configure(env, config, keywords, section, preset, allow_import, agent)
+    if vec_normalize is not None and (agent or not run_config.start_from):
+        raise UsageError("vec_normalize= needs SB3's .zip as start_from=")
+    objects = UserObjects(env, module, eval_env, callback, agent, vec_normalize)
     name = run_config.env or getattr(env, "__name__", type(env).__name__)
     run = Run.__new__(Run)
     run.folder, run._allow_import = Path(free_folder(name) if out is None else out), True
@@ -92,9 +107,11 @@ def train(
         if chosen is None:
             return run._train_one(run_config, objects, ranks, shown, new=True)
         (trial := new_agent(run_config, objects, ranks)).close()  # one error, not one for each seed
+        check_demonstrations(trial, run_config)
         run_config = run_config.replace(**trial.config.explicit())
         with claimed(run.folder):
-            begin_run(run.folder, run_config, chosen)
+            run_config = begin_run_of(trial, run.folder, run_config, objects, chosen)
+            objects = dataclasses.replace(objects, start=None, vec_normalize=None)
             return run._train_many(run_config, objects, shown, jobs, backend)
 
 

@@ -17,7 +17,6 @@ from trustclip.runs.agents import UserObjects, changes_rate, new_agent, resumed_
 from trustclip.runs.callbacks import RunCallbacks
 from trustclip.runs.evaluations import opponent_of, play, shown_info, steps_between_evaluations
 from trustclip.runs.folder import (
-    begin_run,
     claimed,
     keep_checkpoint,
     read_config,
@@ -27,6 +26,7 @@ from trustclip.runs.keeping import Keeper, where_to_resume
 from trustclip.runs.logs import MetricsLog, evaluation_columns, has_rows
 from trustclip.runs.progress import Progress, describe_info
 from trustclip.runs.signals import StopSignals
+from trustclip.runs.starts import begin_run_of, clone
 from trustclip.settings.config import SCHEDULES, RunConfig
 
 _AFTER_DIVERGING = "To go on from good weights, resume the run with a lower --learning-rate."
@@ -100,7 +100,7 @@ class Training:
         self.config = self.config.replace(**dict(self.agent.config))
         if self.ranks.rank == 0:
             stack.enter_context(claimed(self.folder))
-            begin_run(self.folder, self.config)
+            self.config = begin_run_of(self.agent, self.folder, self.config, self.objects, None)
 
     def _resume(self, stack: contextlib.ExitStack) -> None:
         if self.ranks.rank == 0:
@@ -117,9 +117,13 @@ class Training:
 
     def _make_agent(self) -> None:
         self.agent, self._unsaved = new_agent(self.config, self.objects, self.ranks), True
+        with self._signals.at_once() if self.config.demonstrations else contextlib.nullcontext():
+            if cloned := clone(self.agent, self.config):
+                self._progress.say(str(cloned))
         self._keeper = Keeper(self.folder, self.agent.core)
         # A fine-tune has to beat the agent that it starts from.
-        self._evaluation_due = bool(self.config.start_from and self.config.eval_episodes)
+        is_fine_tune = self.config.start_from or self.objects.start or cloned
+        self._evaluation_due = bool(is_fine_tune and self.config.eval_episodes)
 
     def _load_agent(self) -> None:
         last = read_checkpoint(self.folder / LAST)

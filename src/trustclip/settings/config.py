@@ -36,6 +36,7 @@ LSTM_SETTINGS = ("lstm_hidden_size", "enable_critic_lstm", "shared_lstm")
 GAME_SETTINGS = ("agent_index", "critic_state", "snapshot_share", "snapshot_every", "n_snapshots")
 SCORING = ("n_timesteps", "eval_episodes", "eval_opponent")
 """The settings of a run that its closing score depends on, beside the seed."""
+STARTS = ("start_from", "demonstrations")
 DEFAULT_WIDTHS = (64, 64)
 MOST_ENVS, MOST_EPISODES, MOST_SEED = 2**20, 10**7, 2**256
 _PRESETS = Path(__file__).with_name("presets.yml")
@@ -247,6 +248,7 @@ class RunConfig(PPOConfig):
         (), "what a new process must import to know the env's id; a run records it"
     )
     start_from: str | None = _about(None, "a run or checkpoint whose weights this run starts from")
+    demonstrations: str | None = _about(None, "id or folder of a local Minari dataset to clone")
     seed: Annotated[int, Field(ge=0, le=MOST_SEED), NUMBER] = _about(
         0, "seed of the weights, the sampling and the envs"
     )

@@ -16,6 +16,7 @@ from trustclip.ppo.envs import derived_seed
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.recovery import BLEW_UP
 from trustclip.runs.agents import UserObjects, new_agent
+from trustclip.runs.starts import clone
 from trustclip.settings.config import RunConfig
 from trustclip.settings.stored import from_plain
 from trustclip.tuning.sampling import draw
@@ -104,6 +105,7 @@ def train_and_score(
     """The score is the one that `train` would end with. No file is written."""
     total = config.n_timesteps
     with contextlib.closing(new_agent(config, objects, Ranks())) as agent:
+        clone(agent, config)
         for check, share in enumerate(_CHECKS):
             agent.learn(max(0, round(share * total) - agent.steps), total_steps=total)
             if should_prune and agent.steps < total:

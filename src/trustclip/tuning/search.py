@@ -16,7 +16,8 @@ from trustclip.runs.console import quoted
 from trustclip.runs.folder import free_folder
 from trustclip.runs.progress import Progress
 from trustclip.runs.signals import StopSignals
-from trustclip.settings.config import SCHEDULES, SCORING, PPOConfig, RunConfig
+from trustclip.runs.starts import check_demonstrations
+from trustclip.settings.config import SCHEDULES, SCORING, STARTS, PPOConfig, RunConfig
 from trustclip.settings.kinds import whole
 from trustclip.settings.yaml_files import read_mapping
 
@@ -104,7 +105,7 @@ def _refuse_what_trials_cannot_use(
 ) -> None:
     if steps is not None and "n_timesteps" in settings:
         raise UsageError("give steps or n_timesteps, not both")
-    for name in settings.keys() & RunConfig.model_fields.keys() - {*SETTINGS, "start_from"}:
+    for name in settings.keys() & RunConfig.model_fields.keys() - {*SETTINGS, *STARTS}:
         raise UsageError(f"{name} does not apply to tuning, whose trials have no run folders")
     is_ready = any(env is not None and EnvSource(env).is_ready for env in envs)
     if is_ready or not isinstance(settings.get("policy", ""), str):
@@ -130,6 +131,7 @@ def _start_and_space(
     with contextlib.closing(
         new_agent(start, objects, Ranks())
     ) as agent:  # one error, not one a trial
+        check_demonstrations(agent, start)
         start = start.replace(**agent.config.explicit())
     may_normalise = not (start.start_from or any(agent.core.policy.encoder.is_image))
     held = {*fixed, *["norm_obs", "norm_reward"] * ("normalize" in fixed)}

@@ -9,7 +9,7 @@ from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import UsageError
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.progress import Progress
-from trustclip.settings.config import SCORING, PPOConfig, RunConfig
+from trustclip.settings.config import SCORING, STARTS, PPOConfig, RunConfig
 from trustclip.settings.yaml_files import dump
 from trustclip.tuning.jobs import Worker
 from trustclip.tuning.study import BEST_CONFIG, FINAL, SEARCH, START, TEST, Job, Outcome, Trial
@@ -105,5 +105,5 @@ class Stages:
 def _as_config_file(config: RunConfig) -> bytes:
     """Every setting of the agent, since `train` would fill a gap from the env's preset."""
     stored = config.stored()
-    names = [*SCORING, *["start_from"] * bool(config.start_from)]
+    names = [*SCORING, *(name for name in STARTS if stored[name])]
     return dump({name: stored[name] for name in [*names, *PPOConfig.model_fields]})

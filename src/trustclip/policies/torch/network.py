@@ -123,6 +123,9 @@ class ActorCritic(nn.Module):
         floats = observations.to(self.input_type)
         return floats / 255 if observations.dtype == torch.uint8 else floats
 
+    def for_body(self, observations: torch.Tensor) -> torch.Tensor:
+        return observations if self._takes_bytes else self.as_input(observations)
+
     def _run_body(self, inputs: torch.Tensor, past: Past | None) -> tuple[Any, Any]:
         if not self.memory_size or past is None:
             return self.body(inputs), None
@@ -153,7 +156,7 @@ class ActorCritic(nn.Module):
 
         A critic that reads `states` gives values that mean nothing without them.
         """
-        inputs = observations if self._takes_bytes else self.as_input(observations)
+        inputs = self.for_body(observations)
         # cuDNN refuses to go back through a recurrent layer that ran in evaluation mode, as one
         # does when it is explained or frozen.
         avoids_cudnn = torch.is_grad_enabled() and not all(rnn.training for rnn in self._recurrent)

@@ -188,6 +188,7 @@ class CompiledLearner(Learner):
             loss.follow(self.objective)
         epochs.most_kl, optimizer.max_norm = self.objective.most_kl, self.config.max_grad_norm
         optimizer.steps, optimizer.learning_rate = self.steps, self.learning_rate
+        optimizer.n_held = self.policy.critic_start if self.holds_actor else 0
         epochs.desired_kl, epochs.has_other_ranks = self.objective.desired_kl, ranks.size > 1
         epochs.average_over_ranks = partial(self._average_over, ranks)
         epochs.history = np.zeros((order.bounds.size, len(Losses._fields)))

@@ -33,6 +33,7 @@ class ActorLoss(Bundle):
     advantages: Array
     options: RowOptions
     ent_coef: float
+    imitates: bool
     # A lone choice has its softmax fused into the loss. Others hand it their log-probabilities.
     is_fused: bool
     fused_loss: Task
@@ -64,6 +65,7 @@ class ActorLoss(Bundle):
 
     def follow(self, objective: Objective) -> None:
         self.options, self.ent_coef = objective.clip, objective.clip.entropy_coef
+        self.imitates = objective.imitates
         if self.is_fused:
             self._softmax.options = objective.clip
 
@@ -79,7 +81,7 @@ class ActorLoss(Bundle):
             self.old_log_probs[row] = batch.rows.log_probs[chosen[row]]
 
         self.distribution.mask(len(chosen))
-        if self.is_fused:
+        if self.is_fused and not self.imitates:
             self.fused_loss(_PPO_GRAD, len(chosen))
             self.entropy = means[MEAN_ENTROPY]
             self.loss = means[LOSS] + self.ent_coef * self.entropy
@@ -97,6 +99,8 @@ class ActorLoss(Bundle):
             self.log_probs[row] = arrays.log_probs[row]
             arrays.grad_entropy[row] = -self.ent_coef / n_rows
             entropies += arrays.entropy[row]
+        if self.imitates:
+            copy(self.old_log_probs, self.log_probs[:n_rows])
         self.ppo_clip_rows(
             self.log_probs[:n_rows],
             self.old_log_probs,

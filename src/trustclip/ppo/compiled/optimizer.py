@@ -9,6 +9,7 @@ from numba.core import types
 from trustclip.backends.cpu import adam
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import FLAT, Routine
+from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.cpu.sums import RUN, weighted_sum_routine
 from trustclip.backends.tensors import Array
 from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON
@@ -40,6 +41,7 @@ class Optimizer(Bundle):
     steps: int
     learning_rate: float
     max_norm: float
+    n_held: int  # this many of the first parameters stay as they are
     weighted_sum: Routine
     squared_norm: Routine
     adam_step: Routine
@@ -69,12 +71,21 @@ class Optimizer(Bundle):
     @compiled
     def step(self, piece: int, thread: int) -> None:
         start, stop = self.edges[piece], self.edges[piece + 1]
-        self.adam_step(
-            self.parameters[start:stop],
-            self.gradients[start:],
-            self.mean[start:],
-            self.square[start:],
-            self.steps,
-            self.norm,
-            (self.learning_rate, _BETA1, _BETA2, ADAM_EPSILON, self.max_norm),
-        )
+        first_moved = min(max(start, self.n_held), stop)
+        if start < first_moved:
+            _step_span(self, start, first_moved, 0.0)
+        if first_moved < stop:
+            _step_span(self, first_moved, stop, self.learning_rate)
+
+
+@inlined
+def _step_span(optimizer: Optimizer, start: int, stop: int, learning_rate: float) -> None:
+    optimizer.adam_step(
+        optimizer.parameters[start:stop],
+        optimizer.gradients[start:],
+        optimizer.mean[start:],
+        optimizer.square[start:],
+        optimizer.steps,
+        optimizer.norm,
+        (learning_rate, _BETA1, _BETA2, ADAM_EPSILON, optimizer.max_norm),
+    )

@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +22,8 @@ from trustclip.ppo.minibatches import Order, chunks_in_a_minibatch
 from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.torch.extra_loss import ExtraLoss
+from trustclip.ppo.torch.holding import HeldActor
 
 _MOMENTS = {"mean": "exp_avg", "square": "exp_avg_sq", "steps_of": "step"}
 
@@ -69,13 +71,17 @@ class TorchLearner(Learner):
 
     def _run_epochs(self, rollout: Rollout, order: Order, advantages: Array, ranks: Ranks) -> Array:
         self._warn_of_changing_layers()
-        config, history = self.config, []
+        config, history, held, extra = self.config, [], None, ExtraLoss(self.policy, ranks)
         divergence = _HostDivergence(self.policy, rollout) if self.objective.desired_kl else None
         for batch in self._minibatches(rollout, order, advantages):
             # Dropout is seeded by the step's number, so a resumed run draws the same numbers.
             with seeded(self._seed + self.steps, self.policy.device), torch.enable_grad():
+                if self.holds_actor and held is None:
+                    held = HeldActor(self.policy.network, partial(self._outputs, batch), ranks)
                 found = self._outputs(batch)
                 loss, losses = self._losses(batch, found)
+                if not self.imitates:  # demonstrations have no advantages to show it
+                    loss = extra.added_to(loss, batch)
             history.append(torch.stack(losses).detach())
             if config.target_kl and ranks.mean(float(losses.approx_kl)) > self.objective.most_kl:
                 break
@@ -90,6 +96,11 @@ class TorchLearner(Learner):
             torch.nn.utils.clip_grad_norm_(self._parameters.values(), config.max_grad_norm)
             self.optimizer.step()
             self.steps += 1
+            if held:
+                held.put_back()
+        if held:  # the KL stop comes after a forward pass, which may have changed a buffer
+            held.put_back()
+        extra.log(self.numbers)
         if not history:
             return np.zeros((0, len(Losses._fields)))
         return to_numpy(torch.stack(history)).astype(float)
@@ -140,7 +151,8 @@ class TorchLearner(Learner):
             )
         except BadValueError as error:
             raise diverged(error) from error
-        operands = log_probs.detach(), batch["log_probs"], batch["advantages"]
+        old_log_probs = log_probs.detach() if objective.imitates else batch["log_probs"]
+        operands = log_probs.detach(), old_log_probs, batch["advantages"]
         clip = backend_for(log_probs).rl_rows(RowOp.PpoClipGrad, *operands, options=objective.clip)
         policy_loss, _, approx_kl, clip_fraction = torch.as_tensor(clip.means).float()
 

@@ -1,0 +1,122 @@
+"""Demonstrations as a rollout, which the learners can read, and the policy's play over it."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trustclip.backends.cpu.moments import LIMIT
+from trustclip.backends.tensors import Array
+from trustclip.envs.normalize import ObservationNormalizer
+from trustclip.imitation.episodes import Demonstration
+from trustclip.policies.base import Policy
+from trustclip.policies.kinds import KINDS
+from trustclip.policies.limits import refuse_if_too_large
+from trustclip.ppo.advantages import compute_gae
+from trustclip.ppo.rollout import Rollout
+
+_MOST_SIDE_BY_SIDE = 64  # episodes, for a policy with memory
+_ROWS_AT_A_TIME = 256  # for one without
+
+
+class Played(NamedTuple):
+    """What the policy makes of each row of the rollout."""
+
+    actions: Array
+    """The likeliest, not yet clipped."""
+    log_probs: Array
+    """Of the demonstrated choices and bits. Real numbers are left out."""
+    values: Array
+    feature_squares: Array
+    """Under gSDE, the noise's variance is this times the deviation squared. Otherwise it is 1."""
+
+
+class Replay:
+    """The episodes lie end to end in the rollout's columns. Its `valid` is left to the caller."""
+
+    def __init__(self, policy: Policy, episodes: list[Demonstration]) -> None:
+        self._policy = policy
+        heights = np.zeros(min(len(episodes), _MOST_SIDE_BY_SIDE) if policy.memory_size else 1, int)
+        self.rows_of: list[Array] = []
+        """For each episode, its rows."""
+        for episode in episodes:
+            column, n_steps = heights.argmin(), len(episode.actions)
+            self.rows_of.append((heights[column] + np.arange(n_steps)) * len(heights) + column)
+            heights[column] += n_steps
+        n_steps, n_columns = int(heights.max()), len(heights)
+
+        row_bytes = policy.input_size * policy.encoder.dtype.itemsize + 4 * policy.state_size + 100
+        refuse_if_too_large(n_steps * n_columns * row_bytes, "the demonstrations", "their number")
+        self.rollout = Rollout(policy, n_steps, n_columns)
+        self.rollout.masks[...] = True
+        for episode, rows in zip(episodes, self.rows_of, strict=True):
+            self._record(episode, rows)
+
+        n_rows = n_steps * n_columns
+        width = n_columns if policy.memory_size else min(n_rows, _ROWS_AT_A_TIME)
+        self._grid = np.resize(np.arange(n_rows), (math.ceil(n_rows / width), width))
+        self._runner = policy.runner(width)
+        arrays = self._runner.distribution.arrays
+        arrays.masks = np.ones((width, self.rollout.masks.shape[2]), bool)
+        self._discrete_parts: list[Any] = [
+            KINDS[place.kind](arrays, place)
+            for place in policy.layout.places
+            if place.kind in ("choice", "bits")
+        ]
+
+    def _record(self, episode: Demonstration, rows: Array) -> None:
+        policy, columns = self._policy, self.rollout.rows
+        _stack(episode.observations, policy.observation_normalizer, columns.inputs, rows)
+        if episode.states is not None:
+            _stack(episode.states, policy.state_normalizer, columns.states, rows)
+        columns.actions[rows], columns.starts[rows[0]] = episode.actions, True
+        if episode.masks is not None:
+            columns.masks[rows] = episode.masks
+        if episode.rewards is not None:
+            columns.returns[rows] = _returns(policy, episode.rewards, episode.is_cut)
+
+    def play(self) -> Played:
+        """This also stores the memory that each chunk now starts from."""
+        rollout, columns, runner = self.rollout, self.rollout.rows, self._runner
+        batch, distribution, arrays = runner.batch, runner.distribution, runner.distribution.arrays
+        n_rows, width = len(columns.actions), self._grid.shape[1]
+        played = Played(np.zeros_like(columns.actions), *np.ones((3, n_rows)))
+        for step, rows in enumerate(self._grid):
+            if self._policy.memory_size:
+                batch.memory[...] = np.where(columns.starts[rows, None], 0, batch.next_memory)
+                if (chunk := rollout.chunk_at[step]) >= 0:
+                    rollout.memories[chunk] = batch.memory
+            batch.inputs[...], batch.states[...] = columns.inputs[rows], columns.states[rows]
+            arrays.masks[...] = columns.masks[rows]
+            runner.run()
+            distribution.mask(width)
+            distribution.choose(width, 0)
+            played.actions[rows], played.values[rows] = arrays.actions, runner.values
+            if self._policy.layout.state_dependent:
+                played.feature_squares[rows] = np.square(arrays.features).sum(axis=1)
+
+            arrays.actions[...], arrays.log_probs[...] = columns.actions[rows], 0
+            for part in self._discrete_parts:
+                part.score(width)
+            played.log_probs[rows] = arrays.log_probs
+        return played
+
+
+def _stack(
+    readings: Array, normalizer: ObservationNormalizer | None, view: Array, rows: Array
+) -> None:
+    """As a player would: the newest frame is last, and those before the episode stay 0."""
+    frames = normalizer(readings) if normalizer else readings
+    stacks = view.reshape(len(view), -1, frames.shape[1])
+    for age in range(min(stacks.shape[1], len(rows))):
+        stacks[rows[age:], -1 - age] = frames[: len(rows) - age]
+
+
+def _returns(policy: Policy, rewards: Array, is_cut: bool) -> Array:
+    """Discounted, in the critic's units. A cut episode is taken to go on at its mean reward."""
+    if normalizer := policy.reward_normalizer:
+        rewards = (rewards / normalizer.spread).clip(-LIMIT, LIMIT)
+    gamma, zeros, next_values = policy.config.gamma, np.zeros(len(rewards)), np.zeros(len(rewards))
+    if is_cut and gamma < 1:
+        next_values[-1] = rewards.mean() / (1 - gamma)
+    return compute_gae(rewards, zeros, next_values, zeros, zeros, gamma, gae_lambda=1.0)[1]
