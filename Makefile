@@ -35,7 +35,7 @@ test-envs: .venv-envs/installed
 
 # The tests, less those of torch's and Triton's side, with each dependency at its lower bound.
 NOT_BASE = against_sb3 cnn_engines cuda_compiles distributed examples gpu_check images linear packaging \
-	tensor_envs torch torch_policy
+	tensor_envs torch torch_policy causal_lm devices recipes trl
 test-lowest: .venv-lowest/installed
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal \
 		-k "not cuda" --ignore tests/releases $(NOT_BASE:%=--ignore tests/test_%.py)

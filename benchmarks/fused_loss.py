@@ -45,8 +45,10 @@ SIZES = {
 }
 
 
-def ours(hidden, weight, actions, old, advantages, mask):
-    return linear_ppo_clipped_loss(hidden, weight, actions, old, advantages, EPSILON, mask=mask)
+def ours(hidden, weight, actions, old, advantages, mask, chunk_rows=None):
+    return linear_ppo_clipped_loss(
+        hidden, weight, actions, old, advantages, EPSILON, mask=mask, chunk_rows=chunk_rows
+    )
 
 
 def eager(hidden, weight, actions, old, advantages, mask):

@@ -11,6 +11,7 @@ import itertools
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -22,10 +23,14 @@ from measuring import check_agreement, hardware, median_seconds, plain_loss
 from reporting import ROOT, benchmark_environment, publish, table
 
 import trustclip as tc
+from trustclip.backends import RowExtras
 from trustclip.torch import kernels, output_layer, ppo_clipped_loss
 
-SECONDS = {"tests": 240, "tiles": 90, "logits": 120, "fused": 120}
-TEST_FILES = [f"tests/test_{name}.py" for name in ("losses", "torch", "linear", "torch_policy")]
+SECONDS = {"tests": 210, "trl": 70, "tiles": 70, "bandwidth": 30, "logits": 90, "fused": 100}
+TEST_FILES = [
+    f"tests/test_{name}.py"
+    for name in ("losses", "torch", "linear", "recipes", "causal_lm", "torch_policy")
+]
 
 
 class Plan(NamedTuple):
@@ -34,6 +39,7 @@ class Plan(NamedTuple):
     logits: list
     """(rows, width, dtype). Tiles are searched on the last."""
     layer: fused_loss.Size
+    odd_width: int
     tile_sizes: list
     warps: list
     chunk_rows: list
@@ -43,12 +49,13 @@ class Plan(NamedTuple):
 
 ON_A_GPU = Plan(
     device="cuda",
-    tests="cuda",
+    tests="cuda or plain",
     logits=[(65_536, 18, torch.float32), *loss.CASES["cuda"][-2:]],
     layer=fused_loss.SIZES["cuda"],
+    odd_width=50_257,
     tile_sizes=[2_048, 4_096, 8_192, 16_384, 32_768],
     warps=[4, 8, 16],
-    chunk_rows=[1_024, 2_048, 4_096],
+    chunk_rows=[2_048, 4_096, 8_192],
     peers=loss.PEERS["cuda"],
     rounds=3,
 )
@@ -57,6 +64,7 @@ REHEARSAL = Plan(
     tests="cuda and (worked or cnn)",
     logits=[(4, 100, torch.float32)],
     layer=fused_loss.Size(16, 8, 100, torch.float32),
+    odd_width=67,
     tile_sizes=[32, 64],
     warps=[4],
     chunk_rows=[8, 16],
@@ -81,12 +89,43 @@ def pytest_command(plan):
     ]
 
 
-def run_tests(plan):
-    finished = subprocess.run(pytest_command(plan), cwd=ROOT, stdout=subprocess.PIPE, text=True)
+def run_tests(title, command):
+    finished = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(finished.stdout, file=sys.stderr)
     if finished.returncode:
         sys.exit(finished.returncode)
-    return f"Tests of the losses and of a torch policy: {finished.stdout.splitlines()[-1]}."
+    return f"Tests of {title}: {finished.stdout.splitlines()[-1]}."
+
+
+def compare_with_trl(_):
+    if not importlib.util.find_spec("trl"):
+        return "TRL is not installed, so our trainer was not tested."
+    tests = ["tests/test_trl.py", "-k", "each_loss_type or never_runs"]
+    return run_tests("our trainer against TRL's", [sys.executable, "-m", "pytest", "-q", *tests])
+
+
+def bandwidth(plan):
+    """The row kernel on one chunk, padded as the output layer pads it, beside a copy."""
+    run, (n_rows, _, even_width, dtype) = tc.get_backend("cuda").rl_rows, plan.layer
+    alignment, rows = output_layer.CHUNKING["cuda"].alignment, []
+    for width, softcap in (even_width, 0.0), (even_width, 30.0), (plan.odd_width, 0.0):
+        buffer = torch.randn(n_rows, width + -width % alignment, dtype=dtype, device=plan.device)
+        logits, spare = buffer[:, :width], torch.empty_like(buffer)
+        actions, extras = (
+            torch.randint(width, (n_rows,)).to(plan.device),
+            RowExtras(softcap=softcap),
+        )
+        forward = partial(run, tc.RowOp.LogProbs, logits, actions, extras=extras)
+        backward = partial(
+            run, tc.RowOp.LogProbsGrad, logits, actions, *torch.ones(2, n_rows).to(plan.device),
+            table=forward().table, spare=logits, extras=extras,
+        )  # fmt: skip
+        sides = {"copy": partial(spare.copy_, buffer), "forward": forward, "backward": backward}
+        copy, reads, rewrites = median_seconds(sides, plan.device, plan.rounds).values()
+        rate = f"{2 * buffer.nbytes / copy / 1e9:,.0f}"
+        shares = f"{copy / 2 / reads:.0%}", f"{copy / rewrites:.0%}"  # forward only reads
+        rows.append([f"{n_rows:,} x {width:,}", softcap or "none", rate, *shares])
+    return table(["logits", "softcap", "copy, GB/s", "forward, of that", "backward"], rows)
 
 
 def search(plan, candidates, expected, dtype):
@@ -106,10 +145,10 @@ def search_tiles(plan):
     tiles = search(plan, sides, loss.through_autograd(plain_loss, *inputs), inputs[0].dtype)
 
     inputs = fused_loss.make_inputs(plan.layer, plan.device)
-    side, sides = fused_loss.side(fused_loss.ours, inputs), {}
-    for rows in plan.chunk_rows:
-        chunking = output_layer.CHUNKING["cuda"]._replace(rows=rows, logits=0)
-        sides[rows] = mock.patch.dict(output_layer.CHUNKING, cuda=chunking)(side)
+    sides = {
+        rows: fused_loss.side(partial(fused_loss.ours, chunk_rows=rows), inputs)
+        for rows in plan.chunk_rows
+    }
     chunks = search(plan, sides, fused_loss.side(fused_loss.eager, inputs), plan.layer.dtype)
 
     by_size = [
@@ -128,8 +167,10 @@ def search_tiles(plan):
 
 
 STEPS = {
-    "tests": run_tests,
+    "tests": lambda plan: run_tests("the losses and of a torch policy", pytest_command(plan)),
+    "trl": compare_with_trl,
     "tiles": search_tiles,
+    "bandwidth": bandwidth,
     "logits": lambda plan: loss.measure(plan.device, plan.logits, plan.peers, plan.rounds),
     "fused": lambda plan: fused_loss.measure(
         plan.device, plan.layer, ["TRL", "Liger"], plan.rounds

@@ -1,113 +1,119 @@
-"""Checks the fused loss against the loss of TRL's GRPOTrainer, on a small language model.
+"""Our GRPOTrainer against TRL's: the steps that they take, and the cost of one update.
 
-python benchmarks/grpo_against_trl.py [--write]
+python benchmarks/grpo_against_trl.py weights [--write]
+python benchmarks/grpo_against_trl.py update [--write]
 """
 
-import argparse
-import tempfile
+import os
 
-import pyarrow
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's best set-up; it reads this only once
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
 import torch
 import trl
-from datasets import Dataset
-from reporting import publish, table
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from measuring import hardware, median_seconds, peak_bytes
+from reporting import ROOT, publish, table
 
-from trustclip.torch import linear_log_probs_and_entropy, linear_ppo_clipped_loss
+import trustclip.trl
+
+sys.path.append(str(ROOT / "tests"))
+
+import grpo
+from language_models import FAMILIES
 
 MODEL = "distilbert/distilgpt2"
-PROMPT, REPLY, LENGTHS = 3, 10, [10, 7, 2, 9]
-LOW, HIGH, KL_COEF, TEMPERATURE = 0.2, 0.28, 0.04, 0.8
+SEQUENCES, PROMPT, REPLY = 8, 16, 240
+TRAINERS = {"trustclip": trustclip.trl.GRPOTrainer, "TRL": trl.GRPOTrainer}
+SETTINGS = {
+    "float32": {"bf16": False, "gradient_checkpointing": False},
+    "checkpointing": {"bf16": False, "gradient_checkpointing": True},
+    "bfloat16": {"bf16": True, "gradient_checkpointing": True},
+}
 
 
-def make_trainer(folder):
-    config = trl.GRPOConfig(
-        folder, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[],
-        epsilon=LOW, epsilon_high=HIGH, beta=KL_COEF, temperature=TEMPERATURE,
-        use_bias_correction_kl=False,  # the estimator as Shao et al. give it
-    )  # fmt: skip
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.pad_token = tokenizer.eos_token
-    return trl.GRPOTrainer(
-        AutoModelForCausalLM.from_pretrained(MODEL).eval(),
-        reward_funcs=lambda completions, **_: [0.0] * len(completions),
-        args=config,
-        train_dataset=Dataset(pyarrow.table({"prompt": ["unused"]}), fingerprint="unused"),
-        processing_class=tokenizer,
-    )
+def weights(folder, _):
+    rows = []
+    for loss_type in grpo.LOSS_TYPES:
+        rows.append([f"`{loss_type}`"])
+        for family in FAMILIES:
+            runs = [grpo.compare(family, folder, loss_type=loss_type, beta=b) for b in (0, 0.1)]
+            rows[-1].append(", ".join(f"{error:.0e}" for error, *_ in runs))
+            assert all(error < 1e-3 for error, *_ in runs), (family, rows[-1])
+    return f"TRL {trl.__version__}:\n\n{table(['`loss_type`', *FAMILIES], rows)}"
 
 
-def head_inputs(model, batch):
-    sequences = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
-    hidden = model.base_model(sequences).last_hidden_state[:, PROMPT - 1 : -1]
-    return hidden, model.get_output_embeddings().weight, batch["completion_ids"]
-
-
-def make_batch(model):
-    """Random tokens, far enough from the old and reference policies for the clip and KL to act."""
+def batch_of_tokens(vocabulary, device):
+    """On policy, with no padding, so that no row is left out of our products."""
     torch.manual_seed(0)
-    tokens = torch.randint(model.config.vocab_size, (len(LENGTHS), PROMPT + REPLY))
-    batch = {
-        "prompt_ids": tokens[:, :PROMPT],
-        "prompt_mask": torch.ones_like(tokens[:, :PROMPT]),
-        "completion_ids": tokens[:, PROMPT:],
-        "completion_mask": (torch.arange(REPLY) < torch.tensor(LENGTHS)[:, None]).long(),
-        "advantages": torch.tensor([1.2, -0.7, 0.4, -0.9]),
+    tokens = torch.randint(vocabulary, (SEQUENCES, PROMPT + REPLY)).to(device)
+    prompts, replies = tokens.split([PROMPT, REPLY], dim=1)
+    return {
+        "prompt_ids": prompts,
+        "prompt_mask": torch.ones_like(prompts),
+        "completion_ids": replies,
+        "completion_mask": torch.ones_like(replies),
+        "advantages": torch.randn(SEQUENCES).to(device),
+        "num_items_in_batch": torch.tensor(replies.numel(), device=device),
     }
-    with torch.no_grad():
-        now, _ = linear_log_probs_and_entropy(*head_inputs(model, batch), temperature=TEMPERATURE)
-    for name in "old_per_token_logps", "ref_per_token_logps":
-        batch[name] = now + 0.3 * torch.randn_like(now)
-    return batch
 
 
-def token_level(model, batch, **normalisation):
-    return linear_ppo_clipped_loss(
-        *head_inputs(model, batch), batch["old_per_token_logps"], batch["advantages"][:, None], LOW,
-        clip_epsilon_high=HIGH, temperature=TEMPERATURE, mask=batch["completion_mask"],
-        ref_log_probs=batch["ref_per_token_logps"], kl_coef=KL_COEF, **normalisation,
+def updater(kind, folder, settings):
+    """The loss, its backward and the optimiser's step. Generation is the same for both."""
+    config = trl.GRPOConfig(
+        str(folder), use_cpu=True, report_to="none", disable_dropout=True,
+        per_device_train_batch_size=SEQUENCES, **settings,
     )  # fmt: skip
+    trainer = kind(MODEL, grpo.reward, config, grpo.PROMPTS)
+    model, batch = trainer.model.train(), batch_of_tokens(trainer.model.config.vocab_size, "cpu")
+    if config.gradient_checkpointing:
+        model.gradient_checkpointing_enable(config.gradient_checkpointing_kwargs)
+    trainer.current_gradient_accumulation_steps = 1
+    trainer.create_optimizer()
+
+    def run():
+        trainer.compute_loss(model, batch).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
+        trainer.optimizer.step()
+        model.zero_grad()
+        return [norm]
+
+    return run
 
 
-def sequence_level(model, batch):
-    mask, advantages = batch["completion_mask"], batch["advantages"]
-    log_probs, _ = linear_log_probs_and_entropy(
-        *head_inputs(model, batch), temperature=TEMPERATURE, mask=mask
-    )
-    ratio = (((log_probs - batch["old_per_token_logps"]) * mask).sum(1) / mask.sum(1)).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - LOW, 1 + HIGH) * advantages).mean()
-
-
-def gradient(model, loss):
-    return torch.cat([part.flatten() for part in torch.autograd.grad(loss, model.parameters())])
+def update(folder, options):
+    rows = []
+    for name in options.settings:
+        sides = {side: updater(kind, folder, SETTINGS[name]) for side, kind in TRAINERS.items()}
+        (ours,), (theirs,) = (run() for run in sides.values())  # this also makes Adam's state
+        assert abs(ours / theirs - 1) < (0.05 if SETTINGS[name]["bf16"] else 1e-3), (ours, theirs)
+        peaks = {}
+        for side, run in sides.items():
+            sides[side] = lambda s=side, run=run, p=peaks: p.update({s: peak_bytes(run, "cpu")[0]})
+        seconds = median_seconds(sides, "cpu", options.rounds)
+        rows.append([name, *(f"{each:.1f}" for each in seconds.values())])
+        rows[-1] += [f"{seconds['TRL'] / seconds['trustclip']:.2f}x"]
+        rows[-1] += [f"{each / 2**20:,.0f}" for each in peaks.values()]
+        rows[-1] += [f"{peaks['trustclip'] / peaks['TRL']:.2f}"]
+    header = ["", "s, trustclip", "s, TRL", "TRL / trustclip"]
+    header += ["MiB, trustclip", "MiB, TRL", "trustclip / TRL"]
+    return f"On {hardware('cpu')}, TRL {trl.__version__}.\n\n{table(header, rows)}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["weights", "update"])
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=[*SETTINGS])
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(folder)
-    model, batch = trainer.model.eval(), make_batch(trainer.model)
-    per_sequence = {"weights": 1 / torch.tensor(LENGTHS)[:, None], "denominator": len(LENGTHS)}
-    constant = {"denominator": len(LENGTHS) * trainer.max_completion_length}
-    cases = [
-        ("grpo", "token", KL_COEF, token_level(model, batch, **per_sequence)),
-        ("bnpo", "token", KL_COEF, token_level(model, batch)),
-        ("dr_grpo", "token", KL_COEF, token_level(model, batch, **constant)),
-        ("grpo", "sequence", 0.0, sequence_level(model, batch)),
-    ]
-    rows = []
-    for loss_type, level, beta, ours in cases:
-        trainer.loss_type, trainer.importance_sampling_level, trainer.beta = loss_type, level, beta
-        theirs = trainer.compute_loss(model, batch)
-        expected = gradient(model, theirs).double()
-        error = (gradient(model, ours) - expected).norm() / expected.norm()
-        rows.append([f"`{loss_type}`", level, f"{ours:.7f}", f"{theirs:.7f}", f"{error:.1e}"])
-        assert abs(ours - theirs) < 1e-5, rows[-1]
-        assert error < 1e-4, rows[-1]
-    header = ["`loss_type`", "ratio", "our loss", f"TRL {trl.__version__}'s", "gradients differ by"]
-    publish("grpo", table(header, rows), options.write)
+        text = {"weights": weights, "update": update}[options.part](Path(folder), options)
+    publish(f"grpo-{options.part}", text, options.write)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Two ranks under torchrun, on the loopback address."""
 
+import importlib.util
 import signal
 import socket
 import sys
@@ -25,6 +26,14 @@ def test_ranks_stay_identical_and_equal_one_process_on_the_joined_batch(tmp_path
         output_of(*torchrun(), TESTS / "two_ranks.py", tmp_path, **LOOPBACK).count("of 2 agrees")
         == 2
     )
+
+
+def test_a_language_models_loss_under_ddp_fsdp2_and_a_split_vocabulary():
+    script = TESTS / "two_ranks_of_a_model.py"
+    backends = ["cpu", "plain", *["cuda"] * bool(importlib.util.find_spec("triton"))]
+    output = output_of(*torchrun(), script, *backends, TRITON_INTERPRET="1", **LOOPBACK)
+    print(output)
+    assert output.count("agrees") == 2
 
 
 @pytest.mark.slow

@@ -1,8 +1,6 @@
 import importlib
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 
 @pytest.mark.parametrize(
@@ -18,18 +16,3 @@ import torch
 def test_the_example_learns(name, untrained, trained):
     before, after = importlib.import_module(name).main()
     assert before < untrained <= trained < after
-
-
-def test_the_language_model_example_refuses_an_adapter_on_its_head():
-    class Adapted(torch.nn.Linear):
-        def forward(self, hidden):
-            return super().forward(hidden) + 1
-
-    def model(head):
-        return SimpleNamespace(get_output_embeddings=lambda: head)
-
-    output_layer = importlib.import_module("finetune_distilgpt2").output_layer
-    plain = torch.nn.Linear(2, 3)
-    assert output_layer(model(plain)) == (plain.weight, plain.bias)
-    with pytest.raises(TypeError, match="an adapter on it would be skipped"):
-        output_layer(model(Adapted(2, 3)))

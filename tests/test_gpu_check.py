@@ -55,6 +55,7 @@ def test_the_timing_steps_give_tables_and_name_absent_peers(check, monkeypatch):
         check.fused_loss, "PEERS", dict.fromkeys(["TRL", "Liger"], ("absent", None))
     )
     assert "| 4 x 100 |" in check.run_step("logits", check.REHEARSAL)
+    assert "| 16 x 67 | none |" in check.run_step("bandwidth", check.REHEARSAL)
     text = check.run_step("fused", check.REHEARSAL)
     assert "| three products alone |" in text
     assert "TRL is not installed. Liger is not installed." in text

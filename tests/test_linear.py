@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 from oracle import relative_error
+from torch import distributed
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
@@ -326,6 +327,19 @@ def test_the_cpu_multiplies_in_float32_under_autocast(reduction):
     with torch.autocast("cpu", torch.bfloat16):
         assert relative_error(case.rows()[0], case.expected_rows()[0]) <= 1e-6
         case.check(case.loss(reduction=reduction).mean(), case.expected_terms().mean())
+
+
+def test_a_vocabulary_group_of_one_rank_changes_nothing(device, monkeypatch):
+    """This puts the collectives on the device. tests/test_distributed.py has two ranks."""
+    for library in "GLOO", "NCCL":
+        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo")
+    backend = "nccl" if device == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        case = Case(device=device, softcap=3.0, vocabulary_group=distributed.group.WORLD)
+        case.check(case.loss(), case.expected_terms().mean())
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_the_fakes_describe_the_operators():

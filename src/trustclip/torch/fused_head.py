@@ -1,0 +1,175 @@
+"""Runs a language model with one of the linear functions in the place of its output layer.
+
+The model is called as it always is, so DDP, FSDP2 and adapters all do their work. Two hooks on the
+head take its input away, leave it no rows to project, and hand the model one row of zeros as its
+output. The results are tied to that row in autograd's graph, since FSDP2 gathers weights for
+backward, and DDP finds the ones in use, by following the model's output.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trustclip.torch.arguments import result_type
+from trustclip.torch.heads import Projection, heads_of, projection_of, refuse
+
+# What a model makes of these outputs of its head shows its scale and its cap.
+_SMALL, _LARGE, _LARGER, _RAMP_END = 2.0**-12, 2.0**20, 2.0**21, 60.0
+_N_PROBES = 4
+_uncompiled: Any = torch.compiler.disable
+
+
+class Finish(NamedTuple):
+    """What a model does to its head's output y: softcap * tanh(scale * y / softcap)."""
+
+    scale: float
+    softcap: float | None
+
+    def of(self, y: Tensor) -> Tensor:
+        y = y * self.scale
+        return y if self.softcap is None else self.softcap * (y / self.softcap).tanh()
+
+
+class FusedHead:
+    """For one model, which it checks at its first call."""
+
+    def __init__(self, in_float32: bool = False) -> None:
+        """`in_float32` keeps the head's products in float32, even under autocast."""
+        self._in_float32 = in_float32
+        self._finish: Finish | None = None
+
+    # Hooks cannot be added inside a graph. A model that is compiled itself still runs compiled.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        function: Callable[..., Any],
+        tokens: Tensor,
+        *,
+        temperature: float = 1.0,
+        **options: Any,
+    ) -> tuple[Any, Any]:
+        """`function`'s results for `tokens`, which end the input, and the model's own output."""
+        if self._finish is None:
+            self._finish = _check(model, inputs["input_ids"][:1, -2:])
+        (scale, softcap), results = self._finish, []
+        options |= {"temperature": temperature / scale, "softcap": softcap and softcap / scale}
+
+        def score(head: nn.Module, hidden: Tensor, _: Tensor) -> Tensor:
+            hidden, weight, bias = projection_of(head, hidden[:, -tokens.shape[1] - 1 : -1])
+            # A model that is spread over devices may have its head on any of them.
+            hidden, actions, moved = _to(weight.device, (hidden, tokens, options))
+            with contextlib.ExitStack() as stack:
+                if self._in_float32:
+                    stack.enter_context(torch.autocast(weight.device.type, enabled=False))
+                    hidden = hidden.float()
+                results.append(function(hidden, weight, actions, bias=bias, **moved))
+            return _zero_from(tree_leaves(results)[0]).repeat(1, 1, len(weight))
+
+        with _intercepted(model, score, projects=False):
+            output = model(**inputs, use_cache=False)
+        zero = _zero_from(output.logits).to(tokens.device)
+        found = _to(tokens.device, results[0])
+        return tree_map_only(Tensor, lambda x: x + zero if x.requires_grad else x, found), output
+
+
+def _to(device: torch.device, tensors: Any) -> Any:
+    return tree_map_only(Tensor, lambda each: each.to(device), tensors)
+
+
+def _zero_from(tensor: Tensor) -> Tensor:
+    """An exact 0 that autograd takes to depend on `tensor`, whatever that holds."""
+    return tensor.flatten()[:0].sum()
+
+
+@contextlib.contextmanager
+def _intercepted(
+    model: nn.Module, replace: Callable[[nn.Module, Tensor, Tensor], Tensor], projects: bool
+) -> Iterator[None]:
+    """In here the head gives `replace(head, its input, its own output)`. It must run once."""
+    inputs: list[Tensor] = []
+
+    def before(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        if inputs or len(arguments) != 1 or arguments[0].ndim != 3:
+            refuse("the model does not call it just once, on (batch, position, H) hidden states")
+        inputs.append(arguments[0])
+        return inputs[0] if projects else inputs[0][:, :0]
+
+    def after(head: nn.Module, _: Any, output: Tensor) -> Tensor:
+        return replace(head, inputs[0], output)
+
+    with contextlib.ExitStack() as stack:
+        # These are the innermost hooks, so they run while FSDP2's have the weights gathered.
+        for head in heads_of(model):
+            stack.enter_context(head.register_forward_pre_hook(_uncompiled(before)))
+            stack.enter_context(head.register_forward_hook(_uncompiled(after), prepend=True))
+        yield
+    if not inputs:
+        refuse(
+            "the model did not call it. If it has already run under torch.compile, which then "
+            "misses new hooks, call torch.compiler.reset()"
+        )
+
+
+def _check(model: nn.Module, input_ids: Tensor) -> Finish:
+    """Measure the model's scale and cap, and refuse it unless they give its own logits.
+
+    Its real logits may be too small to show a cap, so made-up ones follow them out of the head.
+    """
+    ours: list[Tensor] = []
+    tolerances = []
+
+    def with_probes(head: nn.Module, hidden: Tensor, output: Tensor) -> Tensor:
+        dtype, width = result_type(output.dtype), output.shape[-1]
+        probes = output.new_tensor([_SMALL, _LARGE, _LARGER, 0], dtype=dtype)[:, None]
+        probes = probes.repeat(1, width)
+        probes[-1] = torch.linspace(-_RAMP_END, _RAMP_END, width)
+        ours.extend([_project(projection_of(head, hidden))[0].to(probes), probes.clone()])
+        tolerances.append(max(2e-3, 2 * torch.finfo(output.dtype).eps))  # TF32 needs 2e-3
+        return torch.cat([output.to(dtype), probes[None]], dim=1)
+
+    with torch.no_grad(), _evaluating(model), _intercepted(model, with_probes, projects=True):
+        logits = model(input_ids=input_ids, use_cache=False).logits[0]
+    if logits.shape != torch.cat(ours).shape:
+        refuse("the model changes the shape of its output")
+    real, probed = logits.to(ours[0]).split([len(ours[0]), _N_PROBES])
+    small, large, larger = probed[:-1, 0].tolist()
+    finish = Finish(small / _SMALL, None)
+    if 0 < small < large == larger < math.inf:
+        finish = Finish(large * math.atanh(small / large) / _SMALL, large)
+    tolerances.append(max(1e-5, 2 * torch.finfo(logits.dtype).eps))
+    for own, y, tolerance in zip(
+        (real, probed[-1]), (ours[0], ours[1][-1]), tolerances, strict=True
+    ):
+        error = (finish.of(y) - own).norm()
+        if not (finish.scale > 0 and error <= tolerance * own.norm() < math.inf):
+            refuse(
+                "the model's own logits are not a linear layer's, even with a scale and a soft "
+                f"cap: they differ by {error / own.norm():.1e} of their size"
+            )
+    return finish
+
+
+def _project(projection: Projection) -> Tensor:
+    hidden, weight, bias = projection
+    logits = hidden.to(weight) @ weight.T
+    return logits if bias is None else logits + bias
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Dropout would upset the comparison, and use up the caller's random numbers."""
+    training = [each for each in model.modules() if each.training]
+    for each in training:
+        each.training = False
+    try:
+        yield
+    finally:
+        for each in training:
+            each.training = True
