@@ -51,10 +51,12 @@ def test_replace_gives_a_validated_copy():
 
 def test_every_preset_is_valid():
     for name, values in read_mapping(config_module._PRESETS).items():
-        assert RunConfig.checked(values | {"env": name}).n_timesteps == values["n_timesteps"]
+        assert RunConfig.checked(values | {"env": name}).n_steps == values.get("n_steps", 2048)
     assert tc.PPOConfig.preset("trustclip/CartPole-v1", n_envs=3) == tc.PPOConfig.preset(
         "CartPole-v1", n_envs=3
     )
+    assert tc.PPOConfig.preset("envpool/CartPole-v1") == tc.PPOConfig.preset("CartPole-v1")
+    assert config_module.preset_values("envpool/MiniGrid-DoorKey-5x5-v0") is None
     with pytest.raises(ValueError, match="no preset for Blackjack-v1"):
         tc.PPOConfig.preset("Blackjack-v1")
 

@@ -97,17 +97,17 @@ def test_masks_are_honoured(task):
 def test_go1_trains_resumes_and_exports_by_command(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     run, model = str(tmp_path / "run"), tmp_path / "go1.onnx"
-    flags = ["--n-envs", "2", "--n-steps", "8", "--eval-episodes", "2", "--steps", "16"]
+    flags = ["--preset", "robot", "--n-envs", "3", "--eval-episodes", "2", "--steps", "72"]
     kwargs = ["--env-kwargs", "max_episode_steps=5", "--info-keys", "reward_pose"]
     assert command(["train", GO1, "--out", run, *flags, *kwargs]) == 0
     with pytest.warns(UserWarning, match="their episodes restart"):
-        assert command(["resume", run, "--steps", "32"]) == 0
+        assert command(["resume", run, "--steps", "144"]) == 0
     assert command(["export", run, "--out", str(model)]) == 0
     metrics = tc.Run(run).metrics
-    assert metrics["steps"].tolist() == [16, 32]
+    assert metrics["steps"].tolist() == [72, 144]
     assert (metrics["info/reward_pose"] > 0).all()
     inputs = onnxruntime.InferenceSession(model).get_inputs()
-    assert [each.shape[1] for each in inputs] == [48, 123]
+    assert [each.shape[1] for each in inputs] == [48]
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,65 @@ def test_groups_become_a_dict_and_actions_are_new_unclipped_tensors():
     env = Clocks()
     agent = trained(env, log_std_init=3.0)
     rollout = agent.core.trainer.rollout
-    assert list(agent.core.policy.encoder.space.spaces) == ["policy", "critic"]
+    assert (agent.config.actor_keys, agent.config.critic_keys) == (("policy",), ("critic",))
     assert agent.core.policy.encoder.space["policy"] == spaces.Box(-np.inf, np.inf, (2,))
     steps = np.arange(12)[:, None] % (3 + np.arange(4))
     expected = np.stack(np.broadcast_arrays(steps, np.arange(4), 10 * steps), axis=2)
-    np.testing.assert_array_equal(rollout.inputs, expected)
+    np.testing.assert_array_equal(np.dstack([rollout.inputs, rollout.states]), expected)
     np.testing.assert_array_equal(torch.stack(env.actions), rollout.actions)
     assert np.abs(rollout.actions).max() > 10
+
+
+class Renamed(Clocks):
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+
+    def get_observations(self):
+        return dict.fromkeys(self.names, super().get_observations()["policy"])
+
+
+@pytest.mark.parametrize(
+    ("groups", "settings", "actor", "critic"),
+    [
+        (["policy"], {}, ("policy",), ("policy",)),
+        (["critic", "actor"], {}, ("actor",), ("critic",)),
+        (["state", "privileged_state"], {}, ("state",), ("privileged_state",)),
+        (["policy", "critic"], {"critic_keys": ["policy"]}, ("policy",), ("policy",)),
+        (["a", "b"], {}, None, None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:no network reads")
+def test_each_network_reads_its_usual_group(groups, settings, actor, critic):
+    config = tc.PPO(Renamed(groups), tc.PPOConfig(**settings)).config
+    assert (config.actor_keys, config.critic_keys) == (actor, critic)
+
+
+def test_a_group_that_nobody_reads_is_warned_of():
+    with pytest.warns(UserWarning, match="no network reads the entry 'camera'"):
+        tc.PPO(Renamed(["policy", "camera"]))
+
+
+def test_a_share_of_too_few_rows_is_warned_of():
+    with pytest.warns(UserWarning, match="batch_size 1/4 is only 6 rows: raise n_envs"):
+        tc.PPO("Pendulum-v1", tc.PPOConfig.preset("robot"))
+
+
+@pytest.mark.parametrize("policy", ["mlp", "lstm"])
+def test_the_preset_trains_through_a_robot_that_blows_up(policy):
+    class Blowing(Clocks):
+        def get_observations(self):
+            groups = super().get_observations()
+            groups["critic"][1] = torch.nan if len(self.actions) == 2 else groups["critic"][1]
+            return groups
+
+    env, seen = Blowing(), []
+    config = tc.PPOConfig.preset("robot", net_arch=[8], policy=policy, normalize=True)
+    with pytest.warns(UserWarning, match="env 1 gave a NaN"):
+        agent = tc.PPO(env, config).learn(1, seen.append)
+    assert seen[0].logged["bad_steps"] == 2
+    assert env.actions[2].any(dim=1).tolist() == [True, False, True, True]
+    assert all(np.isfinite(each).all() for each in agent.core.policy.weights().values())
 
 
 def test_advantages_are_rsl_rls_own():

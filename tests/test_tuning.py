@@ -193,7 +193,9 @@ def test_a_bad_space_is_refused_by_name(space, words):
         changed_space({"gamma": Range(low=0, high=1)}, space, SMALL)
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "LunarLander-v3", "Taxi-v4", "ALE/Pong-v5"])
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1", "LunarLander-v3", "Taxi-v4", "ALE/Pong-v5", "robot"]
+)
 def test_the_default_space_holds_a_presets_own_choices(env):
     preset = tc.PPOConfig.preset(env)
     space = default_space(preset, 100_000, True)

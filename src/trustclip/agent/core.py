@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from trustclip.agent.env import AgentEnv
+from trustclip.agent.fitting import warn_of_small_minibatches, with_usual_views
 from trustclip.checkpoints.changes import changed_config
 from trustclip.checkpoints.files import damaged, read_checkpoint
 from trustclip.checkpoints.migrations import name_tensors
@@ -53,6 +54,8 @@ class Core:
                     f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
                 )
             config = config.model_copy(update={"n_envs": n_envs})
+        config = with_usual_views(config, source.describe())
+        warn_of_small_minibatches(config)
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
         if (seating := source.seating(config.critic_state)) is None:
             config.refuse(GAME_SETTINGS, "a PettingZoo env")

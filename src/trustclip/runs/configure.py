@@ -64,9 +64,9 @@ def configure(
         from_config = config.explicit()
         origin, use_preset = "the config given", False
     elif isinstance(config, str | PathLike):
-        from_config, zoo_section = read_settings(Path(config), env_id, section, _is_atari(env_id))
-        if zoo_section:
-            origin, use_preset = f"the default settings and the section {zoo_section}", False
+        from_config, its_origin = read_settings(Path(config), env_id, section, _is_atari(env_id))
+        if its_origin:
+            origin, use_preset = its_origin, False
         if not allow_import:
             _refuse_imports_of(from_config, keywords, config)
     elif config is not None:

@@ -5,6 +5,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Iterable, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -239,6 +240,15 @@ class PPOConfig(BaseModel):
             {key: values[key] for key in values if key in cls.model_fields} | changes
         )
 
+    @classmethod
+    def from_rsl_rl(
+        cls, train_cfg: Mapping[str, Any] | str | PathLike[str], **changes: Any
+    ) -> Self:
+        """rsl_rl's config, as a dict or a YAML file, with `changes` on top: see docs/robots.md."""
+        from trustclip.settings.rsl_rl import read_rsl_rl
+
+        return cls.checked(read_rsl_rl(train_cfg) | changes)
+
 
 class RunConfig(PPOConfig):
     """What a run folder's `config.yml` holds."""
@@ -289,6 +299,9 @@ def plain_id(env_id: str) -> str:
 
 def preset_values(env_id: str) -> dict[str, Any] | None:
     name, presets = plain_id(env_id), read_mapping(_PRESETS)
+    if name.startswith("envpool/"):  # a pool mirrors the env of that name, but takes no wrappers
+        name = name.removeprefix("envpool/")
+        presets = {key: values for key, values in presets.items() if "env_wrapper" not in values}
     return next((presets[key] for key in presets if fnmatch.fnmatchcase(name, key)), None)
 
 

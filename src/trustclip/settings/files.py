@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from trustclip.errors import UsageError
 from trustclip.settings import zoo
 from trustclip.settings.config import RunConfig, plain_id
+from trustclip.settings.rsl_rl import is_rsl_rl_config, read_rsl_rl, run_settings
 from trustclip.settings.stored import from_plain
 from trustclip.settings.yaml_files import read_mapping
 
@@ -16,8 +17,8 @@ _SECTION_NAME = re.compile(r"default|atari|.*-v\d+")
 
 class FileSettings(NamedTuple):
     values: dict[str, Any]
-    zoo_section: str | None
-    """The section's name if it is one of Zoo's, which start from the defaults, not a preset."""
+    origin: str | None
+    """In words, if the file is another library's. Those start from no env's preset."""
 
 
 def read_settings(path: Path, env: str | None, section: str | None, atari: bool) -> FileSettings:
@@ -25,6 +26,8 @@ def read_settings(path: Path, env: str | None, section: str | None, atari: bool)
     values = read_mapping(path)
     if not values:
         warnings.warn(f"{path} holds no settings", stacklevel=1)
+    if section is None and is_rsl_rl_config(values):
+        return FileSettings(read_rsl_rl(path) | run_settings(values), "rsl_rl's config")
     section = _section_for(values, env, atari, path) if section is None else section
     if section is not None:
         if not isinstance(values.get(section), dict):
@@ -40,7 +43,9 @@ def read_settings(path: Path, env: str | None, section: str | None, atari: bool)
         translated = zoo.translate(from_plain(values))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
-    return FileSettings(translated, section if zoo.is_zoo_section(values) else None)
+    is_zoos = section is not None and zoo.is_zoo_section(values)
+    origin = f"the default settings and the section {section}"
+    return FileSettings(translated, origin if is_zoos else None)
 
 
 def _section_for(values: dict[str, Any], env: str | None, atari: bool, path: Path) -> str | None:

@@ -166,3 +166,22 @@ ALE/*-v5:
     - AtariPreprocessing
     - trustclip.envs.atari:FireToStart
     - FrameStackObservation: {stack_size: 4}
+
+# rsl_rl's defaults, and the rollout that its users choose. It is for hundreds of envs or more.
+robot:
+  n_steps: 24
+  batch_size: 1/4
+  n_epochs: 5
+  gamma: 0.99
+  gae_lambda: 0.95
+  learning_rate: 0.001
+  desired_kl: 0.01
+  clip_range: 0.2
+  clip_range_vf: 0.2
+  ent_coef: 0.01
+  vf_coef: 1.0
+  max_grad_norm: 1.0
+  net_arch: [256, 256, 256]
+  activation: elu
+  ortho_init: false
+  on_bad_step: skip

@@ -25,6 +25,7 @@ class Description(NamedTuple):
     layer_names: list[str]
     render_modes: list[str]
     time_limit: int
+    views: dict[str, tuple[str, ...]]
     is_only_one: bool = False
     """The env function gives one existing env every time. Only a worker looks for this."""
 
@@ -77,6 +78,10 @@ class Adapter(ABC):
         """The most steps that the env lets an episode take, or 0 if it does not say."""
         return 0
 
+    def views(self, observation_space: Space) -> dict[str, tuple[str, ...]]:
+        """`actor_keys` and `critic_keys`, if the interface has a custom for them."""
+        return {}
+
     def close(self) -> None:
         self.env.close()
 
@@ -93,4 +98,5 @@ class Adapter(ABC):
             layer_names=[type(layer).__name__ for layer in self.layers()],
             render_modes=self.render_modes(),
             time_limit=self.time_limit(),
+            views=self.views(observation_space),
         )

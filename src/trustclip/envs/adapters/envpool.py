@@ -9,7 +9,7 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
-from trustclip.envs.adapters.batched import BatchDriver
+from trustclip.envs.adapters.batched import BatchDriver, playground_views
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.spaces.tree import Space
 from trustclip.errors import UsageError, require_extra
@@ -72,6 +72,9 @@ class EnvPoolAdapter(Adapter):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # of EnvPool's own bounds
             return self.env.spec.observation_space, self.env.spec.action_space
+
+    def views(self, observation_space: Space) -> dict[str, tuple[str, ...]]:
+        return playground_views(observation_space)
 
     def identity(self) -> dict[str, str]:
         task = {k: str(v) for k, v in self._config._asdict().items() if k not in _NOT_THE_TASK}

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from trustclip.backends.tensors import Array, device_of, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
-from trustclip.envs.adapters.batched import BatchDriver
+from trustclip.envs.adapters.batched import BatchDriver, playground_views
 from trustclip.envs.checks import InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.spaces.tree import Space
@@ -33,6 +33,14 @@ class RslRlAdapter(Adapter):
             groups = _groups(self.env.get_observations())
             observation_space = _space_of(groups, self.env.num_envs)
         return observation_space, spaces.Box(-np.inf, np.inf, (int(self.env.num_actions),))
+
+    def views(self, observation_space: Any) -> dict[str, tuple[str, ...]]:
+        """As in rsl_rl, a network reads the group of its own name, or else the group `policy`."""
+        groups, views = observation_space.spaces, playground_views(observation_space)
+        for network in "actor", "critic":
+            if name := next((each for each in (network, "policy") if each in groups), None):
+                views[f"{network}_keys"] = (name,)
+        return views
 
     def time_limit(self) -> int:
         # An evaluation first plays out the episodes that it finds under way.
@@ -94,8 +102,8 @@ class RslRlDriver(BatchDriver):
 
     def step(self, actions: Array) -> None:
         self._n_steps += 1
-        with self._torch.no_grad():
-            result = self.env.step(self._torch.from_numpy(actions).to(self._device, copy=True))
+        with self._torch.no_grad():  # NumPy makes the copy, since torch would wake its threads
+            result = self.env.step(self._torch.from_numpy(actions.copy()).to(self._device))
         with checks.calling("step"):
             if not (isinstance(result, tuple | list) and len(result) == 4):
                 raise InterfaceError("it must return (observations, rewards, dones, extras)")
