@@ -12,12 +12,21 @@ from gymnasium.vector.utils import batch_space
 
 import trustclip as tc
 
-N_JOINTS, LENGTH, GOOD_ERROR = 4, 100, 0.3
-CONFIG = tc.PPOConfig(n_steps=24, batch_size="1/4", n_epochs=5, normalize=True, actor_keys=["body"])
+N_JOINTS, LENGTH, COST = 4, 48, 3.0
+STEPS = 100_000, 200_000, 300_000
+CONFIG = tc.PPOConfig(
+    n_steps=24,
+    batch_size="1/4",
+    n_epochs=5,
+    learning_rate=1e-3,
+    gamma=0.95,
+    normalize=True,
+    actor_keys=["body"],
+)
 
 
 class RoughGround(gym.vector.VectorEnv):
-    """Joints follow a command. The ground pushes them and costs energy, and no sensor shows it."""
+    """Joints follow a command. Hidden slopes push them, and cost or give energy."""
 
     metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
     single_action_space = spaces.Box(-1, 1, (N_JOINTS,))
@@ -26,7 +35,7 @@ class RoughGround(gym.vector.VectorEnv):
         ground=spaces.Box(-np.inf, np.inf, (N_JOINTS,)),
     )
 
-    def __init__(self, num_envs=64):
+    def __init__(self, num_envs=128):
         self.num_envs = num_envs
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -44,7 +53,7 @@ class RoughGround(gym.vector.VectorEnv):
     def step(self, actions):
         self.joints += 0.1 * (actions + 0.2 * self.ground - 0.5 * self.joints)
         errors = np.square(self.joints - self.command).sum(axis=1)
-        rewards = -errors - 10 * np.abs(self.ground).sum(axis=1)
+        rewards = -errors - COST * self.ground.sum(axis=1)
         self.steps, self.errors = self.steps + 1, self.errors + errors / LENGTH
         observations, ended, info = self._observations(), self.steps == LENGTH, {}
         if ended:
@@ -56,11 +65,11 @@ class RoughGround(gym.vector.VectorEnv):
         return observations, rewards, no_env, no_env | ended, info
 
 
-def steps_to_learn(critic_keys, seed, most=2_000_000):
-    """Until the joints' mean squared error in training episodes is low."""
-    config = CONFIG.replace(critic_keys=critic_keys, info_keys=["error"])
-    agent = tc.PPO(RoughGround(), config, seed)
-    return agent.learn(most, lambda m: m.info.get("error", np.inf) > GOOD_ERROR).steps
+def errors(critic_keys, seed):
+    """The joints' mean squared error in the last training episodes, at each of `STEPS`."""
+    config, logged = CONFIG.replace(critic_keys=critic_keys, info_keys=["error"]), []
+    tc.PPO(RoughGround(), config, seed).learn(STEPS[-1], logged.append)
+    return [next(m.info["error"] for m in logged if m.steps >= steps) for steps in STEPS]
 
 
 if __name__ == "__main__":
@@ -68,5 +77,5 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=5)
     seeds = range(parser.parse_args().seeds)
     for name, keys in ("plain", ["body"]), ("privileged", ["body", "ground"]):
-        steps = sorted(steps_to_learn(keys, seed) for seed in seeds)
-        print(f"{name}: median {np.median(steps):,.0f} steps, of {steps}")
+        found = np.percentile([errors(keys, seed) for seed in seeds], [50, 0, 100], axis=0)
+        print(name, *("{:.2f} ({:.2f} to {:.2f})".format(*each) for each in found.T), sep=" | ")
