@@ -27,9 +27,11 @@ def make_env():
 
 @contextlib.contextmanager
 def other_programs(count):
+    """Each has a session of its own, as other programs do: Linux shares out time by session."""
+    command = [sys.executable, "-c", f"import os\nwhile os.getppid() == {os.getpid()}: pass"]
     with contextlib.ExitStack() as running:
         for _ in range(count):
-            program = running.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: 0"]))
+            program = running.enter_context(subprocess.Popen(command, start_new_session=True))
             running.callback(program.kill)
         yield
 
