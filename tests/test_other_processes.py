@@ -2,18 +2,13 @@
 
 import os
 import sys
-import time
-from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
-from driving import opened, play
 from processes import TRUSTCLIP, output_of, run, started
 from toy_envs import Counter
 
 import trustclip as tc
-from trustclip.envs.workers import cores
 from trustclip.report.camera import camera_on
 
 
@@ -41,35 +36,6 @@ def test_a_report_starts_such_a_simulator_only_once(tmp_path):
 
     with camera_on(tc.PPO(Simulator, tc.PPOConfig(async_envs=True))):
         assert Simulator.starts == 1
-
-
-@pytest.mark.skipif(len(cores.usable_cores()) < 2 or sys.platform != "linux", reason="no pinning")
-def test_workers_keep_to_their_cores_only_while_other_programs_leave_them(monkeypatch):
-    usable, load = cores.usable_cores(), {"cores": 0, "seconds": 0.0, "at": time.perf_counter()}
-
-    def seconds_of_others(_):
-        now = time.perf_counter()
-        load.update(seconds=load["seconds"] + load["cores"] * (now - load["at"]), at=now)
-        return load["seconds"]
-
-    monkeypatch.setattr(cores.Crowding, "_seconds_of_others", seconds_of_others)
-    monkeypatch.setattr(cores, "_SECONDS_BETWEEN_LOOKS", 0.01)
-    with opened(Counter, n_workers=2) as driver, opened(Counter) as alone:
-        for busy, expected in (0, usable[::2]), (len(usable), usable), (0, usable[::2]):
-            load["cores"] = busy
-            time.sleep(0.05)
-            np.testing.assert_equal(play(driver, 4), play(alone, 4))
-            assert sorted(os.sched_getaffinity(driver._workers[0].process.pid)) == expected
-
-
-def test_only_other_programs_time_counts_as_crowding(monkeypatch):
-    def used(seconds):
-        return SimpleNamespace(user=seconds, system=1.0, nice=2.0)
-
-    monkeypatch.setattr(cores, "usable_cores", lambda: [0, 2])
-    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [used(10), used(500), used(20)])
-    monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (3.0, 1.0))
-    assert cores.Crowding([os.getpid()])._seconds_of_others() == 36 - 2 * 4
 
 
 PACKAGE = """

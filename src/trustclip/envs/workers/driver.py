@@ -58,7 +58,7 @@ class WorkerDriver(Driver):
 
     def step(self, actions: Array) -> None:
         self._actions[...] = actions
-        self._pool.step()
+        self._call("step")
 
     def drain_episodes(self) -> list[EpisodeEnd]:
         return drained([*chain(*self._call("drain_episodes"))])

@@ -17,13 +17,11 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from trustclip.envs.adapters.base import Description
 from trustclip.envs.registrations import Registrations
 from trustclip.envs.workers import watchdog
-from trustclip.envs.workers.cores import Crowding, shares_of_cores
 from trustclip.envs.workers.process import (
     DONE,
     MESSAGE,
     SECONDS_TO_FINISH,
     STEP,
-    STEP_AND_SLEEP,
     Job,
     Reply,
     Share,
@@ -67,16 +65,13 @@ class _Worker:
         self._channel.settimeout(0.5)
 
     def ask(self, method: str, *arguments: Any) -> None:
-        self.send(MESSAGE, (method, arguments))
-
-    def send(self, command: bytes, content: Any = None) -> None:
         if self.busy:
             raise WorkerDiedError("the workers were interrupted, and can only be closed")
         self.busy = True
         try:
-            self._channel.send(command)
-            if command == MESSAGE:
-                self._pipe.send(content)
+            self._channel.send(STEP if method == "step" else MESSAGE)
+            if method != "step":
+                self._pipe.send((method, arguments))
         except ConnectionError:
             pass  # `answer` says that it died
 
@@ -160,20 +155,12 @@ class Pool:
         )
         registrations, make_env = Registrations(), CloudpickleWrapper(make_env)
         try:
-            for share, cores in zip(shares, shares_of_cores(len(shares)), strict=True):
+            for share, cores in zip(shares, _shares_of_cores(len(shares)), strict=True):
                 self.workers.append(_Worker(Job(registrations, make_env, cores, share), env_name))
-            pids = [worker.process.pid or 0 for worker in self.workers]
-            watchdogs.append(_watchdog_of(pids))
-            self._crowding = Crowding(pids)
+            watchdogs.append(_watchdog_of(self.workers))
         except BaseException:
             self.close()
             raise
-
-    def step(self) -> None:
-        command = STEP_AND_SLEEP if self._crowding.is_crowded() else STEP
-        for worker in self.workers:
-            worker.send(command)
-        self.answers("step")
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         for worker in self.workers:
@@ -204,8 +191,8 @@ def describe_in_worker(make_env: Any, agent_index: bool, critic_state: bool) -> 
     return description
 
 
-def _watchdog_of(pids: Sequence[int]) -> subprocess.Popen[bytes]:
-    numbers = SECONDS_TO_FINISH, os.getpid(), *pids
+def _watchdog_of(workers: Sequence[_Worker]) -> subprocess.Popen[bytes]:
+    numbers = SECONDS_TO_FINISH, os.getpid(), *(worker.process.pid for worker in workers)
     return subprocess.Popen(
         [sys.executable, "-P", watchdog.__file__, *map(str, numbers)],
         stdin=subprocess.DEVNULL,
@@ -213,3 +200,11 @@ def _watchdog_of(pids: Sequence[int]) -> subprocess.Popen[bytes]:
         stderr=subprocess.DEVNULL,
         start_new_session=True,  # out of reach of the signals that a terminal sends
     )
+
+
+def _shares_of_cores(n_workers: int) -> list[list[int]]:
+    """Left to itself, Linux often wakes two workers on one core while another core sleeps."""
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    return [
+        cores[index::n_workers] if n_workers <= len(cores) else [] for index in range(n_workers)
+    ]

@@ -31,12 +31,11 @@ from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
 from trustclip.envs.registrations import Registrations
 from trustclip.envs.workers.watchdog import wait_for_end
 
-STEP, STEP_AND_SLEEP, DONE, MESSAGE = b"s", b"z", b"d", b"m"
+STEP, DONE, MESSAGE = b"s", b"d", b"m"
 SECONDS_TO_FINISH = 2.0
 """How long a worker that must stop may go on with what it is doing."""
 # Waking a sleeping core costs as much as a few steps of a cheap env, so after a step a worker stays
-# awake for about as long as the policy takes to act. During an update it sleeps, as it does
-# after STEP_AND_SLEEP, which the parent sends while other programs want the cores.
+# awake for about as long as the policy takes to act. During an update it sleeps.
 _SECONDS_AWAKE = 500e-6
 _yield_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
@@ -92,12 +91,12 @@ def serve(job: Job, channel: socket.socket, pipe: Any, parent: int) -> None:
     with contextlib.ExitStack() as closing, contextlib.suppress(EOFError, ConnectionError):
         server = _Server(job, closing)
         for command in _commands(channel):
-            method, arguments = pipe.recv() if command == MESSAGE else ("step", ())
+            method, arguments = ("step", ()) if command == STEP else pipe.recv()
             try:
                 reply = Reply(server.call(method, arguments), warned)
             except Exception as error:
                 reply = Reply(None, warned, error, traceback.format_exc())
-            if command != MESSAGE and not (warned or reply.error):
+            if command == STEP and not (warned or reply.error):
                 channel.send(DONE)
             else:
                 content = _pickled(reply)
