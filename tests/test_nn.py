@@ -73,6 +73,17 @@ def test_a_row_does_not_depend_on_its_batch():
     np.testing.assert_array_equal(network.forward(x), [network.forward([row])[0] for row in x])
 
 
+def test_every_count_of_rows_is_cut_into_tiles_that_give_the_same_bits():
+    """Tiles have one row, four or six, and above twelve rows the first also packs the weights."""
+    rng, mlp = np.random.default_rng(0), nn.MLP([3, 130, 67, 5], "relu")
+    mlp.parameters[:] = rng.normal(size=mlp.parameters.shape)
+    x, dy = (rng.normal(size=(21, width)).astype(np.float32) for width in (3, 5))
+    outputs, grads = mlp.forward(x).copy(), mlp.backward(dy).copy()
+    for n_rows in range(1, len(x)):
+        np.testing.assert_array_equal(mlp.forward(x[:n_rows]), outputs[:n_rows])
+        np.testing.assert_array_equal(mlp.backward(dy[:n_rows]), grads[:n_rows])
+
+
 def test_tanh_is_accurate_from_tiny_to_saturated():
     network = nn.MLP([1, 1, 1])
     network.parameters[:] = [1, 0, 1, 0]

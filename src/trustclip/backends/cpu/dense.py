@@ -5,27 +5,23 @@
     parameters, gradients   | weight 0 (inputs, outputs) | bias 0 | weight 1 | bias 1 | ...
     hidden[0]               | layer 0's outputs (capacity, width) | layer 1's | ...
     hidden[1]               the same for the activation's slopes, where it keeps them
-    workspace               | each weight, transposed and padded | two blocks of gradients
+    workspace               | two blocks of gradients by a layer's inputs
 
 A row's output does not depend on the rows that share its batch.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 from trustclip.backends.cpu.activations import GELU, STEP, activate, through_activation
-from trustclip.backends.cpu.jit import inlined, kernel
-from trustclip.backends.cpu.memory import TILE, address, scratch
-from trustclip.backends.cpu.product import product
-from trustclip.backends.cpu.simd import LANES
-from trustclip.backends.cpu.softmax import to_columns
+from trustclip.backends.cpu.jit import kernel
+from trustclip.backends.cpu.memory import address, scratch
+from trustclip.backends.cpu.product import product, product_by_transpose
 from trustclip.backends.tensors import Array, aligned_zeros
 
 # This many rows pass through all the layers at a time, so that they stay in the cache.
 # It is a multiple of STEP, and of the rows in a tile of the product.
 BLOCK_ROWS = 96
-_SPARE_ROWS = TILE - 1  # `to_columns` writes whole tiles
 
 
 def new_hidden(widths: Sequence[int], activation: int, capacity: int, dtype: Any) -> Array:
@@ -45,8 +41,7 @@ def hidden_outputs(widths: Sequence[int], hidden: Array) -> list[Array]:
 
 
 def new_workspace(widths: Sequence[int], dtype: Any) -> Array:
-    weights = sum((n_in + LANES) * (n_out + _SPARE_ROWS) for n_in, n_out in pairwise(widths))
-    return aligned_zeros(weights + 2 * BLOCK_ROWS * max(widths[1:]), dtype)
+    return aligned_zeros(2 * BLOCK_ROWS * max(widths[1:]), dtype)
 
 
 @kernel
@@ -68,11 +63,6 @@ def mlp_forward(
             if layer < last:
                 activate(activation, y, y + to_slopes, rows * n_out)
             x, weight, kept = y, bias + n_out, kept + capacity * n_out
-
-
-@inlined
-def _padded(width: int) -> int:
-    return -(-width // LANES) * LANES
 
 
 @kernel
@@ -97,20 +87,10 @@ def mlp_backward(
     one = scratch(address(gradients), 1)
     one[0] = 1.0
 
-    widest, weight, transposed = 0, address(parameters), address(workspace)
-    for layer in range(last + 1):
-        n_in, n_out = widths[layer], widths[layer + 1]
-        if layer >= lowest:
-            for row in range(0, n_in, LANES):
-                source = weight + row * n_out
-                to_columns(source, n_out, n_in - row, n_out, transposed + row, _padded(n_in))
-            transposed = transposed + _padded(n_in) * (n_out + _SPARE_ROWS)
-        widest, weight = max(widest, n_in if layer else 0), weight + (n_in + 1) * n_out
-
     for row in range(0, n_rows, BLOCK_ROWS):
         rows, dy = min(BLOCK_ROWS, n_rows - row), address(grad_outputs) + row * widths[last + 1]
         # These three start at their arrays' ends, and step back a layer at a time.
-        dw, flipped = address(gradients) + len(gradients), transposed
+        dw, weight = address(gradients) + len(gradients), address(parameters) + len(gradients)
         kept = address(hidden) + to_slopes
         for from_top in range(last + 1):
             layer = last - from_top
@@ -125,11 +105,10 @@ def mlp_backward(
             if layer < lowest:
                 break
 
-            flipped = flipped + -_padded(n_in) * (n_out + _SPARE_ROWS)
-            block = transposed + layer % 2 * BLOCK_ROWS * widest
+            weight = weight + -(n_in + 1) * n_out
+            block = address(workspace) + layer % 2 * (len(workspace) // 2)
             dx = block if layer else address(grad_inputs) + row * n_in
-            right = (flipped, _padded(n_in))
-            product((dy, n_out, 1), right, (dx, n_in), (x, 0, False), (rows, n_out, n_in))
+            product_by_transpose((dy, n_out, 1), (weight, n_out), (dx, n_in), (rows, n_out, n_in))
             if layer:
                 through_activation(activation, x, x + to_slopes, dx, rows * n_in)
             dy = dx

@@ -174,6 +174,21 @@ def _concatenate(builder: Any, pieces: list[Any]) -> Any:
     return pieces[0]
 
 
+def _transpose_squares(builder: Any, rows: list[Any]) -> list[Any]:
+    """Each four lanes of these four vectors are a square. Every shuffle is one instruction."""
+
+    def mix(left: Any, right: Any, *order: int) -> Any:
+        """In `order`, 0 to 3 are a square's lanes in `left`, and 4 to 7 its lanes in `right`."""
+        lanes = [at + i % 4 + i // 4 * LANES for at in range(0, LANES, 4) for i in order]
+        return builder.shuffle_vector(left, right, lane_numbers(lanes))
+
+    columns = []
+    for half in (0, 4, 1, 5), (2, 6, 3, 7):
+        upper, lower = mix(rows[0], rows[1], *half), mix(rows[2], rows[3], *half)
+        columns += [mix(upper, lower, 0, 1, 4, 5), mix(upper, lower, 2, 3, 6, 7)]
+    return columns
+
+
 def _row_starts(builder: Any, first: Any, stride: Any, n_rows: Any) -> list[Any]:
     """LANES row addresses. Those past `n_rows` repeat the first, so that all are valid."""
     starts = []
@@ -192,10 +207,9 @@ def load_columns(_: Any, pointer: Any, stride: Any, rows: Any, count: Any) -> An
     @emits(result, pointer, types.intp, types.intp, types.intp)
     def emit(context: Any, builder: Any, first: Any, step: Any, n_rows: Any, n: Any) -> Any:
         starts = _row_starts(builder, first, step, n_rows)
-        tile = _concatenate(builder, [_load(builder, at, pointer.dtype, n, TILE) for at in starts])
-        orders = [lane_numbers(list(range(column, LANES * TILE, TILE))) for column in range(TILE)]
-        columns = [builder.shuffle_vector(tile, tile, order) for order in orders]
-        return context.make_tuple(builder, result, columns)
+        loaded = [_load(builder, at, pointer.dtype, n, TILE) for at in starts]
+        squares = [_concatenate(builder, loaded[row::TILE]) for row in range(TILE)]
+        return context.make_tuple(builder, result, _transpose_squares(builder, squares))
 
     return emit
 

@@ -18,6 +18,7 @@ from typing import Any
 from trustclip.backends.cpu.jit import inlined, outlined
 from trustclip.backends.cpu.memory import load_like, scratch, store, zeros
 from trustclip.backends.cpu.simd import HAS_AVX512, LANES, total
+from trustclip.backends.cpu.softmax import to_columns
 
 # Six rows of a panel fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 PANEL = LANES * (4 if HAS_AVX512 else 2)
@@ -28,8 +29,12 @@ _PACKED_SIZE = _DEPTH * PANEL
 
 
 @inlined
-def _six_rows(zero: Any, a: Any, b: Any, c: Any, start: Any, rows: int, depth: int, n: int) -> None:
-    """One tile, `n` columns wide. Past the last row, that row is done again."""
+def _six_rows(zero: Any, a: Any, b: Any, c: Any, start: Any, shape: Any, copy: Any) -> None:
+    """One tile, `n` columns wide. Past the last row, that row is done again.
+
+    `copy` is (where to put the rows of B side by side, whether to).
+    """
+    rows, depth, n = shape
     r1, r2, r3 = min(1, rows - 1), min(2, rows - 1), min(3, rows - 1)
     r4, r5 = min(4, rows - 1), min(5, rows - 1)
     left, left_row, left_step = a
@@ -44,6 +49,8 @@ def _six_rows(zero: Any, a: Any, b: Any, c: Any, start: Any, rows: int, depth: i
         c5 = load_like(zero, initial + r5 * initial_row, n)
     for k in range(depth):
         right, column = load_like(zero, b[0] + k * b[1], n), left + k * left_step
+        if copy[1]:
+            store(copy[0] + k * n, right, n)
         c0 += column[0] * right
         c1 += column[r1 * left_row] * right
         c2 += column[r2 * left_row] * right
@@ -79,34 +86,40 @@ def _corners(a: Any, c: Any, start: Any, row: int, column: int) -> Any:
 @outlined
 def _tiled_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
     rows, depth, columns = shape
-    packed = scratch(c[0], _PACKED_SIZE)
-    tiled_rows = rows if rows % 6 > 3 else rows - rows % 6
-    column = 0
+    packed, column = scratch(c[0], _PACKED_SIZE), 0
+    wide, narrow, no_copy = zeros(packed, PANEL), zeros(packed, LANES), (packed, False)
     while column < columns:
-        n, right = columns - column, (b[0] + column, b[1])
-        if n >= PANEL and b[1] > _STRIP and rows > 12:
-            # Rows of B that lie far apart would compete for the same few lines of the cache.
-            for k in range(depth):
-                row_of_b = load_like(zeros(packed, PANEL), right[0] + k * right[1], PANEL)
-                store(packed + k * PANEL, row_of_b, PANEL)
-            right = (packed, PANEL)
-        for row in range(0, tiled_rows, 6):
+        n, right, row = columns - column, (b[0] + column, b[1]), 0
+        while row < rows:
             left, out, first = _corners(a, c, start, row, column)
-            if n >= PANEL:
-                _six_rows(zeros(packed, PANEL), left, right, out, first, rows - row, depth, PANEL)
-            else:
-                _six_rows(zeros(packed, LANES), left, right, out, first, rows - row, depth, n)
+            rest, taken = rows - row, 6
+            if n < PANEL:
+                _six_rows(narrow, left, right, out, first, (rest, depth, n), no_copy)
+            elif right[1] > _STRIP and rest > 12:
+                # Rows of B that lie far apart would compete for the same few lines of the cache.
+                _six_rows(wide, left, right, out, first, (6, depth, PANEL), (packed, True))
+                right = (packed, PANEL)
+            elif rest > 8 or 4 < rest < 7:
+                _six_rows(wide, left, right, out, first, (rest, depth, PANEL), no_copy)
+            else:  # LLVM drops the two rows that are always repeats here
+                taken = min(rest, 4)
+                _six_rows(wide, left, right, out, first, (taken, depth, PANEL), no_copy)
+            row += taken
         column += PANEL if n >= PANEL else LANES
 
-    for row in range(tiled_rows, rows):
+
+@outlined
+def _row_by_row(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
+    rows, depth, columns = shape
+    for row in range(rows):
         column = 0
         while column < columns:
             n, right = columns - column, (b[0] + column, b[1])
             left, out, first = _corners(a, c, start, row, column)
             if n >= _STRIP:
-                _one_row(zeros(packed, _STRIP), left, right, out, first, depth, _STRIP)
+                _one_row(zeros(c[0], _STRIP), left, right, out, first, depth, _STRIP)
             else:
-                _one_row(zeros(packed, LANES), left, right, out, first, depth, n)
+                _one_row(zeros(c[0], LANES), left, right, out, first, depth, n)
             column += _STRIP if n >= _STRIP else LANES
 
 
@@ -162,5 +175,26 @@ def product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
         part = (rows, min(_DEPTH, depth - k), columns)
         if columns <= _THIN:
             _thin_product(left, right, c, so_far, part)
+        elif rows <= 2:
+            _row_by_row(left, right, c, so_far, part)
         else:
             _tiled_product(left, right, c, so_far, part)
+
+
+@outlined
+def product_by_transpose(a: Any, b: Any, c: Any, shape: Any) -> None:
+    """C = A B'. B is transposed a panel at a time, so B' never leaves the first-level cache."""
+    rows, depth, columns = shape
+    panel = scratch(c[0], _PACKED_SIZE)
+    for k in range(0, depth, _DEPTH):
+        left, deep = (a[0] + k * a[2], a[1], a[2]), min(_DEPTH, depth - k)
+        for column in range(0, columns, PANEL):
+            n, out = min(PANEL, columns - column), c[0] + column
+            for at in range(0, n, LANES):
+                source = b[0] + ((column + at) * b[1] + k)
+                to_columns(source, b[1], n - at, deep, panel + at, PANEL)
+            right, so_far, part = (panel, PANEL), (out, c[1], k > 0), (rows, deep, n)
+            if columns <= _THIN:
+                _thin_product(left, right, (out, c[1]), so_far, part)
+            else:
+                _tiled_product(left, right, (out, c[1]), so_far, part)
