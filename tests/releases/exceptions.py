@@ -9,6 +9,9 @@ is a broken promise.
 EXPECTED_FAILURES = {
     "test_doubtful_files_are_refused_by_name[use_sde": "use_sde is now a setting",
     "test_unsupported_spaces_name_the_cure": "a Box of whole numbers is now an action space",
+    "test_a_change_that_cannot_fit_the_weights_is_refused_by_name[{'log_std_init'": (
+        "a run that starts from another now takes a new log_std_init"
+    ),
     "test_a_list_of_callbacks_is_refused": "callback may now be a list",
     "test_bad_options_are_named[options0]": "in the torch functions, clip_epsilon may now be 1",
     "test_bad_arguments_are_named[hidden-value5": "zero rows now give a loss of 0",

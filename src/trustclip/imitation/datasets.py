@@ -30,8 +30,7 @@ def _open(name: str | PathLike[str]) -> Any:
     from minari.dataset.minari_storage import MinariStorage
     from minari.storage import get_dataset_path
 
-    places = [Path(name, "data"), Path(name), get_dataset_path() / name / "data"]
-    folder = next((each for each in places if (each / "metadata.json").is_file()), None)
+    folder = _data_in(Path(name)) or _data_in(get_dataset_path() / name)
     if folder is None:
         raise UsageError(
             f"{name} is not the folder of a Minari dataset, nor the id of one in "
@@ -43,6 +42,11 @@ def _open(name: str | PathLike[str]) -> Any:
             "if you trust that, pass minari.load_dataset(...) to agent.imitate"
         )
     return MinariDataset(folder)
+
+
+def _data_in(folder: Path) -> Path | None:
+    places = folder / "data", folder
+    return next((each for each in places if (each / "metadata.json").is_file()), None)
 
 
 def _is_minaris(episode: Any) -> bool:
