@@ -320,9 +320,10 @@ def with_spaces(observation_space, action_space, observation):
 @pytest.mark.parametrize(("low", "high"), [(15, 30), (0, 512), (-9, -4), (-0.001, 0.001)])
 def test_actions_far_from_a_new_policys_get_a_warning_whose_cure_works(low, high):
     env = with_spaces(spaces.Discrete(2), spaces.Box(low, high, (1,)), 0)
-    with pytest.warns(UserWarning, match=f"from {low} to {high}.*RescaleAction"):
+    with pytest.warns(UserWarning, match=f"from {low} to {high}.*rescale_actions"):
         agent_on(env).learn(8)
     with strictly():
+        agent_on(env, rescale_actions=True).learn(8)
         agent_on(env, env_wrapper={"RescaleAction": {"min_action": -1, "max_action": 1}}).learn(8)
         for usual in (-2, 2), (0, 1), (-0.4, 0.4), (-np.inf, np.inf), (0, np.inf):
             agent_on(with_spaces(spaces.Discrete(2), spaces.Box(*usual, (1,)), 0)).learn(8)

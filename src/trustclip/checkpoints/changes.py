@@ -27,6 +27,9 @@ def _built_in(config: PPOConfig) -> dict[str, tuple[Any, str]]:
         "agent_index": (config.agent_index, _SHAPES),
         "critic_state": (config.critic_state, _SHAPES),
         "norm_obs (which follows normalize)": (norm_obs, _SHAPES),
+        "norm_epsilon": (config.norm_epsilon, _SHAPES),
+        "center_rewards": (config.center_rewards, _SHAPES),
+        "rescale_actions": (config.rescale_actions, _SHAPES),
         "ortho_init": (config.ortho_init, _STARTS),
         "log_std_init": (config.log_std_init, _STARTS),
     }

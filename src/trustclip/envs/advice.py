@@ -11,11 +11,11 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.checks import shown
-from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.actions import UNBOUNDED, ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 
 _SELF_NORMALISING = {"NormalizeObservation", "NormalizeReward", "VecNormalize"}
-_NARROWEST, _WIDEST, _UNBOUNDED = 0.1, 30.0, 1e30
+_NARROWEST, _WIDEST = 0.1, 30.0
 _LARGEST_CODE = 31
 _ROLLOUTS_WATCHED, _MOST_DRAWS_IN_A_RESET = 3, 100_000
 
@@ -36,15 +36,16 @@ def warn_of_action_bounds(codec: ActionCodec, log_std: float) -> None:
         if leaf.choices or not isinstance(leaf.space, spaces.Box):
             continue
         low, high = leaf.space.low.astype(float).ravel(), leaf.space.high.astype(float).ravel()
-        width = np.minimum(high, _UNBOUNDED) - np.maximum(low, -_UNBOUNDED)
+        width = np.minimum(high, UNBOUNDED) - np.maximum(low, -UNBOUNDED)
         is_far = (low >= max(1, std)) | (high <= -max(1, std))
-        is_wide = (width > _WIDEST * max(1, std)) & (width < _UNBOUNDED)
+        is_wide = (width > _WIDEST * max(1, std)) & (width < UNBOUNDED)
         is_narrow = width < _NARROWEST * min(1, std)
-        for at in np.flatnonzero((is_far | is_wide | is_narrow) & (width > 0))[:1]:
+        is_rescaled = codec.is_rescaled & (width < UNBOUNDED)
+        for at in np.flatnonzero((is_far | is_wide | is_narrow) & (width > 0) & ~is_rescaled)[:1]:
+            cure = "set rescale_actions" if width[at] < UNBOUNDED else "give it both its bounds"
             warnings.warn(
                 f"an action runs from {low[at]:g} to {high[at]:g}, but a new policy's actions are "
-                f"near 0, give or take {std:.2g}, and it may never learn: rescale them, with "
-                "env_wrapper={'RescaleAction': {'min_action': -1, 'max_action': 1}}",
+                f"near 0, give or take {std:.2g}, and it may never learn: {cure}",
                 stacklevel=1,
             )
 

@@ -21,8 +21,13 @@ _OBSERVATION, _STATE, _REWARD = range(3)
 class RunningMoments:
     """Each column's count, mean and sum of squared deviations, as the rows of `moments`."""
 
-    def __init__(self, size: int) -> None:
-        self.moments = np.repeat([[_PRIOR_COUNT], [0.0], [_PRIOR_COUNT]], size, axis=1)
+    def __init__(self, size: int, epsilon: float = EPSILON) -> None:
+        # They start from a mean of 0 and a variance of 1. In other units that misleads as a large
+        # epsilon does, so its weight shrinks with epsilon.
+        prior = _PRIOR_COUNT * min(1.0, epsilon / EPSILON)
+        self.table = np.repeat([[prior], [0.0], [prior], [epsilon]], size, axis=1)
+        """What the kernels read: `moments`, and a row of epsilon."""
+        self.moments = self.table[:3]
         self._agreed = self.moments.copy()
 
     @property
@@ -32,7 +37,7 @@ class RunningMoments:
 
     @property
     def spread(self) -> Array:
-        spread: Array = np.sqrt(self.moments[2] / self.moments[0] + EPSILON)
+        spread: Array = np.sqrt(self.moments[2] / self.moments[0] + self.table[3])
         return spread
 
     def load(self, moments: Array) -> None:
@@ -52,14 +57,18 @@ class RunningMoments:
 
 
 class ObservationNormalizer(RunningMoments):
-    def __init__(self, chosen: Array) -> None:
-        super().__init__(len(chosen))
+    def __init__(self, chosen: Array, epsilon: float = EPSILON) -> None:
+        super().__init__(len(chosen), epsilon)
         self.chosen = chosen
 
     def __call__(self, observations: Array) -> Array:
         """Flat rows, as the player's kernel would normalise them."""
         scaled = ((observations - self.mean) / self.spread).clip(-LIMIT, LIMIT)
         return np.where(self.chosen, scaled, observations).astype(np.float32)
+
+
+class RewardMoments(RunningMoments):
+    """Of the rewards themselves, where `center_rewards` leaves their scaling to the trainer."""
 
 
 class Statistics(Bundle):
@@ -69,6 +78,7 @@ class Statistics(Bundle):
     observations: Array
     states: Array
     rewards: Array
+    scales_rewards: bool
     gamma: float
     discounted: Array  # each env's discounted return so far
     settled: int
@@ -84,9 +94,10 @@ class Statistics(Bundle):
     ) -> None:
         """`locate` gives an env's name and its present step."""
         self.observations, self.states, self.rewards = (
-            normalizers[name].moments if name in normalizers else np.zeros((3, 0))
+            normalizers[name].table if name in normalizers else np.zeros((4, 0))
             for name in ("observations", "states", "rewards")
         )
+        self.scales_rewards = type(normalizers.get("rewards")) is RunningMoments
         self.gamma, self.discounted = gamma, np.zeros(n_envs)
         self.settled, self.warn = _STEPS_TO_SETTLE * n_envs, self._warn
         self._locate, self._n_wild, self._next_to_show = locate, [0, 0, 0], [1, 1, 1]
@@ -127,8 +138,9 @@ def _add_row(statistics: Statistics, moments: Array, row: Array, env: int, kind:
 
 @inlined
 def add_reward(statistics: Statistics, env: int, reward: float) -> None:
-    """The sample is the discounted return, as in Stable-Baselines3."""
-    moments, earlier = statistics.rewards, statistics.discounted[env] * statistics.gamma
+    """To scale rewards by, the sample is the discounted return, as in Stable-Baselines3."""
+    moments = statistics.rewards
+    earlier = statistics.discounted[env] * statistics.gamma if statistics.scales_rewards else 0.0
     sample = statistics.discounted[env] = earlier + reward
     if is_wild(moments, 0, sample, _LEAST_REWARD, statistics.settled):
         # In the return, it would make every later sample of the episode wild too.
@@ -140,5 +152,4 @@ def add_reward(statistics: Statistics, env: int, reward: float) -> None:
 
 @inlined
 def scaled_reward(statistics: Statistics, reward: float) -> float:
-    moments = statistics.rewards
-    return float(scaled(moments, 0, reward)) if moments.shape[1] else reward
+    return float(scaled(statistics.rewards, 0, reward)) if statistics.scales_rewards else reward

@@ -87,8 +87,8 @@ def _actions(
     graph: Graph, policy: Policy, outputs: str, mask: str | None, probabilities: bool
 ) -> list[str]:
     """Add an output for each leaf of the action. Gives each part's probabilities, if asked."""
-    shares = []
-    used = mask_used = 0
+    codec, shares = policy.codec, []
+    used = mask_used = column = 0
 
     def take(count: int) -> str:
         nonlocal used
@@ -105,10 +105,17 @@ def _actions(
             shares.append(graph.reshape(graph.op("Softmax", grouped, axis=2), [groups * count]))
         return graph.op("ArgMax", grouped, axis=2, keepdims=0)
 
-    for leaf in policy.codec.leaves:
-        space = leaf.space
+    def in_env_units(stored: str, columns: slice) -> str:
+        if not codec.is_rescaled:
+            return stored
+        stretched = graph.op("Mul", graph.cast(stored, np.float64), codec.scales[columns])
+        return graph.op("Add", stretched, codec.centres[columns])
+
+    for leaf in codec.leaves:
+        space, column = leaf.space, column + leaf.size
         if isinstance(space, spaces.Box) and not leaf.choices:
-            value = graph.op("Max", graph.cast(take(leaf.size), space.low.dtype), space.low.ravel())
+            value = in_env_units(take(leaf.size), slice(column - leaf.size, column))
+            value = graph.op("Max", graph.cast(value, space.low.dtype), space.low.ravel())
             value = graph.op("Min", value, space.high.ravel())
         elif leaf.choices:
             value = graph.join([best_legal(take(count), count) for _, count in leaf.choices])

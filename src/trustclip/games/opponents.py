@@ -169,4 +169,4 @@ def random_action(codec: ActionCodec, mask: Array, rng: np.random.Generator) -> 
         for _ in range(leaf.size):
             legal = np.flatnonzero(next(groups))
             entries.append(legal[rng.integers(len(legal))] if len(legal) else 0)
-    return np.array(entries, np.float32)
+    return codec.in_stored_units(np.array(entries))

@@ -10,7 +10,7 @@ from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.pettingzoo.seating import Seating
-from trustclip.envs.normalize import ObservationNormalizer, RunningMoments
+from trustclip.envs.normalize import ObservationNormalizer, RewardMoments, RunningMoments
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.views import Views
@@ -65,9 +65,12 @@ class Policy(ABC):
             self.critic_encoder = critic = ObservationEncoder(views.critic, is_chosen=True)
             self.training_encoder = encoder.followed_by(critic, views.both)
             self.state_size, is_continuous = config.frame_stack * critic.size, critic.continuous
-        self.layout, self.n_frames = ActionLayout(codec.parts, config.use_sde), config.frame_stack
+        self.layout = ActionLayout(codec.parts, config.use_sde, config.noise_correlation)
+        self.n_frames = config.frame_stack
         if config.use_sde and not self.layout.n_reals:
             raise UsageError(f"use_sde needs continuous actions, not {codec.space}")
+        if config.use_sde or not self.layout.n_reals:
+            config.refuse(["noise_correlation"], "continuous actions, without use_sde")
         self.input_size = self.n_frames * encoder.size
         self.memory_size = 0
         """The numbers that it carries from step to step. They are 0 when an episode starts."""
@@ -84,17 +87,19 @@ class Policy(ABC):
         self.warned_of_no_mask = False
 
         self.observation_normalizer = self.state_normalizer = self.reward_normalizer = None
+        epsilon = config.norm_epsilon
         if config.normalize if config.norm_obs is None else config.norm_obs:
             if encoder.dtype == np.uint8:
                 raise UsageError(
                     "images are scaled, not normalised: set norm_reward, not normalize"
                 )
             refuse_if_too_large(80 * encoder.size, "the normaliser", "the observation space's size")
-            self.observation_normalizer = ObservationNormalizer(encoder.continuous)
+            self.observation_normalizer = ObservationNormalizer(encoder.continuous, epsilon)
             if self.state_size:
-                self.state_normalizer = ObservationNormalizer(is_continuous)
+                self.state_normalizer = ObservationNormalizer(is_continuous, epsilon)
         if config.normalize if config.norm_reward is None else config.norm_reward:
-            self.reward_normalizer = RunningMoments(1)
+            kind = RewardMoments if config.center_rewards else RunningMoments
+            self.reward_normalizer = kind(1, epsilon)
 
     @abstractmethod
     def runner(self, n_rows: int, team: Team | None = None) -> Runner:

@@ -67,7 +67,8 @@ def make_policy(
     is_mlp, is_cnn = kind in MLP_KINDS, kind in _CNN_KINDS
     views = Views.of(observation_space, config)
     encoder = ObservationEncoder(views.actor, not is_mlp, is_cnn, config.chooses_entries)
-    spec = PolicySpec(encoder, ActionCodec(action_space), config, kind, seating, views)
+    codec = ActionCodec(action_space, config.rescale_actions)
+    spec = PolicySpec(encoder, codec, config, kind, seating, views)
     if views.critic is not None:
         config.refuse(["shared_lstm"], "a critic that sees what the actor does: see critic_keys")
     if kind not in ("mlp_lstm", "cnn_lstm"):

@@ -1,5 +1,6 @@
 """Where each part of an action lies in a network's outputs, an action row and a mask."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,9 @@ from trustclip.policies.kinds.base import Place
 class ActionLayout:
     """The parts are independent, so their log-probabilities and entropies add up."""
 
-    def __init__(self, parts: Sequence[ActionPart], state_dependent: bool = False) -> None:
+    def __init__(
+        self, parts: Sequence[ActionPart], state_dependent: bool = False, correlation: float = 0.0
+    ) -> None:
         self.places: list[Place] = []
         self.n_outputs = self.action_size = self.mask_size = self.n_reals = 0
         for name, width in parts:
@@ -24,13 +27,15 @@ class ActionLayout:
             n_actions, n_masks, n_reals = KINDS[kind].sizes(width)
             self.n_outputs, self.action_size = self.n_outputs + width, self.action_size + n_actions
             self.mask_size, self.n_reals = self.mask_size + n_masks, self.n_reals + n_reals
-        self.state_dependent = state_dependent
+        self.state_dependent, self._correlation = state_dependent, correlation
         self.is_lone_choice = [place.kind for place in self.places] == ["choice"]
 
     def draw_noise(self, rng: np.random.Generator, noise: Array) -> None:
-        """Fill `noise`, whose last axis is an action's, with what each part is sampled from."""
+        """Fill `noise`, of shape (steps, envs, action), with what each part is sampled from."""
         for place in self.places:
-            KINDS[place.kind].draw(rng, noise[..., _spans(place)[1]])
+            KINDS[place.kind].draw(rng, drawn := noise[..., _spans(place)[1]])
+            if place.kind == "reals" and self._correlation:
+                correlate(drawn, self._correlation)
 
     def probabilities(self, outputs: Array) -> Array | None:
         """For each masked output, the probability of that choice, or of that bit being 1."""
@@ -51,6 +56,13 @@ class ActionLayout:
             scores.append(KINDS[place.kind].torch_score(*entries, features))
         log_probs, entropies = zip(*scores, strict=True)
         return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
+
+
+def correlate(noise: Array, correlation: float) -> None:
+    """Make each step's standard normal noise resemble the last step's. It stays standard normal."""
+    fresh = math.sqrt(1 - correlation**2)
+    for step in range(1, len(noise)):
+        noise[step] = correlation * noise[step - 1] + fresh * noise[step]
 
 
 def _spans(place: Place) -> list[slice]:

@@ -40,7 +40,7 @@ class View(Bundle):
     ) -> None:
         self.first, self.stop = columns
         self.readings, self.final_readings, self.normalizer = readings, final_readings, normalizer
-        self.moments = normalizer.moments if normalizer else np.zeros((3, 0))
+        self.moments = normalizer.table if normalizer else np.zeros((4, 0))
         self.normalised = normalizer.chosen if normalizer else np.zeros(0, bool)
 
 

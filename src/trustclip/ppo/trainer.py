@@ -16,6 +16,7 @@ from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.ppo.advantages import estimate_advantages
 from trustclip.ppo.callbacks.steering import Steering
+from trustclip.ppo.centering import center_rewards
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.compiled.learner import CompiledLearner
 from trustclip.ppo.envs import Opponents, TrainingEnvs
@@ -79,6 +80,8 @@ class Trainer:
                 on_rollout(rollout)
             if self.config is not config:
                 rates = self.schedule.rates_at(before.steps)
+            if self.config.center_rewards:
+                center_rewards(rollout, self.config, self.policy.reward_normalizer, self.ranks)
             estimate_advantages(rollout, self.config.gamma, self.config.gae_lambda)
             losses = self._update(rollout, rates)
             rates = rates._replace(learning_rate=self.learner.learning_rate)

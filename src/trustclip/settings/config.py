@@ -92,6 +92,11 @@ class PPOConfig(BaseModel):
     normalize: bool = _about(False, "normalise observations and rewards")
     norm_obs: bool | None = _about(None, "overrides normalize for observations")
     norm_reward: bool | None = _about(None, "overrides normalize for rewards")
+    norm_epsilon: Annotated[Real, Field(ge=1e-30, le=1)] = _about(
+        1e-8, "added to a normaliser's variances; lower it for very small or far-off values"
+    )
+    center_rewards: bool = _about(False, "spare the critic the level that all values share")
+    rescale_actions: bool = _about(False, "stretch the policy's -1 to 1 over a Box's bounds")
     policy: str = _about("auto", "mlp, cnn, auto (cnn for images), lstm or module:function")
     net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = _about(
         DEFAULT_WIDTHS, "hidden widths of the MLPs, or {pi: [...], vf: [...]}"
@@ -99,6 +104,9 @@ class PPOConfig(BaseModel):
     activation: Activation = _about("tanh", "of the MLPs: tanh, relu, gelu, elu or leaky_relu")
     ortho_init: bool = _about(True, "orthogonal first weights; false gives torch's default ones")
     log_std_init: Real = _about(0.0, "first log-deviation of continuous actions")
+    noise_correlation: Annotated[Real, Field(ge=0, lt=1)] = _about(
+        0.0, "between one step's noise on continuous actions and the next's, in training"
+    )
     use_sde: bool = _about(False, "explore with state-dependent noise (gSDE)")
     sde_sample_freq: Annotated[int, Field(ge=-1, le=2**62), NUMBER] = _about(
         -1, "steps between draws of gSDE's noise; -1 or 0 for once a rollout"

@@ -1,4 +1,4 @@
-"""Running statistics. `moments` has rows of count, mean and sum of squared deviations."""
+"""Running statistics. `moments` has rows of count, mean, sum of squared deviations and epsilon."""
 
 import math
 
@@ -52,4 +52,4 @@ def tamed(moments: Array, column: int, value: float) -> float:
 
 @inlined
 def _spread(moments: Array, column: int) -> float:
-    return math.sqrt(moments[2, column] / moments[0, column] + EPSILON)
+    return math.sqrt(moments[2, column] / moments[0, column] + moments[3, column])

@@ -44,6 +44,7 @@ class CompiledDriver(Driver):
         encoder, codec = config.encoder, config.codec
         self.env, self._simulator = env, env.new_simulator()
         simulator, shape = self._simulator, (env.num_envs, *encoder.shape)
+        simulator.scales, simulator.offsets = codec.scales, simulator.offsets + codec.centres
         arrays = StepArrays.blank(env.num_envs, encoder, codec)._replace(
             observations=simulator.observations.reshape(shape),
             final_observations=simulator.final_observations.reshape(shape),

@@ -16,7 +16,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.spaces.actions import ActionCodec
 
 STEP, RESET, OBSERVE, MASK, NONE = range(5)
-_SHARED = ("info_at", "offsets", "bounds")
+_SHARED = ("info_at", "scales", "offsets", "bounds")
 _FUNCTIONS = ("step", "reset", "observe", "mask")
 
 
@@ -84,9 +84,10 @@ class Simulator(Bundle):
     truncated: Array
     masks: Array
     final_info: Array
-    # For `take_sampled`: an action's entry is the sampled one plus `offsets`, within `bounds`.
+    # For `take_sampled`: an action's entry is sampled * `scales` + `offsets`, within `bounds`.
     sampled: Array
     entries: Array
+    scales: Array
     offsets: Array
     bounds: Array
 
@@ -136,7 +137,7 @@ class Simulator(Bundle):
         """One step, on a policy's action rows."""
         for env in range(len(self.sampled)):
             for at in range(len(self.offsets)):
-                value = self.sampled[env, at] + self.offsets[at]
+                value = self.sampled[env, at] * self.scales[at] + self.offsets[at]
                 self.entries[env, at] = min(max(value, self.bounds[0, at]), self.bounds[1, at])
         self.advance(True)
 

@@ -201,6 +201,7 @@ class CompiledVectorEnv(_Parameters, VectorEnv[Array, Array, Array]):
         simulator.sampled = np.zeros(simulator.entries.shape, np.float32)
         (leaf,) = ActionCodec(env.action_space).leaves
         simulator.offsets = np.array([first for first, _ in leaf.choices] or [0] * leaf.size, float)
+        simulator.scales = np.ones(leaf.size)
         simulator.bounds = np.repeat([[-np.inf], [np.inf]], leaf.size, axis=1)
         if isinstance(leaf.space, spaces.Box):
             simulator.bounds[...] = leaf.space.low, leaf.space.high

@@ -15,6 +15,8 @@ from trustclip.envs.spaces.tree import Leaf, Space, assemble, leaves, row_of
 from trustclip.errors import UsageError
 
 _MOST_WHOLE_NUMBERS = 4096
+UNBOUNDED = 1e30
+"""Envs write a bound of this size or more, such as float32's largest, to mean that there is none."""
 _WHOLE = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"]))
 
 
@@ -28,10 +30,11 @@ class ActionPart(NamedTuple):
 class ActionCodec:
     """A stored action has a column for each choice (counted from 0), bit and real number.
 
-    A flat mask has an entry for each value of each choice, and two for each bit.
+    A flat mask has an entry for each value of each choice, and two for each bit. With
+    `rescale`, a real number that has both its bounds is stored as -1 at one and 1 at the other.
     """
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, rescale: bool = False) -> None:
         self.space, self.leaves = space, leaves(space, "action")
         self.parts = [part for leaf in self.leaves for part in _parts(leaf)]
         groups = [[n] if kind == "choice" else [2] * n for kind, n in self.parts if kind != "reals"]
@@ -46,6 +49,10 @@ class ActionCodec:
         self._is_leaf = not self.leaves[0].path
         self._decoders = [_decoder(leaf) for leaf in self.leaves]
         self._columns = list(pairwise(accumulate([leaf.size for leaf in self.leaves], initial=0)))
+        units = np.concatenate([_units(leaf, rescale) for leaf in self.leaves], axis=1)
+        self.centres, self.scales = units
+        """The env's number is the stored one times its column's scale, plus its centre."""
+        self.is_rescaled = bool(self.centres.any() or (self.scales != 1).any())
 
     @property
     def takes_env_masks(self) -> bool:
@@ -60,10 +67,19 @@ class ActionCodec:
         if self._is_plain_choice:
             return [*map(math.trunc, actions.ravel().tolist())]
         if self._is_leaf:
-            return list(self._decoders[0](actions))
+            return list(self._decoders[0](self._in_env_units(actions)))
         return [assemble(self.space, iter(row)) for row in zip(*self._decode(actions), strict=True)]
 
+    def _in_env_units(self, actions: Array) -> Array:
+        return actions * self.scales + self.centres if self.is_rescaled else actions
+
+    def in_stored_units(self, actions: Array) -> Array:
+        """Rows whose real numbers are as the env takes them, as a policy would store them."""
+        stored: Array = ((actions - self.centres) / self.scales).astype(np.float32)
+        return stored
+
     def _decode(self, actions: Array) -> list[Array]:
+        actions = self._in_env_units(actions)
         return [
             decode(actions[:, start:stop])
             for decode, (start, stop) in zip(self._decoders, self._columns, strict=True)
@@ -148,6 +164,16 @@ def _parts(leaf: Leaf) -> list[ActionPart]:
             f"may have {_MOST_WHOLE_NUMBERS:,}: use a float Box, and round in the env"
         )
     return [ActionPart("choice", n) for _, n in leaf.choices] or [ActionPart("reals", leaf.size)]
+
+
+def _units(leaf: Leaf, rescale: bool) -> Array:
+    """A row of the centres of a leaf's columns, and one of their scales."""
+    units = np.repeat([[0.0], [1.0]], leaf.size, axis=1)
+    if rescale and isinstance(leaf.space, spaces.Box) and not leaf.choices:
+        low, high = leaf.space.low.astype(float).ravel(), leaf.space.high.astype(float).ravel()
+        at = (low > -UNBOUNDED) & (low < high) & (high < UNBOUNDED)
+        units[:, at] = (high[at] + low[at]) / 2, (high[at] - low[at]) / 2
+    return units
 
 
 def _decoder(leaf: Leaf) -> Callable[[Array], Array]:
