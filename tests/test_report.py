@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-from dataclasses import replace
 
 import imageio.v3 as imageio
 import numpy as np
@@ -18,8 +17,8 @@ from trustclip.cli import main
 from trustclip.envs.spaces.actions import ActionPart
 from trustclip.report import charts, write_report, write_video
 from trustclip.report.charts import spread_over_seeds
-from trustclip.report.health import findings
 from trustclip.report.runs import Group, LoggedRun, load_groups
+from trustclip.runs.health import findings
 from trustclip.settings.config import RunConfig
 
 HOSTILE = ["<script>document.title='run'</script>", r"$\frac{$", "a & b", '"><img src=x>']
@@ -105,7 +104,7 @@ def test_the_median_and_spread_follow_runs_of_unequal_length():
 
 def warnings_of(run):
     ((logged_run,),) = (group.runs for group in load_groups([run]))
-    return findings(logged_run, run.agent._policy.codec.parts)
+    return findings(logged_run.metrics, logged_run.config, run.agent._policy.codec.parts)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +160,7 @@ def test_a_figure_is_judged_by_the_whole_run(changes, kind, fires):
     steady = {"approx_kl": 0.01, "clip_fraction": 0.1, "entropy": 0.6, "explained_variance": 0.9}
     healthy = {name: [value] * 50 for name, value in steady.items()}
     run = logged(**healthy | {"steps": np.arange(50) * 2000, "mean_return": RISING} | changes)
-    assert list(findings(run, [ActionPart(kind, 2)])) == fires
+    assert list(findings(run.metrics, run.config, [ActionPart(kind, 2)])) == fires
 
 
 def test_gsde_may_move_further_and_tiny_rollouts_say_nothing_of_the_critic():
@@ -169,8 +168,8 @@ def test_gsde_may_move_further_and_tiny_rollouts_say_nothing_of_the_critic():
     run = logged(
         **{name: [x] * 50 for name, x in (figures | {"mean_return": 0, "steps": 1e5}).items()}
     )
-    assert list(findings(run, [])) == ["approx_kl", "explained_variance"]
-    assert not findings(replace(run, config=RunConfig(use_sde=True, n_steps=8)), [])
+    assert list(findings(run.metrics, run.config, [])) == ["approx_kl", "explained_variance"]
+    assert not findings(run.metrics, RunConfig(use_sde=True, n_steps=8), [])
 
 
 def test_the_command_and_the_report_give_the_same_figures(solved, capsys):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trustclip.ppo.buffer import RolloutBuffer
     from trustclip.ppo.callbacks.base import Callback
     from trustclip.ppo.metrics import Metrics
+    from trustclip.probing.check import check_env
     from trustclip.runs.run import Run, train
     from trustclip.settings.config import PPOConfig
     from trustclip.tuning.search import tune
@@ -39,6 +40,7 @@ __all__ = [
     "RolloutBuffer",
     "RowOp",
     "Run",
+    "check_env",
     "compute_gae",
     "get_backend",
     "log_probs",
@@ -56,6 +58,7 @@ _HOMES = {
     "compute_gae": "ppo.advantages",
     "Callback": "ppo.callbacks.base",
     "Metrics": "ppo.metrics",
+    "check_env": "probing.check",
     "Run": "runs.run",
     "train": "runs.run",
     "tune": "tuning.search",

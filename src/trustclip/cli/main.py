@@ -19,6 +19,7 @@ from trustclip.errors import UsageError, is_from_env, needs_traceback, printable
 
 # Command -> (its module in this package, what it does). Only the chosen one is imported.
 _COMMANDS = {
+    "check": ("check", "say what will hurt learning on an env, and the cure for each"),
     "train": ("train", "train an agent, or many seeds of one, in a run folder"),
     "resume": ("train", "carry on with a run from its last checkpoint"),
     "tune": ("tune", "search for good settings, and check the winner on fresh seeds"),

@@ -26,7 +26,9 @@ def add_config_flags(parser: Parser) -> None:
     )
     parser.add_argument("--section", metavar="NAME", help="of FILE, if not the env's own")
     start = parser.add_mutually_exclusive_group()
-    start.add_argument("--preset", default=True, metavar="NAME", help="if not the env's own")
+    start.add_argument(
+        "--preset", default=True, metavar="NAME", help="if not the env's own; auto suits any env"
+    )
     start.add_argument(
         "--no-preset", dest="preset", action="store_false", help="start from the defaults"
     )

@@ -206,7 +206,8 @@ class EnvSource:
     def _open_in_workers(self, n_envs: int, config: DriverConfig) -> Driver:
         from trustclip.envs.workers.driver import WorkerDriver
 
-        n_workers = min(n_envs, _cores() if self.n_workers == "auto" else self.n_workers or n_envs)
+        wanted = usable_cores() if self.n_workers == "auto" else self.n_workers
+        n_workers = min(n_envs, wanted or n_envs)
         if n_workers > _MOST_WORKERS:
             raise UsageError(
                 f"{n_workers:,} worker processes are more than {_MOST_WORKERS:,}: "
@@ -218,7 +219,7 @@ class EnvSource:
         return WorkerDriver(self._maker(), found.name, n_envs, n_workers, config)
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     import joblib  # slow to import, but it knows of affinity and of a container's quota
 
     return int(joblib.cpu_count())

@@ -1,7 +1,7 @@
 """`center_rewards`: the critic learns how values differ, and not the level that they share.
 
 With a discount near 1 that level is far larger than the differences, and it moves as the policy
-improves (Naik et al. 2024, arXiv:2405.09999). So a value is taken to be level + the critic's output,
+improves (Naik et al. 2024, arXiv:2405.09999). So a value is taken as level + the critic's output,
 and the level is solved for in each rollout, as the one at which the TD errors sum to 0:
 
     error = reward + gamma * goes_on * (level + next_value) - (level + value)

@@ -16,8 +16,8 @@ from trustclip.ppo.metrics import EVAL_INFO, INFO
 from trustclip.report import charts
 from trustclip.report.episode import describe_episode
 from trustclip.report.filling import fill
-from trustclip.report.health import findings
 from trustclip.report.runs import Group, load_groups
+from trustclip.runs.health import findings
 from trustclip.runs.logs import is_logged
 from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
@@ -39,13 +39,7 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
     n_bytes = _ANIMATION_BYTES // len(groups)
     sections = [_section(group, info, allow_import, n_bytes) for group in groups]
     diagnostics = [
-        {
-            "label": label,
-            "chart": charts.curves(groups, metric, label),
-            "findings": [
-                each["findings"][metric] for each in sections if metric in each["findings"]
-            ],
-        }
+        {"metric": metric, "label": label, "chart": charts.curves(groups, metric, label)}
         for metric, label in _DIAGNOSTICS.items()
     ]
     defaults = PPOConfig().stored() | {"start_from": None, "demonstrations": None}
@@ -128,7 +122,7 @@ def _findings(group: Group, parts: list[ActionPart]) -> dict[str, list[tuple[str
     """Metric -> the name and the sentence of each run in which it looks wrong."""
     by_metric: dict[str, list[tuple[str, str]]] = {}
     for run in group.runs:
-        for metric, sentence in findings(run, parts).items():
+        for metric, sentence in findings(run.metrics, run.config, parts).items():
             by_metric.setdefault(metric, []).append((run.name, sentence))
     return by_metric
 

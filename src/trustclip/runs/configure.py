@@ -21,6 +21,7 @@ from trustclip.settings.config import PPOConfig, RunConfig, named_preset, preset
 from trustclip.settings.files import read_settings
 
 Settings = dict[str, Any]
+DEFAULTS = "the default settings"
 
 _MINARI = "a Minari dataset: for others, call agent.imitate(episodes), and pass start_from=agent"
 _SAME_LOG_STD = (
@@ -39,7 +40,7 @@ def configure(
     agent: PPO | None = None,
 ) -> tuple[RunConfig, str]:
     """The run's config, and in words what it starts from. `agent` is in place of `start_from`."""
-    env_id, origin = env if isinstance(env, str) else None, "the default settings"
+    env_id, origin = env if isinstance(env, str) else None, DEFAULTS
     base: Settings = {}
     use_preset = bool(preset)
     start: Path | str | None = None
@@ -77,7 +78,8 @@ def configure(
     if isinstance(preset, str):
         if start:
             raise UsageError(f"a run takes its settings from {start} or from a preset, not both")
-        base, origin = named_preset(preset), f"the preset {preset}"
+        # What `auto` leaves open here is filled in once the env may be played.
+        base, origin = {} if preset == "auto" else named_preset(preset), f"the preset {preset}"
     elif start:
         origin = f"the weights of {start}"
         if keywords.get("log_std_init") == base["log_std_init"]:

@@ -14,8 +14,9 @@ from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
 from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks, launched_ranks
+from trustclip.probing.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
-from trustclip.runs.configure import configure
+from trustclip.runs.configure import DEFAULTS, configure
 from trustclip.runs.console import quoted
 from trustclip.runs.folder import (
     CONFIG,
@@ -27,6 +28,7 @@ from trustclip.runs.folder import (
     refuse_existing,
     write_config,
 )
+from trustclip.runs.health import advice
 from trustclip.runs.logs import read_metrics
 from trustclip.runs.progress import Progress
 from trustclip.runs.starts import (
@@ -77,6 +79,7 @@ def train(
             of each iteration, and stops the run by returning False.
         progress: False prints nothing.
         preset: False starts from the defaults, and a name, such as "robot", from that preset.
+            "auto" chooses settings for any env: see `docs/auto.md`.
         section: the file's section to read, if it is not the env's own.
         seeds: trains each in a folder of its own, `jobs` at a time, on `backend`.
         allow_import: whether modules that files name may be imported.
@@ -104,6 +107,10 @@ def train(
         refuse_existing(run.folder)
         ranks.gather(None)  # every rank has looked at the folder before one writes to it
         shown.say(f"training in {run.folder}, starting from {origin}")
+        if preset == "auto" and env is not None:
+            run_config = _chosen_by_auto(env, run_config, ranks, shown, chosen is not None)
+        elif origin == DEFAULTS and preset and config is None:
+            shown.say("this env has no preset: --preset auto chooses settings to suit it")
         if chosen is None:
             return run._train_one(run_config, objects, ranks, shown, new=True)
         (trial := new_agent(run_config, objects, ranks)).close()  # one error, not one for each seed
@@ -193,7 +200,8 @@ class Run:
     ) -> Self:
         training = Training(self.folder, config, objects, ranks, shown)
         outcome, self._agent = training.run(new), training.agent
-        shown.say(outcome.summary)
+        for line in [*advice([outcome.findings]), outcome.summary]:
+            shown.say(line)
         if outcome.status == "interrupted":
             shown.say(f"saved; {self._how_to_resume(config, objects)}")
         if outcome.status == "interrupted" or outcome.signalled:
@@ -238,6 +246,22 @@ def agent_of(run: str | PathLike[str], allow_import: bool) -> PPO:
             return run._agent
         allow_import |= run._allow_import
     return PPO.load(one_run(Path(run)), device="auto", allow_import=allow_import)
+
+
+def _chosen_by_auto(
+    env: EnvLike, given: RunConfig, ranks: Ranks, shown: Progress, many_seeds: bool
+) -> RunConfig:
+    """Only rank 0 plays, since an env that ignores its seed could lead ranks to differ."""
+    chosen = {}
+    if ranks.rank == 0:
+        config, lines = auto_config(env, given, ranks.size, ranks.size == 1 and not many_seeds)
+        chosen = {
+            name: getattr(config, name) for name in config.explicit().keys() - given.explicit()
+        }
+        chosen["n_timesteps"] = config.n_timesteps
+        for line in lines:
+            shown.say(line)
+    return given.replace(**ranks.gather(chosen)[0])
 
 
 def _keywords(settings: dict[str, Any], steps: int | None, policy: Any) -> dict[str, Any]:

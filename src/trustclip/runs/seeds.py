@@ -14,6 +14,7 @@ from trustclip.ppo.callbacks.base import Callback, Callbacks, Function
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects
 from trustclip.runs.folder import is_free, seed_folder, seed_folders
+from trustclip.runs.health import advice
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.progress import Progress
 from trustclip.runs.signals import StopSignals
@@ -34,7 +35,7 @@ def train_seeds(
     stop = folder.resolve() / ".stop"
     stop.unlink(missing_ok=True)
     task = partial(_train_seed, folder.resolve(), config, objects, stop)
-    scores, failed, interrupted = [], [], False
+    scores, findings, failed, interrupted = [], [], [], False
     with StopSignals(stop.touch):
         for seed, outcome in as_finished(task, list(seed_folders(folder)), jobs, backend):
             if not isinstance(outcome, Outcome):
@@ -42,12 +43,15 @@ def train_seeds(
                 failed.append(seed)
             else:
                 progress.say(f"seed {seed} {outcome.summary}")
+                findings.append(outcome.findings)
                 interrupted |= outcome.status == "interrupted"
                 if outcome.status != "interrupted" and outcome.eval_return is not None:
                     scores.append(outcome.eval_return)
             if progress.reader_left:
                 stop.touch()
     stop.unlink(missing_ok=True)
+    for line in advice(findings):
+        progress.say(line)
     if scores:
         mean, low, high = interquartile_mean(sorted(scores))
         progress.say(

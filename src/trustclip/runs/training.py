@@ -22,8 +22,9 @@ from trustclip.runs.folder import (
     read_config,
     write_config,
 )
+from trustclip.runs.health import findings
 from trustclip.runs.keeping import Keeper, where_to_resume
-from trustclip.runs.logs import MetricsLog, evaluation_columns, has_rows
+from trustclip.runs.logs import MetricsLog, evaluation_columns, has_rows, read_metrics
 from trustclip.runs.progress import Progress, describe_info
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.starts import begin_run_of, clone
@@ -41,6 +42,7 @@ class Outcome(NamedTuple):
     summary: str
     signalled: bool = False
     """A signal may come in the last iteration, and must still stop whatever would follow."""
+    findings: dict[str, str] = {}  # noqa: RUF012
 
 
 class Training:
@@ -92,7 +94,12 @@ class Training:
             summary += f": mean return {self._score:.2f} over {self.config.eval_episodes} episodes"
             summary += " against random moves" if opponent_of(self.agent, self.config) else ""
             summary += describe_info(self._info)
-        return Outcome(status, self._score, summary, self._signals.received)
+        found = {}
+        if status in ("finished", "stopped") and self._log and has_rows(self.folder):
+            found = findings(
+                read_metrics(self.folder), self.config, self.agent.core.policy.codec.parts
+            )
+        return Outcome(status, self._score, summary, self._signals.received, found)
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         # Building the agent checks the env and the settings, before any file is written.

@@ -314,6 +314,9 @@ def preset_values(env_id: str) -> dict[str, Any] | None:
 
 
 def named_preset(name: str) -> dict[str, Any]:
+    if name == "auto":
+        raise UsageError("the preset auto looks at the env: use train(env, preset='auto')")
     if (values := preset_values(name)) is None:
-        raise UsageError(f"no preset for {name}; there are {', '.join(read_mapping(_PRESETS))}")
+        names = ", ".join(read_mapping(_PRESETS))
+        raise UsageError(f"no preset for {name}; there are {names}, and auto for any env")
     return values

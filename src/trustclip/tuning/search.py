@@ -10,6 +10,7 @@ from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.envs.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.ranks import Ranks
+from trustclip.probing.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.configure import configure
 from trustclip.runs.console import quoted
@@ -80,13 +81,17 @@ def tune(
     _refuse_what_trials_cannot_use(settings, steps, env, eval_env)
     keywords = settings | ({} if steps is None else {"n_timesteps": steps})
     start, origin = configure(env, config, keywords, section, preset, allow_import)
+    reasons: list[str] = []
+    if preset == "auto":
+        start, reasons = auto_config(env, start, has_the_cores=False)
     objects = UserObjects(env, eval_env=eval_env)
     start, searched = _start_and_space(start, objects, space, settings, allow_import)
 
     name = start.env or getattr(env, "__name__", "env")
     folder, shown = Path(free_folder(f"{name}-study") if out is None else out), Progress(progress)
     study = Study.begin_or_join(folder, start, searched)
-    shown.say(f"tuning in {folder}, starting from {origin}")
+    for line in [f"tuning in {folder}, starting from {origin}", *reasons]:
+        shown.say(line)
     shown.say(f"each trial trains for {start.n_timesteps:,} steps, and sets {', '.join(searched)}")
     try:
         with StopSignals() as signals, signals.at_once():

@@ -16,7 +16,7 @@ from trustclip.errors import UsageError
 
 _MOST_WHOLE_NUMBERS = 4096
 UNBOUNDED = 1e30
-"""Envs write a bound of this size or more, such as float32's largest, to mean that there is none."""
+"""A bound of this size or more, such as float32's largest, means that there is none."""
 _WHOLE = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"]))
 
 

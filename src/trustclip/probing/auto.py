@@ -1,0 +1,109 @@
+"""The preset `auto`: plain settings, from the spaces, the budget and a probe of the env."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+from trustclip.envs.source import EnvLike, EnvSource, usable_cores
+from trustclip.envs.spaces.tree import is_image
+from trustclip.envs.spaces.views import Views
+from trustclip.policies.choose import MLP_KINDS
+from trustclip.probing.probe import MOST_STEPS, Probe, probe
+from trustclip.settings.config import RunConfig
+
+_PROBES_SHARE = 0.02
+_N_ENVS, _N_UPDATES, _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _FEWEST_STEPS = 16, 300, 512, 8192, 16
+_LONG_EPISODE = 500
+_WORTH_STARTING_WORKERS = 10.0  # seconds that the envs will take in all
+
+
+class Choice(NamedTuple):
+    reason: str
+    settings: dict[str, Any]
+
+
+def auto_config(
+    env: EnvLike, given: RunConfig, n_ranks: int = 1, has_the_cores: bool = True
+) -> tuple[RunConfig, list[str]]:
+    """`given` with the settings that it leaves open filled in, and lines that say why."""
+    source = EnvSource.from_config(env, given)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # training will give them
+        found = probe(source, min(MOST_STEPS, int(_PROBES_SHARE * given.n_timesteps)))
+    own, budget = given.explicit(), given.n_timesteps - found.steps
+    n_envs = own.get("n_envs") or source.probe()[2] or _N_ENVS
+    choices = [
+        _units(found, given),
+        _horizon(found),
+        _exploration(found, given),
+        _updates(found, given, n_envs, budget // n_ranks),
+    ]
+    is_long = found.step_seconds * budget > _WORTH_STARTING_WORKERS
+    if has_the_cores and found.workers_would_pay and is_long and min(n_envs, usable_cores()) > 1:
+        choices.append(Choice(f"{found.step_seconds * 1e6:,.0f} µs a step", {"n_workers": "auto"}))
+
+    chosen, lines = dict[str, Any](), list[str]()
+    for reason, settings in choices:
+        if left_open := {name: value for name, value in settings.items() if name not in own}:
+            chosen |= left_open
+            lines.append(f"  {reason}: {', '.join(f'{k}={v}' for k, v in left_open.items())}")
+    config = given.replace(**chosen)
+    # A run takes whole rollouts, and must not take more than the budget.
+    rollout = config.n_envs * config.n_steps * n_ranks
+    config = config.replace(n_timesteps=budget // rollout * rollout or budget)
+    spent = f"auto played {found.steps:,} random steps, and leaves {config.n_timesteps:,} to train"
+    return config, [spent, *lines]
+
+
+def _units(found: Probe, given: RunConfig) -> Choice:
+    settings: dict[str, Any] = {"normalize": True, "norm_epsilon": 1e-20}
+    if is_image(Views.of(found.encoder.space, given).actor) and given.policy not in MLP_KINDS:
+        settings["norm_obs"] = False
+    if found.codec.is_rescaled:
+        settings["rescale_actions"] = True
+    return Choice("for any units", settings)
+
+
+def _horizon(found: Probe) -> Choice:
+    length = found.time_limit or max(found.truncated_after, default=len(found.seconds))
+    saw_enough = bool(found.truncated_after) or len(found.seconds) >= _LONG_EPISODE
+    if found.terminated_after or not saw_enough or _is_sparse(found):
+        return Choice("episodes may terminate", {"gamma": 0.995})
+    # Then all that counts is how rewards differ.
+    if length >= _LONG_EPISODE:
+        return Choice("long episodes, none terminated", {"gamma": 0.999, "center_rewards": True})
+    gamma = round(max(0.9, 1 - 4 / length), 3)
+    return Choice("short episodes, none terminated", {"gamma": gamma, "center_rewards": True})
+
+
+def _is_sparse(found: Probe) -> bool:
+    return found.found_no_reward or found.has_rare_prizes
+
+
+def _exploration(found: Probe, given: RunConfig) -> Choice:
+    if not _has_reals(found):
+        return Choice("discrete actions", {"ent_coef": 0.01})
+    if given.use_sde:  # its noise is a sum over a hidden layer
+        return Choice("gSDE", {"log_std_init": -2.0})
+    if _is_sparse(found):
+        return Choice("rewards are rare", {"log_std_init": -0.7, "noise_correlation": 0.9})
+    return Choice("continuous actions", {"log_std_init": -0.7})
+
+
+def _has_reals(found: Probe) -> bool:
+    return any(kind == "reals" for kind, _ in found.codec.parts)
+
+
+def _updates(found: Probe, given: RunConfig, n_envs: int, budget: int) -> Choice:
+    rollout = 2 ** int(math.log2(max(1, budget / _N_UPDATES)))
+    rollout = min(max(rollout, _SMALLEST_ROLLOUT), _LARGEST_ROLLOUT)
+    n_steps = max(1, min(max(rollout // n_envs, _FEWEST_STEPS), budget // n_envs))
+    n_rows = n_envs * given.explicit().get("n_steps", n_steps)
+    settings = {
+        "n_envs": n_envs,
+        "n_steps": n_steps,
+        "batch_size": max(256, n_rows // 32),
+        "n_epochs": 8,
+        "learning_rate": "lin_0.001",
+    }
+    return Choice("for this budget", settings)
