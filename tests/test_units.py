@@ -69,6 +69,17 @@ def test_rescaling_is_saved_and_exported(tmp_path):
         tc.PPO.load(tmp_path / "agent", settings={"rescale_actions": False})
 
 
+def test_a_clone_reads_demonstrations_in_the_envs_units():
+    seen = np.random.default_rng(0).uniform(-1, 1, (300, 2)).astype(np.float32)
+    actions = [{"a": 0, "b": np.array([30 + 20 * x, 0, 1000.5, 5], np.float32)} for x, _ in seen]
+    agent = tc.PPO(Orders, tc.PPOConfig(center_rewards=True, **FREE_OF_UNITS))
+    result = agent.imitate(
+        [{"observations": seen, "actions": actions, "rewards": seen[:, 0]}], epochs=60
+    )
+    np.testing.assert_allclose(agent.predict([0.5, 0])["b"], [40, 0, 1000.5, 5], atol=2)
+    assert result.deviations[0] > 1
+
+
 def test_a_compiled_env_is_given_rescaled_actions():
     agent = tc.PPO("trustclip/Pendulum-v1", tc.PPOConfig(n_steps=64, rescale_actions=True))
     rows = agent.learn(64).core.trainer.rollout.rows

@@ -107,6 +107,10 @@ class Cloning:
         self._columns.valid[self._trained] = True
 
         self._is_real, self._low, self._high = _real_columns(self._policy)
+        self._scales, centres = (
+            x[self._is_real] for x in (policy.codec.scales, policy.codec.centres)
+        )
+        self._low, self._high = ((x - centres) / self._scales for x in (self._low, self._high))
         spread = self._columns.actions[self._trained][:, self._is_real].std(axis=0, dtype=float)
         # An entry that the expert hardly uses still needs a scale.
         self._spread = np.maximum(spread, 0.1 * np.minimum((self._high - self._low) / 2, 1) + 1e-8)
@@ -121,7 +125,8 @@ class Cloning:
 
         returns = [each.rewards.sum() for each in self._episodes if each.rewards is not None]
         lacks_states = self._policy.state_size and self._episodes[0].states is None
-        if returns and not lacks_states:
+        # Centred values are relative to the agent's own play, so only the warm-up can teach them.
+        if returns and not (lacks_states or self._policy.config.center_rewards):
             self._columns.advantages[...] = 0
             self._fit(self._critic_loss, of_critic=True)
         return Imitation(
@@ -134,7 +139,7 @@ class Cloning:
             training_error=self._error(played, self._trained),
             accuracy=self._accuracy(played, self._held_out),
             training_accuracy=self._accuracy(played, self._trained),
-            deviations=deviations,
+            deviations=deviations * self._scales,
             warmup_steps=warmup_steps,
         )
 
@@ -186,13 +191,14 @@ class Cloning:
             self._policy.set_log_std(np.log(deviations / gain)[:, None])
 
     def _squared_errors(self, played: Played, rows: Array) -> Array:
-        """The mean for each real number, as the env would get it."""
+        """The mean for each real number, held within its bounds."""
         taken = played.actions[rows][:, self._is_real].clip(self._low, self._high)
         errors: Array = np.square(taken - self._columns.actions[rows][:, self._is_real]).mean(0)
         return errors
 
     def _error(self, played: Played, rows: Array) -> float | None:
-        return math.sqrt(self._squared_errors(played, rows).mean()) if self._is_real.any() else None
+        squares = self._squared_errors(played, rows) * self._scales**2
+        return math.sqrt(squares.mean()) if self._is_real.any() else None
 
     def _accuracy(self, played: Played, rows: Array) -> float | None:
         agrees = (played.actions[rows] == self._columns.actions[rows])[:, ~self._is_real]

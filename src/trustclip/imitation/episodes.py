@@ -95,6 +95,7 @@ def _checked(policy: Policy, episode: Any) -> Demonstration:
         raise _BadStep(early[0], "it ends here, but more steps follow: split it into episodes")
     rewards = numbers("rewards") if "rewards" in given else None
     states, is_cut = _encoded_states(policy, steps), truncated[-1] and not terminated[-1]
+    rows = policy.codec.in_stored_units(rows)
     return Demonstration(observations, states, rows, masks, rewards, is_cut)
 
 

@@ -25,7 +25,7 @@ def add_to_normalizers(policy: Policy, episodes: list[Demonstration], in_a_rollo
             weight = np.maximum(1, max(_FEWEST_ROLLOUTS * in_a_rollout, _FEWEST_STEPS) / count)
             normalizer.load(np.stack([weight * count, mean, weight * squares]))
     rewards = [each.rewards for each in episodes if each.rewards is not None]
-    if policy.reward_normalizer and rewards:
+    if policy.reward_normalizer and rewards and not policy.config.center_rewards:
         gamma = policy.config.gamma
         returns = (
             accumulate(each.tolist(), lambda so_far, r: gamma * so_far + r) for each in rewards

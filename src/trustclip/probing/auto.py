@@ -8,6 +8,7 @@ from trustclip.envs.source import EnvLike, EnvSource, usable_cores
 from trustclip.envs.spaces.tree import is_image
 from trustclip.envs.spaces.views import Views
 from trustclip.policies.choose import MLP_KINDS
+from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.probing.probe import MOST_STEPS, Probe, probe
 from trustclip.settings.config import RunConfig
 
@@ -23,9 +24,19 @@ class Choice(NamedTuple):
 
 
 def auto_config(
-    env: EnvLike, given: RunConfig, n_ranks: int = 1, has_the_cores: bool = True
+    env: EnvLike, given: RunConfig, ranks: Ranks = ALONE, has_the_cores: bool = True
 ) -> tuple[RunConfig, list[str]]:
     """`given` with the settings that it leaves open filled in, and lines that say why."""
+    # Only one rank plays, since an env that ignores its seed could lead them to differ.
+    may_start_workers = has_the_cores and ranks.size == 1
+    answer = _choose(env, given, ranks.size, may_start_workers) if ranks.rank == 0 else None
+    settings, lines = ranks.gather(answer)[0]
+    return given.replace(**settings), lines
+
+
+def _choose(
+    env: EnvLike, given: RunConfig, n_ranks: int, may_start_workers: bool
+) -> tuple[dict[str, Any], list[str]]:
     source = EnvSource.from_config(env, given)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # training will give them
@@ -39,7 +50,12 @@ def auto_config(
         _updates(found, given, n_envs, budget // n_ranks),
     ]
     is_long = found.step_seconds * budget > _WORTH_STARTING_WORKERS
-    if has_the_cores and found.workers_would_pay and is_long and min(n_envs, usable_cores()) > 1:
+    if (
+        may_start_workers
+        and found.workers_would_pay
+        and is_long
+        and min(n_envs, usable_cores()) > 1
+    ):
         choices.append(Choice(f"{found.step_seconds * 1e6:,.0f} µs a step", {"n_workers": "auto"}))
 
     chosen, lines = dict[str, Any](), list[str]()
@@ -47,12 +63,11 @@ def auto_config(
         if left_open := {name: value for name, value in settings.items() if name not in own}:
             chosen |= left_open
             lines.append(f"  {reason}: {', '.join(f'{k}={v}' for k, v in left_open.items())}")
-    config = given.replace(**chosen)
     # A run takes whole rollouts, and must not take more than the budget.
-    rollout = config.n_envs * config.n_steps * n_ranks
-    config = config.replace(n_timesteps=budget // rollout * rollout or budget)
-    spent = f"auto played {found.steps:,} random steps, and leaves {config.n_timesteps:,} to train"
-    return config, [spent, *lines]
+    rollout = n_envs * (own | chosen)["n_steps"] * n_ranks
+    steps = budget // rollout * rollout or budget
+    spent = f"auto played {found.steps:,} random steps, and leaves {steps:,} to train"
+    return chosen | {"n_timesteps": steps}, [spent, *lines]
 
 
 def _units(found: Probe, given: RunConfig) -> Choice:

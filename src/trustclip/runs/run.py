@@ -108,7 +108,9 @@ def train(
         ranks.gather(None)  # every rank has looked at the folder before one writes to it
         shown.say(f"training in {run.folder}, starting from {origin}")
         if preset == "auto" and env is not None:
-            run_config = _chosen_by_auto(env, run_config, ranks, shown, chosen is not None)
+            run_config, reasons = auto_config(env, run_config, ranks, has_the_cores=chosen is None)
+            for line in reasons:
+                shown.say(line)
         elif origin == DEFAULTS and preset and config is None:
             shown.say("this env has no preset: --preset auto chooses settings to suit it")
         if chosen is None:
@@ -246,22 +248,6 @@ def agent_of(run: str | PathLike[str], allow_import: bool) -> PPO:
             return run._agent
         allow_import |= run._allow_import
     return PPO.load(one_run(Path(run)), device="auto", allow_import=allow_import)
-
-
-def _chosen_by_auto(
-    env: EnvLike, given: RunConfig, ranks: Ranks, shown: Progress, many_seeds: bool
-) -> RunConfig:
-    """Only rank 0 plays, since an env that ignores its seed could lead ranks to differ."""
-    chosen = {}
-    if ranks.rank == 0:
-        config, lines = auto_config(env, given, ranks.size, ranks.size == 1 and not many_seeds)
-        chosen = {
-            name: getattr(config, name) for name in config.explicit().keys() - given.explicit()
-        }
-        chosen["n_timesteps"] = config.n_timesteps
-        for line in lines:
-            shown.say(line)
-    return given.replace(**ranks.gather(chosen)[0])
 
 
 def _keywords(settings: dict[str, Any], steps: int | None, policy: Any) -> dict[str, Any]:
