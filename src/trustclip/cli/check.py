@@ -1,21 +1,27 @@
 """`trustclip check`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from trustclip.cli.main import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
 from trustclip.errors import printable
 from trustclip.probing.check import check_env
+from trustclip.runs.configure import configure
 from trustclip.settings.config import PPOConfig
 
 
 def check_command(parser: Parser, arguments: Sequence[str]) -> None:
-    parser.usage = "%(prog)s ENV [settings]"
+    parser.usage = "%(prog)s ENV [--config FILE] [settings]"
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:Id")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML settings, as in train")
+    parser.add_allow_import()
     title = "settings to train with (a finding that they cure is left out)"
     add_setting_flags(parser, title, PPOConfig.model_fields)
     options = parser.parse_all(arguments)
-    findings = check_env(options.env, **typed_settings(options))
+    settings = typed_settings(options)
+    config, _ = configure(options.env, options.config, settings, None, False, options.allow_import)
+    findings = check_env(options.env, config.algorithm())
     for finding in findings:
         print(f"- {printable(finding)}")
     if not findings:

@@ -113,7 +113,8 @@ class Cloning:
         self._low, self._high = ((x - centres) / self._scales for x in (self._low, self._high))
         spread = self._columns.actions[self._trained][:, self._is_real].std(axis=0, dtype=float)
         # An entry that the expert hardly uses still needs a scale.
-        self._spread = np.maximum(spread, 0.1 * np.minimum((self._high - self._low) / 2, 1) + 1e-8)
+        reach = np.where(self._high > self._low, (self._high - self._low) / 2, 1)
+        self._spread = np.maximum(spread, 0.1 * np.minimum(reach, 1) + 1e-8)
 
     def run(self, warmup_steps: int) -> Imitation:
         self._columns.advantages[...] = 1
