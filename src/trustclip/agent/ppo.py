@@ -9,7 +9,6 @@ from typing import Any, Literal, NoReturn, Self
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
 from trustclip.agent.core import Core
 from trustclip.agent.evaluation import Evaluation, evaluate
-from trustclip.backends.compile_pool import compiling_on_every_core
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import write_checkpoint, write_output
 from trustclip.envs.source import EnvLike
@@ -91,8 +90,7 @@ class PPO:
         hooks.on_start()
         while self.steps < goal and not hooks.stops:
             try:
-                with compiling_on_every_core():
-                    metrics = hooks.iterate()
+                metrics = hooks.iterate()
             finally:
                 self._trainer.envs.close_if_broken()
             hooks.on_iteration()

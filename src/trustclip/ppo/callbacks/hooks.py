@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from trustclip.backends.compile_pool import compiling_on_every_core
 from trustclip.envs.source import EnvSource
 from trustclip.ppo.callbacks.base import Callback
 from trustclip.ppo.callbacks.controls import Controls, Exchange
@@ -47,7 +48,8 @@ class Hooks:
 
     def on_start(self) -> None:
         if self._callbacks:
-            self._exchange.open_envs()
+            with compiling_on_every_core():
+                self._exchange.open_envs()
         self._call("on_start")
         for watcher in self._watchers:
             watcher.on_start(self._controls)
@@ -55,12 +57,14 @@ class Hooks:
     def iterate(self) -> Metrics:
         """If the iteration does not count, nor does what `on_rollout` did to the state."""
         if not (self._callbacks or self._watchers):
-            return self._trainer.iterate(self._source())
+            with compiling_on_every_core():
+                return self._trainer.iterate(self._source())
         before, steered = self._trainer.progress, self._steering.now
         self._exchange.rollout = self._exchange.evaluation = None
         try:
             on_rollout = self._on_rollout if self._callbacks else None
-            metrics = self._trainer.iterate(self._source(), on_rollout)
+            with compiling_on_every_core():
+                metrics = self._trainer.iterate(self._source(), on_rollout)
         except BaseException:
             if self._trainer.progress is before:
                 self._steering.go_back(steered)
