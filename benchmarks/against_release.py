@@ -1,8 +1,8 @@
 """Compares this checkout with the last release, which it takes from git's history.
 
 python benchmarks/against_release.py --weights [CASE ...]
-python benchmarks/against_release.py [--workloads A C M R] [--rounds 5]
-python benchmarks/against_release.py --first-run [--rounds 5]
+python benchmarks/against_release.py [--workloads A B C M R] [--seconds 10] [--write]
+python benchmarks/against_release.py --first-run [--rounds 3] [--write]
 
 The first checks that fixed seeds give the same results, bit for bit. The second compares speed,
 and the third times `trustclip train` on Z, with no compiled kernels on disk and then with them.
@@ -11,23 +11,25 @@ kept under benchmarks/.peers.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
-from reporting import ROOT, machine, table
+from reporting import ROOT, benchmark_environment, machine, publish, table
 from sides.protocol import WORKLOADS
 from sides.side_weights import CASES
-from training import COMPILED, SIDES, SITS_OUT, run_side, timed
+from training import COMPILED, SIDES, SITS_OUT, timed
 
 RELEASE = "422119d"
-COMPARED = RELEASE, "this checkout", "median speed-up", "its range"
+COMPARED = RELEASE, "this checkout", "median speed-up", "its quartiles"
 # The parts of a checkpoint that hold what was learned. The rest may differ between formats.
 LEARNED = ("policy/", "normalizers/", "optimizer/", "snapshots/")
 
@@ -75,30 +77,41 @@ def compare_weights(cases):
     return not any(differing.values())
 
 
-def compare_speed(workloads, rounds):
-    sources = {"release": release_source(), "checkout": ROOT / "src"}
-    envs = {"Gymnasium's": "", "compiled": "trustclip/"}
-    jobs = [
-        (workload, env)
-        for workload in workloads
-        for env in envs
-        if env != "compiled" or (COMPILED, workload) not in SITS_OUT
-    ]
-    rates = defaultdict(list)
-    for round_ in range(rounds):
-        for workload, env in jobs:
-            side = sys.executable, SIDES / "side_speed.py", [envs[env]]
-            # The sides take turns to go first.
-            for name in sorted(sources, reverse=round_ % 2 == 0):
-                rate = run_side(side, workload, PYTHONPATH=str(sources[name]))["rate"]
-                print(workload, env, name, f"{rate:,.0f}", file=sys.stderr)
-                rates[workload, env, name].append(rate)
+@contextlib.contextmanager
+def taking_turns(source, workload, prefix):
+    """Gives a function that lets this source train for a turn, and gives its rate."""
+    with subprocess.Popen(
+        [sys.executable, SIDES / "side_speed.py", workload, prefix],
+        env=benchmark_environment(PYTHONPATH=str(source)),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as side:
 
-    rows = [
-        [*job, *compared(rates[*job, "release"], rates[*job, "checkout"], ",.0f")] for job in jobs
-    ]
-    print(f"Median env steps a second, warm, on {machine()}, with `--rounds {rounds}`.\n")
-    print(table(["workload", "env", *COMPARED], rows))
+        def turn():
+            print(file=side.stdin, flush=True)
+            return json.loads(side.stdout.readline())["rate"]
+
+        side.stdout.readline()  # it takes its first turn unasked
+        yield turn
+
+
+def compare_speed(workloads, seconds):
+    rows, envs = [], {"Gymnasium's": "", "compiled": "trustclip/"}
+    for workload, env in itertools.product(workloads, envs):
+        if env == "compiled" and (COMPILED, workload) in SITS_OUT:
+            continue
+        with (
+            taking_turns(release_source(), workload, envs[env]) as release,
+            taking_turns(ROOT / "src", workload, envs[env]) as checkout,
+        ):
+            rates, deadline = [], time.perf_counter() + seconds
+            while len(rates) < 2 or time.perf_counter() < deadline:
+                rates.append((release(), checkout()))
+        rows.append([workload, env, *compared(*zip(*rates, strict=True), ",.0f")])
+        print(*rows[-1], file=sys.stderr)
+    method = f"Median env steps a second, warm, on {machine()}, with `--seconds {seconds:g}`."
+    return f"{method}\n\n" + table(["workload", "env", *COMPARED], rows)
 
 
 def compare_first_runs(rounds):
@@ -117,19 +130,16 @@ def compare_first_runs(rounds):
         [*job, *compared(seconds[*job, "release"], seconds[*job, "checkout"], ".1f", power=-1)]
         for job in itertools.product(envs, ("cold", "warm"))
     ]
-    print(f"Median seconds, on {machine()}, with `--rounds {rounds}`.\n")
-    print(table(["env", "cache", *COMPARED], rows))
+    method = f"Median seconds, on {machine()}, with `--rounds {rounds}`."
+    return f"{method}\n\n" + table(["env", "cache", *COMPARED], rows)
 
 
 def compared(old, new, form, power=1):
     """The columns of `COMPARED`. A power of -1 turns times into speeds."""
     ratios = [(ours / theirs) ** power for ours, theirs in zip(new, old, strict=True)]
-    medians = [format(statistics.median(each), form) for each in (old, new)]
-    return [
-        *medians,
-        f"{statistics.median(ratios):.2f}x",
-        f"{min(ratios):.2f} to {max(ratios):.2f}",
-    ]
+    low, median, high = np.percentile(ratios, [25, 50, 75])
+    medians = [format(np.median(each), form) for each in (old, new)]
+    return [*medians, f"{median:.2f}x", f"{low:.2f} to {high:.2f}"]
 
 
 def main():
@@ -137,16 +147,18 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--weights", nargs="*", choices=CASES, help="all cases, if none is named")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list("ACMR"))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list("ABCMR"))
     parser.add_argument("--first-run", action="store_true")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3, help="of first runs")
+    parser.add_argument("--seconds", type=float, default=10, help="for each workload and env")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.first_run:
-        compare_first_runs(options.rounds)
+        publish("first-run", compare_first_runs(options.rounds), options.write)
     elif options.weights is None:
-        compare_speed(options.workloads, options.rounds)
+        publish("release", compare_speed(options.workloads, options.seconds), options.write)
     elif not compare_weights(options.weights or list(CASES)):
         sys.exit(f"The results differ from {RELEASE}'s.")
 

@@ -1,6 +1,9 @@
-"""Times a workload through the public interface alone, so that any version can run it."""
+"""Times a workload through the public interface alone, so that any version can run it.
 
-import statistics
+For each line of its input it trains for a moment and reports the rate. A shared machine's speed
+changes from second to second, so two sides can be compared only if they take such short turns.
+"""
+
 import sys
 import time
 
@@ -8,19 +11,24 @@ import protocol
 
 import trustclip as tc
 
-SECONDS = 1.5
+SECONDS = 0.1
 
 env, steps, values = protocol.settings()
+marks = []
 
 
-def rate():
-    agent, watch = tc.PPO(sys.argv[2] + env, tc.PPOConfig(**values)), protocol.Stopwatch()
-    agent.learn(steps, callback=watch.timing(lambda metrics: None))
-    return watch.figures(values)["rate"]
+def take_turns(metrics):
+    """A turn's first iteration only warms the caches."""
+    marks.append((time.perf_counter(), metrics.steps))
+    (start, first), (now, last) = marks[0], marks[-1]
+    if now - start > SECONDS or (last >= steps and last > first):
+        protocol.report(rate=(last - first) / (now - start))
+        sys.stdout.flush()
+        marks.clear()
+        if not sys.stdin.readline():
+            sys.exit()
 
 
-# Some workloads take a tenth of a second, which is too short to show a change of a few percent.
-rates, start = [rate()], time.perf_counter()
-while time.perf_counter() < start + SECONDS:
-    rates.append(rate())
-protocol.report(rate=statistics.median(rates), **protocol.so_far())
+while True:
+    marks.clear()
+    tc.PPO(sys.argv[2] + env, tc.PPOConfig(**values)).learn(steps, callback=take_turns)
