@@ -8,8 +8,11 @@ time that cores take to hear from each other.
 """
 
 import argparse
+import contextlib
 import heapq
 import statistics
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -121,6 +124,19 @@ class Projection:
         return 1 - shared / seconds, seconds - shared + on_paper
 
 
+@contextlib.contextmanager
+def busy(n_cores):
+    """Another program wants every core. Its processes end with this one at the latest."""
+    code = "import os; parent = os.getppid(); print(flush=True)\nwhile os.getppid() == parent: pass"
+    command = sys.executable, "-c", code
+    with contextlib.ExitStack() as stack:
+        for _ in range(n_cores):
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(process.kill)
+            process.stdout.readline()
+        yield
+
+
 def measure(workload, seconds):
     """Label -> its figure."""
     n_cores, samples = threads.thread_count(), {}
@@ -133,6 +149,9 @@ def measure(workload, seconds):
             ("an iteration on one thread", "{:.1f} ms"): 1000 * alone,
             (f"measured: {n_cores} threads against one", "{:.2f}x"): alone / together,
         }
+        with busy(n_cores):
+            ratio = seconds_of(one) / seconds_of(every)
+        found[f"measured: the same, beside {n_cores} busy processes", "{:.2f}x"] = ratio
         for n, projection in projections.items():
             serial, projected = projection.measure()
             found[f"measured: the serial share, cut for {n} cores", "{:.1%}"] = serial

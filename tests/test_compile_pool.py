@@ -6,6 +6,10 @@ import time
 
 import pytest
 
+import trustclip as tc
+from trustclip.backends import compile_pool
+from trustclip.ppo.trainer import Trainer
+
 # It has no main guard, and counts how often it is run.
 SCRIPT = """
 import os, sys
@@ -50,6 +54,20 @@ def test_a_first_run_loads_what_another_process_compiled_and_the_next_starts_non
 
 def test_the_kernel_of_a_process_that_dies_is_compiled_here(run):
     assert run("processes[0].kill()") == ["started", "4", "0", "1"]
+
+
+def test_both_learn_and_a_run_would_compile_on_every_core(tmp_path, monkeypatch):
+    iterate, found = Trainer.iterate, []
+
+    def noting(*arguments):
+        found.append(compile_pool._scope.is_open)
+        return iterate(*arguments)
+
+    monkeypatch.setattr(Trainer, "iterate", noting)
+    tc.PPO("trustclip/CartPole-v1", tc.PPOConfig(n_steps=8)).learn(1)
+    tc.train("trustclip/CartPole-v1", steps=1, out=tmp_path / "run")
+    assert found == [True, True]
+    assert not compile_pool._scope.is_open
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

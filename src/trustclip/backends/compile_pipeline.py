@@ -39,13 +39,13 @@ class _KernelLibrary(JITCodeLibrary):
 
     def _optimize_final_module(self) -> None:
         options = llvm.create_pipeline_tuning_options(speed_level=self._level)
-        options.loop_vectorization = options.loop_unrolling = self._level > 2
+        options.loop_vectorization, options.loop_unrolling = True, self._level > 2
         builder = llvm.create_pass_builder(self._codegen._tm, options)
         builder.getModulePassManager().run(self._final_module, builder)
 
 
 class _MethodLibrary(_KernelLibrary):
-    _level = 2  # a method's loops are short, and read their arrays' addresses at every turn
+    _level = 2  # unrolling a method's short loops would only take time to compile
 
 
 class _HelperLibrary(_KernelLibrary):

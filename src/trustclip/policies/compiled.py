@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trustclip.backends.cpu.adam import squared_norm
 from trustclip.backends.cpu.team import Team, all_of
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.errors import UsageError
@@ -127,7 +128,7 @@ class CompiledPolicy(Policy):
         self.fill(self.parameters, weights)
 
     def weight_norm(self) -> float:
-        return math.sqrt(np.einsum("i,i", self.parameters, self.parameters, dtype=float))
+        return math.sqrt(squared_norm(self.parameters))
 
     def fill(self, flat: Array, arrays: dict[str, Any]) -> None:
         """The reverse of `named`."""

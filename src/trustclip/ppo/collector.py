@@ -26,6 +26,9 @@ from trustclip.policies.player import Player
 from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.window import STEPS_BETWEEN_MOVES, Window
 
+# A thread costs a step this many times what it costs a minibatch: the envs' results cross between
+# the cores, to be counted in order.
+_DEARER_THREADS = 4
 _FEWEST_ENVS = 4  # in a shard, which reads all the weights at each step
 # A Python env, or its workers, may want the cores. So the team is woken at each step, if the
 # networks take at least this many multiply-adds.
@@ -130,7 +133,8 @@ class Collector(Bundle):
         record = self._window.steps if self._window else self.rollout
         self.move_rows = self._window.move if self._window else no_task
         self.is_compiled, work = envs.driver.traits.is_compiled, n_envs * policy.work
-        n_threads = threads_for(work) if self.is_compiled or work >= _WORTH_WAKING else 1
+        wants_team = self.is_compiled or work >= _WORTH_WAKING
+        n_threads = threads_for(work // _DEARER_THREADS) if wants_team else 1
         n_shards = 1 if policy.splits_passes else max(1, min(n_threads, n_envs // _FEWEST_ENVS))
         edges = [shard * n_envs // n_shards for shard in range(n_shards + 1)]
         self._rows = [slice(*each) for each in pairwise(edges)]
@@ -140,7 +144,6 @@ class Collector(Bundle):
         self.players, self._shards = list[Player](), list[EnvShard]()
         for rows in self._rows:
             player = Player(policy, envs.seen.of_rows(rows), rng, config.n_steps, spare)
-            player.observe()
             self.players.append(player)
             self._shards.append(EnvShard(player, envs, self.rollout, record, rows))
         self.play_shards = self._play_all = all_of([shard.play for shard in self._shards], team)
@@ -156,6 +159,9 @@ class Collector(Bundle):
         self._return_keys = [*map(return_key, seating.agents)] if seating else []
         keys = *config.info_keys, *self._return_keys
         self.recent_info = {key: deque[float](saved.get(key, ()), RECENT_EPISODES) for key in keys}
+        self._numba_type_  # noqa: B018 - so that a first run compiles all of this side by side
+        for player in self.players:
+            player.observe()
 
     @compiled
     def play(self) -> None:
