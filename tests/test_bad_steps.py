@@ -90,6 +90,16 @@ def test_an_update_that_diverges_is_undone(module):
     assert not np.array_equal(weights(agent)["log_std"], before["policy"]["log_std"])
 
 
+def test_the_point_that_an_undone_update_went_back_to_stays_as_it_was():
+    """It may yet be written as the good checkpoint."""
+    agent = tc.PPO(Glitching, SKIP, policy=torch.nn.Identity()).learn(96)
+    point = agent.core.trainer.restore_point
+    before = point.save_state()["optimizer"]
+    point.undo_update()
+    agent.learn(1)
+    np.testing.assert_equal(point.save_state()["optimizer"], before)
+
+
 def test_updates_that_always_blow_up_stop_the_run():
     agent = tc.PPO(Glitching, SKIP.replace(learning_rate=1e6, batch_size=48, n_epochs=1))
     before = weights(agent)["actor.0.weight"].copy()

@@ -194,7 +194,7 @@ class TorchLearner(Learner):
     def restore(self, snapshot: Any) -> None:
         (weights, moments), self.steps = snapshot
         self.policy.network.load_state_dict(weights)
-        self.optimizer.load_state_dict(moments)
+        self.optimizer.load_state_dict(copy.deepcopy(moments))  # it would go on to change them
 
     def save_state(self) -> dict[str, Any]:
         """Torch counts steps for each tensor, since it skips one that got no gradient."""
