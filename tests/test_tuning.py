@@ -50,6 +50,15 @@ def test_the_winner_trained_again_with_its_trials_seed_gets_that_score_exactly(t
     assert "n_steps" not in trials[1].settings
 
 
+@pytest.mark.filterwarnings("ignore:evaluation cut")
+def test_trials_cut_their_episodes_where_a_run_would(tmp_path):
+    tuned = tune("CartPole-v1", tmp_path, trials=2, eval_max_episode_steps=3)
+    assert [trial.score for trial in tuned.trials] == [3, 3]
+    assert "eval_max_episode_steps: 3" in (tmp_path / "best.yml").read_text()
+    with pytest.raises(UsageError, match="has eval_max_episode_steps=3"):
+        tune("CartPole-v1", tmp_path, trials=3)
+
+
 def test_one_trial_of_three_diverges_and_the_others_finish(tmp_path):
     config = SMALL.replace(learning_rate=1e30, activation="relu", n_epochs=3)
     tuned = tune(

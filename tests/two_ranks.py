@@ -138,6 +138,14 @@ def check_callbacks(ranks, folder):
         half.agent.learn(1, hooks(on_start=lambda t: t.change(vf_coef=ranks.rank)))
 
 
+def check_ready_env(folder):
+    """Rank 0 evaluates in its training envs. With a callback, those are still open at the end."""
+    settings = {"n_steps": 8, "steps": 32, "eval_every": 16, "eval_episodes": 2, "progress": False}
+    run = tc.train(Stairs(), callback=Curriculum(), out=folder / "ready", **settings)
+    assert run.agent.steps == 32
+    assert np.isfinite(run.metrics["eval_return"]).tolist() == [True, True]
+
+
 torch.set_num_threads(1)
 with launched_ranks() as ranks:
     for use_torch in False, True:
@@ -148,4 +156,5 @@ with launched_ranks() as ranks:
     check_bad_steps(ranks)
     check_bad_steps(ranks, policy="lstm", lstm_hidden_size=8)
     check_callbacks(ranks, Path(sys.argv[1]))
+    check_ready_env(Path(sys.argv[1]))
     print(f"rank {ranks.rank} of {ranks.size} agrees")

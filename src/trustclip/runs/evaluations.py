@@ -28,18 +28,29 @@ def steps_between_evaluations(agent: PPO, config: RunConfig) -> int | None:
     return config.eval_every or usual
 
 
+def takes_training_envs(agent: PPO, env: EnvLike | None) -> bool:
+    """Whether an evaluation on `env` would play in the ready env that training is using."""
+    own = agent.core.env
+    return agent.core.source().is_ready and own.is_taken_by(
+        own.for_evaluation(agent.config, env, None)
+    )
+
+
+def evaluate_as_set(
+    agent: PPO, config: RunConfig, env: EnvLike | None, episodes: int
+) -> Evaluation:
+    """A run and a trial of a search are both scored by this."""
+    limit, opponent = config.eval_max_episode_steps, opponent_of(agent, config)
+    return agent.evaluate(episodes, max_episode_steps=limit, env=env, opponent=opponent)
+
+
 def play(
     agent: PPO, config: RunConfig, env: EnvLike | None, signals: StopSignals
 ) -> Evaluation | None:
     """None if a signal cuts it short."""
     try:
         with signals.at_once():
-            return agent.evaluate(
-                config.eval_episodes,
-                max_episode_steps=config.eval_max_episode_steps,
-                env=env,
-                opponent=opponent_of(agent, config),
-            )
+            return evaluate_as_set(agent, config, env, config.eval_episodes)
     except KeyboardInterrupt:
         return None
     except Exception as error:

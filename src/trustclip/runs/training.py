@@ -15,13 +15,14 @@ from trustclip.errors import UsageError
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects, changes_rate, new_agent, resumed_agent
 from trustclip.runs.callbacks import RunCallbacks
-from trustclip.runs.evaluations import opponent_of, play, shown_info, steps_between_evaluations
-from trustclip.runs.folder import (
-    claimed,
-    keep_checkpoint,
-    read_config,
-    write_config,
+from trustclip.runs.evaluations import (
+    opponent_of,
+    play,
+    shown_info,
+    steps_between_evaluations,
+    takes_training_envs,
 )
+from trustclip.runs.folder import claimed, keep_checkpoint, read_config, write_config
 from trustclip.runs.health import findings
 from trustclip.runs.keeping import Keeper, where_to_resume
 from trustclip.runs.logs import MetricsLog, evaluation_columns, has_rows, read_metrics
@@ -262,6 +263,8 @@ class Training:
         # Some simulators serve one client at a time. But callbacks may still want the envs.
         if not (0 < steps < config.n_timesteps or self._callbacks.given.objects):
             self.agent.close()
+        elif takes_training_envs(self.agent, self.objects.eval_env):
+            self.agent.core.close_envs()  # rank 0 cannot do that alone
         if self.ranks.rank == 0:
             evaluation = play(self.agent, config, self.objects.eval_env, self._signals)
         evaluations: list[Evaluation | None] = self.ranks.gather(evaluation)

@@ -35,7 +35,7 @@ from trustclip.settings.yaml_files import read_mapping
 SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
 LSTM_SETTINGS = ("lstm_hidden_size", "enable_critic_lstm", "shared_lstm")
 GAME_SETTINGS = ("agent_index", "critic_state", "snapshot_share", "snapshot_every", "n_snapshots")
-SCORING = ("n_timesteps", "eval_episodes", "eval_opponent")
+SCORING = ("n_timesteps", "eval_episodes", "eval_max_episode_steps", "eval_opponent")
 """The settings of a run that its closing score depends on, beside the seed."""
 STARTS = ("start_from", "demonstrations")
 DEFAULT_WIDTHS = (64, 64)

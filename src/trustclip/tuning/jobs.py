@@ -10,12 +10,12 @@ from typing import Any
 import filelock
 import optuna
 
-from trustclip.agent.ppo import PPO
 from trustclip.errors import needs_traceback
 from trustclip.ppo.envs import derived_seed
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.recovery import BLEW_UP
 from trustclip.runs.agents import UserObjects, new_agent
+from trustclip.runs.evaluations import evaluate_as_set
 from trustclip.runs.starts import clone
 from trustclip.settings.config import RunConfig
 from trustclip.settings.stored import from_plain
@@ -109,17 +109,13 @@ def train_and_score(
         for check, share in enumerate(_CHECKS):
             agent.learn(max(0, round(share * total) - agent.steps), total_steps=total)
             if should_prune and agent.steps < total:
-                score = _score(agent, max(1, config.eval_episodes // 2), config, objects)
+                episodes = max(1, config.eval_episodes // 2)
+                score = evaluate_as_set(agent, config, objects.eval_env, episodes).mean_return
                 if should_prune(score, check):
                     return Outcome(
                         score, agent.steps, agent.core.trainer.progress.seconds, pruned=True
                     )
         agent.learn(total_steps=total)
         agent.close()  # some simulators serve one client at a time
-        score = _score(agent, config.eval_episodes, config, objects)
+        score = evaluate_as_set(agent, config, objects.eval_env, config.eval_episodes).mean_return
         return Outcome(score, agent.steps, agent.core.trainer.progress.seconds)
-
-
-def _score(agent: PPO, episodes: int, config: RunConfig, objects: UserObjects) -> float:
-    opponent = agent.core.opponent(config.eval_opponent)
-    return agent.evaluate(episodes, env=objects.eval_env, opponent=opponent).mean_return
