@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import trustclip as tc
+from trustclip.envs.normalize import RunningMoments
 from trustclip.envs.spaces.actions import ActionCodec, ActionPart
 from trustclip.games.opponents import random_action
 from trustclip.policies.layout import ActionLayout
@@ -132,3 +133,13 @@ def test_correlated_noise_is_standard_normal_and_leaves_choices_alone():
     assert (smooth[1:, :, 1] * smooth[:-1, :, 1]).mean() == pytest.approx(0.9, abs=0.04)
     with pytest.raises(ValueError, match="noise_correlation needs continuous actions"):
         tc.PPO("CartPole-v1", tc.PPOConfig(noise_correlation=0.5))
+
+
+def test_three_ranks_agree_on_columns_that_never_vary():
+    """Rounding left a variance below 0, which so small an epsilon did not make up for."""
+    constants = np.random.default_rng(0).normal(size=200).astype(np.float32)
+    normalizer = RunningMoments(200, 1e-20)
+    normalizer.moments[:2] = np.full(200, 513), constants
+    normalizer.agree(lambda sums: np.multiply(sums, 3, out=sums))
+    np.testing.assert_allclose(normalizer.mean, constants, rtol=1e-14)
+    assert (normalizer.spread < 1e-7).all()

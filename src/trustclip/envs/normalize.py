@@ -53,7 +53,9 @@ class RunningMoments:
         add_up(news)
         count = old_count + news[0]
         shift = news[1] / count
-        self.load(np.stack([count, origin + shift, old_squares + news[2] - count * shift**2]))
+        # In a column that never varies, rounding may leave less than 0, by more than epsilon.
+        squares = np.maximum(old_squares + news[2] - count * shift**2, 0)
+        self.load(np.stack([count, origin + shift, squares]))
 
 
 class ObservationNormalizer(RunningMoments):
