@@ -231,18 +231,23 @@ def test_a_run_without_reward_is_told_of_exploration_and_of_auto(tmp_path, capsy
     assert not any("critic" in line for line in earlier)
 
 
-def judged(**changes):
+def judged(config=None, **changes):
     steady = {"approx_kl": 0.01, "clip_fraction": 0.1, "entropy": 1, "explained_variance": 0.9}
     steady |= {"mean_length": 999, "episodes": 100, "steps": 1e5}
     steady |= {"mean_return": np.linspace(-50, -5, 50), "eval_return": -4}
     metrics = {name: np.resize(x, 50).astype(float) for name, x in (steady | changes).items()}
-    return findings(metrics, RunConfig(), [ActionPart("reals", 1)])
+    return findings(metrics, config or RunConfig(), [ActionPart("reals", 1)])
 
 
 def test_keeping_still_and_endless_episodes_are_noticed():
     assert judged() == judged(eval_return=-0.01, mean_length=range(50)) == {}
     assert "keep still" in judged(eval_return=-0.01)["mean_return"]
     assert "TimeLimit" in judged(episodes=0, mean_return=np.nan)["mean_return"]
+
+
+def test_a_clone_that_keeps_its_return_is_not_said_to_have_found_no_reward():
+    assert "found no reward" in judged(mean_return=500)["mean_return"]
+    assert judged(RunConfig(demonstrations="expert-v0"), mean_return=500) == {}
 
 
 def test_advice_has_three_lines_at_most_each_with_a_flag():

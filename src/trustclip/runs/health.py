@@ -82,7 +82,8 @@ def _mostly_or_lately(values: Array) -> float:
 
 def _no_reward(run: Logged) -> str | None:
     # An agent that started from another's weights may have had nothing left to gain.
-    if run.is_contest or run.config.start_from or not run.column("episodes")[-1] >= _FEW_EPISODES:
+    had_a_start = run.config.start_from or run.config.demonstrations
+    if run.is_contest or had_a_start or not run.column("episodes")[-1] >= _FEW_EPISODES:
         return None
     returns, lengths = _fifths(run.metrics["mean_return"]), _fifths(run.column("mean_length"))
     cure = run.more_entropy
