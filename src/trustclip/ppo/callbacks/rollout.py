@@ -56,7 +56,7 @@ class RolloutView:
 
     @property
     def rewards(self) -> Array:
-        """As the advantages will take them: normalised, if that is on, and with no bootstrap."""
+        """With no bootstrap. They are normalised if that is on, unless `center_rewards` is too."""
         return self._rewards
 
     @rewards.setter
