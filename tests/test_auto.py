@@ -119,6 +119,7 @@ def test_a_broken_interface_is_a_finding(env, said):
     assert said in tc.check_env(env)[0]
 
 
+@pytest.mark.slow
 def test_a_slow_env_is_checked_briefly_and_told_of_workers():
     Toy.steps_taken = 0
     assert "--n-workers auto" in tc.check_env(Toy, env_kwargs={"pause": 0.05})[-1]
@@ -142,6 +143,7 @@ def test_the_choice_follows_what_the_env_does():
         return chosen(Toy, env_kwargs=arguments)
 
     short, long, ending = for_toy(), for_toy(length=1000), for_toy(end="terminated")
+    assert (short.n_steps % 20, long.n_steps % 1000) == (0, 0)
     assert short.gamma < ending.gamma < long.gamma
     assert [x.center_rewards for x in (short, long, ending)] == [True, True, False]
     rare = for_toy(reward=lambda rng: rng.normal(0, 0.01) + 100 * (rng.random() < 0.002))
@@ -159,10 +161,12 @@ def test_the_choice_ignores_units_and_names():
 
 
 def test_a_users_settings_win_and_the_rest_fit_them():
-    config = chosen(Toy, n_envs=2, gamma=0.5, normalize=False, use_sde=True)
+    ending = {"env_kwargs": {"end": "terminated"}}
+    usual = chosen(Toy, **ending)
+    config = chosen(Toy, n_envs=2, gamma=0.5, normalize=False, use_sde=True, **ending)
     assert (config.n_envs, config.gamma, config.normalize) == (2, 0.5, False)
-    assert 2 * config.n_steps == chosen(Toy).n_envs * chosen(Toy).n_steps
-    assert config.log_std_init < chosen(Toy).log_std_init
+    assert 2 * config.n_steps == usual.n_envs * usual.n_steps
+    assert config.log_std_init < usual.log_std_init
 
 
 def test_a_slow_env_gets_workers_if_there_are_cores_for_them(monkeypatch):

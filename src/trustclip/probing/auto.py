@@ -13,8 +13,9 @@ from trustclip.probing.probe import MOST_STEPS, Probe, probe
 from trustclip.settings.config import RunConfig
 
 _PROBES_SHARE = 0.02
-_N_ENVS, _N_UPDATES, _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _FEWEST_STEPS = 16, 300, 512, 8192, 16
-_LONG_EPISODE = 500
+_N_ENVS, _FEWEST_STEPS = 16, 16
+_N_UPDATES, _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _LARGE_BUDGET = 400, 512, 8192, 400_000
+_LONG_EPISODE, _LONGEST_STRETCH = 500, 1000
 _WORTH_STARTING_WORKERS = 10.0  # seconds that the envs will take in all
 
 
@@ -42,14 +43,12 @@ def _choose(
         warnings.simplefilter("ignore")  # training will give them
         found = probe(source, min(MOST_STEPS, int(_PROBES_SHARE * given.n_timesteps)))
     own, budget = given.explicit(), given.n_timesteps - found.steps
-    n_envs = own.get("n_envs") or source.probe()[2] or _N_ENVS
-    choices = [
-        _units(found, given),
-        _horizon(found),
-        _exploration(found, given),
-        _updates(found, given, n_envs, budget // n_ranks),
-    ]
-    is_long = found.step_seconds * budget > _WORTH_STARTING_WORKERS
+    updates = _updates(found, given, own.get("n_envs") or source.probe()[2], budget // n_ranks)
+    choices = [_units(found, given), _horizon(found), _exploration(found, given), updates]
+    n_envs, is_long = (
+        updates.settings["n_envs"],
+        found.step_seconds * budget > _WORTH_STARTING_WORKERS,
+    )
     if (
         may_start_workers
         and found.workers_would_pay
@@ -79,20 +78,33 @@ def _units(found: Probe, given: RunConfig) -> Choice:
     return Choice("for any units", settings)
 
 
-def _horizon(found: Probe) -> Choice:
-    length = found.time_limit or max(found.truncated_after, default=len(found.seconds))
+def _endless_length(found: Probe) -> int | None:
+    """The length of an episode, if rewards are dense and only the clock seems to end one."""
     saw_enough = bool(found.truncated_after) or len(found.seconds) >= _LONG_EPISODE
     if found.terminated_after or not saw_enough or _is_sparse(found):
-        return Choice("episodes may terminate", {"gamma": 0.995})
-    # Then all that counts is how rewards differ.
-    if length >= _LONG_EPISODE:
-        return Choice("long episodes, none terminated", {"gamma": 0.999, "center_rewards": True})
-    gamma = round(max(0.9, 1 - 4 / length), 3)
-    return Choice("short episodes, none terminated", {"gamma": gamma, "center_rewards": True})
+        return None
+    return min(max(found.truncated_after, default=_LONGEST_STRETCH), _LONGEST_STRETCH)
 
 
 def _is_sparse(found: Probe) -> bool:
     return found.found_no_reward or found.has_rare_prizes
+
+
+def _has_reals(found: Probe) -> bool:
+    return any(kind == "reals" for kind, _ in found.codec.parts)
+
+
+def _horizon(found: Probe) -> Choice:
+    if (length := _endless_length(found)) is None:
+        # A robot that may fall, and that looks too far ahead, learns to stand still.
+        gamma = 0.99 if _has_reals(found) and not _is_sparse(found) else 0.995
+        return Choice("episodes may terminate", {"gamma": gamma})
+    # Only how rewards differ counts here. Once they are centred, a discount near 1 costs little.
+    if length >= _LONG_EPISODE:
+        settings = {"center_rewards": True, "gamma": 0.9999, "gae_lambda": 0.98}
+        return Choice("long episodes, and none terminated", settings)
+    gamma = round(max(0.9, 1 - 10 / length), 3)
+    return Choice("short episodes, and none terminated", {"center_rewards": True, "gamma": gamma})
 
 
 def _exploration(found: Probe, given: RunConfig) -> Choice:
@@ -102,23 +114,28 @@ def _exploration(found: Probe, given: RunConfig) -> Choice:
         return Choice("gSDE", {"log_std_init": -2.0})
     if _is_sparse(found):
         return Choice("rewards are rare", {"log_std_init": -0.7, "noise_correlation": 0.9})
-    return Choice("continuous actions", {"log_std_init": -0.7})
+    return Choice("continuous actions", {"log_std_init": -0.7 if _endless_length(found) else 0.0})
 
 
-def _has_reals(found: Probe) -> bool:
-    return any(kind == "reals" for kind, _ in found.codec.parts)
-
-
-def _updates(found: Probe, given: RunConfig, n_envs: int, budget: int) -> Choice:
-    rollout = 2 ** int(math.log2(max(1, budget / _N_UPDATES)))
-    rollout = min(max(rollout, _SMALLEST_ROLLOUT), _LARGEST_ROLLOUT)
-    n_steps = max(1, min(max(rollout // n_envs, _FEWEST_STEPS), budget // n_envs))
-    n_rows = n_envs * given.explicit().get("n_steps", n_steps)
+def _updates(found: Probe, given: RunConfig, n_envs: int | None, budget: int) -> Choice:
+    """`n_envs` is None unless the user or the env has fixed it."""
+    rows = 2 ** round(math.log2(max(1, budget / _N_UPDATES)))
+    rows = min(max(rows, _SMALLEST_ROLLOUT), _LARGEST_ROLLOUT)
+    n_epochs = 8 if _has_reals(found) or budget < _LARGE_BUDGET else 4
+    if length := _endless_length(found):
+        # Such envs keep in step, so a shorter rollout would show only one phase of an episode.
+        rows *= 2
+        n_envs = n_envs or min(max(round(rows / length), 1), _N_ENVS)
+    n_envs = n_envs or _N_ENVS
+    n_steps = max(rows // n_envs, _FEWEST_STEPS)
+    if length and 2 * n_steps > length:
+        n_steps = length * round(n_steps / length)
+    n_steps = max(1, min(n_steps, budget // n_envs))
     settings = {
         "n_envs": n_envs,
         "n_steps": n_steps,
-        "batch_size": max(256, n_rows // 32),
-        "n_epochs": 8,
+        "batch_size": max(256, n_envs * given.explicit().get("n_steps", n_steps) // 32),
+        "n_epochs": n_epochs,
         "learning_rate": "lin_0.001",
     }
     return Choice("for this budget", settings)
