@@ -1,4 +1,4 @@
-"""Two tasks that plain PPO does not solve: one with a curriculum, and one with a count-based bonus.
+"""Two tasks that are hard to explore: one with a curriculum, and one with a count-based bonus.
 
 Each side has the same settings and steps. The score is the share of 100 greedy episodes that
 succeed on the whole task.
@@ -7,7 +7,6 @@ succeed on the whole task.
 """
 
 import argparse
-import time
 
 import gymnasium as gym
 import numba
@@ -17,7 +16,7 @@ from gymnasium import spaces
 import trustclip as tc
 from trustclip.envs import CompiledEnv
 
-DIGITS, DEPTH = 20, 20
+DIGITS, DEPTH = 20, 14
 CODE = np.random.default_rng(0).integers(4, size=DIGITS)
 RIGHT = np.random.default_rng(0).integers(2, size=(DEPTH, DEPTH))
 
@@ -92,19 +91,23 @@ CompiledEnv(
 
 
 class CountBonus(tc.Callback):
-    """Adds 1 / sqrt(n) for an action that has been taken n times in its place."""
+    """Adds 1 / sqrt(n) for an action that has been taken n times in its place.
+
+    The bonus fades out, since it would go on luring the agent from the best path.
+    """
 
     def on_rollout(self, training):
         counts = training.state.setdefault("counts", np.zeros((DEPTH * DEPTH, 2)))
         taken = training.rollout.observations.argmax(axis=-1), training.rollout.actions
         np.add.at(counts, taken, 1)
-        training.rollout.rewards += 0.1 / np.sqrt(counts[taken])
+        weight = 0.1 * max(0, 1 - training.agent.steps / 50_000)
+        training.rollout.rewards += weight / np.sqrt(counts[taken])
 
 
 SHARED = {"n_envs": 16, "n_steps": 64, "batch_size": 256, "learning_rate": 1e-3, "ent_coef": 0.01}
 TASKS = {
     "lock": (Lock, tc.PPOConfig(**SHARED, n_workers=2), Curriculum, 150_000),
-    "sea": ("DeepSea-v0", tc.PPOConfig(**SHARED), CountBonus, 300_000),
+    "sea": ("DeepSea-v0", tc.PPOConfig(**SHARED), CountBonus, 100_000),
 }
 
 
@@ -117,11 +120,10 @@ def main():
         env, config, callback, steps = TASKS[name]
         for seed in options.seeds:
             for side, callbacks in ("plain PPO", []), (callback.__name__, [callback()]):
-                started, agent = time.perf_counter(), tc.PPO(env, config, seed)
+                agent = tc.PPO(env, config, seed)
                 success = agent.learn(steps, callbacks).evaluate(100).mean_info["is_success"]
                 agent.close()
-                seconds = time.perf_counter() - started
-                print(f"{name}, seed {seed}, {side}: {success:.0%} ({seconds:.0f} s)", flush=True)
+                print(f"{name}, seed {seed}, {side}: {success:.0%}", flush=True)
 
 
 if __name__ == "__main__":
