@@ -280,7 +280,9 @@ def test_the_rollout_holds_what_the_env_gave_and_took(keys):
     assert tc.PPO(Recording, config).learn(99, hooks(on_rollout=compare)).steps == 16
 
 
-@pytest.mark.parametrize("policy", ["mlp", "lstm", "networks:small"])
+@pytest.mark.parametrize(
+    "policy", ["mlp", "lstm", pytest.param("networks:small", marks=pytest.mark.slow)]
+)
 def test_a_change_gives_the_update_of_those_settings(policy):
     changes = {"learning_rate": 0.05, "clip_range": 0.01, "clip_range_high": 0.02, "gamma": 0.5}
     changes |= {"dual_clip": 1.01, "clip_range_vf": 0.01, "ent_coef": 0.3, "vf_coef": 2.0}

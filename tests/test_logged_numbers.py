@@ -43,7 +43,7 @@ def test_means_are_weighted_and_counts_are_summed_over_the_parts():
     assert results == {"mean": 2.0, "count": 3, "line\\nbreak": 0}
 
 
-def test_late_names_reach_the_log_tensorboard_and_the_report_as_text(tmp_path, adding):
+def run_with_late_names(folder, adding, **settings):
     def add(trainer):
         iteration = trainer.progress.iteration + 1
         trainer.numbers.count("always", iteration)
@@ -53,8 +53,12 @@ def test_late_names_reach_the_log_tensorboard_and_the_report_as_text(tmp_path, a
             trainer.learner.numbers.average(name, -iteration)
 
     adding(add)
-    run = tc.train(Counter, steps=24, eval_every=8, tensorboard=True, out=tmp_path, **TINY)
-    metrics = run.resume(Counter, steps=32).metrics
+    run = tc.train(Counter, steps=24, eval_every=8, out=folder, **TINY, **settings)
+    return run.resume(Counter, steps=32)
+
+
+def test_late_names_reach_the_log_as_text(tmp_path, adding):
+    metrics = run_with_late_names(tmp_path, adding).metrics
     assert metrics["always"].tolist() == [1, 2, 3, 4]
     assert np.isfinite(metrics["eval_return"]).all()
     np.testing.assert_equal(metrics["env/once"], [np.nan, 0.5, np.nan, np.nan])
@@ -63,6 +67,10 @@ def test_late_names_reach_the_log_tensorboard_and_the_report_as_text(tmp_path, a
     with (tmp_path / "metrics.csv").open(encoding="utf-8") as file:
         assert not any(name.lstrip()[0] in "=+-@" for name in next(csv.reader(file)))
 
+
+@pytest.mark.slow
+def test_late_names_reach_tensorboard_and_the_report_as_text(tmp_path, adding):
+    run = run_with_late_names(tmp_path, adding, tensorboard=True)
     page = write_report(run).read_text(encoding="utf-8")
     assert "<figcaption>&lt;script&gt;x&lt;/script&gt;</figcaption>" in page
     assert "<script>x" not in page

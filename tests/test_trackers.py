@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from processes import TRUSTCLIP, output_of
 from steered_envs import Stairs, hooks
 
 import trustclip as tc
@@ -79,6 +80,7 @@ def test_a_trackers_failure_gets_one_warning_and_training_goes_on(tmp_path, stan
     assert (len(caught), run.agent.steps) == (1, 24)
 
 
+@pytest.mark.slow
 def test_wandb_offline(tmp_path):
     wandb = pytest.importorskip("wandb")
     from wandb.proto.wandb_internal_pb2 import Record
@@ -111,6 +113,18 @@ def leveldb_records(path):
             record = b""
 
 
+@pytest.mark.slow
+def test_seeds_that_start_together_share_a_new_mlflow_store(tmp_path):
+    mlflow = pytest.importorskip("mlflow")
+    # In a new process, since joblib's old workers would not have this test's variables.
+    train = "train CartPole-v1 --steps 1 --seeds 0-1 --jobs 2 --mlflow experiment --out seeds"
+    output_of(*TRUSTCLIP, *train.split())
+    client = mlflow.MlflowClient()
+    records = client.search_runs([client.get_experiment_by_name("experiment").experiment_id])
+    assert sorted(each.info.run_name for each in records) == ["seeds/seed-0", "seeds/seed-1"]
+
+
+@pytest.mark.slow
 def test_mlflow_on_a_local_store(tmp_path):
     mlflow = pytest.importorskip("mlflow")
     metrics = train_and_resume(tmp_path / "run", mlflow="experiment")

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+import filelock
+
 from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import printable
 from trustclip.ppo.callbacks.base import Callback
@@ -135,13 +137,19 @@ class Mlflow(Tracker):
     setting = "mlflow"
 
     def _open(self, record_id: str | None) -> str:
+        # The first client sets up a local store, and two seeds at once would spoil it.
+        shared = self._folder.parent if self._group else self._folder
+        with filelock.FileLock(shared / ".mlflow.lock"):
+            return self._open_alone(record_id)
+
+    def _open_alone(self, record_id: str | None) -> str:
         import mlflow
 
         self._entities, self._client = mlflow.entities, (client := mlflow.MlflowClient())
         self._waiting, self._sent_at = list[Any](), -math.inf
         if record_id is None:
             if client.get_experiment_by_name(self._project) is None:
-                with contextlib.suppress(mlflow.MlflowException):  # another seed may be faster
+                with contextlib.suppress(mlflow.MlflowException):  # another run may be faster
                     client.create_experiment(self._project)
             experiment = client.get_experiment_by_name(self._project).experiment_id
             record_id = str(client.create_run(experiment, run_name=self._name).info.run_id)

@@ -45,7 +45,7 @@ class Callbacks(NamedTuple):
     @classmethod
     def of(cls, given: Any) -> Self:
         is_list = isinstance(given, list | tuple) and not callable(given)
-        listed = given if is_list else [] if given is None else [given]
+        listed = given if is_list else [] if given is None or given is False else [given]
         for each in listed:
             _check(each)
         objects = [each for each in listed if isinstance(each, Callback)]
