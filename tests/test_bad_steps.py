@@ -75,14 +75,26 @@ def test_a_sound_run_is_the_same_run():
     np.testing.assert_equal(*(weights(agent.learn(200)) for agent in agents))
 
 
+def test_a_huge_reward_costs_its_step_and_not_the_update():
+    _, metrics = one_iteration(partial(Glitching, rewards={5}, value=3e38))
+    assert metrics.logged == {"bad_steps": 2, "undone_updates": 0}
+    assert metrics.value_loss < 100
+
+
+class Spoiling(tc.Callback):
+    def on_rollout(self, training):
+        if training.agent.steps in (48, 96):
+            training.rollout.rewards = 1e37
+
+
 @pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
 @pytest.mark.parametrize("module", [None, torch.nn.Identity()])
 def test_an_update_that_diverges_is_undone(module):
-    logged, env = [], partial(Glitching, rewards={30, 60}, value=1e38)
-    agent = tc.PPO(env, SKIP.replace(desired_kl=0.01), policy=module).learn(1, logged.append)
+    logged = []
+    agent = tc.PPO(Glitching, SKIP.replace(desired_kl=0.01), policy=module).learn(1, logged.append)
     before = copy.deepcopy({key: agent.core.state()[key] for key in ("policy", "optimizer")})
     with pytest.warns(UserWarning, match="an update was undone") as caught:
-        agent.learn(96, logged.append)
+        agent.learn(96, [Spoiling(), logged.append])
     assert sum("undone" in str(each.message) for each in caught) == 1
     np.testing.assert_equal({key: agent.core.state()[key] for key in before}, before)
     agent.learn(1, logged.append)

@@ -13,7 +13,8 @@ from trustclip.ppo.rollout import Rollout
 
 # With few envs and short rollouts, one bad spell can fill a rollout.
 _MOST_BAD_ROLLOUTS, _MOST_UNDONE_UPDATES = 3, 10
-_NETWORKS = "the networks' outputs were not finite"
+_LARGEST = 1e15  # the loss squares it, and adds up many rows, in float32
+_HUGE = "a reward or a network's output was beyond 1e15"
 
 
 class Skipping:
@@ -25,15 +26,15 @@ class Skipping:
         self._warned: set[str] = set()
 
     def leave_out_bad_steps(self, rollout: Rollout, screen: Screen) -> None:
-        """A reading that is finite but huge makes a bad step too, if it overflows a network."""
+        """A simulator that blows up gives huge numbers before NaN. Those make bad steps too."""
         rollout.next_values[rollout.terminated] = 0  # nothing has filled these
-        outputs = rollout.values, rollout.next_values, rollout.log_probs
-        overflowed = ~np.isfinite(outputs).all(axis=0)
+        outputs = rollout.values, rollout.next_values, rollout.log_probs, rollout.rewards
+        overflowed = ~(np.abs(outputs) < _LARGEST).all(axis=0)
         n_bad, screen.n_skipped = screen.n_skipped + int((overflowed & rollout.valid).sum()), 0
         for column in *outputs, rollout.valid:
             column[overflowed] = 0
         self._numbers.count("bad_steps", n_bad)
-        cause = screen.first_problem or _NETWORKS
+        cause = screen.first_problem or _HUGE
         if n_bad:
             self._warn_once("bad_steps", f"{cause}. Such steps are left out")
 
