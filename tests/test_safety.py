@@ -51,11 +51,14 @@ def test_a_stopped_run_resumes_exactly(tmp_path, uninterrupted, number, n_rows, 
     flags = ["--env-wrapper", "toy_envs:Slow", "--async-envs", in_workers, "--out", tmp_path]
     with started(*TRUSTCLIP, *TRAIN, *flags) as process:
         wait_for_rows(tmp_path, n_rows, process)
-        workers = psutil.Process(process.pid).children()
+        children = psutil.Process(process.pid).children()
+        watchdogs = [child for child in children if "watchdog.py" in str(child.cmdline())]
+        workers = [child for child in children if child not in watchdogs]
         (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
         output = process.communicate(timeout=60)[0]
-    assert len(workers) == 3 * in_workers  # with their watchdog
-    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, 5)[1])
+    assert (len(workers), len(watchdogs)) == (2 * in_workers, in_workers)
+    for group, seconds in (workers, 2), (watchdogs, 3):
+        assert all(x.status() == psutil.STATUS_ZOMBIE for x in psutil.wait_procs(group, seconds)[1])
     if number != signal.SIGKILL:
         assert (process.returncode, "Traceback" in output) == (130, False)
         assert f"trustclip resume {tmp_path} --allow-import" in output

@@ -35,9 +35,10 @@ CHANGED_TEXT = {
     # On the CPU, a reduced loss keeps its gradient for backward, where it kept the logits.
     "[x.data_ptr() for x in wide] == [whole.data_ptr()]": "len(wide) == 1",
     # Workers now have a watchdog, which is one more child, and ends a little after them.
-    "len(workers) == 2 * in_workers": "len(workers) == 3 * in_workers",
-    "assert len(workers) == 2\n": "assert len(workers) == 3\n",
-    "psutil.wait_procs(workers, 2)": "psutil.wait_procs(workers, 5)",
+    "workers = psutil.Process(process.pid).children()": (
+        "workers = [child for child in psutil.Process(process.pid).children() "
+        "if 'watchdog.py' not in str(child.cmdline())]"
+    ),
     # An evaluation reset each env twice for an episode, and so played only the odd ones.
     '["eval_info/is_success"][-1] == 0.5': '["eval_info/is_success"][-1] == 0.25',
     "over 4 episodes, is_success 0.5": "over 4 episodes, is_success 0.25",
