@@ -7,7 +7,7 @@ import trustclip as tc
 from trustclip.cli.main import run
 from trustclip.errors import UsageError
 from trustclip.runs.folder import read_config
-from trustclip.settings import config as config_module
+from trustclip.settings import presets
 from trustclip.settings.config import RunConfig
 from trustclip.settings.yaml_files import read_mapping
 
@@ -50,13 +50,13 @@ def test_replace_gives_a_validated_copy():
 
 
 def test_every_preset_is_valid():
-    for name, values in read_mapping(config_module._PRESETS).items():
+    for name, values in read_mapping(presets._PRESETS).items():
         assert RunConfig.checked(values | {"env": name}).n_steps == values.get("n_steps", 2048)
     assert tc.PPOConfig.preset("trustclip/CartPole-v1", n_envs=3) == tc.PPOConfig.preset(
         "CartPole-v1", n_envs=3
     )
     assert tc.PPOConfig.preset("envpool/CartPole-v1") == tc.PPOConfig.preset("CartPole-v1")
-    assert config_module.preset_values("envpool/MiniGrid-DoorKey-5x5-v0") is None
+    assert presets.preset_values("envpool/MiniGrid-DoorKey-5x5-v0") is None
     with pytest.raises(ValueError, match="no preset for Blackjack-v1"):
         tc.PPOConfig.preset("Blackjack-v1")
 

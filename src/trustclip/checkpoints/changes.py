@@ -15,7 +15,6 @@ def _built_in(config: PPOConfig) -> dict[str, tuple[Any, str]]:
     """The settings that are part of the weights, each in one spelling and with the reason."""
     widths = config.net_arch
     both = widths if isinstance(widths, dict) else {"pi": widths, "vf": widths}
-    norm_obs = config.normalize if config.norm_obs is None else config.norm_obs
     return {
         "net_arch": (list(both["pi"]) if both["pi"] == both["vf"] else both, _SHAPES),
         "activation": (config.activation, _SHAPES),
@@ -26,7 +25,7 @@ def _built_in(config: PPOConfig) -> dict[str, tuple[Any, str]]:
         "critic_keys": (list(config.critic_keys or ()), _SHAPES),
         "agent_index": (config.agent_index, _SHAPES),
         "critic_state": (config.critic_state, _SHAPES),
-        "norm_obs (which follows normalize)": (norm_obs, _SHAPES),
+        "norm_obs (which follows normalize)": (config.normalizes_observations, _SHAPES),
         "norm_epsilon": (config.norm_epsilon, _SHAPES),
         "center_rewards": (config.center_rewards, _SHAPES),
         "rescale_actions": (config.rescale_actions, _SHAPES),

@@ -88,7 +88,7 @@ class Policy(ABC):
 
         self.observation_normalizer = self.state_normalizer = self.reward_normalizer = None
         epsilon = config.norm_epsilon
-        if config.normalize if config.norm_obs is None else config.norm_obs:
+        if config.normalizes_observations:
             if encoder.dtype == np.uint8:
                 raise UsageError(
                     "images are scaled, not normalised: set norm_reward, not normalize"
@@ -97,7 +97,7 @@ class Policy(ABC):
             self.observation_normalizer = ObservationNormalizer(encoder.continuous, epsilon)
             if self.state_size:
                 self.state_normalizer = ObservationNormalizer(is_continuous, epsilon)
-        if config.normalize if config.norm_reward is None else config.norm_reward:
+        if config.normalizes_rewards:
             kind = RewardMoments if config.center_rewards else RunningMoments
             self.reward_normalizer = kind(1, epsilon)
 

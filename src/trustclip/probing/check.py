@@ -89,7 +89,7 @@ def _observations(found: Probe, config: PPOConfig) -> Iterator[str]:
         yield f"{names[entries[at]]} was NaN or infinite: correct the env, or set on_bad_step=skip"
     if (low == high).all() and found.steps > 1:
         yield "the observation never changed: unless the task has no state, return the new one"
-    if config.normalize if config.norm_obs is None else config.norm_obs:
+    if config.normalizes_observations:
         return
     is_large = np.maximum(-low, high) > _LARGE_READING
     is_small = (low < high) & (high < low + _SMALL_RANGE)
@@ -115,7 +115,7 @@ def _rewards(found: Probe, config: PPOConfig) -> Iterator[str]:
             "policy has little to learn from: reward progress towards the goal, start some "
             "episodes nearer to it, or explore more, with --preset auto and more --steps"
         )
-    if config.normalize if config.norm_reward is None else config.norm_reward:
+    if config.normalizes_rewards:
         return
     sizes = np.abs(rewards)
     if sizes.any() and (sizes.mean() > _LARGE_REWARD or sizes.max() < _SMALL_REWARD):

@@ -17,8 +17,9 @@ from trustclip.envs.registrations import modules_that_register
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.runs.folder import one_run
-from trustclip.settings.config import PPOConfig, RunConfig, named_preset, preset_values
+from trustclip.settings.config import PPOConfig, RunConfig
 from trustclip.settings.files import read_settings
+from trustclip.settings.presets import named_preset, preset_values
 
 Settings = dict[str, Any]
 DEFAULTS = "the default settings"

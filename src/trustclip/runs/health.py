@@ -168,7 +168,7 @@ def _useless_critic(run: Logged) -> str | None:
         and best < _LOW_EXPLAINED_VARIANCE
     ):
         cure = f"--gamma {max(0, 1 - 3 * max(1 - run.config.gamma, 0.003)):.3g}"
-        if not (run.config.normalize if run.config.norm_reward is None else run.config.norm_reward):
+        if not run.config.normalizes_rewards:
             cure = f"--norm-reward, or {cure}"
         return (
             f"The critic has never explained much of the returns ({best:.2f} at best): try {cure}."

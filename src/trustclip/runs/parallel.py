@@ -1,18 +1,16 @@
 """Runs tasks in joblib's processes, so that a task that kills its process loses no other."""
 
-import contextlib
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
 
 import joblib
-import psutil
 
 from trustclip.envs.registrations import Registrations
+from trustclip.envs.workers.watchdog import wait_for_end
 from trustclip.errors import require_extra
 
 Key = TypeVar("Key")
@@ -65,10 +63,7 @@ def _follow_parent(parent: int) -> None:
     """After `kill -9`, a worker would train on unseen, and hold the lock that `resume` needs."""
 
     def exit_with_parent() -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process = psutil.Process(parent)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.1)
+        wait_for_end(parent)
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()

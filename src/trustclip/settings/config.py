@@ -1,12 +1,9 @@
 """Settings of the algorithm and of a run. Names, defaults and meanings are Stable-Baselines3's."""
 
 import difflib
-import fnmatch
 import math
-import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -29,8 +26,8 @@ from trustclip.settings.kinds import (
     Wrapper,
 )
 from trustclip.settings.kinds import scheduled as scheduled
+from trustclip.settings.presets import named_preset
 from trustclip.settings.stored import first_gap, from_plain, to_plain
-from trustclip.settings.yaml_files import read_mapping
 
 SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
 LSTM_SETTINGS = ("lstm_hidden_size", "enable_critic_lstm", "shared_lstm")
@@ -40,7 +37,6 @@ SCORING = ("n_timesteps", "eval_episodes", "eval_max_episode_steps", "eval_oppon
 STARTS = ("start_from", "demonstrations")
 DEFAULT_WIDTHS = (64, 64)
 MOST_ENVS, MOST_EPISODES, MOST_SEED = 2**20, 10**7, 2**256
-_PRESETS = Path(__file__).with_name("presets.yml")
 _POLICY_ALIASES = {
     "MlpPolicy": "mlp",
     "CnnPolicy": "cnn",
@@ -231,6 +227,14 @@ class PPOConfig(BaseModel):
                 )
 
     @property
+    def normalizes_observations(self) -> bool:
+        return self.normalize if self.norm_obs is None else self.norm_obs
+
+    @property
+    def normalizes_rewards(self) -> bool:
+        return self.normalize if self.norm_reward is None else self.norm_reward
+
+    @property
     def chooses_entries(self) -> bool:
         return bool(self.actor_keys or self.critic_keys)
 
@@ -297,26 +301,3 @@ class RunConfig(PPOConfig):
     def algorithm(self) -> PPOConfig:
         given = self.model_fields_set & PPOConfig.model_fields.keys()
         return PPOConfig(**{name: getattr(self, name) for name in given})
-
-
-def plain_id(env_id: str) -> str:
-    """The id without its module. A compiled env's is that of the env that it mirrors."""
-    name = env_id.rpartition(":")[2].removeprefix("trustclip/")
-    return re.sub(r"(/\w+)_(v\d+)$", r"\1-\2", name)  # PettingZoo takes both spellings
-
-
-def preset_values(env_id: str) -> dict[str, Any] | None:
-    name, presets = plain_id(env_id), read_mapping(_PRESETS)
-    if name.startswith("envpool/"):  # a pool mirrors the env of that name, but takes no wrappers
-        name = name.removeprefix("envpool/")
-        presets = {key: values for key, values in presets.items() if "env_wrapper" not in values}
-    return next((presets[key] for key in presets if fnmatch.fnmatchcase(name, key)), None)
-
-
-def named_preset(name: str) -> dict[str, Any]:
-    if name == "auto":
-        raise UsageError("the preset auto looks at the env: use train(env, preset='auto')")
-    if (values := preset_values(name)) is None:
-        names = ", ".join(read_mapping(_PRESETS))
-        raise UsageError(f"no preset for {name}; there are {names}, and auto for any env")
-    return values

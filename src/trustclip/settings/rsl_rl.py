@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from trustclip.errors import UsageError, printable
-from trustclip.settings.config import PPOConfig, named_preset
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.presets import named_preset
 from trustclip.settings.yaml_files import read_mapping
 
 Settings = dict[str, Any]

@@ -21,7 +21,7 @@ def wait_for_end(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         while is_alive(process):
-            time.sleep(0.25)
+            time.sleep(0.1)
 
 
 def main(seconds: float, parent: int, pids: list[int]) -> None:
