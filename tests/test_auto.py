@@ -152,6 +152,16 @@ def test_the_choice_follows_what_the_env_does():
     assert for_toy(bounds=(0, 60)).rescale_actions
 
 
+def test_images_and_boards_are_not_normalised():
+    def board():
+        bits = spaces.Box(0, 1, (8, 8, 1), bool)
+        return gym.wrappers.TransformObservation(Pictures(), lambda x: x > 127, bits)
+
+    configs = [chosen(env, n_timesteps=1000) for env in (Toy, Pictures, board)]
+    assert [each.norm_obs for each in configs] == [None, False, False]
+    assert [each.activation for each in configs] == ["tanh", "tanh", "relu"]
+
+
 def test_the_choice_ignores_units_and_names():
     def settings(env, **arguments):
         return chosen(env, env_kwargs=arguments).replace(env_kwargs={}).stored()

@@ -4,8 +4,10 @@ import math
 import warnings
 from typing import Any, NamedTuple
 
+from gymnasium import spaces
+
 from trustclip.envs.source import EnvLike, EnvSource, usable_cores
-from trustclip.envs.spaces.tree import is_image
+from trustclip.envs.spaces.tree import Space, is_image, leaves
 from trustclip.envs.spaces.views import Views
 from trustclip.policies.choose import MLP_KINDS
 from trustclip.ppo.ranks import ALONE, Ranks
@@ -44,7 +46,13 @@ def _choose(
         found = probe(source, min(MOST_STEPS, int(_PROBES_SHARE * given.n_timesteps)))
     own, budget = given.explicit(), given.n_timesteps - found.steps
     updates = _updates(found, given, own.get("n_envs") or source.probe()[2], budget // n_ranks)
-    choices = [_units(found, given), _horizon(found), _exploration(found, given), updates]
+    choices = [
+        _units(found),
+        _inputs(found, given),
+        _horizon(found),
+        _exploration(found, given),
+        updates,
+    ]
     n_envs, is_long = (
         updates.settings["n_envs"],
         found.step_seconds * budget > _WORTH_STARTING_WORKERS,
@@ -69,13 +77,29 @@ def _choose(
     return chosen | {"n_timesteps": steps}, [spent, *lines]
 
 
-def _units(found: Probe, given: RunConfig) -> Choice:
+def _units(found: Probe) -> Choice:
     settings: dict[str, Any] = {"normalize": True, "norm_epsilon": 1e-20}
-    if is_image(Views.of(found.encoder.space, given).actor) and given.policy not in MLP_KINDS:
-        settings["norm_obs"] = False
     if found.codec.is_rescaled:
         settings["rescale_actions"] = True
     return Choice("for any units", settings)
+
+
+def _inputs(found: Probe, given: RunConfig) -> Choice:
+    space = Views.of(found.encoder.space, given).actor
+    has_images = any(is_image(leaf.space) for leaf in leaves(space, "observation"))
+    if has_images and given.policy not in MLP_KINDS:
+        unscaled = {"norm_obs": False} if is_image(space) else {}
+        return Choice("images", {"learning_rate": "lin_0.00025", **unscaled})
+    if _is_board(space):
+        settings = {"learning_rate": "lin_0.003", "activation": "relu", "norm_obs": False}
+        return Choice("a board of bits", settings)
+    return Choice("plain observations", {"learning_rate": "lin_0.001"})
+
+
+def _is_board(space: Space) -> bool:
+    if not isinstance(space, spaces.Box) or space.dtype.kind == "f" or len(space.shape) < 2:
+        return False
+    return bool((space.low == 0).all() and (space.high == 1).all())
 
 
 def _endless_length(found: Probe) -> int | None:
@@ -136,6 +160,5 @@ def _updates(found: Probe, given: RunConfig, n_envs: int | None, budget: int) ->
         "n_steps": n_steps,
         "batch_size": max(256, n_envs * given.explicit().get("n_steps", n_steps) // 32),
         "n_epochs": n_epochs,
-        "learning_rate": "lin_0.001",
     }
     return Choice("for this budget", settings)
