@@ -101,6 +101,7 @@ def test_a_sound_env_has_no_findings(env):
         ({"end": None}, "no episode", {"env_wrapper": {"TimeLimit": {"max_episode_steps": 9}}}),
         ({"end": "terminated"}, "exactly 20 steps", None),
         ({"reward": lambda rng: 0}, "the reward was 0 at all of", None),
+        ({"reward": lambda rng: rng.random() < 0.01}, "are rare", {"noise_correlation": 0.9}),
         ({"reward": lambda rng: np.nan}, "a reward was NaN", None),
     ],
 )

@@ -114,14 +114,10 @@ def _is_sparse(found: Probe) -> bool:
     return found.found_no_reward or found.has_rare_prizes
 
 
-def _has_reals(found: Probe) -> bool:
-    return any(kind == "reals" for kind, _ in found.codec.parts)
-
-
 def _horizon(found: Probe) -> Choice:
     if (length := _endless_length(found)) is None:
         # A robot that may fall, and that looks too far ahead, learns to stand still.
-        gamma = 0.99 if _has_reals(found) and not _is_sparse(found) else 0.995
+        gamma = 0.99 if found.has_reals and not _is_sparse(found) else 0.995
         return Choice("episodes may terminate", {"gamma": gamma})
     # Only how rewards differ counts here. Once they are centred, a discount near 1 costs little.
     if length >= _LONG_EPISODE:
@@ -132,7 +128,7 @@ def _horizon(found: Probe) -> Choice:
 
 
 def _exploration(found: Probe, given: RunConfig) -> Choice:
-    if not _has_reals(found):
+    if not found.has_reals:
         return Choice("discrete actions", {"ent_coef": 0.01})
     if given.use_sde:  # its noise is a sum over a hidden layer
         return Choice("gSDE", {"log_std_init": -2.0})
@@ -145,7 +141,7 @@ def _updates(found: Probe, given: RunConfig, n_envs: int | None, budget: int) ->
     """`n_envs` is None unless the user or the env has fixed it."""
     rows = 2 ** round(math.log2(max(1, budget / _N_UPDATES)))
     rows = min(max(rows, _SMALLEST_ROLLOUT), _LARGEST_ROLLOUT)
-    n_epochs = 8 if _has_reals(found) or budget < _LARGE_BUDGET else 4
+    n_epochs = 8 if found.has_reals or budget < _LARGE_BUDGET else 4
     if length := _endless_length(found):
         # Such envs keep in step, so a shorter rollout would show only one phase of an episode.
         rows *= 2

@@ -25,6 +25,7 @@ _FEW_EPISODES = 3
 _NOT_WORTH_SAYING = re.compile(
     "different from the unwrapped|infinity|symmetric and normalized|unconventional shape"
     "|not within the observation space|NaN|inf value|maximum and minimum values are equal"
+    "|precision lowered"
 )
 
 
@@ -114,6 +115,12 @@ def _rewards(found: Probe, config: PPOConfig) -> Iterator[str]:
             f"the reward was {rewards[0]:g} at all of {found.steps:,} random steps, so a new "
             "policy has little to learn from: reward progress towards the goal, start some "
             "episodes nearer to it, or explore more, with --preset auto and more --steps"
+        )
+    explores_smoothly = config.use_sde or config.noise_correlation
+    if found.has_rare_prizes and found.has_reals and not explores_smoothly:
+        yield (
+            f"rewards such as {rewards.max():.4g} are rare, and a new policy's jitter may never "
+            "find them: use --noise-correlation 0.9, which --preset auto includes"
         )
     if config.normalizes_rewards:
         return

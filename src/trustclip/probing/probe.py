@@ -19,7 +19,7 @@ from trustclip.policies.limits import refuse_huge_spaces
 MOST_STEPS = 4000
 _MEAN_HOLD = 16  # noise that changes at every step averages out, and so goes nowhere
 _RARE = 30.0  # a prize is this many times the usual range of rewards
-_SLOW_STEP = 60e-6  # in seconds. Below this, telling a worker to step costs about what it saves
+_SLOW_STEP = 100e-6  # in seconds, with the driver's own work. Below this, workers save little
 
 
 @dataclass
@@ -46,6 +46,10 @@ class Probe:
     @property
     def steps(self) -> int:
         return len(self.rewards)
+
+    @property
+    def has_reals(self) -> bool:
+        return any(kind == "reals" for kind, _ in self.codec.parts)
 
     @property
     def rewards_vary(self) -> bool:
