@@ -92,6 +92,7 @@ class PoolForRslRl:
     def __init__(self, pool):
         self.pool, self.num_envs, self.cfg = pool, pool.num_envs, {}
         (self.num_actions,), self.observations = pool.action_space.shape, pool.reset()[0]
+        self.returns, self.last_returns = np.zeros((2, self.num_envs))
 
     def get_observations(self):
         readings = torch.tensor(self.observations, dtype=torch.float32)
@@ -100,7 +101,9 @@ class PoolForRslRl:
     def step(self, actions):
         result = self.pool.step(actions.clamp(-1, 1).numpy())
         self.observations, rewards, terminated, truncated, _ = result
+        self.returns += rewards
         if len(ended := np.flatnonzero(dones := terminated | truncated)):
             self.observations[ended] = self.pool.reset(ended)[0]
+            self.last_returns[ended], self.returns[ended] = self.returns[ended], 0
         extras = {"time_outs": torch.tensor(truncated)}
         return self.get_observations(), torch.tensor(rewards).float(), torch.tensor(dones), extras

@@ -8,6 +8,7 @@ It needs the `integrations` extra.
 import argparse
 import contextlib
 import io
+import os
 import statistics
 import sys
 import time
@@ -60,7 +61,11 @@ def median_times(sides, rounds):
 def speed_row(widths, rounds, n_envs=1024):
     agent = tc.PPO(Motors(n_envs), tc.PPOConfig.from_rsl_rl(train_cfg(widths)))
     runner = their_runner(Motors(n_envs), train_cfg(widths))
-    sides = {"trustclip": lambda: agent.learn(1), "rsl_rl": lambda: runner.learn(1)}
+    n_cores = len(os.sched_getaffinity(0))
+    sides = {  # on our side, torch only steps the env
+        "trustclip": lambda: (torch.set_num_threads(1), agent.learn(1)),
+        "rsl_rl": lambda: (torch.set_num_threads(n_cores), runner.learn(1)),
+    }
     ours, theirs = median_times(sides, rounds)
     rates = [f"{n_envs * N_STEPS / seconds:,.0f}" for seconds in (ours, theirs)]
     return ["-".join(map(str, widths)), *rates, f"{theirs / ours:.2f}x"]
@@ -92,11 +97,13 @@ def overhead(rounds):
 
 
 def our_cheetah(config, seed):
+    """Gives the returns of the last 64 training episodes, and the greedy policy."""
     config = config | {"obs_groups": {}}  # the pool's observation is a single array
     config = tc.PPOConfig.from_rsl_rl(config, n_envs=CHEETAH_ENVS, env_kwargs={"num_threads": 1})
     agent = tc.PPO(f"envpool/{CHEETAH}", config, seed)
     agent.learn(CHEETAH_ITERATIONS * CHEETAH_ENVS * N_STEPS)
-    return lambda observations: agent.predict_batch(observations).actions
+    returns = [episode.score for episode in agent.core.trainer.envs.collector.episodes]
+    return returns, lambda observations: agent.predict_batch(observations).actions
 
 
 def their_cheetah(config, seed):
@@ -110,35 +117,42 @@ def their_cheetah(config, seed):
         groups = TensorDict({"policy": torch.tensor(observations).float()}, [len(observations)])
         return policy(groups).detach().clamp(-1, 1).numpy()
 
-    return act
+    return runner.env.last_returns, act
 
 
-def cheetah_return(act):
-    """The mean over 10 greedy episodes, which all last 1,000 steps."""
+def greedy_return(act):
+    """The mean over 10 episodes, which all last 1,000 steps."""
     pool = envpool.make_gymnasium(CHEETAH, num_envs=10, seed=10**6, num_threads=1)
     observations, total = pool.reset()[0], 0.0
     for _ in range(1000):
         observations, rewards, *_ = pool.step(act(observations))
-        total += rewards.mean()
+        total += float(rewards.mean())
     return total
+
+
+def cheetah_run(train, seed):
+    start = time.process_time()
+    returns, act = train(train_cfg([128, 128], "policy", normalize=True), seed)
+    seconds = time.process_time() - start
+    assert len(returns) == CHEETAH_ENVS
+    return float(np.mean(returns)), greedy_return(act), seconds
+
+
+def cheetah_table(results):
+    """`results` has a `cheetah_run` for each side and seed."""
+    rows = [
+        [name, *(", ".join(f"{x:,.0f}" for x in column) for column in zip(*runs, strict=True))]
+        for name, runs in results.items()
+    ]
+    return table(["seeds 0, 1 and 2", "return in training", "greedy return", "CPU seconds"], rows)
 
 
 def cheetah(rounds):
     """Run this with NUMBA_NUM_THREADS=1 and OMP_NUM_THREADS=1, so that no thread spins."""
-    results = {"trustclip": [], "rsl_rl": []}
-    for seed in range(3):
-        for name, train in zip(results, (our_cheetah, their_cheetah), strict=True):
-            start = time.process_time()
-            act = train(train_cfg([128, 128], "policy", normalize=True), seed)
-            seconds = time.process_time() - start
-            results[name].append((cheetah_return(act), seconds))
-            print(name, seed, results[name][-1], file=sys.stderr, flush=True)
-    rows = [
-        [name, ", ".join(f"{score:,.0f}" for score, _ in runs)]
-        + [f"{median:,.0f}" for median in np.median(runs, axis=0)]
-        for name, runs in results.items()
-    ]
-    return table([CHEETAH, "returns of seeds 0 to 2", "median", "CPU seconds, median"], rows)
+    sides = {"trustclip": our_cheetah, "rsl_rl": their_cheetah}
+    return cheetah_table(
+        {name: [cheetah_run(train, seed) for seed in range(3)] for name, train in sides.items()}
+    )
 
 
 def main():

@@ -68,6 +68,7 @@ def test_a_ready_pool_trains_and_is_evaluated(wrap):
     assert agent.evaluate(6).lengths.tolist() == [10] * 6
 
 
+@pytest.mark.slow
 def test_an_atari_game_is_scored_whole_and_unclipped():
     kwargs = {"episodic_life": True, "reward_clip": True}
     envs, lives = opened("envpool/SpaceInvaders-v5", 1, kwargs=kwargs), 0
@@ -94,6 +95,7 @@ def test_masks_are_honoured(task):
     assert np.take_along_axis(rows.masks, rows.actions.astype(int), axis=1).all()
 
 
+@pytest.mark.slow
 def test_go1_trains_resumes_and_exports_by_command(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     run, model = str(tmp_path / "run"), tmp_path / "go1.onnx"

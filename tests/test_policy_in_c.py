@@ -22,6 +22,7 @@ def block(language, holding):
     return code
 
 
+@pytest.mark.slow
 def test_the_c_program_gives_the_agents_actions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

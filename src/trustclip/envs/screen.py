@@ -8,7 +8,7 @@ import numpy as np
 from trustclip.backends.cpu.bundles import Bundle, compiled
 from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.copying import copy
-from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.jit import kernel
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.errors import UsageError
@@ -26,6 +26,7 @@ class Screen(Bundle):
     # The driver's arrays. Observations that are bytes cannot be bad, and have no columns here.
     observations: Array
     final_observations: Array
+    all_readings: Array  # a flat view of the observations
     rewards: Array
     terminated: Array
     truncated: Array
@@ -46,6 +47,7 @@ class Screen(Bundle):
             each.reshape(n_envs, -1) if each.dtype == np.float32 else np.zeros((n_envs, 0), "f4")
             for each in (driver.observations, driver.final_observations)
         )
+        self.all_readings = self.observations.reshape(-1)
         self.rewards, self.masks, self.completed = driver.rewards, driver.arrays.masks, driver.valid
         self.terminated, self.truncated = driver.terminated, driver.truncated
         bounds = [] if driver.masks is None else [*codec.mask_starts, codec.mask_size]
@@ -62,8 +64,8 @@ class Screen(Bundle):
     def run(self) -> None:
         copy(self.valid, self.completed)
         is_sound, bounds = self.n_bad == 0, self.mask_bounds
+        is_sound &= _is_finite(self.all_readings)
         for env in range(len(self.valid)):
-            is_sound &= _is_finite(self.observations[env])
             is_sound &= abs(self.rewards[env]) <= _LARGEST_REWARD
             if self.terminated[env] or self.truncated[env]:
                 is_sound &= _is_finite(self.final_observations[env])
@@ -115,7 +117,7 @@ class Screen(Bundle):
         actions[first:stop][np.ix_(self.is_bad[first:stop], self._is_real)] = 0
 
 
-@inlined
+@kernel
 def _is_finite(values: Array) -> bool:
     is_finite = True
     for at in range(len(values)):  # with no early exit, this loop is vectorised

@@ -1,7 +1,8 @@
 """EnvPool, which steps its envs on threads of its own: a ready pool, or the id `envpool/NAME`."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,19 @@ class UnseededPool:
         import envpool
 
         # Env i gets this seed plus i, which must fit in 32 bits with a sign.
-        return envpool.make_gymnasium(self.task, seed=seed % (2**31 - self.num_envs), **self.kwargs)
+        seed %= 2**31 - self.num_envs
+        with _quiet_about_bounds():
+            pool = envpool.make_gymnasium(self.task, seed=seed, **self.kwargs)
+            _ = pool.observation_space  # or its first reset would make it
+        return pool
+
+
+@contextmanager
+def _quiet_about_bounds() -> Iterator[None]:
+    """Gymnasium warns of the type of EnvPool's own bounds, which no user can change."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        yield
 
 
 class EnvPoolAdapter(Adapter):
@@ -69,8 +82,7 @@ class EnvPoolAdapter(Adapter):
         return UnseededPool(name.removeprefix(PREFIX), n_envs, kwargs) if is_ours else None
 
     def spaces(self) -> tuple[Space, Space]:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")  # of EnvPool's own bounds
+        with _quiet_about_bounds():
             return self.env.spec.observation_space, self.env.spec.action_space
 
     def views(self, observation_space: Space) -> dict[str, tuple[str, ...]]:

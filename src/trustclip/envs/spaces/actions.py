@@ -183,7 +183,9 @@ def _decoder(leaf: Leaf) -> Callable[[Array], Array]:
         firsts = np.array([first for first, _ in leaf.choices])
         return partial(_decode_choices, firsts, shape, dtype)
     if isinstance(space, spaces.Box):
-        return partial(_decode_reals, space.low, space.high, shape)
+        # NumPy clips many short rows several times as fast to one number as to a row of them.
+        low, high = (x.flat[:1] if (x == x.flat[0]).all() else x for x in (space.low, space.high))
+        return partial(_decode_reals, low, high, shape)
     return partial(_decode_choices, 0, shape, dtype)
 
 
