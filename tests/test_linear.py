@@ -167,7 +167,7 @@ def test_no_grad_multiplies_once_and_no_buffer_grows_with_the_rows():
     case = Case(torch.float32, width=2000)
     with torch.no_grad(), profile(record_shapes=True) as run:
         assert case.loss().item() == pytest.approx(case.expected_terms().mean().item(), abs=1e-5)
-    assert sum(event.name == "aten::addmm" for event in run.events()) == 3 * 40 + 1
+    assert sum(event.name == "aten::addmm" for event in run.events()) == 3 + 1
     with profile(profile_memory=True) as run:
         case.loss().backward()
     largest = max(event.self_cpu_memory_usage for event in run.events())
@@ -205,6 +205,17 @@ def test_half_precision_and_autocast(device, reduction):
         assert loss.dtype == torch.float32
         # On CUDA the logits are rounded to bfloat16, as torch's are. They reach 8.
         case.check(loss * 3, case.expected_terms().mean() * 3, tolerance=2**-6)
+
+
+def test_a_narrower_weight_is_widened_a_tile_at_a_time():
+    case = Case(torch.float32, softcap=3.0)
+    case.hidden = case.hidden.double()
+    with profile(record_shapes=True) as run:
+        loss = case.loss()
+    copied = [event.input_shapes[0] for event in run.events() if event.name == "aten::_to_copy"]
+    assert [50, HIDDEN] in copied
+    assert [WIDTH, HIDDEN] not in copied
+    case.check(loss, case.expected_terms().mean(), tolerance=1e-7)
 
 
 def test_loss_scaling_saves_a_float16_gradient(device):

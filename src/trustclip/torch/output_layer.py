@@ -28,17 +28,15 @@ class Chunking(NamedTuple):
     logits: int
     """A chunk of narrow rows grows to this many logits."""
     columns: int | None
-    """Products are cut into tiles of so many rows of the weight."""
+    """A weight of another type than the products is converted so many of its rows at a time."""
     alignment: int = 1
     """Rows of logits start a multiple of this apart, which lets a GPU load them as vectors."""
-    transposes: bool = False
-    """Makes each tile of logits as weight @ hidden.T. With few rows, MKL is faster at that."""
     half_products: bool = False
     """Whether torch can add a half-precision product to a float32 sum on this device."""
 
 
 CHUNKING = {
-    "cpu": Chunking(rows=192, logits=2**21, columns=2048, transposes=True),
+    "cpu": Chunking(rows=512, logits=2**21, columns=4096),
     "cuda": Chunking(rows=8192, logits=2**26, columns=None, alignment=64, half_products=True),
     "plain": Chunking(rows=1024, logits=2**24, columns=16_384),
 }
@@ -102,7 +100,7 @@ class OutputLayer:
         hidden, weight, bias, precision, _, group_name = layer
         self._chunking = chunking = layer.chunking()
         self._dtype = precision if chunking.half_products else result_type(precision)
-        self._tile_width = chunking.columns or len(weight)
+        self._tile_width = (weight.dtype != self._dtype and chunking.columns) or len(weight)
         self._hidden, self._bias = hidden, None if bias is None else bias.to(self._dtype)
         self._weight = weight.to(self._dtype) if self._tile_width >= len(weight) else weight
         self._split = None if group_name is None else SplitVocabulary(group_name, weight)
@@ -179,13 +177,8 @@ class OutputLayer:
 
     def _project(self, hidden: Tensor, weight: Tensor, columns: slice, tile: Tensor) -> None:
         # With beta = 0, addmm does not read what it adds.
-        bias, beta = (tile, 0.0) if self._bias is None else (self._bias[None, columns], self._scale)
-        if self._chunking.transposes:
-            product = tile.new_empty(tile.T.shape)
-            torch.addmm(bias.T, weight, hidden.T, beta=beta, alpha=self._scale, out=product)
-            tile.copy_(product.T)
-        else:
-            torch.addmm(bias, hidden, weight.T, beta=beta, alpha=self._scale, out=tile)
+        bias, beta = (tile, 0.0) if self._bias is None else (self._bias[columns], self._scale)
+        torch.addmm(bias, hidden, weight.T, beta=beta, alpha=self._scale, out=tile)
 
     def _multiply(self, total: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
         beta, alpha = float(adds), self._scale
