@@ -30,9 +30,8 @@ MODEL = "distilbert/distilgpt2"
 SEQUENCES, PROMPT, REPLY = 8, 16, 240
 TRAINERS = {"trustclip": trustclip.trl.GRPOTrainer, "TRL": trl.GRPOTrainer}
 SETTINGS = {
-    "float32": {"bf16": False, "gradient_checkpointing": False},
-    "checkpointing": {"bf16": False, "gradient_checkpointing": True},
-    "bfloat16": {"bf16": True, "gradient_checkpointing": True},
+    "float32": {"bf16": False, "activation_checkpointing": False},
+    "TRL's defaults": {"bf16": True, "activation_checkpointing": True},
 }
 
 
@@ -44,6 +43,7 @@ def weights(folder, _):
             runs = [grpo.compare(family, folder, loss_type=loss_type, beta=b) for b in (0, 0.1)]
             rows[-1].append(", ".join(f"{error:.0e}" for error, *_ in runs))
             assert all(error < 1e-3 for error, *_ in runs), (family, rows[-1])
+        print(*rows[-1], file=sys.stderr)
     return f"TRL {trl.__version__}:\n\n{table(['`loss_type`', *FAMILIES], rows)}"
 
 
@@ -70,8 +70,8 @@ def updater(kind, folder, settings):
     )  # fmt: skip
     trainer = kind(MODEL, grpo.reward, config, grpo.PROMPTS)
     model, batch = trainer.model.train(), batch_of_tokens(trainer.model.config.vocab_size, "cpu")
-    if config.gradient_checkpointing:
-        model.gradient_checkpointing_enable(config.gradient_checkpointing_kwargs)
+    if config.activation_checkpointing:
+        model.activation_checkpointing_enable()
     trainer.current_gradient_accumulation_steps = 1
     trainer.create_optimizer()
 

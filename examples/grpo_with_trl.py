@@ -1,6 +1,6 @@
-"""TRL's GRPO script, with our import: distilgpt2 learns to use words that start with "s".
+"""TRL's GRPO script, with our import: distilgpt2 learns to reply in about 20 characters.
 
-Needs the `trl` extra. It takes about two minutes on a CPU.
+Needs the `trl` extra. It takes about a minute on a CPU.
 """
 
 import tempfile
@@ -14,29 +14,29 @@ from trustclip.trl import GRPOTrainer  # was: from trl import GRPOTrainer
 PROMPTS = ["The weather today is", "I think that", "My friend and I went to the", "She"]
 
 
-def words_in_s(completions, **_):
-    return [float(sum(word.startswith("s") for word in set(each.split()))) for each in completions]
+def near_20_characters(completions, **_):
+    return [-abs(20.0 - len(each)) for each in completions]
 
 
-def main(steps=24):
+def main(steps=12):
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
             max_steps=steps,
-            learning_rate=5e-5,
+            learning_rate=1e-4,
             per_device_train_batch_size=16,
-            max_completion_length=12,
+            max_completion_length=10,
             disable_dropout=True,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             bf16=False,
             use_cpu=not torch.accelerator.is_available(),
-            logging_steps=4,
+            logging_steps=3,
             save_strategy="no",
             report_to="none",
         )
         trainer = GRPOTrainer(
             model="distilbert/distilgpt2",
-            reward_funcs=words_in_s,
+            reward_funcs=near_20_characters,
             args=config,
             train_dataset=Dataset.from_dict({"prompt": PROMPTS}),
         )

@@ -64,7 +64,9 @@ def test_on_each_backend(torch_target):
 def test_a_cap_is_found_while_the_logits_are_still_too_small_to_show_it():
     model = StandIn(lambda y: 30 * (y / 30).tanh())
     batch, fused = batch_for(model), CausalLMLoss(model)
-    fused(**batch)
+    with torch.inference_mode():
+        fused(**batch)
+        assert not torch.is_grad_enabled()
     model.head.weight.data *= 100
     del batch["old_log_probs"], batch["advantages"]
     assert relative_error(fused(**batch)[0], own_rows(model, **batch)[0]) <= 1e-5
@@ -147,6 +149,8 @@ def with_head(change):
         (StandIn(lambda y: y.clamp(-20, 20)), "differ by"),
         (StandIn(lambda y: y + torch.arange(VOCABULARY) / 100), "differ by"),
         (StandIn(lambda y: y.index_fill(-1, torch.tensor(7), -torch.inf)), "differ by"),
+        (StandIn(torch.nn.PReLU(init=1.0)), "trained weights after it"),
+        (StandIn(lambda y: -y), "by a positive number"),
         (StandIn(lambda y: y[..., :50]), "changes the shape"),
     ],
 )  # fmt: skip

@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pytest
+from language_models import hugging_face
 from processes import TESTS, assert_same_run, output_of, started, wait_for_rows
 
 import trustclip as tc
@@ -28,6 +29,17 @@ def test_ranks_stay_identical_and_equal_one_process_on_the_joined_batch(tmp_path
     )
 
 
+@pytest.mark.slow
+def test_a_hugging_face_model_and_our_grpo_trainer_on_two_ranks(tmp_path):
+    pytest.importorskip("trl")
+    hugging_face("gemma2").save_pretrained(tmp_path / "gemma2")
+    script = TESTS / "two_ranks_of_a_model.py"
+    output = output_of(*torchrun(), script, "hugging_face", tmp_path, **LOOPBACK)
+    print(output)
+    assert output.count("agrees") == 2
+
+
+@pytest.mark.slow
 def test_a_language_models_loss_under_ddp_fsdp2_and_a_split_vocabulary():
     script = TESTS / "two_ranks_of_a_model.py"
     backends = ["cpu", "plain", *["cuda"] * bool(importlib.util.find_spec("triton"))]

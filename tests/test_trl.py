@@ -51,7 +51,7 @@ def test_each_loss_type_takes_trls_steps_and_logs_its_metrics(folder, loss_type,
         (True, {"delta": 1.3, "steps_per_generation": 4, "num_iterations": 1}),
         (True, {"mask_truncated_completions": True, "loss_type": "grpo"}),
         (True, {"eval_strategy": "steps", "per_device_eval_batch_size": 4, "beta": 0.1}),
-        (True, {"cast_lm_head_to_fp32": True, "gradient_checkpointing": False}),
+        (True, {"cast_lm_head_to_fp32": True, "activation_checkpointing": False}),
         (False, {"importance_sampling_level": "sequence", "beta": 0.1}),
         (False, {"top_entropy_quantile": 0.5, "entropy_coef": 0.05}),
         (False, {"off_policy_mask_threshold": 0.01}),
@@ -107,7 +107,7 @@ def test_a_subclass_that_changes_the_log_probabilities_gets_their_gradient(folde
 @pytest.mark.slow
 def test_the_example_learns():
     before, after = importlib.import_module("grpo_with_trl").main()
-    assert after > 2 * before
+    assert before < -15 < after
 
 
 def test_another_version_of_trl_is_refused():

@@ -2,11 +2,19 @@
 
 import copy
 import sys
+from pathlib import Path
 
 import oracle
 import pytest
 import torch
-from language_models import StandIn, batch_for, gradients_of, own_rows, scaled_and_capped
+from language_models import (
+    StandIn,
+    batch_for,
+    gradients_of,
+    hugging_face,
+    own_rows,
+    scaled_and_capped,
+)
 from oracle import relative_error
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
@@ -137,13 +145,35 @@ def check_that_both_ranks_refuse_bad_rows():
         linear_log_probs_and_entropy(hidden, weight, tokens * 0, **group)
 
 
-def main():
+def check_hugging_face(folder):
+    """Gemma 2 ties its head and caps its logits. TRL's trainer wraps it in DDP by itself."""
+    import grpo
+
+    def checkpointed():
+        model = hugging_face("gemma2")
+        model.activation_checkpointing_enable()
+        return model
+
+    data_parallel("DDP", checkpointed(), lambda model: DistributedDataParallel(CausalLMLoss(model)))
+    for outer in False, True:
+        wrap = sharded(lambda model: model.model.layers[0], around_the_loss=outer)
+        data_parallel("FSDP2", checkpointed(), wrap)
+    for loss_type in "dapo", "vespo":
+        error, ours, theirs = grpo.compare(
+            "gemma2", folder, loss_type=loss_type, beta=0.1, use_cpu=True, ddp_backend="gloo"
+        )
+        errors[f"TRL, {loss_type}"] = error
+        assert error <= 2e-5
+        assert ours[1] == pytest.approx(theirs[1], rel=1e-4, abs=1e-4)
+
+
+def check_stand_ins(backends):
     check_wrappers(
         lambda tied: StandIn(scaled_and_capped, tied), lambda m: m.layer, lambda m: m.head
     )
     check_the_advice_for_a_sharded_head()
     check_that_both_ranks_refuse_bad_rows()
-    for name in sys.argv[1:]:
+    for name in backends:
         kernels.backend_for = lambda _, name=name: tc.get_backend(name)
         check_a_split_vocabulary([70, 5], "sum", softcap=None)
         check_a_split_vocabulary([3, 90], "none", softcap=3.0)
@@ -152,6 +182,9 @@ def main():
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     RANK = distributed.get_rank()
-    main()
+    if sys.argv[1] == "hugging_face":
+        check_hugging_face(Path(sys.argv[2]))
+    else:
+        check_stand_ins(sys.argv[1:])
     print(f"rank {RANK} agrees:", {name: f"{error:.1e}" for name, error in errors.items()})
     distributed.destroy_process_group()

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trustclip.torch.arguments import result_type
-from trustclip.torch.heads import Projection, heads_of, projection_of, refuse
+from trustclip.torch.heads import Projection, heads_of, projection_of, refuse, unwrapped
 
 # What a model makes of these outputs of its head shows its scale and its cap.
 _SMALL, _LARGE, _LARGER, _RAMP_END = 2.0**-12, 2.0**20, 2.0**21, 60.0
-_N_PROBES = 4
+_TF32_ERROR = 2e-3
 _uncompiled: Any = torch.compiler.disable
 
 
@@ -57,7 +57,7 @@ class FusedHead:
     ) -> tuple[Any, Any]:
         """`function`'s results for `tokens`, which end the input, and the model's own output."""
         if self._finish is None:
-            self._finish = _check(model, inputs["input_ids"][:1, -2:])
+            self._finish = _check(unwrapped(model), inputs["input_ids"][:1, -2:])
         (scale, softcap), results = self._finish, []
         options |= {"temperature": temperature / scale, "softcap": softcap and softcap / scale}
 
@@ -122,38 +122,48 @@ def _check(model: nn.Module, input_ids: Tensor) -> Finish:
 
     Its real logits may be too small to show a cap, so made-up ones follow them out of the head.
     """
-    ours: list[Tensor] = []
-    tolerances = []
+    seen: list[tuple[Tensor, Tensor, torch.dtype]] = []
 
     def with_probes(head: nn.Module, hidden: Tensor, output: Tensor) -> Tensor:
         dtype, width = result_type(output.dtype), output.shape[-1]
         probes = output.new_tensor([_SMALL, _LARGE, _LARGER, 0], dtype=dtype)[:, None]
         probes = probes.repeat(1, width)
         probes[-1] = torch.linspace(-_RAMP_END, _RAMP_END, width)
-        ours.extend([_project(projection_of(head, hidden))[0].to(probes), probes.clone()])
-        tolerances.append(max(2e-3, 2 * torch.finfo(output.dtype).eps))  # TF32 needs 2e-3
+        seen.append((_project(projection_of(head, hidden))[0].to(dtype), probes, output.dtype))
+        torch.set_grad_enabled(True)  # from here on, a weight that acts on the logits shows
         return torch.cat([output.to(dtype), probes[None]], dim=1)
 
-    with torch.no_grad(), _evaluating(model), _intercepted(model, with_probes, projects=True):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _evaluating(model),
+        _intercepted(model, with_probes, projects=True),
+    ):
         logits = model(input_ids=input_ids, use_cache=False).logits[0]
-    if logits.shape != torch.cat(ours).shape:
+    ((projected, probes, head_dtype),) = seen
+    if logits.requires_grad:
+        refuse("the model has trained weights after it")
+    if logits.shape != (len(projected) + len(probes), probes.shape[1]):
         refuse("the model changes the shape of its output")
-    real, probed = logits.to(ours[0]).split([len(ours[0]), _N_PROBES])
+    real, probed = logits.to(probes).split([len(projected), len(probes)])
     small, large, larger = probed[:-1, 0].tolist()
     finish = Finish(small / _SMALL, None)
     if 0 < small < large == larger < math.inf:
         finish = Finish(large * math.atanh(small / large) / _SMALL, large)
-    tolerances.append(max(1e-5, 2 * torch.finfo(logits.dtype).eps))
-    for own, y, tolerance in zip(
-        (real, probed[-1]), (ours[0], ours[1][-1]), tolerances, strict=True
-    ):
-        error = (finish.of(y) - own).norm()
-        if not (finish.scale > 0 and error <= tolerance * own.norm() < math.inf):
-            refuse(
-                "the model's own logits are not a linear layer's, even with a scale and a soft "
-                f"cap: they differ by {error / own.norm():.1e} of their size"
-            )
+    if not finish.scale > 0:
+        refuse("the model does not scale its output by a positive number")
+    _compare(finish.of(projected), real, max(_TF32_ERROR, 2 * torch.finfo(head_dtype).eps))
+    _compare(finish.of(probes[-1]), probed[-1], max(1e-5, 2 * torch.finfo(logits.dtype).eps))
     return finish
+
+
+def _compare(ours: Tensor, own: Tensor, tolerance: float) -> None:
+    error = (ours - own).norm()
+    if not error <= tolerance * own.norm() < math.inf:
+        refuse(
+            "the model's own logits are not a linear layer's, even with a scale and a soft cap: "
+            f"they differ by {error / own.norm():.1e} of their size"
+        )
 
 
 def _project(projection: Projection) -> Tensor:

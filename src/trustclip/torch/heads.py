@@ -21,10 +21,16 @@ def refuse(cause: str) -> NoReturn:
     )
 
 
+def unwrapped(model: Any) -> Any:
+    """The model inside DistributedDataParallel, if it is in one."""
+    while not hasattr(model, "get_output_embeddings") and hasattr(model, "module"):
+        model = model.module
+    return model
+
+
 def heads_of(model: Any) -> list[nn.Module]:
     """The modules that may make the model's logits. One of them does, in each call."""
-    while not hasattr(model, "get_output_embeddings") and hasattr(model, "module"):
-        model = model.module  # as in DistributedDataParallel
+    model = unwrapped(model)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if head is None:
         refuse(f"a {type(model).__name__} has none that get_output_embeddings() gives")
