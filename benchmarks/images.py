@@ -6,7 +6,6 @@ python benchmarks/images.py [--tasks Breakout DoorKey] [--seeds 3] [--write]
 import argparse
 import statistics
 import sys
-import time
 
 import torch
 from reporting import machine, publish, table
@@ -15,24 +14,25 @@ from sides.image_envs import breakout, door_key
 import trustclip as tc
 from trustclip.policies.torch.cnn import ImageFeatures
 
-SETTINGS = {"n_envs": 16, "n_steps": 64, "batch_size": 256, "n_epochs": 4, "ent_coef": 0.01}
-# Name -> (env, steps, learning rate).
-TASKS = {"Breakout": (breakout, 150_000, 1e-3), "DoorKey": (door_key, 30_000, 5e-4)}
+CONFIG = tc.PPOConfig(
+    n_envs=16, n_steps=64, batch_size=256, n_epochs=4, ent_coef=0.01, learning_rate=1e-3
+)
+# Name -> (env, steps).
+TASKS = {"DoorKey": (door_key, 40 * 1024), "Breakout": (breakout, 60 * 1024)}
+EARLY = 4  # the index of an iteration by which every env has finished an episode
 
 
 def train(task, engine, seed):
-    """The mean return of the last 100 training episodes, and the processor's seconds."""
-    make, steps, learning_rate = TASKS[task]
-    config = tc.PPOConfig(**SETTINGS, learning_rate=learning_rate)
+    """The mean return of the last 100 training episodes: early on, and at the end."""
+    make, steps = TASKS[task]
     # Given as a module, the same network is trained by torch.
     torch.manual_seed(seed)
     module = ImageFeatures(make().observation_space.shape, 1, True) if engine == "torch" else None
-    history, start = [], time.process_time()
-    tc.PPO(make, config, seed, module).learn(steps, history.append)
-    print(
-        task, engine, seed, [round(each.mean_return, 2) for each in history[::5]], file=sys.stderr
-    )
-    return history[-1].mean_return, time.process_time() - start
+    history = []
+    tc.PPO(make, CONFIG.replace(device="cpu"), seed, module).learn(steps, history.append)
+    returns = [each.mean_return for each in history]
+    print(task, engine, seed, *(f"{each:.2f}" for each in returns[EARLY::5]), file=sys.stderr)
+    return returns[EARLY], returns[-1]
 
 
 def main():
@@ -44,13 +44,13 @@ def main():
     rows = []
     for task in options.tasks:
         for engine in "compiled", "torch":
-            runs = [train(task, engine, seed) for seed in range(options.seeds)]
-            scores = [score for score, _ in runs]
-            each = ", ".join(f"{score:.3g}" for score in scores)
-            rows.append(
-                [task, f"{TASKS[task][1]:,}", engine, f"{statistics.mean(scores):.3g}", each]
+            early, last = zip(
+                *(train(task, engine, seed) for seed in range(options.seeds)), strict=True
             )
-    header = ["task", "steps", "engine", "mean return", "of each seed"]
+            means = (f"{statistics.mean(scores):.2f}" for scores in (early, last))
+            each = ", ".join(f"{score:.2f}" for score in last)
+            rows.append([task, f"{TASKS[task][1]:,}", engine, *means, each])
+    header = ["task", "steps", "engine", "mean return at 5,120 steps", "at the end", "of each seed"]
     publish("images", f"On {machine()}.\n\n{table(header, rows)}", options.write)
 
 

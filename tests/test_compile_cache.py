@@ -91,6 +91,19 @@ print("numba.np.arraymath" in sys.modules)
     assert python(code).strip() == "False"
 
 
+def test_a_run_without_a_cnn_neither_compiles_nor_loads_its_kernels():
+    code = """
+import trustclip as tc
+from trustclip.backends.cpu.convolution import backward, forward
+from trustclip.backends.cpu import adam
+tc.PPO("trustclip/CartPole-v1", tc.PPOConfig(n_steps=8)).learn(8)
+for module in adam, forward, backward:
+    print(any(getattr(each, "overloads", None) for each in vars(module).values()
+              if getattr(each, "__module__", None) == module.__name__))
+"""
+    assert python(code).split() == ["True", "False", "False"]
+
+
 HELPER = """
 from trustclip.backends.cpu.jit import inlined
 from trustclip.edited.factor import FACTOR

@@ -127,8 +127,8 @@ def test_misuse_is_refused(module):
 def test_the_kernels_are_right_without_avx_512():
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("on this processor, every other test runs without it")
-    tests = [TESTS / "test_nn.py", TESTS / "test_losses.py"]
-    chosen = "networks_match or (numpy and (every_loss or bad_input))"
+    tests = [TESTS / "test_nn.py", TESTS / "test_losses.py", TESTS / "test_convolution.py"]
+    chosen = "networks_match or (features_and and uint8) or (numpy and (every_loss or bad_input))"
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     assert "passed" in output_of(sys.executable, "-m", "pytest", *tests, "-k", chosen, **features)
 

@@ -14,7 +14,9 @@ def breakout():
 
 
 def door_key():
-    """MiniGrid's, as the 56 x 56 colour picture of what the agent sees."""
-    from minigrid.wrappers import ImgObsWrapper, RGBImgPartialObsWrapper
+    """MiniGrid's 7 x 7 x 3 `image`, whose codes of up to 10 are spread over the range of a byte."""
+    import minigrid  # noqa: F401 - registers its envs
 
-    return ImgObsWrapper(RGBImgPartialObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0")))
+    env = gym.make("MiniGrid-DoorKey-5x5-v0")
+    pixels = env.observation_space["image"]
+    return gym.wrappers.TransformObservation(env, lambda seen: seen["image"] * np.uint8(25), pixels)

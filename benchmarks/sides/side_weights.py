@@ -105,7 +105,8 @@ CASES = {
     "team": (Gather, TEAM),
     "team-lstm": (Gather, {**TEAM, **LSTM}),
     "torch-module": ("CartPole-v1", {}),
-    "cnn": (pictured_cart_pole, {}),
+    # In float32 a CNN is now compiled, and so starts from other weights than the release's.
+    "cnn-on-torch": (pictured_cart_pole, {"bfloat16": True}),
 }
 
 

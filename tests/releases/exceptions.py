@@ -7,6 +7,8 @@ is a broken promise.
 
 # The start of a test's name -> why it may fail.
 EXPECTED_FAILURES = {
+    "test_a_mistake_gets_one_line[train CartPole-v1 --policy cnn": "a CNN now needs no torch",
+    "test_without_torch_a_dict_with_images_trains_flat": "a CNN now needs no torch",
     "test_doubtful_files_are_refused_by_name[use_sde": "use_sde is now a setting",
     "test_unsupported_spaces_name_the_cure": "a Box of whole numbers is now an action space",
     "test_a_change_that_cannot_fit_the_weights_is_refused_by_name[{'log_std_init'": (
