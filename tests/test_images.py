@@ -71,7 +71,7 @@ class SquareAndSwitch(gym.Wrapper):
 
 def test_an_image_in_a_dict_goes_through_the_cnn_and_is_combined_with_the_rest(tmp_path):
     config = tc.PPOConfig(n_envs=8, n_steps=32, n_epochs=4, learning_rate=1e-3, norm_obs=True)
-    tc.PPO(SquareAndSwitch, config).learn(12_288).save(tmp_path / "agent")
+    tc.PPO(SquareAndSwitch, config).learn(8192).save(tmp_path / "agent")
     agent = tc.PPO.load(tmp_path / "agent", SquareAndSwitch)
     assert weights(agent)["body.entries.1.layers.0.weight"].shape == (16, 3, 3, 3)
     assert agent.evaluate(200).mean_return > 0.9  # either entry alone is worth 0.5 at most
