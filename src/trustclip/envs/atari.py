@@ -4,7 +4,7 @@ Gymnasium's `AtariPreprocessing` gives other pixels, presses no FIRE, and restar
 at a lost life, so RL Zoo's settings and SB3's agents do not carry over to it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -29,7 +29,7 @@ class FireToStart(gym.Wrapper[Array, int, Array, int]):
 
     def __init__(self, env: gym.Env[Array, int]) -> None:
         super().__init__(env)
-        self._game: Any = env.unwrapped
+        self._game = cast(Any, env.unwrapped)
         self._has_fire = self._game.get_action_meanings()[_FIRE] == "FIRE"
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, Any]:

@@ -40,7 +40,7 @@ class Registrations:
             for env_id, spec in registry.items():
                 with contextlib.suppress(Exception):  # an id that cannot travel is rarely needed
                     if not env_id.startswith("trustclip/"):
-                        pickled.append(pickle.dumps(CloudpickleWrapper((name, env_id, spec))))
+                        pickled.append(pickle.dumps(CloudpickleWrapper((name, env_id, spec))))  # type: ignore[arg-type]
         return pickled
 
 

@@ -79,8 +79,8 @@ class Screen(Bundle):
 
     def _inspect(self) -> None:
         ends = self.terminated | self.truncated
-        is_bad, has_bad_final = ~np.isfinite(self.observations).all(1), ends.copy()
-        has_bad_final[ends] = ~np.isfinite(self.final_observations[ends]).all(1)
+        is_bad, has_bad_final = _bad_rows(self.observations), ends.copy()
+        has_bad_final[ends] = _bad_rows(self.final_observations[ends])
         has_bad_reward = ~(abs(self.rewards) <= _LARGEST_REWARD)
         self._report(is_bad | has_bad_final, "a NaN or infinite observation")
         self._report(has_bad_reward, "a NaN or infinite reward")
@@ -115,6 +115,10 @@ class Screen(Bundle):
     def make_harmless(self, actions: Array, first: int, stop: int) -> None:
         """In the bad ones among these envs, real numbers become 0. Choices stay, and are legal."""
         actions[first:stop][np.ix_(self.is_bad[first:stop], self._is_real)] = 0
+
+
+def _bad_rows(observations: Array) -> Array:
+    return np.asarray(~np.isfinite(observations).all(axis=1))
 
 
 @kernel

@@ -22,7 +22,7 @@ from trustclip.torch.arguments import Options, Rows, result_type
 
 class SplitVocabulary:
     def __init__(self, group_name: str, weight: Tensor) -> None:
-        self._group = distributed.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+        self._group = distributed.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type, attr-defined]
         # These stay on the device, so that nothing waits for it.
         widths = self._from_every_rank(weight.new_full((1,), len(weight), dtype=torch.int64))
         self.first_column = widths[: self._group.rank()].sum()

@@ -128,7 +128,8 @@ class _Server:
         # Making a second env could start a simulator twice, so do that only if this one is old.
         if not any(each is env for each in gc.get_objects()):
             found = found._replace(is_only_one=base_of(self._make().env) is env)
-        return CloudpickleWrapper(found)  # its spaces may be of a local class
+        # Its spaces may be of a local class.
+        return CloudpickleWrapper(found)  # type: ignore[arg-type]
 
     def open(self) -> None:
         share = self._job.share
