@@ -66,9 +66,10 @@ def both_passes(layer, x, starts, memory, grad, placed=np.copy):
     kept = rows(np.zeros((n_steps * n_rows, lstm.KEPT_BLOCKS * size)))
     lstm.lstm_forward(*shared, memory, kept, outputs)
     gradients = placed(np.full(layer.size, np.nan, dtype))
-    workspace = placed(np.zeros(lstm.workspace_size(n_steps, n_rows, size), dtype))
-    lstm.lstm_backward(*shared, kept, rows(grad), gradients, workspace)
-    return outputs.reshape(grad.shape), memory, gradients
+    workspace = placed(np.zeros(lstm.workspace_size(n_steps, n_rows, size, x.shape[2]), dtype))
+    grad_inputs = rows(np.full(x.shape, np.nan))
+    lstm.lstm_backward(*shared, kept, rows(grad), gradients, grad_inputs, workspace)
+    return outputs.reshape(grad.shape), memory, gradients, grad_inputs.reshape(x.shape)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -78,13 +79,15 @@ def test_the_gradient_through_time_is_torchs(n_steps, n_rows, size, dtype):
     x, grad = (rng.standard_normal((n_steps, n_rows, n)) for n in (5, size))
     starts, memory = rng.random((n_steps, n_rows)) < 0.1, rng.standard_normal((n_rows, 2 * size))
     twin, state, expected = lstm_twin(layer), torch.tensor(memory)[None].chunk(2, 2), []
+    inputs = torch.tensor(x, requires_grad=True)
     for step in range(n_steps):
         state = [each * torch.tensor(~starts[step, :, None]) for each in state]
-        output, state = twin(torch.tensor(x[step : step + 1]), state)
+        output, state = twin(inputs[step : step + 1], state)
         expected.append(output)
     torch.cat(expected).backward(torch.tensor(grad))
 
-    outputs, last, gradients = both_passes(layer, x, starts, memory, grad)
+    outputs, last, gradients, grad_inputs = both_passes(layer, x, starts, memory, grad)
+    assert relative_error(grad_inputs, inputs.grad) <= TOLERANCE[dtype]
     assert relative_error(outputs, torch.cat(expected)) <= TOLERANCE[dtype]
     assert relative_error(last, torch.cat(state, 2)[0]) <= TOLERANCE[dtype]
     for theirs, ours in paired(twin, layer.layers(gradients), "_l0"):
