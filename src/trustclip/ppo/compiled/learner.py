@@ -144,6 +144,7 @@ class CompiledLearner(Learner):
         epochs.differentiate = Job(self._team, differentiate.run, n_shards * len(spans))
         epochs.add_up = Job(self._team, optimizer.add_up, 0 if parts_are_pieces else n_pieces)
         epochs.step = Job(self._team, optimizer.step, n_pieces)
+        epochs.history, epochs.average_over_ranks = np.empty((0, 0)), self._average_over_ranks
         self._epochs, self._rollout = epochs, rollout
 
     def _parts(
@@ -190,14 +191,16 @@ class CompiledLearner(Learner):
         optimizer.steps, optimizer.learning_rate = self.steps, self.learning_rate
         optimizer.n_held = self.policy.critic_start if self.holds_actor else 0
         epochs.desired_kl, epochs.has_other_ranks = self.objective.desired_kl, ranks.size > 1
-        epochs.average_over_ranks = partial(self._average_over, ranks)
-        epochs.history = np.zeros((order.bounds.size, len(Losses._fields)))
+        if len(epochs.history) < order.bounds.size:
+            epochs.history = np.empty((order.bounds.size, len(Losses._fields)))
+        epochs.history[...], self._ranks = 0, ranks
         with self._team.awake(self._n_threads):
             epochs.run()
         self.steps, self.learning_rate = optimizer.steps, optimizer.learning_rate
-        return epochs.history[: epochs.n_minibatches]
+        return epochs.history[: epochs.n_minibatches].copy()
 
-    def _average_over(self, ranks: Ranks) -> None:
+    def _average_over_ranks(self) -> None:
+        ranks = self._ranks
         if self.config.target_kl:
             self._epochs.approx_kl = ranks.mean(self._epochs.approx_kl)
         if self.objective.desired_kl:

@@ -64,10 +64,8 @@ class ActorLoss(Bundle):
             self.fused_loss = softmax.run
 
     def follow(self, objective: Objective) -> None:
-        self.options, self.ent_coef = objective.clip, objective.clip.entropy_coef
-        self.imitates = objective.imitates
-        if self.is_fused:
-            self._softmax.options = objective.clip
+        self.ent_coef, self.imitates = objective.clip.entropy_coef, objective.imitates
+        (self._softmax if self.is_fused else self).options = objective.clip
 
     @compiled
     def run(self) -> None:

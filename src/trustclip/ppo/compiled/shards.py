@@ -73,11 +73,13 @@ class Minibatch(Bundle):
         self.losses = np.zeros((n_shards, len(Losses._fields)))
         self.divergences = np.zeros(n_shards)
         self.rows, nothing = rollout.rows, np.zeros((0, 0), np.int64)
+        self.chunks = self.cells = nothing
         self.follow(Order(nothing, nothing), np.zeros((0, 0), np.float32))
 
     def follow(self, order: Order, advantages: Array) -> None:
-        self.order, self.bounds, self.chunks, self.cells = order
-        self.advantages = advantages
+        self.order, self.bounds, self.advantages = order.rows, order.bounds, advantages
+        if order.chunks.size:
+            self.chunks, self.cells = order.chunks, order.cells
 
     @compiled
     def move_to(self, epoch: int, number: int) -> None:
