@@ -206,7 +206,7 @@ def _per_row_inputs(
     reference = absent.ref_log_probs if reference is None else floats.pop()
     weights = absent.weights if weights is None else floats.pop()
     mask = absent.mask if mask is None else row_mask(mask)
-    return floats[0], floats[-1], RowExtras(mask, weights, reference, *scalars)
+    return floats[0], floats[-1], RowExtras._make((mask, weights, reference, *scalars))
 
 
 @cache
