@@ -170,11 +170,10 @@ class Unsaveable(Counter):
         pass
 
 
-@pytest.mark.parametrize(
-    ("how", "workers", "message"), [("exit", True, "Unsaveable"), ("object", False, "save_state")]
-)
-def test_an_env_that_fails_to_save_does_not_cost_the_weights(tmp_path, how, workers, message):
-    with pytest.raises((ChildProcessError, ValueError), match=message):
+@pytest.mark.parametrize("how", ["exit", "object"])
+def test_an_env_that_fails_to_save_does_not_cost_the_weights(tmp_path, how):
+    dies = pytest.raises(ChildProcessError, match="Unsaveable")
+    with dies if (workers := how == "exit") else pytest.warns(match="save_state gave"):
         tc.train(
             Unsaveable,
             steps=8,

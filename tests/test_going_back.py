@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 import trustclip as tc
 from trustclip.cli import main
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.recovery import BlowUpCheck
+from trustclip.ppo.recovery import BlowUpCheck, RestorePoint
 
 POLE = "trustclip/CartPole-v1"
 SMALL = {"n_envs": 2, "n_steps": 16, "n_epochs": 2, "eval_episodes": 0, "preset": False}
@@ -70,12 +70,14 @@ def test_learn_warns_of_a_spike_too():
 def test_the_rule_for_a_blow_up(updates, blows_up, recwarn):
     """Each update is a KL, and the factor by which the norm grows."""
     norms = [16.0]
-    check = BlowUpCheck(SimpleNamespace(weight_norm=lambda: norms[-1]))
+    policy = SimpleNamespace(weight_norm=lambda: norms[-1], normalizers={})
+    check = BlowUpCheck(policy)
     for kl, factor in updates:
         assert not check.blew_up
+        start = RestorePoint(policy, SimpleNamespace(snapshot=dict), None)
         norms.append(norms[-1] * factor)
         metrics = SimpleNamespace(approx_kl=kl, steps=1, learning_rate=0.1)
-        check.follow_update(SimpleNamespace(norm=norms[-2]), metrics)
+        check.follow_update(start, metrics)
     assert check.blew_up == len(recwarn) == blows_up
 
 

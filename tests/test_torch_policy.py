@@ -70,6 +70,8 @@ def test_an_update_reads_nothing_back_until_its_end(monkeypatch):
             return original(tensor)
 
         monkeypatch.setattr(torch.Tensor, name, recorded)
+    update = learner.update
+    monkeypatch.setattr(learner, "update", lambda *given: reads.clear() or update(*given))
     agent.learn(64)
     assert set(reads) == {160}
 

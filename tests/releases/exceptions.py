@@ -14,6 +14,7 @@ EXPECTED_FAILURES = {
     "test_a_change_that_cannot_fit_the_weights_is_refused_by_name[{'log_std_init'": (
         "a run that starts from another now takes a new log_std_init"
     ),
+    "test_an_env_that_fails_to_save_does_not_cost_the_weights[object": "it now trains, and warns",
     "test_a_list_of_callbacks_is_refused": "callback may now be a list",
     "test_bad_options_are_named[options0]": "in the torch functions, clip_epsilon may now be 1",
     "test_bad_arguments_are_named[hidden-value5": "zero rows now give a loss of 0",
