@@ -23,11 +23,12 @@ from reporting import machine, publish, table
 from sides.protocol import WORKLOADS
 
 import trustclip as tc
-from trustclip.backends.cpu import team, threads
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
-from trustclip.backends.cpu.memory import address
-from trustclip.backends.cpu.simd import I32, call_llvm, emits
+from trustclip.backends.cpu import threads
+from trustclip.backends.cpu.loops import team
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
+from trustclip.backends.cpu.vectors.memory import address
+from trustclip.backends.cpu.vectors.simd import I32, call_llvm, emits
 from trustclip.backends.tensors import Array
 
 PROJECTED = 2, 8, 32

@@ -5,7 +5,8 @@ import time
 from functools import cache, partial
 from unittest import mock
 
-from trustclip.backends.cpu import team, threads
+from trustclip.backends.cpu import threads
+from trustclip.backends.cpu.loops import team
 
 _pool_of = cache(lambda n_threads, new_pool=threads._jobs.__wrapped__: new_pool())
 

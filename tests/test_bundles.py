@@ -16,11 +16,11 @@ from toy_envs import FindTheSquare, Sampled
 from toy_games import Shifts
 
 import trustclip as tc
-from trustclip.backends.cpu import bundles, team
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Routine, Task, no_task
-from trustclip.backends.cpu.copying import copy, take_rows
 from trustclip.backends.cpu.jit import kernel
+from trustclip.backends.cpu.loops import bundles, team
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Routine, Task, no_task
+from trustclip.backends.cpu.loops.copying import copy, take_rows
 from trustclip.backends.tensors import Array
 
 
@@ -305,7 +305,7 @@ def test_every_compiled_method_runs_as_python_and_gives_the_same_run(monkeypatch
 def test_pdb_stops_in_a_compiled_method():
     code = """
 import io, pdb, sys, trustclip as tc
-from trustclip.backends.cpu.heartbeat import Heartbeat
+from trustclip.backends.cpu.loops.heartbeat import Heartbeat
 method = Heartbeat.tick.function.__code__
 commands = f"tbreak {method.co_filename}:{method.co_firstlineno + 2}\\nc\\np type(self)\\nc\\n"
 agent = tc.PPO("trustclip/CartPole-v1", tc.PPOConfig(n_steps=8))

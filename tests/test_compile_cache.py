@@ -94,8 +94,8 @@ print("numba.np.arraymath" in sys.modules)
 def test_a_run_without_a_cnn_neither_compiles_nor_loads_its_kernels():
     code = """
 import trustclip as tc
-from trustclip.backends.cpu.convolution import backward, forward
-from trustclip.backends.cpu import adam
+from trustclip.backends.cpu.networks.convolution import backward, forward
+from trustclip.backends.cpu.networks import adam
 tc.PPO("trustclip/CartPole-v1", tc.PPOConfig(n_steps=8)).learn(8)
 for module in adam, forward, backward:
     print(any(getattr(each, "overloads", None) for each in vars(module).values()
@@ -170,7 +170,7 @@ def test_the_source_imports_itself_only_in_the_way_that_the_digest_follows():
 def test_bundles_of_one_name_with_their_fields_in_another_order_share_no_code(edit):
     caller = edit(
         caller="""
-from trustclip.backends.cpu.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 
 def subtract(self):
     self.left -= self.right

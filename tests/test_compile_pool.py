@@ -15,7 +15,7 @@ SCRIPT = """
 import os, sys
 from concurrent.futures import wait
 from trustclip.backends import compile_pool
-from trustclip.backends.cpu.heartbeat import Heartbeat
+from trustclip.backends.cpu.loops.heartbeat import Heartbeat
 
 print("started")
 compile_pool._KERNELS_FOR_A_PROCESS = 1

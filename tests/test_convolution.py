@@ -7,9 +7,9 @@ from crowded import thread_count
 from guard_pages import guarded
 from torch.nn.functional import conv2d
 
-from trustclip.backends.cpu.convolution.passes import CnnBackward, CnnForward
-from trustclip.backends.cpu.convolution.plan import Features, Filters, Image, Plan
-from trustclip.backends.cpu.team import Team
+from trustclip.backends.cpu.loops.team import Team
+from trustclip.backends.cpu.networks.convolution.passes import CnnBackward, CnnForward
+from trustclip.backends.cpu.networks.convolution.plan import Features, Filters, Image, Plan
 
 LARGE = [Filters(32, (8, 8), 4), Filters(64, (4, 4), 2), Filters(64, (3, 3))]
 SMALL = [Filters(16, (3, 3), 1, 1), Filters(32, (3, 3), 2, 1)]

@@ -111,7 +111,7 @@ def test_mixed_devices_and_unknown_backends_are_refused():
 
 FLOAT16_WITHOUT_AN_INSTRUCTION = """
 import numba, numpy as np, trustclip as tc
-from trustclip.backends.cpu.memory import address, load, store
+from trustclip.backends.cpu.vectors.memory import address, load, store
 
 @numba.njit
 def copy(source, target):

@@ -16,7 +16,7 @@ from toy_envs import Counter, FindTheSquare
 from twins import randomised, torch_twin
 
 import trustclip as tc
-from trustclip.backends.cpu import lstm
+from trustclip.backends.cpu.networks import lstm
 from trustclip.explain.episodes import play
 from trustclip.nn import Epsilon
 from trustclip.policies.layers.base import Batch

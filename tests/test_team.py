@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from crowded import comes_true, thread_count
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task, no_task
-from trustclip.backends.cpu.team import Job, Team, all_of
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task, no_task
+from trustclip.backends.cpu.loops.team import Job, Team, all_of
 from trustclip.backends.cpu.threads import in_background, share_work
 from trustclip.backends.tensors import Array
 

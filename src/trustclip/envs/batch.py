@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs.advice import GlobalDraws
 from trustclip.envs.drivers import Driver

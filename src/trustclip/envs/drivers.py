@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.adapters.pettingzoo.seating import Seating

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle
-from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.loops.bundles import Bundle
+from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.cpu.moments import EPSILON, LIMIT, add_sample, is_wild, scaled, tamed
 from trustclip.backends.tensors import Array
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
-from trustclip.backends.cpu.copying import copy
 from trustclip.backends.cpu.jit import kernel
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
+from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.errors import UsageError

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trustclip.backends.cpu.team import Team
+from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy, Runner
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.team import Team
+from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 from trustclip.imitation.episodes import Demonstration, read_demonstrations

@@ -2,7 +2,7 @@
 
 import math
 
-from trustclip.backends.cpu.adam import adam_step, squared_norm
+from trustclip.backends.cpu.networks.adam import adam_step, squared_norm
 from trustclip.backends.tensors import aligned_zeros
 from trustclip.nn.module import Module
 

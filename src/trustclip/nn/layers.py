@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from trustclip.backends.cpu import dense
-from trustclip.backends.cpu.activations import ACTIVATIONS
+from trustclip.backends.cpu.networks import dense
+from trustclip.backends.cpu.networks.activations import ACTIVATIONS
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.nn.initial import orthogonal
 from trustclip.nn.module import Module, fitted

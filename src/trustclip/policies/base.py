@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Tuple
 
-from trustclip.backends.cpu.calls import Task
-from trustclip.backends.cpu.team import Team
+from trustclip.backends.cpu.loops.calls import Task
+from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.normalize import ObservationNormalizer, RewardMoments, RunningMoments

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.adam import squared_norm
-from trustclip.backends.cpu.team import Team, all_of
+from trustclip.backends.cpu.loops.team import Team, all_of
+from trustclip.backends.cpu.networks.adam import squared_norm
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, PolicySpec, Runner, hidden_widths

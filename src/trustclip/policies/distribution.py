@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.policies.kinds import KINDS
 from trustclip.policies.kinds.base import ActionArrays

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
-from trustclip.backends.cpu.copying import copy
 from trustclip.backends.cpu.jit import inlined, outlined
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
+from trustclip.backends.cpu.loops.copying import copy
+from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.cpu.moments import scaled
-from trustclip.backends.cpu.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch, Observed
 from trustclip.envs.normalize import ObservationNormalizer

@@ -6,9 +6,9 @@ The KL is the exact one between the distributions, not the estimate from the sam
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
 from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.policies.kinds import KINDS
 from trustclip.policies.kinds.base import ActionArrays, Before

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task, no_task
-from trustclip.backends.cpu.copying import copy
-from trustclip.backends.cpu.heartbeat import Heartbeat
-from trustclip.backends.cpu.team import Team, all_of, threads_for
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task, no_task
+from trustclip.backends.cpu.loops.copying import copy
+from trustclip.backends.cpu.loops.heartbeat import Heartbeat
+from trustclip.backends.cpu.loops.team import Team, all_of, threads_for
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import RECENT_EPISODES, EnvBatch, Episode
 from trustclip.envs.episodes import return_key

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trustclip.backends.cpu.team import Team
+from trustclip.backends.cpu.loops.team import Team
 from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
 from trustclip.envs.identity import first_difference

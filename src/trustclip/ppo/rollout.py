@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle
+from trustclip.backends.cpu.loops.bundles import Bundle
 from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy
 from trustclip.policies.limits import refuse_huge_noise, refuse_if_too_large

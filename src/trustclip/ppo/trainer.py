@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.team import Team
+from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs import advice
 from trustclip.envs.numbers import Numbers

@@ -1,1 +1,1 @@
-"""Numba kernels, written over the explicit vectors of `simd`."""
+"""Numba kernels. Those of the losses are here, written over the explicit vectors of `vectors`."""

@@ -9,16 +9,23 @@ import numpy as np
 
 from trustclip.backends.cpu import softmax
 from trustclip.backends.cpu.jit import inlined, kernel
-from trustclip.backends.cpu.memory import address, load, scratch, store, take_ticket, zeros
 from trustclip.backends.cpu.rules import (
     clip_rule,
     other_surrogate,
     reference_kl,
     unless_overflowing,
 )
-from trustclip.backends.cpu.simd import LANES, doubles, first_lanes, like, total, where
 from trustclip.backends.cpu.softmax import COLUMNS_SIZE, NARROW_WIDTH
-from trustclip.backends.cpu.vector_math import LN_2, LOG2_E, exp2, exp2_floor, log1p, magnitude
+from trustclip.backends.cpu.vectors.memory import address, load, scratch, store, take_ticket, zeros
+from trustclip.backends.cpu.vectors.simd import LANES, doubles, first_lanes, like, total, where
+from trustclip.backends.cpu.vectors.vector_math import (
+    LN_2,
+    LOG2_E,
+    exp2,
+    exp2_floor,
+    log1p,
+    magnitude,
+)
 from trustclip.backends.ops import (
     ACTION,
     APPROX_KL,

@@ -5,8 +5,14 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.simd import doubles, lane, like, where
-from trustclip.backends.cpu.vector_math import LOG2_E, exp2, exp2_ceiling, exp2_floor, magnitude
+from trustclip.backends.cpu.vectors.simd import doubles, lane, like, where
+from trustclip.backends.cpu.vectors.vector_math import (
+    LOG2_E,
+    exp2,
+    exp2_ceiling,
+    exp2_floor,
+    magnitude,
+)
 from trustclip.backends.ops import (
     BOUND_SLACK_FLOAT32,
     BOUND_SLACK_FLOAT64,

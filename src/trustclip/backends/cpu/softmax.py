@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.memory import (
+from trustclip.backends.cpu.vectors.memory import (
     TILE,
     load,
     load_columns,
@@ -28,7 +28,7 @@ from trustclip.backends.cpu.memory import (
     store_columns,
     zeros,
 )
-from trustclip.backends.cpu.simd import (
+from trustclip.backends.cpu.vectors.simd import (
     LANES,
     doubles,
     first_lanes,
@@ -39,7 +39,7 @@ from trustclip.backends.cpu.simd import (
     where,
     with_lane,
 )
-from trustclip.backends.cpu.vector_math import exp2, exp2_floor
+from trustclip.backends.cpu.vectors.vector_math import exp2, exp2_floor
 
 NARROW_WIDTH = 64
 COLUMNS_SIZE = NARROW_WIDTH * LANES

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.envs.compiled.kernel import naming_errors

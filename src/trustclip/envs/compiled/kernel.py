@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium import spaces
 
 from trustclip.backends.compile_cache import keep_on_disk
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Routine
 from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Routine
 from trustclip.backends.tensors import Array
 from trustclip.envs.spaces.actions import ActionCodec
 

@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numba.core import types
 
-from trustclip.backends.cpu.calls import Routine
+from trustclip.backends.cpu.loops.calls import Routine
 from trustclip.backends.tensors import Array
 from trustclip.envs.compiled.checked import checked_routine
 from trustclip.envs.compiled.kernel import (

@@ -7,9 +7,9 @@ import numpy as np
 from numba.core import types
 
 from trustclip.backends.cpu import rows
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, Routine
 from trustclip.backends.cpu.jit import outlined
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import FLAT, Routine
 from trustclip.backends.ops import ENTROPY, LOG_PROB, PLAIN_MEANS, TABLE_FIELDS, RowOp, RowOptions
 from trustclip.backends.tensors import Array, Tensor
 from trustclip.policies.kinds.base import ActionArrays, Divergence, Part, Place

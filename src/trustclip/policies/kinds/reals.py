@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import compiled
 from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.loops.bundles import compiled
 from trustclip.backends.tensors import Array, Tensor
 from trustclip.policies.kinds.base import Divergence, Part
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import compiled
 from trustclip.backends.cpu.jit import inlined, kernel
-from trustclip.backends.cpu.memory import address, load, store, zeros
-from trustclip.backends.cpu.simd import LANES, total
-from trustclip.backends.cpu.vector_math import LOG2_E, exp2, exp2_ceiling, exp2_floor
+from trustclip.backends.cpu.loops.bundles import compiled
+from trustclip.backends.cpu.vectors.memory import address, load, store, zeros
+from trustclip.backends.cpu.vectors.simd import LANES, total
+from trustclip.backends.cpu.vectors.vector_math import LOG2_E, exp2, exp2_ceiling, exp2_floor
 from trustclip.backends.tensors import Array, Tensor
 from trustclip.policies.kinds.base import ActionArrays, Before, Divergence, Part, Place
 from trustclip.policies.kinds.reals import HALF_LOG_2_PI, gaussian_kl, gaussian_scores

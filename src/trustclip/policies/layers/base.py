@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle
+from trustclip.backends.cpu.loops.bundles import Bundle
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.nn.relevance import Rule
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.copying import spread_rows, take_rows
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.copying import spread_rows, take_rows
 from trustclip.backends.tensors import Array
 from trustclip.nn.relevance import Rule
 from trustclip.policies.layers.base import Batch, Layer, new_rows

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from trustclip.backends.cpu.convolution.plan import Features, Filters, Image, Plan
+from trustclip.backends.cpu.networks.convolution.plan import Features, Filters, Image, Plan
 from trustclip.backends.tensors import Array
 from trustclip.nn.initial import orthogonal
 from trustclip.nn.relevance import Rule

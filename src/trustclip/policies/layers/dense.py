@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numba.core import types
 
-from trustclip.backends.cpu import dense
-from trustclip.backends.cpu.activations import ACTIVATIONS, LEAK
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import FLAT, ROWS, Routine
+from trustclip.backends.cpu.networks import dense
+from trustclip.backends.cpu.networks.activations import ACTIVATIONS, LEAK
 from trustclip.backends.tensors import Array
 from trustclip.nn.layers import MLP, n_parameters
 from trustclip.nn.relevance import Rule

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.copying import copy
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.tensors import Array
 from trustclip.policies.layers.base import Batch, Layer, new_rows
 

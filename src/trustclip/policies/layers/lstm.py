@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 from numba.core import types
 
-from trustclip.backends.cpu import lstm
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
-from trustclip.backends.cpu.copying import copy, spread_rows, take_rows
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import FLAT, ROWS, Routine
+from trustclip.backends.cpu.loops.copying import copy, spread_rows, take_rows
+from trustclip.backends.cpu.networks import lstm
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.nn.relevance import STABILISER, Rule
 from trustclip.policies.layers.base import Batch, Layer, named_pairs, new_rows

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.nn.relevance import Rule
 from trustclip.policies.layers.base import Batch, Layer, new_rows

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Routine, Task
-from trustclip.backends.cpu.convolution.passes import CnnBackward, CnnForward
-from trustclip.backends.cpu.convolution.plan import Features, Image
-from trustclip.backends.cpu.sums import weighted_sum_routine
-from trustclip.backends.cpu.team import Team
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Routine, Task
+from trustclip.backends.cpu.loops.team import Team
+from trustclip.backends.cpu.networks.convolution.passes import CnnBackward, CnnForward
+from trustclip.backends.cpu.networks.convolution.plan import Features, Image
+from trustclip.backends.cpu.networks.sums import weighted_sum_routine
 from trustclip.backends.tensors import Array
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.nn.relevance import Rule

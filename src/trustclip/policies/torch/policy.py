@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trustclip.backends.cpu.team import Team
+from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.on_device import widest_float
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.errors import UsageError

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
-from trustclip.backends.cpu.heartbeat import Heartbeat
-from trustclip.backends.cpu.team import Job, Team, all_of, threads_for
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
+from trustclip.backends.cpu.loops.heartbeat import Heartbeat
+from trustclip.backends.cpu.loops.team import Job, Team, all_of, threads_for
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch, new_rows

@@ -5,9 +5,9 @@ from numba.core import types
 
 from trustclip.backends import RowOp, RowOptions
 from trustclip.backends.cpu import rows
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, Routine, Task, no_task
-from trustclip.backends.cpu.copying import copy, take_rows
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import FLAT, Routine, Task, no_task
+from trustclip.backends.cpu.loops.copying import copy, take_rows
 from trustclip.backends.ops import APPROX_KL, CLIP_FRACTION, LOSS, MEAN_ENTROPY, PLAIN_MEANS
 from trustclip.backends.tensors import Array
 from trustclip.policies.compiled import CompiledPolicy

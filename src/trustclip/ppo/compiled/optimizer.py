@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from numba.core import types
 
-from trustclip.backends.cpu import adam
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, Routine
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.sums import RUN, weighted_sum_routine
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import FLAT, Routine
+from trustclip.backends.cpu.networks import adam
+from trustclip.backends.cpu.networks.sums import RUN, weighted_sum_routine
 from trustclip.backends.tensors import Array
 from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
-from trustclip.backends.cpu.copying import copy, take_rows
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
+from trustclip.backends.cpu.loops.copying import copy, take_rows
 from trustclip.backends.tensors import Array
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch

@@ -14,7 +14,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from trustclip.backends.cpu.simd import CONVERTS_FLOAT16, I32, constant
+from trustclip.backends.cpu.vectors.simd import CONVERTS_FLOAT16, I32, constant
 
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 

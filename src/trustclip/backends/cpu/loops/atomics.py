@@ -9,7 +9,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.simd import call_llvm, emits
+from trustclip.backends.cpu.vectors.simd import call_llvm, emits
 
 _LOOKS_BEFORE_YIELDING = 200  # a few microseconds
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")

@@ -14,8 +14,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from trustclip.backends.cpu.jit import inlined, outlined
-from trustclip.backends.cpu.memory import load_like, store
-from trustclip.backends.cpu.simd import HAS_AVX512, I64, Vector, emits, splat, where
+from trustclip.backends.cpu.vectors.memory import load_like, store
+from trustclip.backends.cpu.vectors.simd import HAS_AVX512, I64, Vector, emits, splat, where
 
 PANEL = 16
 # A tile fills 16 of AVX-512's 32 registers, or 12 of AVX2's 16. More rows would need more

@@ -7,10 +7,14 @@ or on how the work is cut.
 
 from typing import Any
 
-from trustclip.backends.cpu.convolution.product import BIAS_AND_RELU, PANEL, gathered_product
 from trustclip.backends.cpu.jit import kernel, outlined
-from trustclip.backends.cpu.memory import address, load_like, store, zeros
-from trustclip.backends.cpu.simd import like
+from trustclip.backends.cpu.networks.convolution.product import (
+    BIAS_AND_RELU,
+    PANEL,
+    gathered_product,
+)
+from trustclip.backends.cpu.vectors.memory import address, load_like, store, zeros
+from trustclip.backends.cpu.vectors.simd import like
 from trustclip.backends.tensors import Array
 
 _READ = 8  # values at a time, so that the short lines of small images are vectors too

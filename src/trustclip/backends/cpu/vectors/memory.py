@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from trustclip.backends.cpu.halves import BFLOAT16, FLOAT16, narrow, widen
-from trustclip.backends.cpu.simd import (
+from trustclip.backends.cpu.vectors.halves import BFLOAT16, FLOAT16, narrow, widen
+from trustclip.backends.cpu.vectors.simd import (
     I32,
     I64,
     LANES,

@@ -13,11 +13,11 @@ Where `starts` is set, the step reads zeros for h and c, and no gradient goes fu
 from typing import Any
 
 from trustclip.backends.cpu.jit import inlined, kernel
-from trustclip.backends.cpu.memory import TILE, address, load, scratch, store
-from trustclip.backends.cpu.product import product
-from trustclip.backends.cpu.simd import LANES
+from trustclip.backends.cpu.networks.product import product
 from trustclip.backends.cpu.softmax import to_columns
-from trustclip.backends.cpu.vector_math import tanh
+from trustclip.backends.cpu.vectors.memory import TILE, address, load, scratch, store
+from trustclip.backends.cpu.vectors.simd import LANES
+from trustclip.backends.cpu.vectors.vector_math import tanh
 from trustclip.backends.tensors import Array
 
 INPUT, FORGET, CELL, OUTPUT, OLD_H, OLD_C, SQUASHED = range(7)

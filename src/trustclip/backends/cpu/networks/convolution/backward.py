@@ -8,18 +8,18 @@ thread's part. Given at least one row, they overwrite their part of `gradients`.
 
 from typing import Any
 
-from trustclip.backends.cpu.convolution.forward import read_images
-from trustclip.backends.cpu.convolution.product import (
+from trustclip.backends.cpu.jit import inlined, kernel, outlined
+from trustclip.backends.cpu.networks.convolution.forward import read_images
+from trustclip.backends.cpu.networks.convolution.product import (
     ADD,
     OVERWRITE,
     PANEL,
     TILE_PANELS,
     gathered_product,
 )
-from trustclip.backends.cpu.jit import inlined, kernel, outlined
-from trustclip.backends.cpu.memory import address, load_like, store, zeros
-from trustclip.backends.cpu.simd import LANES, where
 from trustclip.backends.cpu.softmax import to_columns
+from trustclip.backends.cpu.vectors.memory import address, load_like, store, zeros
+from trustclip.backends.cpu.vectors.simd import LANES, where
 from trustclip.backends.tensors import Array
 
 _DEPTH = 256 // TILE_PANELS  # this many pixels' dz fill half of the first-level cache

@@ -2,9 +2,9 @@
 
 from numba.core import types
 
-from trustclip.backends.cpu.calls import FLAT, ROWS, Routine
 from trustclip.backends.cpu.jit import kernel
-from trustclip.backends.cpu.memory import address, load_like, store, zeros
+from trustclip.backends.cpu.loops.calls import FLAT, ROWS, Routine
+from trustclip.backends.cpu.vectors.memory import address, load_like, store, zeros
 from trustclip.backends.tensors import Array
 
 RUN = 64

@@ -8,8 +8,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from trustclip.backends.cpu.convolution.plan import Plan
-from trustclip.backends.cpu.convolution.product import PANEL, TILE_PANELS
+from trustclip.backends.cpu.networks.convolution.plan import Plan
+from trustclip.backends.cpu.networks.convolution.product import PANEL, TILE_PANELS
 from trustclip.backends.tensors import Array
 
 # The convolutions take a block of rows at a time, whose images stay in the cache.

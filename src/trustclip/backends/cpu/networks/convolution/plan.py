@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trustclip.backends.cpu.convolution.product import PANEL
+from trustclip.backends.cpu.networks.convolution.product import PANEL
 from trustclip.backends.tensors import Array
 
 

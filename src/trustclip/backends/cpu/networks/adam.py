@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from trustclip.backends.cpu.jit import inlined, kernel
-from trustclip.backends.cpu.memory import address, load, store
-from trustclip.backends.cpu.simd import LANES, doubles, total, where
-from trustclip.backends.cpu.vector_math import magnitude, sqrt
+from trustclip.backends.cpu.vectors.memory import address, load, store
+from trustclip.backends.cpu.vectors.simd import LANES, doubles, total, where
+from trustclip.backends.cpu.vectors.vector_math import magnitude, sqrt
 from trustclip.backends.tensors import Array
 
 

@@ -13,10 +13,10 @@ A row's output does not depend on the rows that share its batch.
 from collections.abc import Sequence
 from typing import Any
 
-from trustclip.backends.cpu.activations import GELU, STEP, activate, through_activation
 from trustclip.backends.cpu.jit import kernel
-from trustclip.backends.cpu.memory import address, scratch
-from trustclip.backends.cpu.product import product, product_by_transpose
+from trustclip.backends.cpu.networks.activations import GELU, STEP, activate, through_activation
+from trustclip.backends.cpu.networks.product import product, product_by_transpose
+from trustclip.backends.cpu.vectors.memory import address, scratch
 from trustclip.backends.tensors import Array, aligned_zeros
 
 # This many rows pass through all the layers at a time, so that they stay in the cache.

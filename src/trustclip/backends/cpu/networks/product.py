@@ -16,9 +16,9 @@ be a transpose: one of its two strides is 1.
 from typing import Any
 
 from trustclip.backends.cpu.jit import inlined, outlined
-from trustclip.backends.cpu.memory import load_like, scratch, store, zeros
-from trustclip.backends.cpu.simd import HAS_AVX512, LANES, total
 from trustclip.backends.cpu.softmax import to_columns
+from trustclip.backends.cpu.vectors.memory import load_like, scratch, store, zeros
+from trustclip.backends.cpu.vectors.simd import HAS_AVX512, LANES, total
 
 # Six rows of a panel fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 PANEL = LANES * (4 if HAS_AVX512 else 2)

@@ -41,9 +41,9 @@ from numba.extending import (
     unbox,
 )
 
-from trustclip.backends.cpu.calls import Routine, RoutineType, Task, TaskType, entrance
 from trustclip.backends.cpu.jit import method_kernel
-from trustclip.backends.cpu.simd import I64
+from trustclip.backends.cpu.loops.calls import Routine, RoutineType, Task, TaskType, entrance
+from trustclip.backends.cpu.vectors.simd import I64
 from trustclip.backends.tensors import aligned_zeros
 
 INTERPRETED = os.environ.get("TRUSTCLIP_INTERPRET") == "1"

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from trustclip.backends.cpu.jit import inlined, outlined
-from trustclip.backends.cpu.memory import load_like, store, zeros
-from trustclip.backends.cpu.simd import where
-from trustclip.backends.cpu.vector_math import (
+from trustclip.backends.cpu.vectors.memory import load_like, store, zeros
+from trustclip.backends.cpu.vectors.simd import where
+from trustclip.backends.cpu.vectors.vector_math import (
     LOG2_E,
     exp2,
     exp2_floor,

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trustclip.backends.cpu.atomics import add, publish, read, swap, wait
-from trustclip.backends.cpu.bundles import INTERPRETED, Bundle, compiled
-from trustclip.backends.cpu.calls import Task, no_task, try_finally
 from trustclip.backends.cpu.jit import kernel
-from trustclip.backends.cpu.memory import address
+from trustclip.backends.cpu.loops.atomics import add, publish, read, swap, wait
+from trustclip.backends.cpu.loops.bundles import INTERPRETED, Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task, no_task, try_finally
 from trustclip.backends.cpu.threads import in_background, thread_count
+from trustclip.backends.cpu.vectors.memory import address
 from trustclip.backends.tensors import Array, aligned_zeros
 
 _APART = 16  # words between two threads' own, since cores fetch cache lines in pairs

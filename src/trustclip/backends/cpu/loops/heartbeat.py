@@ -2,8 +2,8 @@
 
 import time
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import Task
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import Task
 
 _SECONDS_BETWEEN_BEATS = 0.01
 # This bounds the delay when turns suddenly become slow.

@@ -18,20 +18,20 @@ import numpy as np
 from numba import typeof
 from numba.core import types
 
-from trustclip.backends.cpu.bundles import Bundle, compiled
-from trustclip.backends.cpu.calls import FLAT, ROWS, Routine, Task
-from trustclip.backends.cpu.convolution.backward import (
+from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.calls import FLAT, ROWS, Routine, Task
+from trustclip.backends.cpu.loops.team import Job, Team
+from trustclip.backends.cpu.networks.convolution.backward import (
     convolutions_backward,
     dense_backward,
     dense_bias,
 )
-from trustclip.backends.cpu.convolution.forward import convolutions_forward, dense_forward
-from trustclip.backends.cpu.convolution.plan import Plan
-from trustclip.backends.cpu.convolution.product import PANEL
-from trustclip.backends.cpu.convolution.tables import Tables
-from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.sums import weighted_sum_routine
-from trustclip.backends.cpu.team import Job, Team
+from trustclip.backends.cpu.networks.convolution.forward import convolutions_forward, dense_forward
+from trustclip.backends.cpu.networks.convolution.plan import Plan
+from trustclip.backends.cpu.networks.convolution.product import PANEL
+from trustclip.backends.cpu.networks.convolution.tables import Tables
+from trustclip.backends.cpu.networks.sums import weighted_sum_routine
 from trustclip.backends.tensors import Array, aligned_zeros
 
 # What a ticket takes: of the dense layer's rows, panels and inputs, and of the weights in a sum.

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from trustclip.backends.cpu.simd import I32, I64, call_llvm, constant, emits, suffix
+from trustclip.backends.cpu.vectors.simd import I32, I64, call_llvm, constant, emits, suffix
 
 LN_2, LOG2_E = math.log(2), 1 / math.log(2)
 

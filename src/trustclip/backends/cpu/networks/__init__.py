@@ -1,0 +1,1 @@
+"""The kernels of the compiled engine's layers, and of Adam."""

@@ -1,0 +1,1 @@
+"""Explicit vectors, and the pointers that they are loaded through."""
