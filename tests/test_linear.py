@@ -302,6 +302,7 @@ def test_torch_func_sees_every_gradient():
     assert max(map(relative_error, found, expected)) <= 1e-12
 
 
+@pytest.mark.slow
 def test_compiles_as_one_graph_and_not_again_for_each_scheduled_value():
     def objective(epsilon):
         loss, stats = case.loss(epsilon, mask=case.mask, return_stats=True)

@@ -124,6 +124,7 @@ def test_misuse_is_refused(module):
         module.backward(np.ones((1, 3)))
 
 
+@pytest.mark.slow
 def test_the_kernels_are_right_without_avx_512():
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("on this processor, every other test runs without it")

@@ -73,6 +73,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["Packaged", *(pytest.param(x, marks=pytest.mark.slow) for x in ("Compiled", "Game"))]
 )

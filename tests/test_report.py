@@ -269,6 +269,7 @@ def test_an_env_that_cannot_draw_gets_a_page_with_the_reason_and_no_video(tmp_pa
     assert not (tmp_path / "video.gif").exists()
 
 
+@pytest.mark.slow
 def test_a_game_is_tuned_explained_and_reported_against_random_moves(tmp_path):
     config = tc.PPOConfig(n_envs=4, n_steps=64, learning_rate=0.01)
     brief = {"steps": 1024, "eval_episodes": 40}

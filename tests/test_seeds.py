@@ -46,6 +46,7 @@ def test_each_seed_equals_its_own_run(tmp_path, backend):
     assert_same_run(tmp_path / "all" / "seed-2", tmp_path / "alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["raise", "die"])
 def test_one_failed_seed_loses_no_other_and_resume_finishes_it(tmp_path, fault):
     (marker := tmp_path / "marker").touch()
