@@ -24,7 +24,8 @@ from trustclip.backends.tensors import Array, aligned_zeros
 _APART = 16  # words between two threads' own, since cores fetch cache lines in pairs
 # A hand packs three numbers: the threads of its job, its first ticket, and how many it has left.
 _THREADS, _FIRST, _LIMIT = 40, 20, 1 << 20
-_LOOKS_BEFORE_SLEEP = 4000  # about a millisecond, which spans the Python between two iterations
+# A few milliseconds, which span a short rollout. A sleeping helper can miss much of a short update.
+_LOOKS_BEFORE_SLEEP = 16_000
 # Teams share one pool of threads. So an idle helper leaves once another team has been woken.
 _LAST_WOKEN = aligned_zeros(_APART, np.int64)
 _COST_OF_A_THREAD = 10_000  # what each adds to a job, in the time of this many multiply-adds
