@@ -76,3 +76,15 @@ def test_a_version_2_study_carries_on(tmp_path):
     assert [trial.score for trial in tuned.trials[:2]] == [56.4, 9.05]
     assert tuned.trials[2].state == "complete"
     assert tuned.verdict.finals[0] == [46.8, 114.6]
+
+
+def test_a_version_3_run_resumes_with_what_its_callback_left(tmp_path):
+    class Reading(tc.Callback):
+        def on_start(self, training):
+            self.found = dict(training.state), training.agent.config.ent_coef
+
+    folder, callback = shutil.copytree(FIXTURES / "version3", tmp_path / "run"), Reading()
+    metrics = tc.Run(folder).resume(steps=256, callback=callback, progress=False).metrics
+    assert callback.found == ({"level": 2, "seen": (64, 128)}, 0.02)
+    assert metrics["level"][:2].tolist() == [1, 2]
+    assert metrics["value_loss"][-1] == pytest.approx(CONTINUED["version3"]["value_loss"], rel=1e-3)

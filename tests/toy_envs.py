@@ -262,3 +262,21 @@ class Glitching(gym.Env):
 
     def load_state(self, state):
         self.steps = int(state["steps"])
+
+
+class HiddenSpeeds(gym.ObservationWrapper):
+    """CartPole's positions and speeds, as two entries of a Dict."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        pair = spaces.Box(-np.inf, np.inf, (2,))
+        self.observation_space = spaces.Dict(positions=pair, speeds=pair)
+
+    def observation(self, observation):
+        return {"positions": observation[::2], "speeds": observation[1::2]}
+
+    def save_state(self):
+        return {}
+
+    def load_state(self, state):
+        pass
