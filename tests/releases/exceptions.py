@@ -1,8 +1,8 @@
 """Where today's code differs on purpose from what a release's tests expect.
 
-Besides tests of private code, three things belong here: a wrong result that was corrected, a refusal
-or a count that a new feature has outdated, and a point on which the releases disagree, where the
-later one holds. Anything else is a broken promise.
+Besides tests of private code, three things belong here: a wrong result that was corrected, a
+refusal or a count that a new feature has outdated, and a point on which the releases disagree,
+where the later one holds. Anything else is a broken promise.
 """
 
 # The start of a test's name -> why it may fail.
