@@ -74,7 +74,7 @@ def test_the_rule_for_a_blow_up(updates, blows_up, recwarn):
     check = BlowUpCheck(policy)
     for kl, factor in updates:
         assert not check.blew_up
-        start = RestorePoint(policy, SimpleNamespace(snapshot=dict), None)
+        start = RestorePoint(policy, SimpleNamespace(snapshot=dict), None, None)
         norms.append(norms[-1] * factor)
         metrics = SimpleNamespace(approx_kl=kl, steps=1, learning_rate=0.1)
         check.follow_update(start, metrics)
