@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trustclip.backends.cpu.advantages import (
-    accumulate_advantages,
+    generalised_advantages,
     minibatch_sums,
     standardise_minibatches,
 )
@@ -17,18 +17,18 @@ from trustclip.ppo.ranks import Ranks
 if TYPE_CHECKING:  # `compute_gae` is public, and must not load Gymnasium
     from trustclip.ppo.rollout import Rollout
 
+_Arrays = tuple[Array, ...]
+
 
 def estimate_advantages(rollout: "Rollout", gamma: float, gae_lambda: float) -> None:
     if not (np.isfinite(rollout.values).all() and np.isfinite(rollout.next_values).all()):
         raise diverged("the critic's values are not finite")
     used = slice(rollout.depth)
-    rewards, values = rollout.rewards[used], rollout.values[used]
+    inputs = rollout.rewards[used], rollout.values[used], rollout.next_values[used]
     is_cut = rollout.truncated[used].copy()
     is_cut[:-1] |= ~rollout.valid[used][1:]  # nothing is known of what came after a skipped step
-    ends = rollout.terminated[used], is_cut
-    rollout.advantages[used], rollout.returns[used] = compute_gae(
-        rewards, values, rollout.next_values[used], *ends, gamma, gae_lambda
-    )
+    outputs = rollout.advantages[used], rollout.returns[used]
+    _fill(outputs, inputs, (rollout.terminated[used], is_cut), gamma, gae_lambda)
 
 
 def standardise_advantages(advantages: Array, bounds: Array, ranks: Ranks) -> None:
@@ -67,12 +67,21 @@ def compute_gae(
     if not (0 <= gamma <= 1 and 0 <= gae_lambda <= 1):
         raise ValueError(f"gamma and gae_lambda must be in [0, 1], not {gamma} and {gae_lambda}")
 
+    inputs = tuple(np.array(each, np.float64, order="C") for each in arrays[:3])
+    ends = tuple(np.array(each, bool, order="C") for each in arrays[3:])
     dtype = np.float32 if arrays[1].dtype == np.float32 else np.float64
-    bootstrap = np.where(arrays[3], 0.0, arrays[2]).astype(np.float64)
-    deltas = np.ascontiguousarray(arrays[0] + gamma * bootstrap - arrays[1])
-    if not np.isfinite(deltas).all():
-        step = np.argwhere(~np.isfinite(deltas))[0].tolist()
+    advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
+    _fill((advantages, returns), inputs, ends, gamma, gae_lambda)
+    return advantages, returns
+
+
+def _fill(
+    outputs: _Arrays, inputs: _Arrays, ends: _Arrays, gamma: float, gae_lambda: float
+) -> None:
+    shape = inputs[0].shape
+    if len(shape) == 1:
+        outputs, inputs, ends = (tuple(x[:, None] for x in xs) for xs in (outputs, inputs, ends))
+    factors, sums = (float(gamma), float(gamma * gae_lambda)), np.zeros(inputs[0].shape[1])
+    if (first_bad := generalised_advantages(inputs, ends, *factors, outputs, sums)) >= 0:
+        step = [*map(int, np.unravel_index(first_bad, shape))]
         raise ValueError(f"rewards, values or next_values is not finite at index {step}")
-    ended = np.ascontiguousarray(np.logical_or(arrays[3], arrays[4])).reshape(len(deltas), -1)
-    accumulate_advantages(deltas.reshape(ended.shape), ended, float(gamma * gae_lambda))
-    return deltas.astype(dtype), (deltas + arrays[1]).astype(dtype)

@@ -9,12 +9,32 @@ from trustclip.backends.tensors import Array
 
 
 @kernel
-def accumulate_advantages(deltas: Array, ended: Array, decay: float) -> None:
-    """Turn (T, n_envs) one-step errors into their discounted sums within each episode."""
-    for step in range(len(deltas) - 2, -1, -1):
-        for env in range(deltas.shape[1]):
-            if not ended[step, env]:
-                deltas[step, env] += decay * deltas[step + 1, env]
+def generalised_advantages(
+    inputs: tuple[Array, Array, Array],
+    ends: tuple[Array, Array],
+    gamma: float,
+    decay: float,
+    outputs: tuple[Array, Array],
+    sums: Array,
+) -> int:
+    """`compute_gae` on (T, n_envs) arrays. `sums` is a float64 zero for each env.
+
+    Gives the flat index of the first one-step error that is not finite, or else -1.
+    """
+    (rewards, values, next_values), (terminated, truncated) = inputs, ends
+    (advantages, returns), first_bad = outputs, -1
+    for step in range(len(rewards) - 1, -1, -1):
+        for env in range(len(sums) - 1, -1, -1):
+            value = np.float64(values[step, env])
+            bootstrap = 0.0 if terminated[step, env] else np.float64(next_values[step, env])
+            advantage = rewards[step, env] + gamma * bootstrap - value
+            if not math.isfinite(advantage):
+                first_bad = step * len(sums) + env
+            if not (terminated[step, env] or truncated[step, env]):
+                advantage += decay * sums[env]
+            sums[env] = advantages[step, env] = advantage
+            returns[step, env] = advantage + value
+    return first_bad
 
 
 @kernel
