@@ -239,9 +239,11 @@ class EnvBatch(Bundle):
 
     def remember(self, episodes: list[Episode]) -> None:
         """Add them to `recent`."""
-        for number, episode in list(enumerate(episodes, self.episodes))[-RECENT_EPISODES:]:
-            self._recent[number % RECENT_EPISODES] = episode.score, episode.length
         self.episodes += len(episodes)
+        if latest := episodes[-RECENT_EPISODES:]:
+            places = np.arange(self.episodes - len(latest), self.episodes) % RECENT_EPISODES
+            self._recent[places, 0] = [episode.score for episode in latest]
+            self._recent[places, 1] = [episode.length for episode in latest]
 
     def drain_episodes(self) -> list[Episode]:
         """The whole episodes since the last call."""

@@ -26,7 +26,7 @@ from trustclip.ppo.compiled.optimizer import Optimizer, even_pieces
 from trustclip.ppo.compiled.shards import Gathering, Minibatch, Shard, ShardPasses
 from trustclip.ppo.learner import Learner
 from trustclip.ppo.minibatches import Order
-from trustclip.ppo.objective import Losses
+from trustclip.ppo.objective import Losses, Objective
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
 
@@ -117,12 +117,12 @@ class CompiledLearner(Learner):
     def _bind(self, rollout: Rollout) -> None:
         policy, size, minibatch = self.policy, len(self.gradients), Minibatch(self.policy, rollout)
         self._rollout, self._losses = None, list[ActorLoss | CriticLoss]()
-        self._capacity = minibatch.most_chunks * rollout.chunk_rows.shape[1]
+        self._followed: Objective | None = None
         # Unless they share a trunk, the actor and the critic are each a part for a thread to take.
         n_shards = len(minibatch.shares)
         edges = [0, size] if policy.trunk else [0, policy.critic_start, size]
         spans = [slice(*each) for each in pairwise(edges)]
-        self._n_threads = threads_for(self._capacity * policy.work)
+        self._n_threads = threads_for(minibatch.capacity * policy.work)
         if n_shards > 1 or not policy.trunk:  # a lone shard's trunk has jobs for any number
             self._n_threads = min(self._n_threads, n_shards * len(spans))
         parts_are_pieces = n_shards == 1 and not policy.trunk
@@ -181,12 +181,12 @@ class CompiledLearner(Learner):
     def _run_epochs(self, rollout: Rollout, order: Order, advantages: Array, ranks: Ranks) -> Array:
         if rollout is not self._rollout:
             self._bind(rollout)
-        if np.diff(order.bounds).max(initial=0) > self._capacity:
-            raise ValueError("a minibatch is larger than the arrays that were made for it")
         epochs, optimizer = self._epochs, self._epochs.optimizer
         epochs.minibatch.follow(order, advantages)
-        for loss in self._losses:
-            loss.follow(self.objective)
+        if self.objective != self._followed:
+            for loss in self._losses:
+                loss.follow(self.objective)
+            self._followed = self.objective
         epochs.most_kl, optimizer.max_norm = self.objective.most_kl, self.config.max_grad_norm
         optimizer.steps, optimizer.learning_rate = self.steps, self.learning_rate
         optimizer.n_held = self.policy.critic_start if self.holds_actor else 0

@@ -54,6 +54,7 @@ class Minibatch(Bundle):
     chunks: Array
     cells: Array
     advantages: Array  # laid out like `order`
+    capacity: int  # the most rows that the networks' arrays were made for
     most_chunks: int
     chunks_in_a_shard: int
     epoch: int
@@ -67,24 +68,31 @@ class Minibatch(Bundle):
 
     def __init__(self, policy: CompiledPolicy, rollout: Rollout) -> None:
         self.most_chunks = chunks_in_a_minibatch(rollout, policy.config)
+        self.capacity = self.most_chunks * rollout.chunk_rows.shape[1]
         n_shards = count_shards(policy, self.most_chunks, rollout.chunk_rows.shape[1])
         self.chunks_in_a_shard = math.ceil(self.most_chunks / n_shards)
         self.edges, self.shares = np.zeros(n_shards + 1, np.int64), np.zeros(n_shards)
         self.losses = np.zeros((n_shards, len(Losses._fields)))
         self.divergences = np.zeros(n_shards)
         self.rows, nothing = rollout.rows, np.zeros((0, 0), np.int64)
-        self.chunks = self.cells = nothing
-        self.follow(Order(nothing, nothing), np.zeros((0, 0), np.float32))
+        self.order = self.bounds = self.chunks = self.cells = nothing
+        self.advantages = np.zeros((0, 0), np.float32)
 
     def follow(self, order: Order, advantages: Array) -> None:
-        self.order, self.bounds, self.advantages = order.rows, order.bounds, advantages
-        if order.chunks.size:
-            self.chunks, self.cells = order.chunks, order.cells
+        names = "order", "bounds", "chunks", "cells", "advantages"
+        for name, array in zip(names, (*order, advantages), strict=True):
+            # Filling a field's array takes less time than giving it another.
+            if (kept := getattr(self, name)).shape == array.shape:
+                kept[...] = array
+            else:
+                setattr(self, name, array.copy())
 
     @compiled
     def move_to(self, epoch: int, number: int) -> None:
         self.epoch, self.number = epoch, number
         start, stop = self.bounds[epoch, number], self.bounds[epoch, number + 1]
+        if stop - start > self.capacity:
+            raise ValueError("a minibatch is larger than the arrays that were made for it")
         self.n_chunks = min(self.most_chunks, self.chunks.shape[1] - number * self.most_chunks)
         self.edges[0] = edge = start
         for shard in range(len(self.shares)):
