@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trustclip.errors import UsageError
-from trustclip.settings.yaml_files import read_mapping
+from trustclip.settings.yaml_files import load
 
 _PRESETS = Path(__file__).with_name("presets.yml")
 
@@ -18,7 +18,7 @@ def plain_id(env_id: str) -> str:
 
 
 def preset_values(env_id: str) -> dict[str, Any] | None:
-    name, presets = plain_id(env_id), read_mapping(_PRESETS)
+    name, presets = plain_id(env_id), load(_PRESETS.read_bytes())
     if name.startswith("envpool/"):  # a pool mirrors the env of that name, but takes no wrappers
         name = name.removeprefix("envpool/")
         presets = {key: values for key, values in presets.items() if "env_wrapper" not in values}
@@ -29,6 +29,6 @@ def named_preset(name: str) -> dict[str, Any]:
     if name == "auto":
         raise UsageError("the preset auto looks at the env: use train(env, preset='auto')")
     if (values := preset_values(name)) is None:
-        names = ", ".join(read_mapping(_PRESETS))
+        names = ", ".join(load(_PRESETS.read_bytes()))
         raise UsageError(f"no preset for {name}; there are {names}, and auto for any env")
     return values

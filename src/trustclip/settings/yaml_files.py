@@ -38,11 +38,17 @@ def dump(values: dict[str, Any]) -> bytes:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
 
 
+def load(text: str | bytes) -> Any:
+    """For our own files. `parse` first bounds the size, which takes as long again."""
+    loader = _Loader(text)
+    _check_keys(root := loader.get_single_node())
+    return root and loader.construct_document(root)
+
+
 def parse(text: str | bytes, origin: str) -> Any:
     try:
         _check_size(text)
-        _check_keys(yaml.compose(text, yaml.SafeLoader))
-        return yaml.load(text, _Loader)
+        return load(text)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
