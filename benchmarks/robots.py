@@ -8,10 +8,12 @@ It needs the `integrations` extra.
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import statistics
 import sys
 import time
+from collections import defaultdict
 
 import envpool
 import numpy as np
@@ -138,21 +140,22 @@ def cheetah_run(train, seed):
     return float(np.mean(returns)), greedy_return(act), seconds
 
 
-def cheetah_table(results):
-    """`results` has a `cheetah_run` for each side and seed."""
-    rows = [
-        [name, *(", ".join(f"{x:,.0f}" for x in column) for column in zip(*runs, strict=True))]
-        for name, runs in results.items()
-    ]
-    return table(["seeds 0, 1 and 2", "return in training", "greedy return", "CPU seconds"], rows)
-
-
 def cheetah(rounds):
-    """Run this with NUMBA_NUM_THREADS=1 and OMP_NUM_THREADS=1, so that no thread spins."""
-    sides = {"trustclip": our_cheetah, "rsl_rl": their_cheetah}
-    return cheetah_table(
-        {name: [cheetah_run(train, seed) for seed in range(3)] for name, train in sides.items()}
-    )
+    """A round is a seed. Set NUMBA_NUM_THREADS=1 and OMP_NUM_THREADS=1, so that no thread spins."""
+    sides, runs = {"trustclip": our_cheetah, "rsl_rl": their_cheetah}, defaultdict(list)
+    for seed, (name, train) in itertools.product(range(rounds), sides.items()):
+        runs[name].append(cheetah_run(train, seed))
+        print(name, seed, *runs[name][-1], file=sys.stderr)
+    rows = [
+        [name, *(spread(column) for column in zip(*each, strict=True))]
+        for name, each in runs.items()
+    ]
+    title = f"median and range of seeds 0 to {rounds - 1}"
+    return table([title, "return in training", "greedy return", "CPU seconds"], rows)
+
+
+def spread(values):
+    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
 
 
 def main():
