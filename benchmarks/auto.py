@@ -6,10 +6,12 @@ A run that is in FILE already is not repeated, and `--seeds 0` only shows what i
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -105,9 +107,11 @@ class Case(NamedTuple):
     def train(self, seed):
         """In one process, so that CPU seconds are comparable. Workers change no result."""
         settings = {"preset": "auto", "n_workers": None, "eval_episodes": 0} | (self.settings or {})
-        env, started = self.make(), time.process_time()
-        with tempfile.TemporaryDirectory() as out:
-            run = tc.train(env, steps=self.steps, seed=seed, out=out, progress=False, **settings)
+        train = partial(tc.train, self.make(), seed=seed, progress=False, **settings)
+        with tempfile.TemporaryDirectory() as warm_up, tempfile.TemporaryDirectory() as out:
+            train(steps=4096, out=warm_up)  # so that compiling is not timed
+            started = time.process_time()
+            run = train(steps=self.steps, out=out)
             seconds = time.process_time() - started
             is_slow = self.env in ("Hopper-v5", "Swimmer-v5", "HalfCheetah-v5")
             episodes = 20 if is_slow else 5000 if self.env == "Blackjack-v1" else 100
@@ -191,12 +195,10 @@ def main():
     options = parser.parse_args()
     options.results.parent.mkdir(parents=True, exist_ok=True)
     results = Results(options.results)
-    for env in ("CartPole-v1", "Pendulum-v1") if options.seeds else ():  # compile outside the times
-        for config in tc.PPOConfig(n_steps=64), tc.PPOConfig(n_steps=512, batch_size=256):
-            tc.PPO(env, config).learn(1)
     for prefix in options.chosen:
-        for name, case in cases():
-            for seed in range(options.seeds if name.startswith(prefix) else 0):
+        # Seed by seed, so that auto and the defaults take turns.
+        for seed, (name, case) in itertools.product(range(options.seeds), cases()):
+            if name.startswith(prefix):
                 results.complete(name, case, seed)
     for section, text in tables(results):
         publish(f"auto-{section}", text, options.write)
