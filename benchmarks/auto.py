@@ -49,6 +49,7 @@ LEFT_OUT = [
     ("Pendulum-v1", "gamma", 0.995, None),
     ("MountainCarContinuous-v0", "noise_correlation", 0.0, None),
     ("Swimmer-v5", "gamma", 0.99, None),
+    ("InvertedDoublePendulum-v5", "learning_rate", "lin_0.001", None),
 ]
 """An env, a setting, its value without auto's rule, and the env's units."""
 DEFAULTS = {"preset": False}

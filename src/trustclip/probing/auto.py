@@ -93,6 +93,8 @@ def _inputs(found: Probe, given: RunConfig) -> Choice:
     if _is_board(space):
         settings = {"learning_rate": "lin_0.003", "activation": "relu", "norm_obs": False}
         return Choice("a board of bits", settings)
+    if _may_fall(found):  # one large step can undo its balance
+        return Choice("plain observations, and it may fall", {"learning_rate": "lin_0.0005"})
     return Choice("plain observations", {"learning_rate": "lin_0.001"})
 
 
@@ -114,11 +116,15 @@ def _is_sparse(found: Probe) -> bool:
     return found.found_no_reward or found.has_rare_prizes
 
 
+def _may_fall(found: Probe) -> bool:
+    """Continuous actions earn dense rewards until the episode terminates, as a robot's do."""
+    return found.has_reals and not _is_sparse(found) and _endless_length(found) is None
+
+
 def _horizon(found: Probe) -> Choice:
     if (length := _endless_length(found)) is None:
         # A robot that may fall, and that looks too far ahead, learns to stand still.
-        gamma = 0.99 if found.has_reals and not _is_sparse(found) else 0.995
-        return Choice("episodes may terminate", {"gamma": gamma})
+        return Choice("episodes may terminate", {"gamma": 0.99 if _may_fall(found) else 0.995})
     # Only how rewards differ counts here. Once they are centred, a discount near 1 costs little.
     if length >= _LONG_EPISODE:
         settings = {"center_rewards": True, "gamma": 0.9999, "gae_lambda": 0.98}
