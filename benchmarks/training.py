@@ -239,7 +239,7 @@ def draw(sides, found, workloads):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=[*"ABCZMR"], default=[*"ABCZMR"])
+    parser.add_argument("--workloads", nargs="+", choices=[*"ABCZMRL"], default=[*"ABCZMRL"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
