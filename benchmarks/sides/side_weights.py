@@ -122,7 +122,9 @@ def train(name, folder):
     evaluations = {"greedy": {}, "sampled": {"deterministic": False}}
     if env is tic_tac_toe:
         evaluations["against random"] = {"opponent": "random"}
-        evaluations["against itself"] = {"opponent": agent, "deterministic": False}
+        # Greedy, since the release also played games that it did not score, and a sampling
+        # opponent drew numbers for those.
+        evaluations["against itself"] = {"opponent": agent}
     for label, options in evaluations.items():
         found = agent.evaluate(EPISODES, seed=SEED, **options)
         results[f"{label} returns"] = found.returns.tolist()
