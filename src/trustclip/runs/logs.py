@@ -5,8 +5,9 @@ import csv
 import io
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +22,7 @@ METRICS = "metrics.csv"
 _MOST_LOGGED_NAMES = 1000
 # A spreadsheet takes a cell that starts with this for text, and never for a formula.
 _TEXT_MARK = "'"
+_Row = TypeVar("_Row", bound=Sized)
 
 
 class MetricsLog(contextlib.ExitStack):
@@ -36,7 +38,7 @@ class MetricsLog(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._path = path = folder / METRICS
-        names, rows = _read_cells(path) if path.exists() else ([], [])
+        names, rows = _read_rows(path, list) if path.exists() else ([], [])
         wanted = [*COLUMNS, *(prefix + key for key in info_keys for prefix in (INFO, EVAL_INFO))]
         wanted += [EVAL_INFO + name for name in rates]
         rows = [row for row in rows if not (row[0].isdigit() and int(row[0]) > iteration)]
@@ -77,7 +79,7 @@ class MetricsLog(contextlib.ExitStack):
                 f"{columns[-1]!r} would take the log past {_MOST_LOGGED_NAMES:,} names: each is "
                 "a column, so use the same ones in every iteration"
             )
-        self._rewrite(columns, _read_cells(self._path)[1])
+        self._rewrite(columns, _read_rows(self._path, list)[1])
 
     def append(self, metrics: Metrics) -> None:
         self._make_room(values := columns_of(metrics))
@@ -133,18 +135,25 @@ def _lines(rows: Iterable[Sequence[str]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _read_cells(path: Path) -> tuple[list[str], list[list[str]]]:
+def _read_rows(path: Path, parse: Callable[[list[str]], _Row]) -> tuple[list[str], list[_Row]]:
     """The header and the rows. A row that is still being written is left out."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1]
-        names, *rows = [row for row in csv.reader(lines) if row] or [list(COLUMNS)]
+        cells = filter(None, csv.reader(lines))
+        names = next(cells, list(COLUMNS))
         if missing := [name for name in COLUMNS if name not in names]:
             raise ValueError(f"it has no column {missing[0]}")
+        # One row at a time: as strings, a long run's cells outweigh the training itself.
+        rows = [parse(row) for row in cells]
         if any(len(row) != len(names) for row in rows):
             raise ValueError("a row is not as long as the header")
     except (ValueError, csv.Error) as error:
         raise UsageError(f"{path} is not as trustclip wrote it: {error}") from error
     return [name.removeprefix(_TEXT_MARK) for name in names], rows
+
+
+def _numbers(cells: list[str]) -> Array:
+    return np.array([float(cell or "nan") for cell in cells])
 
 
 def has_rows(folder: Path) -> bool:
@@ -155,9 +164,5 @@ def has_rows(folder: Path) -> bool:
 
 def read_metrics(folder: Path) -> dict[str, Array]:
     """Each column, with NaN for empty cells."""
-    names, rows = _read_cells(folder / METRICS)
-    try:
-        values = [[float(cell or "nan") for cell in row] for row in rows]
-    except ValueError as error:
-        raise UsageError(f"{folder / METRICS} is not as trustclip wrote it: {error}") from error
-    return dict(zip(names, np.reshape(values, (len(rows), len(names))).T, strict=True))
+    names, rows = _read_rows(folder / METRICS, _numbers)
+    return dict(zip(names, np.reshape(rows, (len(rows), len(names))).T, strict=True))
