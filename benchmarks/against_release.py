@@ -28,7 +28,7 @@ from sides.protocol import WORKLOADS
 from sides.side_weights import CASES
 from training import COMPILED, SIDES, SITS_OUT, timed
 
-RELEASE = "422119d"
+RELEASE = "9fd54c0"
 COMPARED = RELEASE, "this checkout", "median speed-up", "its quartiles"
 # The parts of a checkpoint that hold what was learned. The rest may differ between formats.
 LEARNED = ("policy/", "normalizers/", "optimizer/", "snapshots/")

@@ -175,7 +175,7 @@ def test_truncated_foreign_and_newer_files_are_refused(tmp_path):
         (b"PK\x03\x04 a zip file from elsewhere", "not a checkpoint"),
         (safetensors.numpy.save(tensors), "not a trustclip checkpoint"),
         (safetensors.numpy.save(tensors, marked | {"state": "{}"}), "damaged"),
-        (safetensors.numpy.save(tensors, marked | {"format_version": "4"}), "version 4, newer"),
+        (safetensors.numpy.save(tensors, marked | {"format_version": "5"}), "version 5, newer"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):

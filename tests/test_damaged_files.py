@@ -59,7 +59,7 @@ def test_the_checksum_is_as_documented_and_cannot_be_lost(tmp_path):
     with safetensors.safe_open(path, "numpy") as file:
         stated, content = file.metadata()["sha256"], path.read_bytes()
     assert hashlib.sha256(content.replace(stated.encode(), b"0" * 64)).hexdigest() == stated
-    for old, new in (b'"sha256"', b'"sha257"'), (b'"format_version":"3"', b'"format_version":"2"'):
+    for old, new in (b'"sha256"', b'"sha257"'), (b'"format_version":"4"', b'"format_version":"2"'):
         path.write_bytes(content.replace(old, new))
         with pytest.raises(ValueError, match="checksum"):
             tc.PPO.load(path)

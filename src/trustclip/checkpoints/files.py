@@ -16,7 +16,7 @@ from trustclip.checkpoints.layout import check_layout
 from trustclip.checkpoints.migrations import upgrade
 from trustclip.errors import UsageError, printable
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LAST, BEST, GOOD = "last.safetensors", "best.safetensors", "good.safetensors"
 _TENSOR = "$tensor"
 # Safetensors refuses a header of over 100 MB, so a long tree is stored as a tensor of this name.
