@@ -4,6 +4,7 @@ import collections
 import os
 import signal
 import threading
+import tracemalloc
 
 import gymnasium as gym
 import numpy as np
@@ -48,6 +49,48 @@ def test_a_callback_that_only_reads_changes_no_bit():
     looking = hooks(on_rollout=lambda t: t.rollout.observations)
     plain, watched = (tc.PPO(Stairs, CONFIG).learn(48, each) for each in (None, looking))
     np.testing.assert_equal(weights(plain), weights(watched))
+
+
+class Screen(gym.Env):
+    """Shows its step number in every pixel, and beside the picture."""
+
+    picture, action_space = gym.spaces.Box(0, 255, (48, 48, 3), np.uint8), gym.spaces.Discrete(2)
+
+    def __init__(self, is_dict):
+        both = gym.spaces.Dict(picture=self.picture, time=gym.spaces.Box(0, 255))
+        self.observation_space, self.is_dict = both if is_dict else self.picture, is_dict
+
+    def observation(self):
+        picture = np.full(self.picture.shape, self.time, np.uint8)
+        return {"picture": picture, "time": np.float32([self.time])} if self.is_dict else picture
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 100
+        return self.observation(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.observation(), 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("is_dict", [False, True], ids=["image", "normalised dict"])
+def test_a_callback_costs_no_copy_of_the_images_and_can_still_read_them(is_dict):
+    def peak_bytes(callback):
+        agent = tc.PPO(lambda: Screen(is_dict), config)
+        tracemalloc.start()
+        agent.learn(1, callback)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    config = tc.PPOConfig(n_steps=128, n_epochs=1, normalize=is_dict, frame_stack=2)
+    seen = []
+    reading = hooks(on_rollout=lambda t: seen.append(t.rollout.observations))
+    tc.PPO(lambda: Screen(is_dict), config).learn(1, reading)
+    for each in seen[0].values() if is_dict else seen:
+        assert (each.reshape(128, -1) == np.arange(100, 228)[:, None]).all()
+    one_copy = 128 * 48 * 48 * 3
+    assert peak_bytes(hooks(on_rollout=lambda t: None)) < peak_bytes(None) + one_copy / 2
 
 
 @pytest.mark.parametrize("workers", [None, 2])

@@ -19,6 +19,7 @@ from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.recovery import BlowUpCheck, RestorePoint
 
 POLE = "trustclip/CartPole-v1"
+TICTACTOE = "pettingzoo:classic/tictactoe-v3"
 SMALL = {"n_envs": 2, "n_steps": 16, "n_epochs": 2, "eval_episodes": 0, "preset": False}
 
 
@@ -104,6 +105,39 @@ def test_after_diverging_a_lower_rate_goes_on_from_good_weights(tmp_path, capsys
     assert (metrics["learning_rate"].max(), metrics["learning_rate"][-1]) == (1e-3, 1e-4)
     assert metrics["eval_return"][-1] > 450
     assert (tmp_path / "blown-up.safetensors").read_bytes() == blown_up
+
+
+@pytest.mark.filterwarnings("ignore:the weights blew up")
+@pytest.mark.parametrize(("spike", "recovers"), [(0.1, True), (100.0, False)])
+def test_a_game_goes_back_only_if_it_never_recovered_from_a_bad_update(tmp_path, spike, recovers):
+    def rate(remaining):
+        return spike if 2900 < 10_000 * (1 - remaining) <= 3156 else 1e-3
+
+    settings = SMALL | {"n_envs": 8, "n_steps": 32, "n_epochs": 10, "progress": False}
+    with pytest.warns(match="blew up"):
+        run = tc.train(TICTACTOE, steps=10_000, learning_rate=rate, out=tmp_path, **settings)
+    stopped_at, history = run.agent.steps, []
+    run.resume(steps=10_500, learning_rate=1e-4, callback=history.append, progress=False)
+    assert stopped_at < history[0].steps if recovers else history[0].steps < 3500
+
+
+@pytest.mark.filterwarnings("ignore:the weights blew up")
+@pytest.mark.parametrize("rate", [3e-4, 1.0], ids=["healthy", "blowing up"])
+def test_stopping_often_gives_the_same_good_checkpoint(tmp_path, rate):
+    def train(name, **more):
+        return tc.train(POLE, out=tmp_path / name, **settings, **more, **SMALL)
+
+    def stop(metrics):
+        return metrics.iteration % 3 > 0
+
+    late = {"learning_rate": lambda remaining: rate if remaining < 0.3 else 3e-4}
+    settings = {"steps": 1920, "normalize": True, "progress": False, **late}
+    whole, pieces = train("whole"), train("pieces", callback=stop)
+    while pieces.agent.steps < 1920:
+        pieces = tc.Run(pieces.folder).resume(callback=stop, progress=False, **late)
+    found, wanted = (each.folder / "good.safetensors" for each in (pieces, whole))
+    assert 0 < tc.PPO.load(found).steps == tc.PPO.load(wanted).steps < 1920
+    np.testing.assert_equal(load_file(found), load_file(wanted))
 
 
 def test_a_healthy_run_takes_a_new_rate_where_it_stopped(tmp_path):

@@ -121,6 +121,30 @@ def check_bad_steps(ranks, **settings):
     np.testing.assert_equal(*ranks.gather(weights(agent)))
 
 
+class Failing(torch.nn.Linear):
+    """Gives NaN in the third minibatch, if it `fails`."""
+
+    def __init__(self, fails):
+        super().__init__(4, 8)
+        self.fails, self.n_minibatches = fails, 0
+
+    def forward(self, observations):
+        self.n_minibatches += len(observations) == 8
+        return super().forward(observations) * (
+            np.nan if self.fails and self.n_minibatches == 3 and len(observations) == 8 else 1
+        )
+
+
+def check_bad_update(ranks, env):
+    config = tc.PPOConfig(n_steps=48, batch_size=8, n_epochs=2, on_bad_step="skip")
+    agent = tc.PPO.from_core(Core.new(env, config, 0, Failing(ranks.rank == 1), ranks))
+    start, history = weights(agent), []
+    np.testing.assert_equal(weights(agent.learn(1, history.append)), start)
+    assert not np.array_equal(weights(agent.learn(1, history.append)), start)
+    assert [each.logged["undone_updates"] > 0 for each in history] == [True, False]
+    np.testing.assert_equal(*ranks.gather(weights(agent)))
+
+
 def check_callbacks(ranks, folder):
     """Each rank has its own envs, counts and bonus, and all see the evaluation."""
     settings = {"n_steps": 8, "steps": 64, "eval_every": 32, "eval_episodes": 2, "progress": False}
@@ -155,6 +179,7 @@ with launched_ranks() as ranks:
     check_memory(ranks)
     check_bad_steps(ranks)
     check_bad_steps(ranks, policy="lstm", lstm_hidden_size=8)
+    check_bad_update(ranks, "CartPole-v1")
     check_callbacks(ranks, Path(sys.argv[1]))
     check_ready_env(Path(sys.argv[1]))
     print(f"rank {ranks.rank} of {ranks.size} agrees")

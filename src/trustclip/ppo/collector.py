@@ -89,8 +89,9 @@ class EnvShard(Bundle):
         player.act()
         row = step % n_slots * n_envs + first
         copy(rows.inputs[row:], batch.inputs)
-        if rows.observations.shape[1]:
-            copy(rows.observations[row:], seen.observations)
+        for at in range(len(rollout.raw_columns)):
+            for env in range(stop - first):
+                rows.raw[row + env, at] = seen.observations[env, rollout.raw_columns[at]]
         copy(rows.states[row:], batch.states)
         copy(rows.masks[row:], seen.masks)
         copy(rows.starts[row:], seen.starts)
@@ -221,7 +222,7 @@ class Collector(Bundle):
 
     def keep_observations(self) -> None:
         for rollout in self.rollout, self._shards[0].record:
-            rollout.keep_observations(self.envs.seen.observations.shape[1])
+            rollout.keep_observations(self.players[0].policy)
 
     def forget_episodes(self) -> None:
         self.envs.episodes, self.stale = 0, set(range(self.envs.n_envs))

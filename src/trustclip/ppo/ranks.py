@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.tensors import Array, Tensor
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, diverged
 
 
 class Ranks:
@@ -29,6 +29,17 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         return [value]
+
+    @contextlib.contextmanager
+    def diverging_together(self) -> Iterator[None]:
+        """If one rank's numbers fail, all ranks raise. The others would wait for it otherwise."""
+        try:
+            yield
+        except FloatingPointError:
+            self.mean(1.0)
+            raise
+        if self.mean(0.0):
+            raise diverged("on another rank")
 
     def refuse_shared_gpus(self, device: Any) -> None:
         """Every rank must call this, with its policy's torch device or None."""

@@ -17,6 +17,8 @@ BLEW_UP = "the weights blew up"
 _HIGH_KL, _SUDDEN, _N_RECENT = 1.0, 5.0, 5
 _SOME_GROWTH, _LARGE_GROWTH, _HUGE_GROWTH = 0.05, 0.5, 2.0
 _SMALL_NORM = 10.0  # weights may start near zero
+# A saturated policy no longer moves, and one under too high a rate only leaps.
+_LEAST_KL, _UPDATES_TO_SETTLE = 1e-6, 10
 
 
 class RestorePoint:
@@ -45,9 +47,8 @@ class RestorePoint:
         try:
             self._learner.restore(self._weights_and_adam)
             named = {"policy": self._policy.weights(), "optimizer": self._learner.save_state()}
-            return (
-                copy.deepcopy(named) | {"normalizers": self._moments} | self._steered.save_state()
-            )
+            rest = {"normalizers": self._moments, "progress": self.progress._asdict()}
+            return copy.deepcopy(named) | rest | self._steered.save_state()
         finally:
             self._learner.restore(present)
 
@@ -66,6 +67,19 @@ class BlowUpCheck:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._recent_growth = policy, deque[float](maxlen=_N_RECENT)
         self.blew_up = self._has_warned = False
+        self._updates_owed = 0
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether ordinary updates have outnumbered the others since the last blow-up."""
+        return not self._updates_owed
+
+    def save_state(self) -> dict[str, Any]:
+        return {"growth": list(self._recent_growth), "updates_owed": self._updates_owed}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._recent_growth.extend(state["growth"])
+        self._updates_owed = state["updates_owed"]
 
     def follow_update(self, start: RestorePoint, metrics: Metrics) -> None:
         growth = start.growth()
@@ -75,6 +89,11 @@ class BlowUpCheck:
             self.blew_up = growth > (_SOME_GROWTH if is_sudden else _LARGE_GROWTH)
         else:  # weights can also saturate in the policy's own direction
             self.blew_up = is_sudden and growth > _HUGE_GROWTH
+        if self.blew_up:
+            self._updates_owed = _UPDATES_TO_SETTLE
+        elif self._updates_owed:
+            is_ordinary = _LEAST_KL < metrics.approx_kl <= _HIGH_KL
+            self._updates_owed += -1 if is_ordinary else self._updates_owed < _UPDATES_TO_SETTLE
         if self.blew_up and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -82,6 +101,6 @@ class BlowUpCheck:
                 f"{start.norm:.3g} to {self._policy.weight_norm():.3g}, with a KL of "
                 f"{metrics.approx_kl:.3g}): lower learning_rate from {metrics.learning_rate:.3g}. "
                 "A run keeps earlier weights as good.safetensors, and resume with a new "
-                "learning_rate goes back to them",
+                "learning_rate goes back to them, unless it has recovered",
                 stacklevel=4,
             )

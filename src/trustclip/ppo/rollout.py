@@ -36,7 +36,7 @@ class Columns(Bundle):
 
     # What the policy was shown, and what it did.
     inputs: Annotated[Array, Column(None, lambda policy: policy.input_size)]
-    observations: Annotated[Array, Column(None, lambda _: 0)]  # raw: see `keep_observations`
+    raw: Annotated[Array, Column(width=lambda _: 0)]  # see `keep_observations`
     states: Annotated[Array, Column(width=lambda policy: policy.state_size)]
     masks: Annotated[Array, Column(bool, lambda policy: policy.layout.mask_size * policy.masked)]
     starts: Annotated[Array, Column(bool)]  # an episode begins with this decision
@@ -69,6 +69,7 @@ class Rollout(Columns):
     """
 
     rows: Columns
+    raw_columns: Array  # the entries of an observation that `raw` holds
     memories: Array  # the policy's memory before the first step of each chunk
     chunk_at: Array  # for each step, the number of the chunk that starts with it, or -1
 
@@ -78,6 +79,7 @@ class Rollout(Columns):
             setattr(flat, name, rows := column.zeros(policy, n_steps * n_envs))
             setattr(self, name, rows.reshape(n_steps, n_envs, *rows.shape[1:]))
         self.rows, self.n_envs = flat, n_envs
+        self.raw_columns = np.zeros(0, np.int64)
         self.depth = n_steps
         """No row from this step on is valid. It is less than `n_steps` only in a game."""
         self.log_std = np.zeros((policy.layout.n_reals, policy.n_noise_features or 1), np.float32)
@@ -85,11 +87,25 @@ class Rollout(Columns):
         length = chunk_length(policy.config, n_steps, n_envs) if policy.memory_size else 1
         self._cut_into_chunks(length, policy.memory_size)
 
-    def keep_observations(self, size: int) -> None:
-        """From now on, also record each observation as it was before it became an input."""
-        if not self.observations.size:
-            self.observations = np.zeros((*self.valid.shape, size), self.observations.dtype)
-            self.rows.observations = self.observations.reshape(-1, size)
+    def keep_observations(self, policy: Policy) -> None:
+        """From now on, record the entries that normalising changes. The inputs hold the rest."""
+        if policy.observation_normalizer and not self.raw.size:
+            columns = np.flatnonzero(policy.training_encoder.continuous)
+            what = "the observations that a Callback can read"
+            refuse_if_too_large(4 * self.valid.size * len(columns), what, "n_envs or n_steps")
+            self.raw = np.zeros((*self.valid.shape, len(columns)), np.float32)
+            self.rows.raw = self.raw.reshape(self.valid.size, -1)
+            self.raw_columns = columns
+
+    def observations(self, policy: Policy) -> Array:
+        """Each step's newest observation as the env gave it. It needs `keep_observations`."""
+        newest = self.inputs[..., -policy.encoder.size :]
+        if critic := policy.critic_encoder:
+            newest = np.concatenate([newest, self.states[..., -critic.size :]], axis=-1)
+        if len(self.raw_columns):
+            newest = newest.copy()
+            newest[..., self.raw_columns] = self.raw
+        return newest
 
     def _cut_into_chunks(self, length: int, memory_size: int) -> None:
         """If they do not fit evenly, each env's last chunk overlaps the one before it."""

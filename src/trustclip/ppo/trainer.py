@@ -164,6 +164,7 @@ class Trainer:
             "masked": self.policy.masked,
             **self.steering.save_state(),
             "warmup_until": self.warmup_until,
+            "blow_up_check": self.blow_up_check.save_state(),
             **self.opponents.save_state(),
             **self.envs.save_state(self.ranks),
             "last_update": self._last_update,
@@ -186,6 +187,8 @@ class Trainer:
         self.policy.masked, self._last_update = state["masked"], state["last_update"]
         self.steering.load_state(state)
         self.warmup_until = int(state.get("warmup_until", 0))
+        if check := state.get("blow_up_check"):
+            self.blow_up_check.load_state(check)
         self.opponents.load_state(state)
         self.envs.load_state(state, self.ranks)
 

@@ -6,8 +6,11 @@ import statistics
 import time
 import warnings
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trustclip.agent.core import Core
 from trustclip.checkpoints.files import (
@@ -19,7 +22,6 @@ from trustclip.checkpoints.files import (
     write_checkpoint,
 )
 from trustclip.errors import UsageError
-from trustclip.ppo.recovery import RestorePoint
 
 # Copies of the last checkpoint, made before it is replaced by one that lacks something of it.
 BLOWN_UP, EXACT = "blown-up.safetensors", "exact.safetensors"
@@ -29,6 +31,7 @@ _FEWEST_EPISODES, _EPISODES_PER_ENV = 20, 3
 # A restore point has none of these, so its episodes, opponents and adapted rate start afresh.
 _NOT_RESTORED: dict[str, Any] = {
     "adapted_rate": None,
+    "blow_up_check": None,
     "ranks": [],
     "replay_with_ranks": None,
     "snapshots": {"taken": 0, "kept": []},
@@ -39,6 +42,10 @@ _NOT_RESTORED: dict[str, Any] = {
 }
 
 
+Weights = Callable[[], dict[str, Any]]
+"""Gives a restore point's part of a checkpoint. Most are dropped before anyone asks."""
+
+
 class GoodWeights:
     """Picks weights to go back to, by the training episodes that came after them.
 
@@ -46,13 +53,38 @@ class GoodWeights:
     or beats it. This needs no evaluation, and a few wild rewards do not sway it.
     """
 
-    def __init__(self, core: Core, record: float | None = None, blew_up: bool = False) -> None:
+    def __init__(
+        self,
+        core: Core,
+        record: float | None = None,
+        blew_up: bool = False,
+        level: float | None = None,
+        window: dict[str, Any] | None = None,
+    ) -> None:
+        """The arguments after `core` come from `save_state` and `save_window`."""
         self._core, self.record, self.blew_up = core, record, blew_up
-        self.unwritten: RestorePoint | None = None
-        self._candidate: RestorePoint | None = None
+        self._level = record if level is None else level
+        """The median of the latest window before any blow-up."""
+        self.unwritten: Weights | None = None
+        self._candidate: Weights | None = None
         n_envs = core.policy.config.n_envs * core.policy.rows_per_env
         self._window = max(_FEWEST_EPISODES, _EPISODES_PER_ENV * n_envs)
         self._returns, self._n_since_candidate = deque[float](maxlen=self._window), 0
+        if window:
+            self._returns.extend(window["returns"].tolist())
+            self._n_since_candidate = window["episodes"]
+            self._candidate = window["candidate"] and window["candidate"].copy
+
+    def save_state(self) -> dict[str, Any]:
+        return {"record": self.record, "blew_up": self.blew_up, "level": self._level}
+
+    def save_window(self) -> dict[str, Any]:
+        """The window that is under way, so that stopping a run changes no choice."""
+        return {
+            "returns": np.array(self._returns),
+            "episodes": self._n_since_candidate,
+            "candidate": self._candidate and self._candidate(),
+        }
 
     def follow_iteration(self) -> None:
         trainer = self._core.trainer
@@ -63,11 +95,11 @@ class GoodWeights:
             0.0 if is_contest else each.score for each in episodes[-self._window :]
         )
         self._n_since_candidate += len(episodes)
-        self._candidate = self._candidate or trainer.restore_point
+        self._candidate = self._candidate or trainer.restore_point.save_state
         if trainer.blow_up_check.blew_up:
             # The update before may have done harm too, so it counts only if no window has ended.
             if self.record is None and not self.blew_up:
-                self._judge(trainer.restore_point)
+                self._judge(trainer.restore_point.save_state)
             self.blew_up = True
         elif self._n_since_candidate >= self._window:
             self._judge(self._candidate)
@@ -79,20 +111,28 @@ class GoodWeights:
         """The task has changed, so its returns cannot be held against the record."""
         self._returns.clear()
         self._candidate, self._n_since_candidate = None, 0
-        if not self.blew_up:
-            self.record = None
+        self.record = self._level = None
 
-    def _judge(self, point: RestorePoint) -> None:
-        """After a blow-up, only a new record shows that training has recovered."""
-        score = statistics.median(self._returns) if self._returns else None
-        if score is None or self.record is None:
-            is_good = self.record is None and not self.blew_up
-        else:
-            is_good = score > self.record or (score == self.record and not self.blew_up)
-        if is_good:
-            self.unwritten, self.blew_up = point, False
-        if is_good or self.record is None:
+    def _judge(self, weights: Weights) -> None:
+        if not self._returns:  # the first blow-up came before any episode had ended
+            self.unwritten = weights
+            return
+        score = statistics.median(self._returns)
+        if self.blew_up and self._has_recovered(score):
+            self.blew_up = False
+        if not self.blew_up or self._level is None:
+            self._level = score
+        if not self.blew_up and (self.record is None or score >= self.record):
+            self.unwritten, self.record = weights, score
+        elif self.record is None:
             self.record = score
+
+    def _has_recovered(self, score: float) -> bool:
+        """Ruined weights can tie with earlier ones too, but they no longer learn."""
+        if self.record is None or self._level is None:
+            return False
+        has_settled = self._core.trainer.blow_up_check.has_settled
+        return score > self.record or (score >= self._level and has_settled)
 
 
 class Keeper:
@@ -113,7 +153,7 @@ class Keeper:
         if best := _read_spare(folder / BEST):
             self.best_score = _number(best.get("eval_return"), -math.inf)
         if self._writes and _read_spare(folder / GOOD) and "good" in saved:
-            self.good = GoodWeights(core, saved["good"]["record"], saved["good"]["blew_up"])
+            self.good = GoodWeights(core, **saved["good"])
 
     @property
     def is_overdue(self) -> bool:
@@ -132,14 +172,16 @@ class Keeper:
         """Every rank must call this. `extras` are the run's own keys of the checkpoint."""
         steps, good = self._core.trainer.progress.steps, self.good
         state = self._core.state() | extras
-        state["good"] = {"record": good.record, "blew_up": good.blew_up}
+        state["good"] = good.save_state()
         state["replay_with_ranks"] = self._replay_with_ranks
         self._saved_at = time.monotonic()
         if self._writes:
             try:
                 self._write_good(state)  # before the last one, which may be all that is good yet
-                for name in [BEST, LAST] if is_best else [LAST]:
-                    write_checkpoint(self._folder / name, state)
+                if is_best:
+                    write_checkpoint(self._folder / BEST, state)
+                with_window = state["good"] | {"window": good.save_window()}
+                write_checkpoint(self._folder / LAST, state | {"good": with_window})
             except OSError:
                 self._failed_at_steps = steps
                 raise
@@ -171,11 +213,11 @@ class Keeper:
     def _write_good(self, state: dict[str, Any]) -> None:
         good, point = self.good, self.good.unwritten
         if good.record is None and not good.blew_up:  # too few episodes have ended to say more
-            point = self._core.trainer.present()
+            point = self._core.trainer.present().save_state
         if point is None:
             return
-        own = point.save_state() | {"good": state["good"] | {"blew_up": False}}
-        own["progress"] = state["progress"] | point.progress._asdict()
+        own = point() | {"good": {"record": good.record}}
+        own["progress"] = state["progress"] | own["progress"]
         try:
             write_checkpoint(self._folder / GOOD, state | _NOT_RESTORED | own)
             good.unwritten = None

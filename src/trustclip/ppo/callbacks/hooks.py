@@ -128,9 +128,9 @@ class Hooks:
     def save_unfinished(self) -> dict[str, Any]:
         """What a resumed run needs besides the agent, to call an `on_iteration` that is due."""
         rollout = self._exchange.rollout if self._reads_rollout_late else None
-        return {"rollout": rollout and rollout.columns}
+        return {"rollout": rollout and rollout.save_state()}
 
     def load_unfinished(self, saved: dict[str, Any]) -> None:
         if saved["rollout"]:
-            self._exchange.rollout = RolloutView(self._trainer.policy, saved["rollout"])
+            self._exchange.rollout = RolloutView.from_state(self._trainer.policy, saved["rollout"])
             self._reads_rollout_late = True

@@ -1,5 +1,6 @@
 """A rollout as a callback sees it."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,33 +13,45 @@ from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
 from trustclip.ppo.rollout import Rollout
 
-_COLUMNS = ("observations", "actions", "rewards", "terminated", "truncated", "valid")
+_COLUMNS = ("actions", "rewards", "terminated", "truncated", "valid")
 
 
 class RolloutView:
     """Arrays of shape (n_steps, n_envs, ...), which the next rollout overwrites."""
 
-    def __init__(self, policy: Policy, columns: dict[str, Array]) -> None:
+    def __init__(
+        self, policy: Policy, columns: dict[str, Array], observations: Callable[[], Array]
+    ) -> None:
+        """`observations` is called only if a callback reads them, since they may be large."""
         self._policy, self.columns = policy, {name: _locked(columns[name]) for name in _COLUMNS}
+        self._flat_observations = observations
         self._rewards = self.columns["rewards"]
 
     @classmethod
     def of(cls, policy: Policy, rollout: Rollout) -> Self:
-        return cls(policy, {name: getattr(rollout, name) for name in _COLUMNS})
+        columns = {name: getattr(rollout, name) for name in _COLUMNS}
+        return cls(policy, columns, lambda: rollout.observations(policy))
+
+    @classmethod
+    def from_state(cls, policy: Policy, state: dict[str, Array]) -> Self:
+        return cls(policy, state, lambda: state["observations"])
+
+    def save_state(self) -> dict[str, Array]:
+        return self.columns | {"observations": self._flat_observations()}
 
     @cached_property
     def observations(self) -> Any:
         """What each action was chosen on, as the env gave it, and nested like its space."""
-        return self._by_step(self._policy.training_encoder.decode, "observations")
+        return self._by_step(self._policy.training_encoder.decode, self._flat_observations())
 
     @cached_property
     def actions(self) -> Any:
         """As the env took them."""
-        return self._by_step(self._policy.codec.batch, "actions")
+        return self._by_step(self._policy.codec.batch, self.columns["actions"])
 
-    def _by_step(self, decode: Any, name: str) -> Any:
+    def _by_step(self, decode: Any, flat: Array) -> Any:
         steps_and_envs = self.valid.shape
-        decoded = decode(self.columns[name].reshape(self.valid.size, -1))
+        decoded = decode(flat.reshape(self.valid.size, -1))
         return map_leaves(lambda x: _locked(x.reshape(steps_and_envs + x.shape[1:])), decoded)
 
     @property

@@ -10,7 +10,6 @@ from trustclip.envs.checks import shown
 from trustclip.envs.numbers import Numbers
 from trustclip.errors import UsageError
 from trustclip.policies.torch.policy import TorchPolicy
-from trustclip.ppo.ranks import Ranks
 
 
 class LossBatch:
@@ -45,8 +44,7 @@ class LossBatch:
 class ExtraLoss:
     """For one update."""
 
-    def __init__(self, policy: TorchPolicy, ranks: Ranks) -> None:
-        self._is_alone = ranks.size == 1  # ranks must fail together, as they do on the gradient
+    def __init__(self, policy: TorchPolicy) -> None:
         self._policy, self._method = policy, getattr(policy.network.body, "extra_loss", None)
         self._history: dict[str, list[torch.Tensor]] = defaultdict(list)
 
@@ -65,7 +63,7 @@ class ExtraLoss:
                     f"extra_loss gave {found} for {name!r}: give one number as a tensor, such as "
                     "the mean over the rows, and do not call item() on it"
                 )
-            if self._is_alone and not term.isfinite() and loss.isfinite():
+            if not term.isfinite() and loss.isfinite():
                 raise FloatingPointError(f"extra_loss gave {term.item()} for {name!r}")
             loss = loss + term.reshape(())
             self._history[name].append(term.detach().float().reshape(()))

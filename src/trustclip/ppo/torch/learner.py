@@ -71,17 +71,18 @@ class TorchLearner(Learner):
 
     def _run_epochs(self, rollout: Rollout, order: Order, advantages: Array, ranks: Ranks) -> Array:
         self._warn_of_changing_layers()
-        config, history, held, extra = self.config, [], None, ExtraLoss(self.policy, ranks)
+        config, history, held, extra = self.config, [], None, ExtraLoss(self.policy)
         divergence = _HostDivergence(self.policy, rollout) if self.objective.desired_kl else None
         for batch in self._minibatches(rollout, order, advantages):
             # Dropout is seeded by the step's number, so a resumed run draws the same numbers.
             with seeded(self._seed + self.steps, self.policy.device), torch.enable_grad():
                 if self.holds_actor and held is None:
                     held = HeldActor(self.policy.network, partial(self._outputs, batch), ranks)
-                found = self._outputs(batch)
-                loss, losses = self._losses(batch, found)
-                if not self.imitates:  # demonstrations have no advantages to show it
-                    loss = extra.added_to(loss, batch)
+                with ranks.diverging_together():
+                    found = self._outputs(batch)
+                    loss, losses = self._losses(batch, found)
+                    if not self.imitates:  # demonstrations have no advantages to show it
+                        loss = extra.added_to(loss, batch)
             history.append(torch.stack(losses).detach())
             if config.target_kl and ranks.mean(float(losses.approx_kl)) > self.objective.most_kl:
                 break
@@ -149,11 +150,12 @@ class TorchLearner(Learner):
             log_probs, entropies = policy.layout.torch_score(
                 found.outputs, batch["actions"], batch["masks"], log_std, found.features
             )
+            old_log_probs = log_probs.detach() if objective.imitates else batch["log_probs"]
+            operands = log_probs.detach(), old_log_probs, batch["advantages"]
+            backend = backend_for(log_probs)
+            clip = backend.rl_rows(RowOp.PpoClipGrad, *operands, options=objective.clip)
         except BadValueError as error:
             raise diverged(error) from error
-        old_log_probs = log_probs.detach() if objective.imitates else batch["log_probs"]
-        operands = log_probs.detach(), old_log_probs, batch["advantages"]
-        clip = backend_for(log_probs).rl_rows(RowOp.PpoClipGrad, *operands, options=objective.clip)
         policy_loss, _, approx_kl, clip_fraction = torch.as_tensor(clip.means).float()
 
         values, entropy = found.values, entropies.mean()
