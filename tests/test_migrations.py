@@ -17,6 +17,7 @@ CONTINUED = {
     for path in sorted(FIXTURES.glob("version*-continued.json"))
     for name, figures in json.loads(path.read_text()).items()
 }
+ACTED = json.loads((FIXTURES / "version3-acted.json").read_text())
 
 
 def test_a_version_1_checkpoint_acts_and_carries_on():
@@ -88,3 +89,23 @@ def test_a_version_3_run_resumes_with_what_its_callback_left(tmp_path):
     assert callback.found == ({"level": 2, "seen": (64, 128)}, 0.02)
     assert metrics["level"][:2].tolist() == [1, 2]
     assert metrics["value_loss"][-1] == pytest.approx(CONTINUED["version3"]["value_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ACTED)
+def test_a_version_3_agent_acts_as_it_did_though_the_defaults_have_changed(tmp_path, name):
+    """They had a constant reading, actions far from 0, and codes in an image's bytes."""
+    expected = ACTED[name]
+    tc.PPO.load(FIXTURES / name).save(tmp_path / "again")
+    for agent in map(tc.PPO.load, [FIXTURES / name, tmp_path / "again"]):
+        dtype = np.uint8 if "codes" in name else np.float32
+        found = agent.predict_batch(np.array(expected["observations"], dtype))
+        for figure in "actions", "values", "log_probs":
+            np.testing.assert_allclose(getattr(found, figure), expected[figure], rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("error:the envs' state")
+def test_a_version_3_run_keeps_its_settings_when_it_resumes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "version3-pendulum", tmp_path / "run")
+    main.run(["resume", str(folder), "--steps", "640"])
+    expected = CONTINUED["version3-pendulum"]["value_loss"]
+    assert tc.Run(folder).metrics["value_loss"][-1] == pytest.approx(expected, rel=1e-3)
