@@ -1,6 +1,7 @@
 """EnvPool, held against a pool that is stepped by hand in its own next-step mode."""
 
 import contextlib
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -93,6 +94,25 @@ def test_masks_are_honoured(task):
     rows = agent.core.trainer.rollout.rows
     assert not rows.masks.all()
     assert np.take_along_axis(rows.masks, rows.actions.astype(int), axis=1).all()
+
+
+def test_vizdoom_trains_and_can_release_its_buttons(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the game writes its settings there
+    kwargs = {"img_height": 36, "img_width": 36, "stack_num": 1, "max_episode_steps": 6}
+    config = tc.PPOConfig(
+        n_envs=1, n_steps=8, batch_size=8, n_epochs=1, policy="mlp", env_kwargs=kwargs
+    )
+    with contextlib.closing(tc.PPO("envpool/Basic-v1", config)) as agent:
+        seen = []
+        agent.learn(8, seen.append)
+        assert seen[0].episodes == 1
+        assert agent.core.policy.codec.batch(np.float32([[-1, 0, 1]])).tolist() == [[0, 0, 1]]
+
+
+def test_minigrid_needs_no_package_of_that_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "minigrid", None)
+    agent = tc.PPO("envpool/MiniGrid-Empty-5x5-v0", tc.PPOConfig(**SMALL, policy="mlp"))
+    assert agent.learn(128).steps == 128
 
 
 @pytest.mark.slow

@@ -113,6 +113,27 @@ class Unfinished(vec_env.VecEnvWrapper):
     seed = has_attr
 
 
+class Masking(Unfinished):
+    def action_masks(self):
+        return np.array([[True, False], [False, True]])
+
+    def seed(self, seed):
+        return self.venv.seed(seed)
+
+
+def with_an_attribute(env):
+    env.action_masks = np.eye(2, dtype=bool)
+    return env
+
+
+@pytest.mark.parametrize(
+    "wrap", [Masking, lambda env: vec_env.VecCheckNan(Masking(env)), with_an_attribute]
+)
+def test_the_masks_of_a_whole_vec_env_are_honoured(wrap):
+    agent = tc.PPO(wrap(make_vec_env("CartPole-v1", 2)), tc.PPOConfig(n_steps=32, n_epochs=1))
+    assert agent.learn(64).core.trainer.rollout.actions[..., 0].tolist() == [[0, 1]] * 32
+
+
 def test_a_vec_env_that_cannot_be_seeded_trains_with_a_warning():
     env = Unfinished(make_vec_env("CartPole-v1", 2))
     del env.venv.reset_infos

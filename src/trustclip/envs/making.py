@@ -11,10 +11,10 @@ import numpy as np
 
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.adapters.compiled import CompiledAdapter
-from trustclip.envs.adapters.envpool import EnvPoolAdapter
+from trustclip.envs.adapters.envpool import PREFIX, EnvPoolAdapter
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter
 from trustclip.envs.adapters.pettingzoo.adapter import GAME_PACKAGES, PettingZooAdapter
-from trustclip.envs.adapters.rsl_rl import RslRlAdapter
+from trustclip.envs.adapters.rsl_rl import BareSimulator, RslRlAdapter
 from trustclip.envs.adapters.sb3 import Sb3Adapter
 from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.errors import UsageError, require_extra
@@ -25,6 +25,7 @@ ADAPTERS: list[type[Adapter]] = [
     Sb3Adapter,
     CompiledAdapter,
     VectorAdapter,
+    BareSimulator,
     GymnasiumAdapter,
     RslRlAdapter,
 ]
@@ -140,7 +141,7 @@ def import_for(env_id: str) -> None:
     """Import the module that the id names, or the package that it is known to come from."""
     module, _, name = env_id.rpartition(":")
     for mark, package, requirement in _REGISTERING_PACKAGES:
-        if mark in name and name not in gym.registry:
+        if mark in name and name not in gym.registry and not name.startswith(PREFIX):
             try:
                 importlib.import_module(package)
             except ImportError as error:

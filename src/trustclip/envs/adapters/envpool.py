@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
@@ -57,6 +58,13 @@ def _quiet_about_bounds() -> Iterator[None]:
         yield
 
 
+def _with_zero(space: Space) -> Space:
+    """ViZDoom's buttons start at the least number above 0, and are released only by 0 itself."""
+    if isinstance(space, spaces.Box) and (space.low == np.finfo(float).tiny).all():
+        return spaces.Box(0, np.inf, space.shape, np.float64)
+    return space
+
+
 class EnvPoolAdapter(Adapter):
     is_batch = True
 
@@ -83,7 +91,7 @@ class EnvPoolAdapter(Adapter):
 
     def spaces(self) -> tuple[Space, Space]:
         with _quiet_about_bounds():
-            return self.env.spec.observation_space, self.env.spec.action_space
+            return self.env.spec.observation_space, _with_zero(self.env.spec.action_space)
 
     def views(self, observation_space: Space) -> dict[str, tuple[str, ...]]:
         return playground_views(observation_space)
@@ -116,7 +124,7 @@ class EnvPoolDriver(BatchDriver):
         super().__init__(env, config)
         self._unseeded = env if isinstance(env, UnseededPool) else None
         # An Atari game may clip its rewards, and end an episode at each lost life.
-        self._is_atari = hasattr(env.spec.config, "episodic_life")
+        self._is_atari = {"info:reward", "info:terminated"} <= env.spec.state_array_spec.keys()
         self._scores, self._lengths = np.zeros((2, self.n_envs))
         self._has_masks = "info:" + _LEGAL in env.spec.state_array_spec
 

@@ -1,5 +1,6 @@
 """rsl_rl's `VecEnv`, which Isaac Lab, mjlab and MuJoCo Playground offer, known by its methods."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,9 +13,12 @@ from trustclip.backends.tensors import Array, device_of, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.adapters.batched import BatchDriver, playground_views
+from trustclip.envs.adapters.rsl_rl_versions import Groups, Version, as_groups, observe, read_step
 from trustclip.envs.checks import InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
+from trustclip.envs.requests import Request
 from trustclip.envs.spaces.tree import Space
+from trustclip.errors import UsageError
 
 _INTERFACE = ("get_observations", "step", "num_envs", "num_actions")
 _LOGGED = "env/"
@@ -29,8 +33,8 @@ class RslRlAdapter(Adapter):
 
     def spaces(self) -> tuple[Space, Space]:
         """The interface declares no bounds, so actions are not clipped."""
-        with checks.calling("get_observations"):
-            groups = _groups(self.env.get_observations())
+        with checks.calling("get_observations"), _inference_mode():
+            _, groups = observe(self.env)
             observation_space = _space_of(groups, self.env.num_envs)
         return observation_space, spaces.Box(-np.inf, np.inf, (int(self.env.num_actions),))
 
@@ -49,19 +53,37 @@ class RslRlAdapter(Adapter):
 
     def close(self) -> None:
         if hasattr(self.env, "close"):  # it is not part of the interface
-            self.env.close()
+            with _inference_mode():
+                self.env.close()
 
     def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
         return RslRlDriver(self.env, config)
 
 
-def _groups(observations: Any) -> Mapping[str, Any]:
-    if not isinstance(observations, Mapping):
-        raise InterfaceError(
-            f"the observations are a {type(observations).__name__}: return a TensorDict or a dict "
-            'of groups, such as {"policy": tensor}, as rsl_rl has asked since version 3'
+class BareSimulator(RslRlAdapter):
+    """An env of Isaac Lab or mjlab with no wrapper. It looks like one env, and is a whole batch."""
+
+    def __init__(self, env: Any) -> None:
+        raise UsageError(
+            f"{type(checks.base_of(env)).__name__} steps a whole batch, as Isaac Lab's envs do: "
+            "give it inside its simulator's wrapper for rsl_rl, as RslRlVecEnvWrapper(env)"
         )
-    return observations
+
+    @staticmethod
+    def accepts(thing: Any) -> bool:
+        base = checks.base_of(thing)
+        if isinstance(thing, type) or not getattr(base, "is_vector_env", False):
+            return False
+        # A wrapper that makes one true env of the batch has an action space of its own.
+        is_still_batch = getattr(thing, "action_space", None) is getattr(base, "action_space", None)
+        return is_still_batch and not RslRlAdapter.accepts(thing)
+
+
+def _inference_mode() -> contextlib.AbstractContextManager[Any]:
+    """rsl_rl steps an env in this mode, and the tensors made in it can change only in it."""
+    import torch
+
+    return torch.inference_mode()
 
 
 def _space_of(values: Any, n_envs: int) -> Space:
@@ -83,18 +105,26 @@ class RslRlDriver(BatchDriver):
 
         super().__init__(env, config)
         self._torch, self._device = torch, getattr(env, "device", None)
+        self._version: Version = 3
         self._joined_late = np.zeros(self.n_envs, bool)
         """The env's episode began before our reset, so its return is not known."""
 
     def reset(self, seed: int | None) -> None:
         self._n_steps = 0
         self._forget_ends()
-        with checks.calling("get_observations"), self._torch.no_grad():
-            groups = _groups(self.env.get_observations())
+        with checks.calling("get_observations"), _inference_mode():
+            self._version, groups = observe(self.env)
+            if self._version == 1 and not self._has_begun(groups):
+                self.env.reset()
+                _, groups = observe(self.env)
             self.encoder.write_batch(self._leaves(groups), self.observations)
             self._joined_late[:] = self._episode_lengths() > 0
         if self._device is None:  # MuJoCo Playground's wrapper may not say
             self._device = device_of(self.encoder.leaves[0].pick(groups))
+
+    def _has_begun(self, groups: Groups) -> bool:
+        """legged_gym leaves the first reset to the runner, and shows only zeros until then."""
+        return bool(self._episode_lengths().any() or to_numpy(groups["policy"]).any())
 
     def _episode_lengths(self) -> Array:
         lengths = getattr(self.env, "episode_length_buf", np.zeros(self.n_envs))
@@ -102,17 +132,16 @@ class RslRlDriver(BatchDriver):
 
     def step(self, actions: Array) -> None:
         self._n_steps += 1
-        with self._torch.no_grad():  # NumPy makes the copy, since torch would wake its threads
+        with (
+            self._torch.inference_mode()
+        ):  # NumPy makes the copy, since torch would wake its threads
             result = self.env.step(self._torch.from_numpy(actions.copy()).to(self._device))
         with checks.calling("step"):
-            if not (isinstance(result, tuple | list) and len(result) == 4):
-                raise InterfaceError("it must return (observations, rewards, dones, extras)")
-            groups, rewards, dones, extras = result
-            extras = checks.as_info("step", extras)
+            groups, rewards, dones, extras = read_step(self._version, result)
             self.rewards[:] = self._column("rewards", rewards)
             self._tally([extras])
             self._read_ends(self._column("dones", dones) != 0, extras)
-            self.encoder.write_batch(self._leaves(_groups(groups)), self.observations)
+            self.encoder.write_batch(self._leaves(groups), self.observations)
             if not self._evaluating:
                 self._log(extras.get("episode", extras.get("log", {})))
 
@@ -147,9 +176,9 @@ class RslRlDriver(BatchDriver):
             self.truncated[:] = dones & (self._column("time_outs", extras["time_outs"]) != 0)
             self.terminated &= ~self.truncated
         if extras.get("final_obs") is not None and self.truncated.any():
-            self._read_finals(_groups(extras["final_obs"]), np.flatnonzero(self.truncated))
+            self._read_finals(as_groups(extras["final_obs"]), np.flatnonzero(self.truncated))
 
-    def _read_finals(self, groups: Mapping[str, Any], envs: Array) -> None:
+    def _read_finals(self, groups: Groups, envs: Array) -> None:
         """Groups that no network reads may be left out."""
         for index, leaf in enumerate(self.encoder.leaves):
             if leaf.path[0] in groups:
@@ -157,11 +186,17 @@ class RslRlDriver(BatchDriver):
                     raise InterfaceError(f"final_obs must have the shape of the group {leaf.name}")
                 self.encoder.write_leaf(index, values[envs], self.final_observations, envs)
 
+    def ask(self, request: Request) -> list[Any]:
+        with _inference_mode():
+            return super().ask(request)
+
     def save_state(self) -> Any:
         saved = super().save_state()
         return saved and saved | {"joined_late": self._joined_late.copy()}
 
     def load_state(self, state: Any) -> bool:
-        if is_restored := super().load_state(state):
+        with _inference_mode():
+            is_restored = super().load_state(state)
+        if is_restored:
             self._joined_late[:] = state["joined_late"]
         return is_restored

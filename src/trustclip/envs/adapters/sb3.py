@@ -1,6 +1,9 @@
 """Stable-Baselines3's `VecEnv` as a Gymnasium `VectorEnv`, without importing that library."""
 
+import inspect
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,7 +54,8 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
     def __init__(self, vec_env: Any) -> None:
         self.layers = vec_env_layers(vec_env)
         is_plain = _full_name(type(vec_env)) == _PACKAGE + "dummy_vec_env.DummyVecEnv"
-        self.envs = vec_env.envs if is_plain else None
+        own_masks = _own_masks(self.layers)
+        self.envs = vec_env.envs if is_plain and not own_masks else None
         """The single envs, if nothing is lost by stepping them directly."""
         self._vec_env, self.num_envs = vec_env, vec_env.num_envs
         inside = vars(self.layers[-1]).get("venv")
@@ -62,7 +66,9 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
         self.single_action_space = vec_env.action_space
         self.observation_space = batch_space(vec_env.observation_space, self.num_envs)
         self.action_space = batch_space(vec_env.action_space, self.num_envs)
-        if _has_attr(vec_env, "action_masks"):
+        if own_masks:
+            self.action_masks = own_masks
+        elif _has_attr(vec_env, "action_masks"):
             self.action_masks = lambda: vec_env.env_method("action_masks")
         if _has_attr(vec_env, SPLITS_GAMES):
             setattr(self, SPLITS_GAMES, True)
@@ -116,6 +122,15 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
 
     def __del__(self) -> None:
         """Some Gymnasium versions close here, but the `VecEnv` may be the user's."""
+
+
+def _own_masks(layers: list[Any]) -> Callable[[], Any] | None:
+    """The outermost `action_masks` of a whole batch. `has_attr` asks only the single envs."""
+    for layer in layers:
+        if inspect.getattr_static(layer, "action_masks", None) is not None:
+            found = layer.action_masks
+            return found if callable(found) else partial(getattr, layer, "action_masks")
+    return None
 
 
 def _has_attr(vec_env: Any, name: str) -> bool:
