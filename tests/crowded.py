@@ -16,6 +16,7 @@ def thread_count(n_threads):
     """Even the smallest job gets all the threads."""
     with (
         mock.patch.object(threads.config, "NUMBA_NUM_THREADS", n_threads),
+        mock.patch.object(threads, "OPENMP_LIMIT", None),
         mock.patch.object(threads, "_jobs", partial(_pool_of, n_threads)),
         mock.patch.object(team, "_COST_OF_A_THREAD", 1),
     ):

@@ -26,6 +26,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from trustclip.backends.compile_cache import KEPT, would_be_stored
+from trustclip.backends.cpu.threads import thread_count
 
 # A process takes as long to start as this many kernels take to compile.
 _KERNELS_FOR_A_PROCESS = 6
@@ -56,7 +57,7 @@ class _Pool:
         request = pickle.dumps((function.__module__, function.__qualname__, kinds))
         self._jobs.put((-size, self._n_jobs, future, request))
         self._n_jobs += 1
-        most = min(config.NUMBA_NUM_THREADS - 1, _MOST_PROCESSES)
+        most = min(thread_count() - 1, _MOST_PROCESSES)
         if len(self._workers) < min(most, self._n_jobs // _KERNELS_FOR_A_PROCESS):
             with contextlib.suppress(OSError):
                 self._start_process()
@@ -138,7 +139,7 @@ def postpone(kernel: Any, kinds: Any, finish: Callable[[], None]) -> bool:
 def _can_start_python() -> bool:
     """In a frozen or embedding program, `sys.executable` is that program."""
     is_python = Path(sys.executable or "").name.lower().startswith("python")
-    return config.NUMBA_NUM_THREADS > 1 and is_python and not hasattr(sys, "frozen")
+    return thread_count() > 1 and is_python and not hasattr(sys, "frozen")
 
 
 def finish_postponed() -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, TypeAlias
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from trustclip.backends.cpu.threads import thread_count
 from trustclip.envs.adapters.base import Adapter, Description
 from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.advice import warn_if_self_normalising
@@ -222,7 +223,7 @@ class EnvSource:
 def usable_cores() -> int:
     import joblib  # slow to import, but it knows of affinity and of a container's quota
 
-    return int(joblib.cpu_count())
+    return min(int(joblib.cpu_count()), thread_count())
 
 
 def _refuse_other_space(role: str, found: Space, expected: Space) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import joblib
 
+from trustclip.backends.cpu.threads import OPENMP_LIMIT
 from trustclip.envs.registrations import Registrations
 from trustclip.envs.workers.watchdog import wait_for_end
 from trustclip.errors import require_extra
@@ -47,9 +48,9 @@ def _in_parallel(task: Callable[[Key], Any], keys: list[Key], jobs: int, backend
     calls = [joblib.delayed(_with_key)(registrations, task, key) for key in keys]
     if backend != "ray":
         watch = {"initializer": _follow_parent, "initargs": (os.getpid(),)}
-        pool = joblib.Parallel(
-            jobs, backend, batch_size=1, return_as="generator_unordered", **watch
-        )
+        # Unless it is told the limit, joblib gives its processes a NUMBA_NUM_THREADS of its own.
+        with joblib.parallel_config(backend, inner_max_num_threads=OPENMP_LIMIT):
+            pool = joblib.Parallel(jobs, batch_size=1, return_as="generator_unordered", **watch)
         return _quiet_if_abandoned(pool(calls))
     require_extra("ray", "The Ray back end", "ray")
     from ray.util.joblib import register_ray

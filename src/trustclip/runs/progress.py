@@ -46,7 +46,7 @@ class Progress(event.Listener):  # type: ignore[misc]
         self._total = total_steps
         if self._visible and _in_notebook():
             self._display = _NotebookBar()
-        elif self._visible and sys.stdout and sys.stdout.isatty():
+        elif self._visible and _on_terminal():
             self._display = _TerminalBar()
         try:
             with event.install_listener("numba:compile", self):
@@ -144,6 +144,11 @@ class _NotebookBar(_Lines):
     def close(self) -> None:
         if self._width:
             print(flush=True)
+
+
+def _on_terminal() -> bool:
+    """A host such as Isaac Sim installs a stream that has only `write` and `flush`."""
+    return hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
 
 
 def _in_notebook() -> bool:

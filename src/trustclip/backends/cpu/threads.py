@@ -15,9 +15,21 @@ from typing import Any
 from numba.core import config
 
 
+def _openmp_limit() -> int | None:
+    """Clusters cap every library's threads with OMP_NUM_THREADS, which Numba does not read."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if "NUMBA_NUM_THREADS" in os.environ or not outermost.isdecimal():
+        return None
+    return int(outermost) or None
+
+
+OPENMP_LIMIT = _openmp_limit()
+
+
 def thread_count() -> int:
-    """NUMBA_NUM_THREADS, which defaults to the cores that this process may use."""
-    return int(config.NUMBA_NUM_THREADS)
+    """NUMBA_NUM_THREADS, or else the cores that this process may use, up to OMP_NUM_THREADS."""
+    count = int(config.NUMBA_NUM_THREADS)
+    return min(count, OPENMP_LIMIT) if OPENMP_LIMIT else count
 
 
 def _work(jobs: SimpleQueue[Any]) -> None:
