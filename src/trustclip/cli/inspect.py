@@ -19,6 +19,7 @@ from trustclip.explain.ranking import Ranking
 from trustclip.nn import AlphaBeta, Epsilon, Gamma
 from trustclip.report import write_report, write_saliency, write_video
 from trustclip.runs.folder import one_run
+from trustclip.runs.paths import Anchored
 from trustclip.runs.progress import describe_info
 from trustclip.settings.config import PPOConfig
 
@@ -65,13 +66,14 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
         help="in a PettingZoo env: random, self, or another run (default: random if zero-sum)",
     )  # fmt: skip
     options = parser.parse_all(arguments)
+    other_run = Anchored(options.opponent)
     agent = _load(options)
     result = agent.evaluate(
         options.episodes,
         deterministic=not options.stochastic,
         seed=options.seed,
         max_episode_steps=options.max_episode_steps,
-        opponent=_opponent(agent, options),
+        opponent=_opponent(agent, options, Path(other_run)),
     )
     if options.json:
         print(json.dumps(_as_json(result)))
@@ -84,10 +86,10 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
         print(f"as {printable(name)}: {record}mean return {mean_return:.2f}")
 
 
-def _opponent(agent: PPO, options: argparse.Namespace) -> Any:
+def _opponent(agent: PPO, options: argparse.Namespace, run: Path) -> Any:
     if (name := options.opponent) in ("auto", "random", "self"):
         return agent.core.opponent(name)
-    return PPO.load(one_run(Path(name)), device="auto", allow_import=options.allow_import)
+    return PPO.load(one_run(run), device="auto", allow_import=options.allow_import)
 
 
 def _as_json(result: Evaluation) -> dict[str, Any]:
@@ -122,7 +124,10 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
         help="behind each lost return; 0 for none (default: about 5,000 steps' worth)",
     )  # fmt: skip
     parser.add_argument(
-        "--saliency", type=Path, metavar="FILE.png", help="draw which pixels of an image mattered"
+        "--saliency",
+        type=Anchored,
+        metavar="FILE.png",
+        help="draw which pixels of an image mattered",
     )
     options = parser.parse_all(arguments)
     ranking = _load(options).rank_features(
@@ -184,9 +189,10 @@ def video_command(parser: Parser, arguments: Sequence[str]) -> None:
     _add_env_flags(parser)
     options = parser.parse_all(arguments)
     folder = options.run if options.run.is_dir() else options.run.parent
+    path = Anchored(options.out or folder / "video.mp4")
     out = write_video(
         _load(options),
-        options.out or folder / "video.mp4",
+        path,
         episodes=options.episodes,
         seed=options.seed,
         max_episode_steps=options.max_episode_steps,
@@ -197,7 +203,7 @@ def video_command(parser: Parser, arguments: Sequence[str]) -> None:
 def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_run()
     parser.add_argument("--env", help="the env's id, for an SB3 .zip")
-    parser.add_argument("--out", type=Path, metavar="FILE.onnx", required=True)
+    parser.add_argument("--out", type=Anchored, metavar="FILE.onnx", required=True)
     parser.add_argument("--probabilities", action="store_true", help="also give probabilities")
     parser.add_argument("--values", action="store_true", help="also give the critic's values")
     options = parser.parse_all(arguments)
@@ -205,5 +211,5 @@ def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     import onnx
 
     _load(options).export(options.out, probabilities=options.probabilities, values=options.values)
-    inputs = onnx.load_from_string(options.out.read_bytes()).graph.input
+    inputs = onnx.load_from_string(Path(options.out).read_bytes()).graph.input
     print(printable(f"wrote {options.out}: inputs {', '.join(each.name for each in inputs)}"))

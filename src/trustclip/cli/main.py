@@ -88,7 +88,7 @@ def _show_warning(message: object, category: type[Warning], *_: Any, **__: Any) 
 def main() -> NoReturn:
     # Start-up makes many objects that live for good, and collecting among them is a third of it.
     gc.set_threshold(200_000)
-    sys.path.append("")  # so that `module:Id` finds a file in the current folder
+    sys.path.append(os.getcwd())  # so that `module:Id` finds a file in the current folder
     warnings.showwarning = _show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of a name
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -11,6 +11,8 @@ from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 from trustclip.runs.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.logs import METRICS, read_metrics
+from trustclip.runs.paths import Anchored
+from trustclip.runs.run import Run
 from trustclip.settings.config import PPOConfig, RunConfig
 
 _DEFINING = ("env", "n_timesteps", "start_from", "demonstrations", *PPOConfig.model_fields)
@@ -50,10 +52,8 @@ def _load(sources: Sequence[str | PathLike[str]]) -> list[tuple[str, LoggedRun]]
             config = read_config(folder, allow_import=True)  # only read here, never imported
             if (folder / METRICS).exists() and len((metrics := read_metrics(folder))["steps"]):
                 name = f"{label}/{folder.name}" if many else label
-                found[folder.resolve()] = (
-                    label,
-                    LoggedRun(folder if many else source, name, config, metrics),
-                )
+                own = source if isinstance(source, Run) and not many else Anchored(folder)
+                found[folder.resolve()] = label, LoggedRun(own, name, config, metrics)
     if not found:
         raise UsageError("nothing to report yet: no run has finished an iteration")
     return list(found.values())

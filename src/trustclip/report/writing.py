@@ -9,6 +9,7 @@ from trustclip.checkpoints.files import write_output
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.ranking import Ranking
 from trustclip.runs.folder import STUDY
+from trustclip.runs.paths import Anchored
 from trustclip.runs.run import Run, agent_of
 from trustclip.settings.config import MOST_EPISODES
 from trustclip.settings.kinds import whole
@@ -29,6 +30,9 @@ def write_report(
     """
     require_extra("report", "The report", "matplotlib", "jinja2", "imageio")
     listed = [runs] if isinstance(runs, str | PathLike) else list(runs)
+    if not listed:
+        raise UsageError("name a run to report on")
+    path = Anchored(Path(listed[0], "report.html") if out is None else out)
     if any(Path(each, STUDY).exists() for each in listed):
         if len(listed) > 1:
             raise UsageError("a study gets a page of its own: name only its folder")
@@ -40,9 +44,8 @@ def write_report(
         from trustclip.report.page import render_report
 
         page = render_report(listed, allow_import)
-    path = Path(listed[0], "report.html") if out is None else Path(out)
-    write_output(path, ".html", page.encode())
-    return path
+    write_output(Path(path), ".html", page.encode())
+    return Path(path)
 
 
 def write_saliency(ranking: Ranking, out: PathName) -> Path:
@@ -73,14 +76,15 @@ def write_video(
     Args:
         out: its ending chooses the format: .mp4, .gif or .webp.
     """
-    path = Path(out)
-    if path.suffix not in _VIDEO_SUFFIXES:
+    path = Anchored(out)
+    if (suffix := Path(path).suffix) not in _VIDEO_SUFFIXES:
         raise UsageError(f"a video's name must end in {' or '.join(_VIDEO_SUFFIXES)}, not {path}")
     first, step_limit = whole("seed", seed), whole("max_episode_steps", max_episode_steps, lowest=1)
     seeds = range(first, first + whole("episodes", episodes, 1, MOST_EPISODES))
-    require_extra("video", "A video", "imageio", *["imageio_ffmpeg"] * (path.suffix == ".mp4"))
+    require_extra("video", "A video", "imageio", *["imageio_ffmpeg"] * (suffix == ".mp4"))
     from trustclip.report.video import film
 
     agent = run if isinstance(run, PPO) else agent_of(run, allow_import)
-    write_output(path, path.suffix, film(agent, seeds, step_limit, path.suffix))
-    return path
+    video = film(agent, seeds, step_limit, suffix)
+    write_output(Path(path), suffix, video)
+    return Path(path)

@@ -1,7 +1,6 @@
 """The files of a run folder, and who may write to it."""
 
 import contextlib
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,13 +17,6 @@ from trustclip.settings.yaml_files import dump, read_mapping
 CONFIG, SEEDS, STUDY = "config.yml", "seeds.yml", "study.yml"
 _KEPT = "checkpoints"
 _FILES = CONFIG, LAST, BEST, GOOD, SEEDS, METRICS
-
-
-def free_folder(name: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", name).strip("-")
-    return next(
-        path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists()
-    )
 
 
 def is_free(folder: Path) -> bool:
@@ -48,7 +40,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """Be the only process that trains in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(folder / ".lock", blocking=False).acquire()
+        held = filelock.FileLock(folder.absolute() / ".lock", blocking=False).acquire()
     except filelock.Timeout as error:
         raise UsageError(f"another process is training in {folder}") from error
     with held:

@@ -1,5 +1,6 @@
 """`train` and `Run`: all that the `train` and `resume` commands do."""
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Iterable
@@ -22,7 +23,6 @@ from trustclip.runs.folder import (
     CONFIG,
     SEEDS,
     claimed,
-    free_folder,
     one_run,
     read_config,
     refuse_existing,
@@ -30,6 +30,7 @@ from trustclip.runs.folder import (
 )
 from trustclip.runs.health import advice
 from trustclip.runs.logs import read_metrics
+from trustclip.runs.paths import Anchored, new_folder
 from trustclip.runs.progress import Progress
 from trustclip.runs.starts import (
     begin_run_of,
@@ -85,6 +86,7 @@ def train(
         allow_import: whether modules that files name may be imported.
         settings: any of the agent's or the run's, such as `eval_every`. They override `config`.
     """
+    place = Anchored("runs" if out is None else out)
     keywords = _keywords(settings, steps, policy)
     agent, module = None, None if isinstance(policy, str) else policy
     if isinstance(start_from, PPO):
@@ -98,11 +100,15 @@ def train(
         raise UsageError("vec_normalize= needs SB3's .zip as start_from=")
     objects = UserObjects(env, module, eval_env, callback, agent, vec_normalize)
     name = run_config.env or getattr(env, "__name__", type(env).__name__)
-    run = Run.__new__(Run)
-    run.folder, run._allow_import = Path(free_folder(name) if out is None else out), True
 
-    with launched_ranks() as ranks:
+    with launched_ranks() as ranks, contextlib.ExitStack() as stack:
         _check_parallel(chosen is not None, objects, jobs, backend, ranks)
+        if out is None:
+            made = stack.enter_context(new_folder(place, name)) if ranks.rank == 0 else None
+            place = ranks.gather(made)[0]
+        run = Run.__new__(Run)
+        run._folder = place
+        run._allow_import = True
         shown = Progress(visible=progress and ranks.rank == 0)
         refuse_existing(run.folder)
         ranks.gather(None)  # every rank has looked at the folder before one writes to it
@@ -134,8 +140,14 @@ class Run:
     _agent: PPO | None = None
 
     def __init__(self, folder: str | PathLike[str], *, allow_import: bool = False) -> None:
-        self.folder, self._allow_import = Path(folder), allow_import
+        self._folder = Anchored(folder)
+        self._allow_import = allow_import
         read_config(self.folder, allow_import=True)  # only read here, never imported
+
+    @property
+    def folder(self) -> Path:
+        """The path as it was given, or an absolute one if the working directory has changed."""
+        return Path(self._folder)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"

@@ -14,7 +14,7 @@ from trustclip.probing.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.configure import configure
 from trustclip.runs.console import quoted
-from trustclip.runs.folder import free_folder
+from trustclip.runs.paths import Anchored, new_folder
 from trustclip.runs.progress import Progress
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.starts import check_demonstrations
@@ -71,6 +71,8 @@ def tune(
     from trustclip.tuning.stages import Stages
     from trustclip.tuning.study import Study
 
+    folder = Anchored("runs" if out is None else out)
+    space = Anchored(space) if isinstance(space, str | PathLike) else space
     counts = (
         whole("trials", trials, 1, _MOST),
         whole("finalists", finalists, 1, _MOST),
@@ -87,9 +89,12 @@ def tune(
     objects = UserObjects(env, eval_env=eval_env)
     start, searched = _start_and_space(start, objects, space, settings, allow_import)
 
-    name = start.env or getattr(env, "__name__", "env")
-    folder, shown = Path(free_folder(f"{name}-study") if out is None else out), Progress(progress)
-    study = Study.begin_or_join(folder, start, searched)
+    with contextlib.ExitStack() as stack:
+        if out is None:
+            name = start.env or getattr(env, "__name__", "env")
+            folder = stack.enter_context(new_folder(folder, f"{name}-study"))
+        study = Study.begin_or_join(Path(folder), start, searched)
+    shown = Progress(progress)
     for line in [f"tuning in {folder}, starting from {origin}", *reasons]:
         shown.say(line)
     shown.say(f"each trial trains for {start.n_timesteps:,} steps, and sets {', '.join(searched)}")
@@ -99,9 +104,9 @@ def tune(
                 *counts
             )
     except KeyboardInterrupt:
-        shown.say(f"stopped; to carry on, tune again with --out {quoted(folder)}")
+        shown.say(f"stopped; to carry on, tune again with --out {quoted(Path(folder))}")
         raise
-    shown.say(_how_to_train(folder, start.replace(**dict(tuned.config))))
+    shown.say(_how_to_train(Path(folder), start.replace(**dict(tuned.config))))
     return tuned
 
 
