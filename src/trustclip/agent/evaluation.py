@@ -1,10 +1,12 @@
 """Plays whole episodes without learning from them."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Self
 
 import numpy as np
 
@@ -13,15 +15,15 @@ from trustclip.envs.batch import EnvBatch, Episode
 from trustclip.envs.drivers import Driver
 from trustclip.envs.episodes import SeatResult
 from trustclip.envs.source import EnvSource
+from trustclip.envs.step_limit import StepLimit
 from trustclip.games.matches import Match, Opponent, Record, Results
 from trustclip.policies.base import Policy
-from trustclip.policies.player import DEFAULT_STEP_LIMIT, Player
+from trustclip.policies.player import Player
+from trustclip.ppo.skipping import LARGEST
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
 _NO_MASKS = "this agent trained with action masks, but this env gives none: is a wrapper missing?"
-_SKIPPED = "an env gave NaN or infinity in an evaluation, whose returns leave those steps out"
 _MOST_COMPILED_ENVS = 128
-_LONGEST_TIME_LIMIT = 1_000_000  # a longer one is an env's way of having none
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class _Summary:
     episodes: int
     mean_length: float
     cut_episodes: int
-    """How many episodes had not ended at the step limit. Their returns so far are counted."""
+    """How many episodes did not end. They count with their returns at the step limit."""
 
 
 class Evaluation(_Summary):
@@ -44,6 +46,42 @@ class Evaluation(_Summary):
     seats: Mapping[str, Record] = MappingProxyType({})
     """In a PettingZoo env, by the name of the seat's agent."""
     had_opponent = False
+    is_sound: Array
+    """For each episode that was played, whether it had no bad step. Only those are counted."""
+
+    @classmethod
+    def of(cls, played: Sequence[Episode], n_cut: int = 0) -> Self:
+        """An episode whose score is NaN had a bad step."""
+        is_sound = ~np.isnan([episode.score for episode in played])
+        sound = [episode for episode, counts in zip(played, is_sound, strict=True) if counts]
+        returns = np.array([episode.score for episode in sound])
+        lengths = np.array([episode.length for episode in sound])
+        result = cls(
+            mean_return=float(returns.mean()) if sound else math.nan,
+            std_return=float(returns.std()) if sound else math.nan,
+            episodes=len(sound),
+            mean_length=float(lengths.mean()) if sound else math.nan,
+            cut_episodes=n_cut,
+        )
+        result.returns, result.lengths, result.is_sound = returns, lengths, is_sound
+        keys = dict.fromkeys(key for episode in sound for key in episode.info)
+        result.info = {key: np.array([e.info.get(key, np.nan) for e in sound]) for key in keys}
+        return result
+
+    @property
+    def bad_episodes(self) -> int:
+        """How many were left out for a bad step, under `on_bad_step="skip"`."""
+        return len(self.is_sound) - self.episodes
+
+    @property
+    def basis(self) -> str:
+        """What the mean return rests on, in words."""
+        words = f"over {self.episodes} episodes"
+        if self.cut_episodes:
+            words += f" ({self.cut_episodes} of them cut before their end)"
+        if self.bad_episodes:
+            words += f" ({self.bad_episodes} more had a bad step, and are left out)"
+        return words
 
     @property
     def rates(self) -> dict[str, float]:
@@ -64,15 +102,12 @@ def evaluate(
     source: EnvSource,
     episodes: int,
     seed: int,
+    step_limit: StepLimit,
     opponent: Opponent = None,
     deterministic: bool = True,
-    step_limit: int | None = None,
 ) -> Evaluation:
     """Each env plays one episode a round. Taking episodes as they end would favour short ones."""
-    n_envs = min(episodes, _MOST_COMPILED_ENVS if source.is_compiled else policy.config.n_envs)
-    if step_limit is None:
-        declared = source.describe().time_limit
-        step_limit = max(DEFAULT_STEP_LIMIT, declared if declared <= _LONGEST_TIME_LIMIT else 0)
+    n_envs, episodes = _plan(source, policy.config.n_envs, episodes)
     games = source.open(n_envs, policy.encoder, policy.codec, evaluating=True)
     with contextlib.closing(games), games.naming_errors():
         match, n_cut = Match(games, policy, opponent, deterministic), 0
@@ -88,54 +123,74 @@ def evaluate(
                 player, envs, games, episodes - len(match.played), step_limit
             )
             match.played, n_cut = match.played + results, n_cut + cut
-    if envs.screen.n_skipped:
-        warnings.warn(_SKIPPED, stacklevel=1)
-    evaluation = _summarise(match.episodes(), n_cut, step_limit)
+    evaluation = Evaluation.of(match.episodes(), n_cut)
     evaluation.seats, evaluation.had_opponent = match.records(), opponent is not None
+    if n_bad := evaluation.bad_episodes:
+        message = f"in an evaluation, {n_bad} of {episodes} episodes had a bad step"
+        warnings.warn(f"{message}, and are left out", stacklevel=3)
+    if n_cut:
+        message = f"evaluation cut {n_cut} of {episodes} episodes at {step_limit.cut_at:,} steps"
+        message += ": to play on, raise max_episode_steps, or a run's eval_max_episode_steps"
+        warnings.warn(message, stacklevel=3)
     return evaluation
 
 
+def _plan(source: EnvSource, n_training_envs: int, episodes: int) -> tuple[int, int]:
+    """How many envs play, and how many episodes in all."""
+    if source.is_compiled and isinstance(source.env, str):
+        return min(episodes, _MOST_COMPILED_ENVS), episodes
+    if not source.describe().envs_may_differ:
+        return min(episodes, n_training_envs), episodes
+    # A batch may lay out its tasks by index, so each of its envs plays equally often.
+    n_envs = source.probe()[2] or n_training_envs
+    return n_envs, n_envs * math.ceil(episodes / n_envs)
+
+
 def _play_round(
-    player: Player, envs: EnvBatch, games: Driver, most: int, step_limit: int
+    player: Player, envs: EnvBatch, games: Driver, most: int, step_limit: StepLimit
 ) -> tuple[list[Results], int]:
     """The first episode of each env, or of the first `most`, and how many of those were cut."""
     n_seats, ended = games.traits.rows_per_env, dict[int, Results]()
     n_playing = min(games.n_envs // n_seats, most)
+    skips = player.policy.config.on_bad_step == "skip"
+
+    def end(env: int, results: Results) -> None:
+        if env < n_playing:
+            ended.setdefault(env, results)
+
+    def give_up(rows: Array) -> None:
+        for row in np.flatnonzero(rows).tolist():
+            end(row // n_seats, {seat: SeatResult(math.nan) for seat in range(n_seats)})
+
+    envs.screen.on_skip = give_up
     # Unlike the envs' own sums, these outlast a lost life.
     scores, decisions = np.zeros(games.n_envs), np.zeros(games.n_envs, int)
-    for _ in range(step_limit):
+    at_limit: list[Results] = []
+    last_end = 0
+    for step in range(1, step_limit.wait + 1):
         decisions += games.deciding
         player.observe()
         player.step(envs)
         scores += games.rewards
+        if skips:  # a simulator that blows up gives huge numbers before NaN
+            give_up(abs(games.rewards) >= LARGEST)
         if (games.terminated | games.truncated).any():
-            for end in envs.drain_games():
-                if end.env < n_playing:
-                    ended.setdefault(end.env, end.results)
-            if len(ended) == n_playing:
-                break
-    if len(ended) < n_playing:  # the rewards may be clipped, as they are in Atari games
-        for env, score in games.recorded_scores().items():
-            scores[env] = score
-    so_far = np.reshape([*map(SeatResult, scores, decisions)], (-1, n_seats))
-    results = [ended.get(env, dict(enumerate(so_far[env]))) for env in range(n_playing)]
-    return results, n_playing - len(ended)
+            n_ended = len(ended)
+            for game in envs.drain_games():
+                end(game.env, game.results)
+            last_end = step if len(ended) > n_ended else last_end
+        if len(ended) == n_playing:
+            break
+        if step == step_limit.cut_at:
+            at_limit = _results_so_far(games, scores, decisions)
+    n_cut = n_playing - len(ended)
+    step_limit.follow(last_end, n_cut > 0)
+    return [ended[env] if env in ended else at_limit[env] for env in range(n_playing)], n_cut
 
 
-def _summarise(played: Sequence[Episode], n_cut: int, step_limit: int) -> Evaluation:
-    if n_cut:
-        message = f"evaluation cut {n_cut} of {len(played)} episodes at {step_limit:,} steps"
-        message += ": to play on, raise max_episode_steps, or a run's eval_max_episode_steps"
-        warnings.warn(message, stacklevel=4)
-    returns, lengths = np.array([e.score for e in played]), np.array([e.length for e in played])
-    keys = dict.fromkeys(key for episode in played for key in episode.info)
-    result = Evaluation(
-        mean_return=float(returns.mean()),
-        std_return=float(returns.std()),
-        episodes=len(played),
-        mean_length=float(lengths.mean()),
-        cut_episodes=n_cut,
-    )
-    result.returns, result.lengths = returns, lengths
-    result.info = {key: np.array([e.info.get(key, np.nan) for e in played]) for key in keys}
-    return result
+def _results_so_far(games: Driver, scores: Array, decisions: Array) -> list[Results]:
+    scores = scores.copy()
+    for env, score in games.recorded_scores().items():  # the rewards may be clipped, as in Atari
+        scores[env] = score
+    seats = np.reshape([*map(SeatResult, scores, decisions)], (-1, games.traits.rows_per_env))
+    return [dict(enumerate(each)) for each in seats]

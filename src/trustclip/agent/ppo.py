@@ -6,12 +6,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
+import numpy as np
+
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
 from trustclip.agent.core import Core
 from trustclip.agent.evaluation import Evaluation, evaluate
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import write_checkpoint, write_output
-from trustclip.envs.source import EnvLike
+from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.envs.step_limit import StepLimit
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.decision import Explainer, Explanation
 from trustclip.explain.history import history_of
@@ -165,16 +168,17 @@ class PPO:
 
         An agent made from a ready env has no others. Unless `env` gives one, it uses its own, and
         training goes on from the env's saved state or, failing that, from new episodes.
-        `env_kwargs` replaces the agent's own. Episodes are cut at `max_episode_steps`: by default,
-        at 10,000 steps, unless the env declares a longer limit.
+        `env_kwargs` replaces the agent's own. In a batch of your own, every env plays equally
+        often, so `episodes` is rounded up. Episodes are cut at `max_episode_steps`: by default,
+        only if they seem endless.
 
         In a PettingZoo env the agent plays every seat or, against an `opponent`, each in turn.
         """
         if not (opponent is None or opponent == "random" or isinstance(opponent, PPO)):
             raise UsageError(f"opponent must be 'random' or another agent, not {opponent!r:.80}")
         episodes = whole("episodes", episodes, 1, MOST_EPISODES)
-        if (step_limit := max_episode_steps) is not None:
-            step_limit = whole("max_episode_steps", step_limit, lowest=1)
+        if max_episode_steps is not None:
+            max_episode_steps = whole("max_episode_steps", max_episode_steps, lowest=1)
         seed = (
             derived_seed(self.core.seed) if seed is None else whole("seed", seed, highest=MOST_SEED)
         )
@@ -184,7 +188,15 @@ class PPO:
         if opponent is not None and source.seating() is None:
             raise UsageError("an opponent needs a PettingZoo env")
         other = opponent._policy if isinstance(opponent, PPO) else opponent
-        return evaluate(self._policy, source, episodes, seed, other, deterministic, step_limit)
+        step_limit = self._step_limit(source, max_episode_steps)
+        return evaluate(self._policy, source, episodes, seed, step_limit, other, deterministic)
+
+    def _step_limit(self, source: EnvSource, given: int | None = None) -> StepLimit:
+        if given is not None:
+            return StepLimit(cut_at=given, wait=given)
+        progress = self._trainer.progress
+        mean_length = progress.steps // progress.episodes if progress.episodes else 0
+        return StepLimit.usual(source.describe().time_limit, mean_length)
 
     def explain(
         self,
@@ -226,14 +238,19 @@ class PPO:
         if (source := self.core.source()).is_ready:
             self.core.close_envs()
 
+        step_limit = self._step_limit(source)
+
         def returns_of(player: Policy, n_episodes: int) -> Array:
             seed, opponent = derived_seed(self.core.seed), self.core.opponent()
-            return evaluate(player, source, n_episodes, seed, opponent).returns
+            played = evaluate(player, source, n_episodes, seed, step_limit, opponent)
+            returns = np.full(len(played.is_sound), np.nan)  # so that the episodes stay paired
+            returns[played.is_sound] = played.returns
+            return returns
 
         policy, top = self._policy, whole("top", top)
         driver = source.open(1, policy.encoder, policy.codec, evaluating=True)
         with contextlib.closing(driver):
-            found = survey(policy, self.core.with_opponent(driver), explainer, episodes)
+            found = survey(policy, self.core.with_opponent(driver), explainer, episodes, step_limit)
         return rank_features(found, returns_of, top, measured_episodes)
 
     def export(

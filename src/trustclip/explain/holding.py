@@ -23,6 +23,9 @@ class Loss(NamedTuple):
     @classmethod
     def between(cls, returns: Array, returns_without: Array) -> "Loss":
         lost = returns - returns_without
+        lost = lost[~np.isnan(lost)]
+        if len(lost) < 2:
+            return cls(math.nan, math.nan)
         return cls(float(lost.mean()), float(lost.std(ddof=1)) / math.sqrt(len(lost)))
 
 

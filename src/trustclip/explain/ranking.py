@@ -47,7 +47,10 @@ def rank_features(
     top: int,
     measured_episodes: int | None,
 ) -> Ranking:
-    """`returns_of` plays a number of episodes, the same ones whatever the policy."""
+    """`returns_of` plays a number of episodes, the same ones whatever the policy.
+
+    It gives NaN for one that had a bad step.
+    """
     policy, explainer = survey.policy, survey.explainer
     order = np.argsort(-survey.relevance, kind="stable")
     in_all = float(survey.relevance.sum() + survey.absorbed) or 1.0
@@ -58,7 +61,7 @@ def rank_features(
     mean_return, lost_return = None, {}
     if measured_episodes:
         returns, means = returns_of(policy, measured_episodes), survey.observations / survey.steps
-        mean_return = float(returns.mean())
+        mean_return, measured_episodes = float(np.nanmean(returns)), len(returns)
         for name, _, columns, _ in (survey.features[at] for at in order[:top]):
             without = returns_of(holding(policy, columns, means[columns]), measured_episodes)
             lost_return[name] = Loss.between(returns, without)

@@ -2,13 +2,14 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
+from trustclip.envs.step_limit import StepLimit
 from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
 from trustclip.explain.episodes import play
@@ -17,7 +18,6 @@ from trustclip.explain.history import History
 from trustclip.explain.thinning import Thinned
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
-from trustclip.policies.player import DEFAULT_STEP_LIMIT
 
 # Of each episode. A decision costs far more through a CNN, or by integrated gradients.
 _MOST_CHEAP, _MOST_COSTLY = 1000, 16
@@ -59,14 +59,16 @@ class Survey:
         self.first_episode = Trace([], {feature.name: [] for feature in self.features}, [])
         self._images = [(each, Thinned(8 * _MOST_MOMENTS)) for each in self.features if each.shape]
 
-    def add(self, decisions: Iterable[History]) -> None:
+    def add(self, decisions: Iterator[History], step_limit: StepLimit) -> None:
         is_cheap = isinstance(self.policy, CompiledPolicy) and not self.policy.trunk
         chosen, length = Thinned(_MOST_CHEAP if is_cheap else _MOST_COSTLY), 0
-        for decision in itertools.islice(decisions, DEFAULT_STEP_LIMIT):
+        for decision in itertools.islice(decisions, step_limit.wait):
             self.observations += self._newest(decision)
             chosen.offer((length, decision))
             length += 1
-        if length == DEFAULT_STEP_LIMIT:
+        is_cut = next(decisions, None) is not None
+        step_limit.follow(0 if is_cut else length, is_cut)
+        if is_cut:
             warnings.warn(f"an episode was cut after {length:,} steps", stacklevel=4)
         for step, decision in chosen.kept:
             self._explain(step, decision, weight=length / len(chosen.kept))
@@ -103,10 +105,10 @@ class Survey:
         ]
 
 
-def survey(policy: Policy, driver: Driver, explainer: Explainer, episodes: int | None) -> Survey:
+def survey(policy: Policy, driver: Driver, explainer: Explainer, episodes: int | None, step_limit: StepLimit) -> Survey:
     found = Survey(policy, explainer)
     for seed in range(episodes or MOST_EPISODES):
-        found.add(play(policy, driver, seed))
+        found.add(play(policy, driver, seed), step_limit)
         if not episodes and found.episodes >= FEWEST_EPISODES and found.steps >= _ENOUGH_STEPS:
             break
     if not found.steps:

@@ -16,9 +16,6 @@ from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.limits import refuse_huge_noise
 
-DEFAULT_STEP_LIMIT = 10_000
-"""Outside training, an episode is cut after this many steps."""
-
 
 class View(Bundle):
     """How a network sees each env: its last readings, normalised, the newest last."""

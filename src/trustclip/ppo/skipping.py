@@ -13,7 +13,7 @@ from trustclip.ppo.rollout import Rollout
 
 # With few envs and short rollouts, one bad spell can fill a rollout.
 _MOST_BAD_ROLLOUTS, _MOST_UNDONE_UPDATES = 3, 10
-_LARGEST = 1e15  # the loss squares it, and adds up many rows, in float32
+LARGEST = 1e15  # the loss squares it, and adds up many rows, in float32
 _HUGE = "a reward or a network's output was beyond 1e15"
 
 
@@ -29,7 +29,7 @@ class Skipping:
         """A simulator that blows up gives huge numbers before NaN. Those make bad steps too."""
         rollout.next_values[rollout.terminated] = 0  # nothing has filled these
         outputs = rollout.values, rollout.next_values, rollout.log_probs, rollout.rewards
-        overflowed = ~(np.abs(outputs) < _LARGEST).all(axis=0)
+        overflowed = ~(np.abs(outputs) < LARGEST).all(axis=0)
         n_bad, screen.n_skipped = screen.n_skipped + int((overflowed & rollout.valid).sum()), 0
         for column in *outputs, rollout.valid:
             column[overflowed] = 0

@@ -42,12 +42,13 @@ def _filmed(agent: PPO, n_bytes: int) -> dict[str, Any]:
             frame = camera.picture() if frames.wants_next else None
             frames.offer(None if frame is None else _small(frame))
             length += 1
+        is_cut = next(decisions, None) is not None
     if camera.failed:
         warnings.warn(f"the report has no animation: {camera.problem}", stacklevel=1)
     drawn = [frame for frame in frames.kept if frame is not None]
     return {
         "length": length,
-        "cut": length == _MOST_STEPS,
+        "cut": is_cut,
         "animation": _animation(drawn, frames.stride, n_bytes) if drawn else None,
         "no_animation": camera.problem or "even one frame is too large",
     }

@@ -3,6 +3,7 @@
 import io
 import itertools
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -28,7 +29,11 @@ def film(agent: PPO, seeds: Iterable[int], step_limit: int, suffix: str) -> byte
 
 def _frames(agent: PPO, camera: Camera, seeds: Iterable[int], step_limit: int) -> Iterator[Array]:
     for seed in seeds:
-        for _ in itertools.islice(play(agent.core.policy, camera.driver, seed), step_limit):
+        for step, _ in enumerate(play(agent.core.policy, camera.driver, seed)):
+            if step == step_limit:
+                message = f"the video cuts an episode at {step:,} steps, before its end"
+                warnings.warn(f"{message}: to film on, raise max_episode_steps", stacklevel=1)
+                break
             if (frame := camera.picture()) is None:
                 raise UsageError(camera.problem)
             even = [(0, size % 2) for size in frame.shape[:2]]  # as H.264 requires

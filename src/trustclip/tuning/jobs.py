@@ -1,6 +1,7 @@
 """What a worker does: claim a job, draw its settings if it is a trial, train, and record it."""
 
 import contextlib
+import math
 import traceback
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 import filelock
 import optuna
 
-from trustclip.errors import needs_traceback
+from trustclip.errors import UsageError, needs_traceback
 from trustclip.ppo.envs import derived_seed
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.recovery import BLEW_UP
@@ -111,11 +112,13 @@ def train_and_score(
             if should_prune and agent.steps < total:
                 episodes = max(1, config.eval_episodes // 2)
                 score = evaluate_as_set(agent, config, objects.eval_env, episodes).mean_return
-                if should_prune(score, check):
+                if not math.isnan(score) and should_prune(score, check):
                     return Outcome(
                         score, agent.steps, agent.core.trainer.progress.seconds, pruned=True
                     )
         agent.learn(total_steps=total)
         agent.close()  # some simulators serve one client at a time
         score = evaluate_as_set(agent, config, objects.eval_env, config.eval_episodes).mean_return
+        if math.isnan(score):
+            raise UsageError("every episode of its evaluation had a bad step")
         return Outcome(score, agent.steps, agent.core.trainer.progress.seconds)

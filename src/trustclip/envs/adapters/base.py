@@ -26,6 +26,7 @@ class Description(NamedTuple):
     render_modes: list[str]
     time_limit: int
     views: dict[str, tuple[str, ...]]
+    envs_may_differ: bool
     is_only_one: bool = False
     """The env function gives one existing env every time. Only a worker looks for this."""
 
@@ -36,6 +37,8 @@ class Adapter(ABC):
     is_batch = False
     """One object steps `env.num_envs` envs. If not, we step several objects, here or in workers."""
     is_compiled = False
+    has_alike_envs = False
+    """The envs of a batch differ only in their seeds, so a few can stand for them all."""
     registries: tuple[str, ...] = ()
     """The dicts that hold this interface's ids, each as module:name."""
 
@@ -99,4 +102,5 @@ class Adapter(ABC):
             render_modes=self.render_modes(),
             time_limit=self.time_limit(),
             views=self.views(observation_space),
+            envs_may_differ=self.is_batch and not self.has_alike_envs,
         )
