@@ -138,7 +138,7 @@ def test_a_run_that_met_a_nan_goes_on_with_the_setting(tmp_path):
         run = tc.Run(tmp_path).resume(env, on_bad_step="skip", progress=False)
     assert sum("in an evaluation" in str(each.message) for each in caught) == 1
     assert np.nansum(run.metrics["bad_steps"]) == 10
-    assert run.metrics["eval_return"][-1] == pytest.approx(8 - 4 / 12)
+    assert run.metrics["eval_return"][-1] == 8
 
 
 def test_a_game_is_refused():

@@ -153,16 +153,13 @@ def _play_round(
     n_seats, ended = games.traits.rows_per_env, dict[int, Results]()
     n_playing = min(games.n_envs // n_seats, most)
     skips = player.policy.config.on_bad_step == "skip"
+    spoiled = set[int]()
 
-    def end(env: int, results: Results) -> None:
-        if env < n_playing:
-            ended.setdefault(env, results)
+    def spoil(rows: Array) -> None:
+        hit = (np.flatnonzero(rows) // n_seats).tolist()
+        spoiled.update(env for env in hit if env < n_playing and env not in ended)
 
-    def give_up(rows: Array) -> None:
-        for row in np.flatnonzero(rows).tolist():
-            end(row // n_seats, {seat: SeatResult(math.nan) for seat in range(n_seats)})
-
-    envs.screen.on_skip = give_up
+    envs.screen.on_skip = spoil
     # Unlike the envs' own sums, these outlast a lost life.
     scores, decisions = np.zeros(games.n_envs), np.zeros(games.n_envs, int)
     at_limit: list[Results] = []
@@ -173,16 +170,17 @@ def _play_round(
         player.step(envs)
         scores += games.rewards
         if skips:  # a simulator that blows up gives huge numbers before NaN
-            give_up(abs(games.rewards) >= LARGEST)
+            spoil(abs(games.rewards) >= LARGEST)
         if (games.terminated | games.truncated).any():
-            n_ended = len(ended)
-            for game in envs.drain_games():
-                end(game.env, game.results)
-            last_end = step if len(ended) > n_ended else last_end
-        if len(ended) == n_playing:
-            break
+            for end in envs.drain_games():
+                if end.env < n_playing and end.env not in ended:
+                    ended[end.env], last_end = end.results, step
         if step == step_limit.cut_at:
             at_limit = _results_so_far(games, scores, decisions)
+            ended |= {env: {} for env in spoiled}  # an env may never recover
+        if len(ended) == n_playing:
+            break
+    ended |= {env: dict.fromkeys(range(n_seats), SeatResult(math.nan)) for env in spoiled}
     n_cut = n_playing - len(ended)
     step_limit.follow(last_end, n_cut > 0)
     return [ended[env] if env in ended else at_limit[env] for env in range(n_playing)], n_cut

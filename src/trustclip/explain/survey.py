@@ -105,7 +105,13 @@ class Survey:
         ]
 
 
-def survey(policy: Policy, driver: Driver, explainer: Explainer, episodes: int | None, step_limit: StepLimit) -> Survey:
+def survey(
+    policy: Policy,
+    driver: Driver,
+    explainer: Explainer,
+    episodes: int | None,
+    step_limit: StepLimit,
+) -> Survey:
     found = Survey(policy, explainer)
     for seed in range(episodes or MOST_EPISODES):
         found.add(play(policy, driver, seed), step_limit)

@@ -27,6 +27,7 @@ class Description(NamedTuple):
     time_limit: int
     views: dict[str, tuple[str, ...]]
     envs_may_differ: bool
+    can_reset: bool
     is_only_one: bool = False
     """The env function gives one existing env every time. Only a worker looks for this."""
 
@@ -37,6 +38,8 @@ class Adapter(ABC):
     is_batch = False
     """One object steps `env.num_envs` envs. If not, we step several objects, here or in workers."""
     is_compiled = False
+    can_reset = True
+    """If not, the env starts its episodes itself, and we can only join them."""
     has_alike_envs = False
     """The envs of a batch differ only in their seeds, so a few can stand for them all."""
     registries: tuple[str, ...] = ()
@@ -103,4 +106,5 @@ class Adapter(ABC):
             time_limit=self.time_limit(),
             views=self.views(observation_space),
             envs_may_differ=self.is_batch and not self.has_alike_envs,
+            can_reset=self.can_reset,
         )

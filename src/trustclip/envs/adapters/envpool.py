@@ -67,6 +67,7 @@ def _with_zero(space: Space) -> Space:
 
 class EnvPoolAdapter(Adapter):
     is_batch = True
+    has_alike_envs = True
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)

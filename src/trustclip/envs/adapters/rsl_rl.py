@@ -26,6 +26,7 @@ _LOGGED = "env/"
 
 class RslRlAdapter(Adapter):
     is_batch = True
+    can_reset = False
 
     @staticmethod
     def accepts(thing: Any) -> bool:
