@@ -153,7 +153,9 @@ class Card(TorchDispatchMode):
             function is aten._to_copy.default
             and options.get("device", first.device) != first.device
         ):
-            self.waits += first.is_meta or not options.get("non_blocking")
+            # MPS reads the source of a non-blocking copy late, when it may have been freed.
+            assert not options.get("non_blocking")
+            self.waits += 1
             if first.is_meta:
                 return torch.ones(first.shape, dtype=first.dtype)
         if function is aten.nonzero.default and first.is_meta:

@@ -37,8 +37,9 @@ def _score(
         kept = torch.arange(len(rows.actions), device=table.device)
     else:
         # The only wait for the device: the products' shapes depend on how many rows are kept.
-        kept = torch.from_numpy(row_mask(rows.mask.cpu())).nonzero()[:, 0]
-        kept = kept.to(table.device, non_blocking=True)
+        n_kept = int(row_mask(rows.mask.cpu()).sum())
+        # Found on the device. A copy from the host would wait again, or on MPS read freed memory.
+        kept = (rows.mask == 0).int().argsort(stable=True)[:n_kept]
     for chunk in output.chunks(kept):
         own, own_sums = output.tabulate(chunk, rows._replace(mask=None))
         table[:, chunk.numbers] = own
