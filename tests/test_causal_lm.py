@@ -1,6 +1,7 @@
 """CausalLMLoss against each model's own logits."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ from language_models import (
 )
 from oracle import relative_error
 from processes import ROOT
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.profiler import profile
 
 from trustclip.torch import CausalLMLoss
@@ -51,6 +55,12 @@ def test_a_scale_and_a_cap_are_found_by_what_they_do(finish, tied):
     assert_matches_its_own_logits(StandIn(finish, tied))
 
 
+def test_a_head_that_is_padded_beyond_the_vocabulary():
+    model = StandIn(lambda y: scaled_and_capped(y[..., :VOCABULARY]))
+    model.head = torch.nn.Linear(model.head.in_features, VOCABULARY + 7)
+    assert_matches_its_own_logits(model)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter runs on NumPy
 def test_on_each_backend(torch_target):
     model = StandIn(scaled_and_capped, tied=True)
@@ -76,6 +86,64 @@ def test_half_precision_and_autocast():
     assert_matches_its_own_logits(StandIn(scaled_and_capped).bfloat16(), tolerance=2**-5)
     with torch.autocast("cpu", torch.bfloat16):
         assert_matches_its_own_logits(StandIn(scaled_and_capped), tolerance=2**-5)
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    """One rank, in this process."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("output_dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("around_the_loss", [True, False])
+def test_fsdp2s_mixed_precision_rounds_no_argument_or_result(mesh, around_the_loss, output_dtype):
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, output_dtype=output_dtype)
+    shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
+    model, unwrapped = StandIn(), CausalLMLoss(StandIn().bfloat16())
+    batch = batch_for(model)
+    input_ids, off_policy, advantages = map(batch.pop, ["input_ids", "old_log_probs", "advantages"])
+    shard(model.layer)
+    fused = shard(CausalLMLoss(model)) if around_the_loss else CausalLMLoss(shard(model))
+    with torch.no_grad():
+        old, _ = fused(input_ids, **batch)
+        _, stats = fused(input_ids, old, advantages, **batch, return_stats="all")
+    assert old.dtype == torch.float32
+    assert torch.equal(stats.log_probs, old)
+    assert stats.approx_kl == 0
+
+    batch |= {
+        "ref_log_probs": off_policy - 0.1, "kl_coef": 0.3, "weights": advantages.cos(),
+        "denominator": torch.tensor(257.0),  # bfloat16 has no 257
+    }  # fmt: skip
+    found, expected = (
+        each(input_ids, off_policy, advantages=advantages, **batch) for each in (fused, unwrapped)
+    )
+    assert torch.equal(found, expected)
+    (found + expected).backward()
+    assert torch.equal(gradients_of(fused), gradients_of(unwrapped).float())
+
+
+@pytest.mark.parametrize("name", ["old_log_probs", "ref_log_probs"])
+def test_log_probabilities_that_a_wrapper_further_out_has_rounded_are_refused(mesh, name):
+    model = StandIn()
+    batch = batch_for(model)
+    batch[name] = batch.pop("old_log_probs")
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    fused = fully_shard(Outer(CausalLMLoss(model)), mesh=mesh, mp_policy=policy)
+    with pytest.raises(ValueError, match=f"{name} arrived as torch.bfloat16.*wrap the model alone"):
+        fused(**batch)
+
+
+class Outer(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **batch):
+        return self.inner(**batch)
 
 
 def test_the_logits_are_never_whole_and_the_model_is_left_as_it_was():
@@ -151,7 +219,8 @@ def with_head(change):
         (StandIn(lambda y: y.index_fill(-1, torch.tensor(7), -torch.inf)), "differ by"),
         (StandIn(torch.nn.PReLU(init=1.0)), "trained weights after it"),
         (StandIn(lambda y: -y), "by a positive number"),
-        (StandIn(lambda y: y[..., :50]), "changes the shape"),
+        (StandIn(lambda y: y[..., 11:]), "differ by"),
+        (StandIn(lambda y: y.repeat(1, 1, 2)), "changes the shape"),
     ],
 )  # fmt: skip
 def test_a_model_that_it_does_not_match_is_refused(model, message):

@@ -40,7 +40,6 @@ def test_a_hugging_face_model_and_our_grpo_trainer_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_language_models_loss_under_ddp_fsdp2_and_a_split_vocabulary():
     script = TESTS / "two_ranks_of_a_model.py"
     backends = ["cpu", "plain", *["cuda"] * bool(importlib.util.find_spec("triton"))]

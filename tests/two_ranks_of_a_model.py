@@ -17,7 +17,7 @@ from language_models import (
 )
 from oracle import relative_error
 from torch import distributed
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Partial
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile
@@ -82,6 +82,23 @@ def check_wrappers(model_of, layer, head):
             )
             wrap = sharded(layer, head, around_the_loss=outer)
             data_parallel("FSDP2", model_of(tied=False), wrap, reduction)
+
+
+def check_mixed_precision():
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, output_dtype=torch.bfloat16)
+    model, unwrapped = StandIn(), CausalLMLoss(StandIn().bfloat16())
+    batch = batch_for(model)
+    for part in model.layer, model.head:
+        fully_shard(part, mp_policy=policy)
+    fused = fully_shard(CausalLMLoss(model), mp_policy=policy)
+    for each in fused, unwrapped:
+        with torch.no_grad():
+            old, _ = each(**batch | {"old_log_probs": None, "advantages": None})
+        loss, stats = each(**batch | {"old_log_probs": old}, return_stats="all")
+        assert torch.equal(stats.log_probs, old)
+        assert stats.approx_kl == 0
+        loss.backward()
+    agree("FSDP2 in bfloat16", gradients_of(fused), gradients_of(unwrapped).float())
 
 
 def check_the_advice_for_a_sharded_head():
@@ -171,6 +188,7 @@ def check_stand_ins(backends):
     check_wrappers(
         lambda tied: StandIn(scaled_and_capped, tied), lambda m: m.layer, lambda m: m.head
     )
+    check_mixed_precision()
     check_the_advice_for_a_sharded_head()
     check_that_both_ranks_refuse_bad_rows()
     for name in backends:

@@ -25,13 +25,14 @@ _uncompiled: Any = torch.compiler.disable
 
 
 class Finish(NamedTuple):
-    """What a model does to its head's output y: softcap * tanh(scale * y / softcap)."""
+    """What a model does to its head's output y: softcap * tanh(scale * y[:width] / softcap)."""
 
+    width: int  # a head may be padded beyond the vocabulary
     scale: float
     softcap: float | None
 
     def of(self, y: Tensor) -> Tensor:
-        y = y * self.scale
+        y = y[..., : self.width] * self.scale
         return y if self.softcap is None else self.softcap * (y / self.softcap).tanh()
 
 
@@ -58,11 +59,15 @@ class FusedHead:
         """`function`'s results for `tokens`, which end the input, and the model's own output."""
         if self._finish is None:
             self._finish = _check(unwrapped(model), inputs["input_ids"][:1, -2:])
-        (scale, softcap), results = self._finish, []
+        width, scale, softcap = self._finish
+        results = []
         options |= {"temperature": temperature / scale, "softcap": softcap and softcap / scale}
 
-        def score(head: nn.Module, hidden: Tensor, _: Tensor) -> Tensor:
+        def score(head: nn.Module, hidden: Tensor, no_rows: Tensor) -> Tensor:
             hidden, weight, bias = projection_of(head, hidden[:, -tokens.shape[1] - 1 : -1])
+            if width < len(weight):  # a slice's backward makes a second gradient of the whole head
+                weight = weight[:width]
+                bias = None if bias is None else bias[:width]
             # A model that is spread over devices may have its head on any of them.
             hidden, actions, moved = _to(weight.device, (hidden, tokens, options))
             with contextlib.ExitStack() as stack:
@@ -70,7 +75,7 @@ class FusedHead:
                     stack.enter_context(torch.autocast(weight.device.type, enabled=False))
                     hidden = hidden.float()
                 results.append(function(hidden, weight, actions, bias=bias, **moved))
-            return _zero_from(tree_leaves(results)[0]).repeat(1, 1, len(weight))
+            return _zero_from(tree_leaves(results)[0]).repeat(1, 1, no_rows.shape[-1])
 
         with _intercepted(model, score, projects=False):
             output = model(**inputs, use_cache=False)
@@ -143,13 +148,14 @@ def _check(model: nn.Module, input_ids: Tensor) -> Finish:
     ((projected, probes, head_dtype),) = seen
     if logits.requires_grad:
         refuse("the model has trained weights after it")
-    if logits.shape != (len(projected) + len(probes), probes.shape[1]):
+    width = logits.shape[-1]
+    if logits.shape[:-1] != (len(projected) + len(probes),) or width > probes.shape[1]:
         refuse("the model changes the shape of its output")
     real, probed = logits.to(probes).split([len(projected), len(probes)])
     small, large, larger = probed[:-1, 0].tolist()
-    finish = Finish(small / _SMALL, None)
+    finish = Finish(width, small / _SMALL, None)
     if 0 < small < large == larger < math.inf:
-        finish = Finish(large * math.atanh(small / large) / _SMALL, large)
+        finish = Finish(width, large * math.atanh(small / large) / _SMALL, large)
     if not finish.scale > 0:
         refuse("the model does not scale its output by a positive number")
     _compare(finish.of(projected), real, max(_TF32_ERROR, 2 * torch.finfo(head_dtype).eps))
