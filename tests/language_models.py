@@ -54,15 +54,28 @@ OTHER_FAMILIES = {
     "mixtral": _SIZES | {"num_local_experts": 3, "router_aux_loss_coef": 0.1},
     "phi": _SIZES,  # its head has a bias
 }
+_EXPERTS = {
+    "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
+    "first_k_dense_replace": 0, "moe_intermediate_size": 8,
+}  # fmt: skip
+# These give their routers' logits, and make no loss of them.
+WITHOUT_A_ROUTER_LOSS = {
+    "glm4_moe": _SIZES | _EXPERTS,
+    "deepseek_v3": _SIZES | _EXPERTS | {
+        "num_key_value_heads": 2, "q_lora_rank": 8, "kv_lora_rank": 8,
+        "qk_rope_head_dim": 8, "qk_nope_head_dim": 4, "v_head_dim": 8,
+    },
+}  # fmt: skip
 
 
 def hugging_face(family):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
+    sizes = (FAMILIES | OTHER_FAMILIES | WITHOUT_A_ROUTER_LOSS)[family]
     config = AutoConfig.for_model(
         family, vocab_size=VOCABULARY, initializer_range=0.3,
-        pad_token_id=0, eos_token_id=1, bos_token_id=1, **(FAMILIES | OTHER_FAMILIES)[family],
+        pad_token_id=0, eos_token_id=1, bos_token_id=1, **sizes,
     )  # fmt: skip
     return AutoModelForCausalLM.from_config(config)
 

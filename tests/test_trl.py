@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import tomllib
 from unittest import mock
 
 import pytest
@@ -10,7 +11,9 @@ trl = pytest.importorskip("trl")
 
 import grpo  # noqa: E402
 import peft  # noqa: E402
-from language_models import FAMILIES  # noqa: E402
+from language_models import FAMILIES, WITHOUT_A_ROUTER_LOSS  # noqa: E402
+from packaging.requirements import Requirement  # noqa: E402
+from processes import ROOT  # noqa: E402
 
 import trustclip.trl  # noqa: E402
 from trustclip.torch import linear_operators  # noqa: E402
@@ -64,10 +67,21 @@ def test_other_options_are_fused_or_go_through_trls_formula(folder, fused, setti
     assert_same_training("llama", folder, fused, **settings)
 
 
-def test_a_routers_loss_and_lora_with_its_reference_model(folder):
-    logs = assert_same_training("mixtral", folder, True, router_aux_loss_coef=0.1)
+@pytest.mark.parametrize(
+    ("family", "loss_type"),
+    [*((each, "dapo") for each in ["mixtral", *WITHOUT_A_ROUTER_LOSS]), ("glm4_moe", "vespo")],
+)
+def test_a_mixture_of_experts_gets_trls_router_loss(folder, family, loss_type):
+    fused = loss_type != "vespo"
+    logs = assert_same_training(
+        family, folder, fused, loss_type=loss_type, router_aux_loss_coef=0.1
+    )
     assert logs[0]["aux_loss"] > 0
-    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
+
+
+@pytest.mark.parametrize("start", [True, "olora"])  # for the second, TRL adds a frozen adapter
+def test_lora_with_its_reference_model(folder, start):
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=start)
     logs = assert_same_training("gemma2", folder, True, peft_config=lora, beta=0.1)
     assert logs[1]["kl"] > 0
 
@@ -110,6 +124,13 @@ def test_the_example_learns():
     assert before < -15 < after
 
 
+def test_these_tests_run_on_the_version_that_the_extra_installs():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = map(Requirement, project["optional-dependencies"]["trl"])
+    (pin,) = (each.specifier for each in needs if each.name == "trl")
+    assert pin == f"=={trl.__version__.rpartition('.')[0]}.*"
+
+
 def test_another_version_of_trl_is_refused():
-    with mock.patch.object(trl, "__version__", "1.21.0"), pytest.raises(ValueError, match="trl=="):
+    with mock.patch.object(trl, "__version__", "1.22.0"), pytest.raises(ValueError, match="trl=="):
         importlib.reload(trustclip.trl)

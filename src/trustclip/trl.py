@@ -17,17 +17,18 @@ require_extra("trl", "trustclip.trl", "torch", "trl")
 import torch  # noqa: E402
 import trl  # noqa: E402
 from torch import Tensor, nn  # noqa: E402
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func  # noqa: E402
 
 from trustclip.torch import linear_log_probs_and_entropy, linear_ppo_clipped_loss  # noqa: E402
 from trustclip.torch.fused_head import FusedHead  # noqa: E402
 
 __all__ = ["GRPOTrainer"]
 
-_TESTED_VERSION = "1.20"
-if not trl.__version__.startswith(f"{_TESTED_VERSION}."):
+_VERSIONS = ("1.20", "1.21")  # their formulas, and their calls of the model, are the same
+if ".".join(trl.__version__.split(".")[:2]) not in _VERSIONS:
     raise UsageError(
-        f"trustclip.trl is tested with TRL {_TESTED_VERSION} alone, and this is {trl.__version__}: "
-        f'pip install "trl=={_TESTED_VERSION}.*"'
+        f"trustclip.trl works with TRL {' and '.join(_VERSIONS)}, and this is {trl.__version__}: "
+        f'pip install "trl=={_VERSIONS[-1]}.*"'
     )
 
 _CLIPPED_LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
@@ -99,12 +100,18 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                     reduction="sum", return_stats="all", **options, **fused.options,
                 )  # fmt: skip
                 log_probs, entropy = stats.log_probs, stats.entropies
-            aux_loss = getattr(output, "aux_loss", None)
-            if not isinstance(aux_loss, Tensor):  # no experts, or it was not asked for
-                aux_loss = log_probs.new_zeros(())
+            aux_loss = log_probs.new_zeros(())
+            if inputs.get("output_router_logits") and output.router_logits:
+                aux_loss = self._router_loss(output.router_logits, inputs["attention_mask"])
             return SimpleNamespace(log_probs=log_probs, entropy=entropy, aux_loss=aux_loss)
 
         return score
+
+    def _router_loss(self, router_logits: tuple[Tensor, ...], attention_mask: Tensor) -> Any:
+        """TRL gives every family Mixtral's load-balancing loss. Many have no `aux_loss` at all."""
+        n_experts = router_logits[0].shape[-1]
+        n_chosen = self.model.config.get_text_config().num_experts_per_tok
+        return load_balancing_loss_func(router_logits, n_experts, n_chosen, attention_mask)
 
     def _weighs_tokens_alone(self, inputs: dict[str, Any]) -> bool:
         """Whether each token's term needs no other token's log-probability or entropy."""
