@@ -18,6 +18,7 @@ from trustclip.runs.health import advice
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.progress import Progress
 from trustclip.runs.signals import StopSignals
+from trustclip.runs.trackers import variables_for_seeds, with_variables
 from trustclip.runs.training import Outcome, Training
 from trustclip.settings.config import RunConfig
 
@@ -34,7 +35,9 @@ def train_seeds(
     # Workers may be on other machines, so a signal reaches them as a file.
     stop = folder.resolve() / ".stop"
     stop.unlink(missing_ok=True)
-    task = partial(_train_seed, folder.resolve(), config, objects, stop)
+    task = partial(
+        _train_seed, folder.resolve(), config, objects, stop, variables_for_seeds(config)
+    )
     scores, findings, failed, interrupted = [], [], [], False
     with StopSignals(stop.touch):
         for seed, outcome in as_finished(task, list(seed_folders(folder)), jobs, backend):
@@ -62,7 +65,12 @@ def train_seeds(
 
 
 def _train_seed(
-    parent: Path, config: RunConfig, objects: UserObjects, stop: Path, seed: int
+    parent: Path,
+    config: RunConfig,
+    objects: UserObjects,
+    stop: Path,
+    variables: dict[str, str],
+    seed: int,
 ) -> Outcome | str:
     """The seed's outcome, or what went wrong: one failure must not end the others."""
     folder, config = seed_folder(parent, seed), config.replace(seed=seed)
@@ -74,7 +82,8 @@ def _train_seed(
             own: list[Callback | Function] = [*copy.deepcopy(given.objects), *given.functions]
             objects = dataclasses.replace(objects, callback=own)
         training = Training(folder, config, objects, Ranks(), Progress(visible=False), stop.exists)
-        outcome = training.run(new=is_free(folder))
+        with with_variables(variables):
+            outcome = training.run(new=is_free(folder))
         if outcome.status == "interrupted" or outcome.signalled:
             stop.touch()  # with one job, the run has taken the signal that was meant for all
         return outcome

@@ -1,8 +1,13 @@
-"""Copies a run's config and log to Weights & Biases or MLflow."""
+"""Copies a run's config and log to Weights & Biases or MLflow.
+
+A record holds one run. A launcher's record is the one that the client has open, or that its
+variable names. The first single run of a process takes it, and any other gets a record of its own.
+"""
 
 import contextlib
 import json
 import math
+import os
 import re
 import time
 import uuid
@@ -26,6 +31,7 @@ from trustclip.settings.yaml_files import dump, read_mapping
 
 _RECORDS = "trackers.yml"
 _SECONDS_BETWEEN_BATCHES = 5.0  # an iteration may take less time than a request
+_taken_records: set[tuple[str, str]] = set()  # (tracker, id), by this process's runs
 
 
 class Tracker(Callback, ABC):
@@ -41,6 +47,11 @@ class Tracker(Callback, ABC):
         is_a_seed = (folder.parent / SEEDS).exists()
         self._group = printable(folder.parent.name) if is_a_seed else None
         self._name = "/".join(filter(None, [self._group, printable(folder.name)]))
+
+    @staticmethod
+    @abstractmethod
+    def launchers_record() -> str | None:
+        """The id of the record that the client's own settings name, if they name one."""
 
     @abstractmethod
     def _open(self, record_id: str | None) -> str:
@@ -58,7 +69,13 @@ class Tracker(Callback, ABC):
             records = read_mapping(path) if path.exists() else {}
             known = records.get(self.setting, {})
             carries_on = training.agent.steps and known.get("project") == self._project
-            record_id, self._is_open = self._open(known["id"] if carries_on else None), True
+            record_id = known["id"] if carries_on else None
+            offered = self.launchers_record()
+            if offered and not self._group and (self.setting, offered) not in _taken_records:
+                record_id = offered
+            record_id = self._open(record_id)
+            self._is_open = True
+            _taken_records.add((self.setting, record_id))
             records[self.setting] = {"project": self._project, "id": record_id}
             write_atomically(path, dump(records))
 
@@ -108,33 +125,61 @@ class Tracker(Callback, ABC):
 class Wandb(Tracker):
     setting = "wandb"
 
+    @staticmethod
+    def launchers_record() -> str | None:
+        import wandb
+
+        return wandb.run.id if wandb.run else os.environ.get("WANDB_RUN_ID")
+
     def _open(self, record_id: str | None) -> str:
         import wandb
 
         record_id = record_id or uuid.uuid4().hex[:12]
-        self._run = wandb.init(
-            project=self._project,
-            id=record_id,
-            resume="allow",
-            name=self._name,
-            group=self._group,
-            dir=self._folder,
-            reinit="create_new",  # the user may have a run of their own
-        )
+        self._is_borrowed = bool(wandb.run) and wandb.run.id == record_id
+        if self._is_borrowed:
+            self._run = wandb.run
+        else:
+            # These arguments would override the client's variables.
+            self._run = wandb.init(
+                project=self._project,
+                id=record_id,
+                resume="allow",
+                name=None if record_id == self.launchers_record() else self._own_name(),
+                group=os.environ.get("WANDB_RUN_GROUP") or self._group,
+                dir=os.environ.get("WANDB_DIR") or self._folder,
+                reinit="create_new",  # leaves the user's open run alone
+            )
         self._run.config.update(self._config, allow_val_change=True)
-        # Its own step may never go back, as ours does when a run resumes from an older checkpoint.
-        self._run.define_metric("*", step_metric="steps")
+        self._defined = {"steps"}
         return record_id
 
+    def _own_name(self) -> str:
+        """Seeds keep their names, which tell them apart."""
+        return self._name if self._group else os.environ.get("WANDB_NAME") or self._name
+
     def _send(self, row: dict[str, float], steps: int) -> None:
+        # Its own step may never go back, as ours does when a run resumes from an older checkpoint.
+        # Name by name, since the user's own metrics in a borrowed record keep their axis.
+        for name in row.keys() - self._defined:
+            pattern = re.sub(r"\*.*", "*", name)  # W&B allows a star only at the end
+            self._run.define_metric(pattern, step_metric="steps")
+            self._defined.add(name)
         self._run.log(row | {"steps": steps})
 
     def _close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        if not self._is_borrowed:
+            self._run.finish(exit_code=int(failed))
 
 
 class Mlflow(Tracker):
     setting = "mlflow"
+
+    @staticmethod
+    def launchers_record() -> str | None:
+        import mlflow
+
+        active = mlflow.active_run()
+        return active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
 
     def _open(self, record_id: str | None) -> str:
         # The first client sets up a local store, and two seeds at once would spoil it.
@@ -147,12 +192,11 @@ class Mlflow(Tracker):
 
         self._entities, self._client = mlflow.entities, (client := mlflow.MlflowClient())
         self._waiting, self._sent_at = list[Any](), -math.inf
-        if record_id is None:
-            if client.get_experiment_by_name(self._project) is None:
-                with contextlib.suppress(mlflow.MlflowException):  # another run may be faster
-                    client.create_experiment(self._project)
-            experiment = client.get_experiment_by_name(self._project).experiment_id
-            record_id = str(client.create_run(experiment, run_name=self._name).info.run_id)
+        launchers = self.launchers_record()
+        # If the store lacks a launcher's record, the settings are wrong, and the client says so.
+        if record_id is None or (record_id != launchers and not self._store_has(record_id)):
+            record_id = self._create(parent=launchers)
+        self._is_borrowed = record_id == launchers and mlflow.active_run() is not None
         client.update_run(record_id, status="RUNNING")
         # A parameter can never change, so what a resume has changed becomes a tag.
         given = client.get_run(record_id).data.params
@@ -164,6 +208,27 @@ class Mlflow(Tracker):
                 client.set_tag(record_id, f"resumed.{name}", text)
         self._id = record_id
         return record_id
+
+    def _store_has(self, record_id: str) -> bool:
+        """A run may resume against another store, or after its record was deleted."""
+        import mlflow
+
+        try:
+            return bool(self._client.get_run(record_id).info.lifecycle_stage == "active")
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
+    def _create(self, parent: str | None) -> str:
+        import mlflow
+
+        if self._client.get_experiment_by_name(self._project) is None:
+            with contextlib.suppress(mlflow.MlflowException):  # another run may be faster
+                self._client.create_experiment(self._project)
+        experiment = self._client.get_experiment_by_name(self._project).experiment_id
+        tags = {"mlflow.parentRunId": parent} if parent else None
+        return str(self._client.create_run(experiment, tags=tags, run_name=self._name).info.run_id)
 
     def _send(self, row: dict[str, float], steps: int) -> None:
         now = int(time.time() * 1000)
@@ -182,7 +247,8 @@ class Mlflow(Tracker):
     def _close(self, failed: bool) -> None:
         if self._waiting:
             self._flush()
-        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+        if not self._is_borrowed:
+            self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
 
 
 def _as_text(value: Any) -> str:
@@ -197,3 +263,28 @@ def _mlflow_name(name: str) -> str:
 
 def trackers_of(folder: Path, config: RunConfig) -> list[Tracker]:
     return [kind(folder, config) for kind in (Wandb, Mlflow) if getattr(config, kind.setting)]
+
+
+def variables_for_seeds(config: RunConfig) -> dict[str, str]:
+    """MLflow's settings here. A worker sees no open record, and may be older than a variable."""
+    if not config.mlflow:
+        return {}
+    import mlflow
+
+    variables = {"MLFLOW_RUN_ID": Mlflow.launchers_record() or ""}
+    if mlflow.is_tracking_uri_set():
+        variables["MLFLOW_TRACKING_URI"] = mlflow.get_tracking_uri()
+    return variables
+
+
+@contextlib.contextmanager
+def with_variables(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables, and put the earlier ones back afterwards."""
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
