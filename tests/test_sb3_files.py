@@ -165,10 +165,28 @@ def test_with_mean_10_and_variance_4_the_network_gets_1_for_12(tmp_path):
         agent = tc.PPO.load(path, env, vec_normalize=given)
         np.testing.assert_allclose(agent.predict([12]), expected, atol=1e-6)
     assert agent.config.norm_reward
-    with pytest.warns(UserWarning, match="trained under VecNormalize"):
-        tc.PPO.load(path, make)
+    for env in make, VecNormalize(DummyVecEnv([make])):
+        with pytest.raises(ValueError, match="trained under VecNormalize, and needs the stat"):
+            tc.PPO.load(path, env)
     with pytest.raises(ValueError, match="open it yourself"):
         tc.PPO.load(path, make, vec_normalize="normalize.pkl")
+
+
+def test_the_user_may_say_that_only_rewards_were_normalised(tmp_path):
+    env = VecNormalize(make_vec_env("CartPole-v1"), norm_obs=False)
+    (model := saved(path := tmp_path / "model.zip", "MlpPolicy", env).learn(4)).save(path)
+    agent = tc.PPO.load(path, "CartPole-v1", vec_normalize=False)
+    assert_same_actions(model, env, agent, gym.make("CartPole-v1"))
+    assert (agent.config.normalizes_observations, agent.config.normalizes_rewards) == (False, True)
+    for command in (
+        f"eval {path} --env CartPole-v1 --episodes 1",
+        f"export {path} --env CartPole-v1 --out {tmp_path / 'model.onnx'}",
+        f"train CartPole-v1 --from {path} --steps 4 --eval-episodes 0 --out {tmp_path / 'run'}",
+    ):
+        with pytest.raises(ValueError, match="--no-vec-normalize"):
+            main.run(command.split())
+        assert main.run([*command.split(), "--no-vec-normalize"]) == 0
+    assert tc.Run(tmp_path / "run").resume(steps=8).agent.config.normalizes_rewards
 
 
 def test_a_dict_under_vec_normalize_and_a_frame_stack(tmp_path):
@@ -195,7 +213,7 @@ def test_an_image_under_vec_normalize_is_neither_divided_nor_transposed(tmp_path
     env.training = False
     tc.PPO.load(path, make, vec_normalize=env).save(tmp_path / "ours")
     assert_same_actions(model, env, tc.PPO.load(tmp_path / "ours"), make())
-    with pytest.raises(ValueError, match="pass vec_normalize="), pytest.warns(match="VecNormalize"):
+    with pytest.raises(ValueError, match="pass vec_normalize="):
         tc.PPO.load(path, make)
 
 
@@ -213,7 +231,7 @@ def test_a_stack_whose_shape_does_not_tell_its_order(tmp_path):
     model = saved(
         path, "MlpPolicy", env := VecCheckNan(VecFrameStack(VecTransposeImage(inside), 2))
     )
-    with pytest.warns(UserWarning, match="can stack in several ways"):
+    with pytest.raises(ValueError, match="can stack in several ways"):
         tc.PPO.load(path, make, settings={"frame_stack": 2})
     assert_same_actions(model, env, without_warnings(tc.PPO.load, path, env), make())
 

@@ -1,7 +1,6 @@
 """A policy's actions on observations that the user supplies."""
 
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +14,8 @@ from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import assemble
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, refuse_whole_result
+from trustclip.policies.masks import require_mask
 from trustclip.policies.player import Player
-
-_NO_MASK = (
-    "this agent trained with action masks, and without one it may choose an illegal action: "
-    "pass action_mask"
-)
 
 
 @dataclass(frozen=True)
@@ -84,9 +79,7 @@ class AgentPlayer:
             )
         elif player.distribution.arrays.masks is not self._no_masks:
             player.distribution.arrays.masks = self._no_masks
-        if action_masks is None and self._policy.masked and not self._policy.warned_of_no_mask:
-            self._policy.warned_of_no_mask = True
-            warnings.warn(_NO_MASK, stacklevel=5)
+        require_mask(self._policy, player.distribution.arrays.masks)
         seen.observations[...] = observations
         player.observe()
         seen.starts[...] = False
@@ -204,4 +197,7 @@ def encoded_batch(
 def _checked_masks(policy: Policy, action_masks: Any, n_rows: int) -> Array:
     if len(action_masks) != n_rows:
         raise UsageError(f"expected {n_rows} action masks, not {len(action_masks)}")
-    return np.concatenate([policy.masks(each) for each in action_masks])
+    masks = [policy.masks(each) for each in action_masks]
+    if len({each.size for each in masks}) > 1:
+        raise UsageError("some of the action masks are None: give one for each observation")
+    return np.concatenate(masks)

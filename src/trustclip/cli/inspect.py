@@ -28,6 +28,7 @@ _RULES = {"epsilon": Epsilon, "gamma": Gamma, "alpha-beta": AlphaBeta}
 
 def _add_env_flags(parser: Parser) -> None:
     parser.add_argument("--env", help="play on this env id instead of the saved one")
+    parser.add_no_vec_normalize()
     title = "settings (env_kwargs add to the saved ones; the bare flag clears those)"
     add_setting_flags(parser, title, ["env_kwargs", "info_keys"])
 
@@ -38,7 +39,12 @@ def _load(options: argparse.Namespace) -> PPO:
         saved = PPOConfig.from_stored(read_checkpoint(path)["config"])
         settings["env_kwargs"] = saved.env_kwargs | settings["env_kwargs"]
     return PPO.load(
-        path, options.env, settings=settings, device="auto", allow_import=options.allow_import
+        path,
+        options.env,
+        settings=settings,
+        device="auto",
+        allow_import=options.allow_import,
+        vec_normalize=options.vec_normalize,
     )
 
 
@@ -203,6 +209,7 @@ def video_command(parser: Parser, arguments: Sequence[str]) -> None:
 def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_run()
     parser.add_argument("--env", help="the env's id, for an SB3 .zip")
+    parser.add_no_vec_normalize()
     parser.add_argument("--out", type=Anchored, metavar="FILE.onnx", required=True)
     parser.add_argument("--probabilities", action="store_true", help="also give probabilities")
     parser.add_argument("--values", action="store_true", help="also give the critic's values")

@@ -56,6 +56,12 @@ class Parser(argparse.ArgumentParser):
             "--allow-import", action="store_true", help="import the Python modules that files name"
         )
 
+    def add_no_vec_normalize(self) -> None:
+        self.add_argument(
+            "--no-vec-normalize", dest="vec_normalize", action="store_false", default=None,
+            help="for an SB3 .zip: its VecNormalize did not normalise observations",
+        )  # fmt: skip
+
 
 def run(arguments: Sequence[str]) -> int:
     listing = "\n".join(f"  {name:<9}{about}" for name, (_, about) in _COMMANDS.items())

@@ -30,6 +30,7 @@ def train_command(parser: Parser, arguments: Sequence[str]) -> None:
         "--from", dest="start_from", type=Path, metavar="RUN",
         help="start from the weights and settings of a run or checkpoint; ENV defaults to its env",
     )  # fmt: skip
+    parser.add_no_vec_normalize()
     add_config_flags(parser)
     parser.add_argument("--seeds", metavar="0-9", help="train each of these seeds, in parallel")
     _add_parallel_flags(parser)
@@ -43,6 +44,7 @@ def train_command(parser: Parser, arguments: Sequence[str]) -> None:
         options.config,
         out=options.out,
         start_from=options.start_from,
+        vec_normalize=options.vec_normalize,
         preset=options.preset,
         section=options.section,
         seeds=None if options.seeds is None else parse_seeds(options.seeds),

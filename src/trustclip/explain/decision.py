@@ -16,6 +16,7 @@ from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.layers.network import Passes
 from trustclip.policies.layers.trunk import TrunkPasses
+from trustclip.policies.masks import require_mask
 
 _INTEGRATION_STEPS, _MOST_ROWS_IN_A_PASS = 32, 256
 
@@ -84,6 +85,8 @@ class Explainer:
 
     def __call__(self, history: History) -> Explanation:
         policy, runner, distribution = self._policy, self._runner, self._runner.distribution
+        if not self._of_value:
+            require_mask(policy, history.masks)
         runner.batch.next_memory[...], distribution.arrays.masks = (
             history.memory,
             np.array(history.masks),

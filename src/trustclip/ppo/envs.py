@@ -14,6 +14,7 @@ from trustclip.envs.identity import first_difference
 from trustclip.envs.source import EnvSource
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
+from trustclip.policies.masks import refuse_unused_mask, require_env_masks
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rollout import refuse_if_rollout_too_large
@@ -110,6 +111,9 @@ class TrainingEnvs:
         with _restoring():
             is_restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
 
+        require_env_masks(policy, driver)
+        if not self._paused:  # a stored run goes on as it began
+            refuse_unused_mask(policy, driver)
         policy.masked = driver.masks is not None
         collector = Collector(policy, envs, self._rng, self._team, saved.get("info", ()))
         if is_restored and saved["player"]:

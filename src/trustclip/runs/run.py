@@ -74,6 +74,7 @@ def train(
         out: the run folder. None is runs/ENV-N.
         start_from: an agent, a run or a checkpoint: its weights, normalisers and settings.
         vec_normalize: if that is SB3's `.zip`, its `VecNormalize`, or {"mean": ..., "var": ...}.
+            False says that its observations were not normalised.
         policy: a `torch.nn.Module`, or the setting of that name.
         eval_env: the env of evaluations, if it is not one like `env`.
         callback: a `Callback`, a function or a list of those. A function is given the `Metrics`

@@ -1,6 +1,5 @@
 """Makes an agent from an SB3 `.zip`, and the statistics of its `VecNormalize`."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,23 +33,28 @@ class Sb3Import:
                 f"{path} is SB3's, and holds its spaces only as pickles: give the env too"
             )
         _, found, self._frame_stack = unwrap(env)
-        vec_normalize = found if vec_normalize is None else vec_normalize
+        needs_none = vec_normalize is False  # the user says that observations were not normalised
+        vec_normalize = found if vec_normalize is None or needs_none else vec_normalize
         self.env = env if vec_normalize is None else without_vec_normalize(env)
         # A subclass of VecNormalize, or a second one, may do anything. It stays in the env.
         still_normalises = any("ret_rms" in vars(layer) for layer in layers_of(self.env))
         if still_normalises and vec_normalize is not found:
             raise UsageError("this env normalises for itself, so it takes no vec_normalize=")
         self.replaces_vec_normalize = vec_normalize is not None and not still_normalises
-        if vec_normalize is None and file.data.get("_last_original_obs") is not None:
-            warnings.warn(
-                f"{path} trained under VecNormalize. If that normalised observations, the agent "
-                "needs its statistics to act well: pass vec_normalize= to PPO.load",
-                stacklevel=3,
-            )
         with file.reading():
             n_steps = max(1, file.data.get("num_timesteps", 1))
             self._statistics = read_statistics(vec_normalize, n_steps)
             self._refuse_cnn_on_floats(vec_normalize)
+        had_vec_normalize = file.data.get("_last_original_obs") is not None
+        is_missing = vec_normalize is None and not still_normalises
+        if had_vec_normalize and not needs_none and (is_missing or self._statistics.are_new):
+            raise UsageError(
+                f"{path} trained under VecNormalize, and needs the statistics that it saved: in "
+                "Python, pass vec_normalize=VecNormalize.load(...). If observations were not "
+                "normalised, pass vec_normalize=False, or --no-vec-normalize"
+            )
+        # A VecNormalize that left the observations alone was there for the rewards.
+        self._scales_rewards = bool(self._statistics.rewards) or (had_vec_normalize and is_missing)
         self.config = self._config(settings)
 
     def _refuse_cnn_on_floats(self, vec_normalize: Any) -> None:
@@ -69,7 +73,7 @@ class Sb3Import:
         config = saved.replace(**settings)
         if self._statistics.observations:
             config, saved = config.replace(norm_obs=True), saved.replace(norm_obs=True)
-        if self._statistics.rewards and config.norm_reward is None:
+        if self._scales_rewards and config.norm_reward is None:
             config = config.replace(norm_reward=True)
         if self._frame_stack:
             config = config.replace(frame_stack=self._frame_stack.n_frames)

@@ -31,6 +31,14 @@ class Statistics(NamedTuple):
     """By the path of each entry that is normalised."""
     rewards: Moments | None = None
 
+    @property
+    def are_new(self) -> bool:
+        """Whether the observations' are those of a `VecNormalize` that has seen nothing."""
+        return any(
+            not np.any(each.mean) and np.all(np.equal(each.var, 1)) and np.max(each.n_samples) < 1
+            for each in self.observations.values()
+        )
+
 
 def read_statistics(given: Any, default_count: int) -> Statistics:
     """From a `VecNormalize`, a dict with its mean and variance, or None."""

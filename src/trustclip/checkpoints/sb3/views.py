@@ -4,7 +4,6 @@ The file names no wrappers, but it has the shape that they gave. So every arrang
 make is tried, and the one with that shape is taken.
 """
 
-import warnings
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -97,10 +96,9 @@ def _find_view(
             "which frame_stack does not"
         )
     if any(not np.array_equal(view.places, views[0].places) for view in views):
-        warnings.warn(
-            f"{file.path} was trained on {saved}{where}, which SB3 can stack in several ways. Its "
-            "default is assumed: for another, give the stacked VecEnv as the env",
-            stacklevel=1,
+        raise file.refusal(
+            f"it was trained on {saved}{where}, which SB3 can stack in several ways: give the "
+            "stacked VecEnv as the env"
         )
     return views[0]
 
