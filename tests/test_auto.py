@@ -97,7 +97,6 @@ def test_a_sound_env_has_no_findings(env):
         ({"scale": 1e3}, "observation[1] ran from", {"normalize": True}),
         ({"scale": 1e-4}, "observation[1] ran from", {"norm_obs": True}),
         ({"reward": lambda rng: rng.normal(500)}, "rewards ran from", {"norm_reward": True}),
-        ({"bounds": (0, 60)}, "from 0 to 60", {"rescale_actions": True}),
         ({"end": None}, "no episode", {"env_wrapper": {"TimeLimit": {"max_episode_steps": 9}}}),
         ({"end": "terminated"}, "exactly 20 steps", None),
         ({"reward": lambda rng: 0}, "the reward was 0 at all of", None),

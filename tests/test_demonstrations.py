@@ -36,7 +36,6 @@ def with_action(**changes):
         ("actions", with_action(move=2), "entry 'move' 2 is not in Discrete"),
         ("actions", with_action(move=0.5), "0.5 is not in Discrete"),
         ("actions", with_action(move=None), "None, not a number"),
-        ("actions", with_action(a=[0.1, 0.6]), "is not in Box.*clip these too"),
         ("actions", with_action(a=[0.1, np.inf]), "is not finite"),
         ("actions", with_action(a=[0.1]), r"not numbers of shape \(2,\)"),
         ("actions", with_action(a=[0.1, [0.1]]), r"not numbers of shape \(2,\)"),
@@ -178,3 +177,14 @@ def test_a_run_clones_a_dataset_first_and_only_once(store, tmp_path, capsys):
     assert not (tmp_path / "never").exists()
     (tmp_path / "store").rename(tmp_path / "gone")
     assert_same_run(half.resume().folder, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("rescale", [False, True])
+def test_an_action_outside_its_box_is_cloned_as_the_env_clipped_it(rescale):
+    def cloned(size):
+        seen = np.random.default_rng(0).uniform(-1, 1, (100, 3)).astype(np.float32)
+        agent = tc.PPO("Pendulum-v1", tc.PPOConfig(rescale_actions=rescale))
+        agent.imitate([{"observations": seen, "actions": size * np.sign(seen[:, :1])}], epochs=20)
+        return [agent.predict(each).item() for each in seen]
+
+    assert cloned(3.0) == cloned(2.0) != cloned(1.5)

@@ -85,14 +85,15 @@ def test_a_layer_trains_for_as_long_as_it_is_not_frozen(tmp_path):
     np.testing.assert_equal(weights(loaded.learn(1)), weights(agent.learn(1)))
 
 
-@pytest.mark.filterwarnings("error:net_arch")
-def test_the_default_widths_warn_only_where_they_are_named_and_add_nothing(tmp_path):
+def test_the_default_widths_add_layers_to_a_module_only_where_they_are_named(tmp_path):
     features, both = torch.nn.Identity(), {"pi": [64, 64], "vf": [64, 64]}
-    with pytest.warns(UserWarning, match="no hidden layers.*'pi'"):
-        bare = tc.PPO("CartPole-v1", tc.PPOConfig(net_arch=[64, 64]), policy=features)
-    deep = tc.PPO("CartPole-v1", tc.PPOConfig(net_arch=both), policy=features)
+    bare = tc.PPO("CartPole-v1", policy=features)
+    deep = tc.PPO("CartPole-v1", tc.PPOConfig(net_arch=[64, 64]), policy=features)
     assert (len(weights(bare)), len(weights(deep))) == (5, 13)
-    tc.PPO("CartPole-v1", tc.PPOConfig.from_stored(tc.PPOConfig().stored()), policy=features)
+    quick = {"policy": features, "steps": 8, "n_steps": 8, "eval_episodes": 0, "progress": False}
+    tc.train("CartPole-v1", preset=False, out=tmp_path / "a", **quick)
+    again = tc.train("CartPole-v1", tmp_path / "a/config.yml", out=tmp_path / "b", **quick)
+    assert len(weights(again.agent)) == 5  # that file holds the default, which nobody named
     for agent, spelling in itertools.product([bare, deep], [[64, 64], both]):
         agent.save(tmp_path / "agent")
         loaded = tc.PPO.load(tmp_path / "agent", settings={"net_arch": spelling}, policy=features)

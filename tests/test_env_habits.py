@@ -317,35 +317,6 @@ def with_spaces(observation_space, action_space, observation):
     return Fixed
 
 
-@pytest.mark.parametrize(("low", "high"), [(15, 30), (0, 512), (-9, -4), (-0.001, 0.001)])
-def test_actions_far_from_a_new_policys_get_a_warning_whose_cure_works(low, high):
-    env = with_spaces(spaces.Discrete(2), spaces.Box(low, high, (1,)), 0)
-    with pytest.warns(UserWarning, match=f"from {low} to {high}.*rescale_actions"):
-        agent_on(env).learn(8)
-    with strictly():
-        agent_on(env, rescale_actions=True).learn(8)
-        agent_on(env, env_wrapper={"RescaleAction": {"min_action": -1, "max_action": 1}}).learn(8)
-        for usual in (-2, 2), (0, 1), (-0.4, 0.4), (-np.inf, np.inf), (0, np.inf):
-            agent_on(with_spaces(spaces.Discrete(2), spaces.Box(*usual, (1,)), 0)).learn(8)
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_codes_that_are_taken_for_pixels_get_a_warning(nested):
-    def env(top):
-        space, grid = spaces.Box(0, 255, (7, 7, 3), np.uint8), np.full((7, 7, 3), top, np.uint8)
-        if nested:
-            space, grid = spaces.Dict(image=space, z=spaces.Box(0, 99)), {"image": grid, "z": [99]}
-        return with_spaces(space, spaces.Discrete(2), grid)
-
-    with pytest.warns(UserWarning, match="divided by 255, but its largest value so far is 10"):
-        agent = agent_on(env(10)).learn(8)
-    with strictly():
-        agent_on(env(10), policy="mlp").learn(8)
-        agent_on(env(200)).learn(8)
-    with pytest.raises(ValueError, match=r"all that env.reset\(\) returns"):
-        agent.predict(env(10)().reset())
-
-
 def test_predict_names_the_mistake_of_passing_an_image_with_its_info():
     image = np.zeros((8, 8, 3), np.uint8)
     env = with_spaces(spaces.Box(0, 255, image.shape, np.uint8), spaces.Discrete(2), image)

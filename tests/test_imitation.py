@@ -268,7 +268,6 @@ class Pair(nn.Module):
         return outputs - outputs.mean(1, keepdim=True), self.critic(features)
 
 
-@pytest.mark.filterwarnings("ignore:the policy's layer")
 @pytest.mark.parametrize(
     ("settings", "module", "critics"),
     [

@@ -1,5 +1,6 @@
 """Envs with rsl_rl's interface."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -59,9 +60,11 @@ def test_a_group_that_nobody_reads_is_warned_of():
         tc.PPO(Renamed(["policy", "camera"]))
 
 
-def test_a_share_of_too_few_rows_is_warned_of():
-    with pytest.warns(UserWarning, match="batch_size 1/4 is only 6 rows: raise n_envs"):
-        tc.PPO("Pendulum-v1", tc.PPOConfig.preset("robot"))
+def test_a_share_of_the_rollout_gets_enough_envs_unless_their_number_is_given():
+    robot = tc.PPOConfig.preset("robot")  # a minibatch is 6 rows of each env
+    assert tc.PPO("Pendulum-v1", robot).config.n_envs == 11
+    assert tc.PPO("Pendulum-v1", robot.replace(n_envs=1)).config.n_envs == 1
+    assert tc.PPO(gym.make("Pendulum-v1"), robot).config.n_envs == 1
 
 
 @pytest.mark.parametrize("policy", ["mlp", "lstm"])

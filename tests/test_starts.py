@@ -77,11 +77,11 @@ def test_a_new_log_std_init_sets_the_noise_and_nothing_else(tmp_path, settings):
     expected = weights(agent) | {"log_std": np.full_like(weights(agent)["log_std"], -2)}
     np.testing.assert_equal(weights(resumed), expected)
 
-    with pytest.warns(UserWarning, match="keeps the deviations"):
-        same = tc.train(
-            start_from=agent, log_std_init=0, learning_rate=0, out=tmp_path / "b", **QUICK
-        )
-    np.testing.assert_equal(weights(same.agent), weights(agent))
+    kept = tc.train(start_from=agent, learning_rate=0, out=tmp_path / "b", **QUICK)
+    np.testing.assert_equal(weights(kept.agent), weights(agent))
+    anew = tc.train(start_from=agent, log_std_init=0, learning_rate=0, out=tmp_path / "c", **QUICK)
+    assert weights(agent)["log_std"].any()
+    assert not weights(anew.agent)["log_std"].any()
     with pytest.raises(ValueError, match="log_std_init cannot change"):
         tc.PPO.load(tmp_path / "file", settings={"log_std_init": -2})
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -76,12 +77,67 @@ def test_an_update_reads_nothing_back_until_its_end(monkeypatch):
     assert set(reads) == {160}
 
 
-@pytest.mark.parametrize("layer", [torch.nn.Dropout(0.1), torch.nn.BatchNorm1d(8)])
-def test_a_layer_that_changes_in_training_is_named_once(layer):
-    module = torch.nn.Sequential(torch.nn.Linear(4, 8), layer)
-    with pytest.warns(UserWarning, match=rf"'1' \({type(layer).__name__}\)") as caught:
-        tc.PPO("CartPole-v1", tc.PPOConfig(n_steps=8), policy=module).learn(24)
-    assert len(caught) == 1
+class DropsByHand(torch.nn.Module):
+    def forward(self, features):
+        return torch.nn.functional.dropout(features, 0.5, self.training)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Dropout(0.5), torch.nn.BatchNorm1d(8), DropsByHand()])
+def test_the_policy_that_learns_is_the_one_that_acted(layer):
+    module, seen = torch.nn.Sequential(torch.nn.Linear(4, 8), layer), []
+    config = tc.PPOConfig(n_steps=32, learning_rate=0, ortho_init=False)
+    tc.PPO("CartPole-v1", config, policy=module).learn(64, seen.append)
+    assert max(each.approx_kl for each in seen) < 1e-10
+
+
+class Pair(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = torch.nn.Linear(1, 2), torch.nn.Linear(1, 1)
+
+    def forward(self, observations):
+        return self.actor(observations), self.critic(observations)
+
+
+class GuessWithBonus(gym.Env):
+    """Pays 1 for naming the sign of a reading, and a bonus that only the critic is shown."""
+
+    observation_space = gym.spaces.Dict(reading=Box(-1, 1, (1,)), bonus=Box(-1, 1, (1,)))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.reading, self.bonus = self.np_random.choice(np.float32([-1, 1]), (2, 1))
+        return {"reading": self.reading, "bonus": self.bonus}, {}
+
+    def step(self, action):
+        reward = float(action == (self.reading[0] > 0)) + float(self.bonus[0])
+        return self.reset()[0], reward, True, False, {}
+
+
+@pytest.mark.parametrize("critic_key", ["reading", "bonus"])
+def test_a_module_with_its_own_values_trains_beside_a_privileged_critic(tmp_path, critic_key):
+    keys = {"actor_keys": ["reading"], "critic_keys": [critic_key], "net_arch": [16]}
+    config = tc.PPOConfig.preset("robot", n_envs=8, **keys)
+    tc.PPO(GuessWithBonus, config, policy=Pair()).learn(3000).save(tmp_path / "agent")
+    agent = tc.PPO.load(tmp_path / "agent", policy=Pair())
+    found = agent.predict_batch([{"reading": [x], "bonus": [x]} for x in (-1.0, 1.0)])
+    assert found.actions.tolist() == [0, 1]
+    assert (found.values[1] - found.values[0] > 1.5) == (critic_key == "bonus")
+
+
+def test_a_module_with_its_own_values_trains_under_the_robot_preset(tmp_path):
+    module = Pair()
+    before = module.critic.weight.detach().clone()
+    quick = {"steps": 3000, "eval_episodes": 0, "out": tmp_path, "progress": False}
+
+    def env():
+        only = gym.wrappers.FilterObservation(GuessWithBonus(), ["reading"])
+        return gym.wrappers.FlattenObservation(only)
+
+    agent = tc.train(env, preset="robot", policy=module, **quick).agent
+    assert [agent.predict([x]) for x in (-1.0, 1.0)] == [0, 1]
+    assert not torch.equal(module.critic.weight, before)
 
 
 def test_the_cnn_takes_hidden_layers_gsde_and_stacked_frames(tmp_path):
@@ -131,11 +187,18 @@ def test_a_module_with_dropout_resumes_exactly_and_leaves_the_hosts_generator(tm
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_batch_normalisation_may_be_frozen_and_survives_a_minibatch_of_one():
-    module = torch.nn.Sequential(features(), torch.nn.BatchNorm1d(16).eval())
-    tc.PPO("Pendulum-v1", tc.PPOConfig(n_steps=65), policy=module).learn(65)
-    assert module[0][1].running_mean.any()
-    assert not module[1].running_mean.any()
+def test_only_a_module_that_would_act_the_same_is_put_in_training_mode():
+    def modes(module):
+        agent, seen = tc.PPO("Pendulum-v1", tc.PPOConfig(n_steps=8), policy=module), set()
+        module.register_forward_hook(lambda *_: seen.add(module.training))
+        agent.learn(8)
+        return seen
+
+    frozen = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4).eval())
+    assert modes(frozen) == {False, True}
+    assert modes(changing := features()) == {False}
+    assert not changing[1].running_mean.any()
+    assert not frozen[1].running_mean.any()
 
 
 def test_stacked_colour_frames_get_the_cnn_and_floats_are_refused():

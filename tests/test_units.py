@@ -90,7 +90,6 @@ def test_a_compiled_env_is_given_rescaled_actions():
     np.testing.assert_allclose(rows.rewards, -cost, atol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:an action runs from")
 @pytest.mark.parametrize(("scale", "shift"), [(1e3, 0), (1e-3, 0), (1, 1e3), (1, -1e3)])
 def test_other_units_give_the_same_update(scale, shift):
     def advantages(**settings):

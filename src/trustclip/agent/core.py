@@ -9,7 +9,12 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from trustclip.agent.env import AgentEnv
-from trustclip.agent.fitting import warn_of_small_minibatches, with_usual_views
+from trustclip.agent.fitting import (
+    with_action_units,
+    with_enough_envs,
+    with_named_widths,
+    with_usual_views,
+)
 from trustclip.checkpoints.changes import changed_config
 from trustclip.checkpoints.files import damaged, read_checkpoint
 from trustclip.checkpoints.migrations import name_tensors
@@ -48,20 +53,23 @@ class Core:
         agent_env = AgentEnv.given(env, config)
         source = agent_env.for_training(config)
         observation_space, action_space, n_envs = source.probe()
-        if n_envs not in (None, config.n_envs):
+        if n_envs is None:
+            config = with_enough_envs(config)
+        elif n_envs != config.n_envs:
             if "n_envs" in config.model_fields_set:
                 raise UsageError(
                     f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
                 )
             config = config.model_copy(update={"n_envs": n_envs})
         config = with_usual_views(config, source.describe())
-        warn_of_small_minibatches(config)
+        config = with_action_units(config, action_space)
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
         if (seating := source.seating(config.critic_state)) is None:
             config.refuse(GAME_SETTINGS, "a PettingZoo env")
         else:
             config.refuse(("actor_keys", "critic_keys"), "an env of one agent: see critic_state")
         kind = policy_kind(observation_space, config, module)
+        config = with_named_widths(config, kind)
         policy = make_policy(kind, observation_space, action_space, config, module, seed, seating)
         refuse_if_rollout_too_large(policy, config.n_envs)
         if ranks.size > 1:

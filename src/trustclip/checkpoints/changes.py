@@ -38,6 +38,8 @@ def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPO
     """A checkpoint's config, with `settings` on top."""
     saved = PPOConfig.from_stored(state["config"])
     config = saved.replace(**settings)
+    if config.rescale_actions is None:
+        config = config.replace(rescale_actions=saved.rescale_actions)
     refuse_misfits(saved, config, state["policy_kind"])
     # Both have several spellings, and the saved ones are those that built the networks.
     return config.replace(policy=saved.policy, net_arch=saved.net_arch)

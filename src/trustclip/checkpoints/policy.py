@@ -21,6 +21,8 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
         "mask_in_observation": bool(policy.codec.mask_columns),
         "seating": policy.seating and dataclasses.asdict(policy.seating),
         "ignores_env_masks": policy.codec.ignores_env_masks,
+        "rescales_open_ranges": policy.codec.rescales_open_ranges,
+        "stays_in_eval_mode": policy.stays_in_eval_mode,
     }
 
 
@@ -42,6 +44,10 @@ def blank_policy(
     seating = Seating.from_stored(state["seating"]) if state.get("seating") else None
     policy = make_policy(kind, both[0], both[1], config, module, None, seating)
     policy.codec.ignores_env_masks = bool(state.get("ignores_env_masks"))
+    # An agent from before format 4 goes on as it began, in both of these.
+    policy.stays_in_eval_mode &= bool(state.get("stays_in_eval_mode"))
+    if not state.get("rescales_open_ranges"):
+        policy.codec.leave_open_ranges()
     if not state.get("mask_in_observation"):  # it learned with that entry as a plain input
         policy.codec.mask_columns = []
     return policy

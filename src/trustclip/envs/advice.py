@@ -1,22 +1,13 @@
 """Warnings about envs that keep to the interface, but would train badly or unrepeatably."""
 
 import contextlib
-import math
 import random
 import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from gymnasium import spaces
-
-from trustclip.backends.tensors import Array
-from trustclip.envs.checks import shown
-from trustclip.envs.spaces.actions import UNBOUNDED, ActionCodec
-from trustclip.envs.spaces.observations import ObservationEncoder
 
 _SELF_NORMALISING = {"NormalizeObservation", "NormalizeReward", "VecNormalize"}
-_NARROWEST, _WIDEST = 0.1, 30.0
-_LARGEST_CODE = 31
 _ROLLOUTS_WATCHED, _MOST_DRAWS_IN_A_RESET = 3, 100_000
 
 
@@ -27,41 +18,6 @@ def warn_if_self_normalising(layer_names: Iterable[str]) -> None:
             "start afresh in evaluation: use the normalize setting instead",
             stacklevel=1,
         )
-
-
-def warn_of_action_bounds(codec: ActionCodec, log_std: float) -> None:
-    """A new policy's actions are near 0. Those that are all clipped alike teach it nothing."""
-    std = math.exp(min(log_std, 80.0))
-    for leaf in codec.leaves:
-        if leaf.choices or not isinstance(leaf.space, spaces.Box):
-            continue
-        low, high = leaf.space.low.astype(float).ravel(), leaf.space.high.astype(float).ravel()
-        width = np.minimum(high, UNBOUNDED) - np.maximum(low, -UNBOUNDED)
-        is_far = (low >= max(1, std)) | (high <= -max(1, std))
-        is_wide = (width > _WIDEST * max(1, std)) & (width < UNBOUNDED)
-        is_narrow = width < _NARROWEST * min(1, std)
-        is_rescaled = codec.is_rescaled & (width < UNBOUNDED)
-        for at in np.flatnonzero((is_far | is_wide | is_narrow) & (width > 0) & ~is_rescaled)[:1]:
-            cure = "set rescale_actions" if width[at] < UNBOUNDED else "give it both its bounds"
-            warnings.warn(
-                f"an action runs from {low[at]:g} to {high[at]:g}, but a new policy's actions are "
-                f"near 0, give or take {std:.2g}, and it may never learn: {cure}",
-                stacklevel=1,
-            )
-
-
-def warn_of_codes_in_images(encoder: ObservationEncoder, inputs: Array) -> None:
-    """`inputs` are a rollout's encoded observations."""
-    rows, stops = inputs.reshape(-1, encoder.size), np.cumsum(encoder.sizes)
-    for index in np.flatnonzero(encoder.is_image):
-        leaf, stop = encoder.leaves[index], stops[index]
-        if 0 < (largest := rows[:, stop - leaf.size : stop].max()) <= _LARGEST_CODE:
-            warnings.warn(
-                f"{shown(leaf.name) if leaf.path else 'the observation'} is taken for an image and "
-                f"divided by 255, but its largest value so far is {largest:g}. If it holds codes, "
-                "set policy='mlp', or give its Box their true upper bound",
-                stacklevel=1,
-            )
 
 
 class GlobalDraws:

@@ -97,7 +97,10 @@ def _refuse_misfit(opponent: Policy, policy: Policy, n_seats: int) -> None:
         theirs, ours = ([leaf.path for leaf in leaves(each, role)] for each in pair)
         if theirs != ours or not same_layout(pair[0], pair[1], role):
             raise UsageError(f"the opponent's {role} space is {pair[0]}, not {pair[1]}")
-    if opponent.codec.is_rescaled != policy.codec.is_rescaled:
+    units = [
+        (each.codec.centres.tolist(), each.codec.scales.tolist()) for each in (opponent, policy)
+    ]
+    if units[0] != units[1]:
         raise UsageError("the opponent and the agent must agree on rescale_actions")
     if (
         opponent.seating

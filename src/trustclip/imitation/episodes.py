@@ -17,7 +17,6 @@ from trustclip.imitation.datasets import episodes_of
 from trustclip.policies.base import Policy
 
 _KEYS = "observations", "actions", "rewards", "terminations", "truncations", "action_masks", "agent"
-_ROUNDING = 1e-6  # a float64 action at its bound may be just past the float32 one
 
 
 class Demonstration(NamedTuple):
@@ -155,14 +154,13 @@ def _encoded_actions(leaf: Leaf, actions: Any) -> Array:
     given = _each(partial(_entry, leaf), actions) if leaf.path else actions
     values = _numbers(given, leaf.space.shape, name)
     if isinstance(leaf.space, spaces.Box) and not leaf.choices:
-        inside = values.clip(leaf.space.low.ravel(), leaf.space.high.ravel())
-        fits = np.isclose(values, inside, _ROUNDING, _ROUNDING)
-        values, cure = inside, ": if the env clips its actions, clip these too"
+        # The env acted on the clipped action, as it will on the agent's.
+        values = values.clip(leaf.space.low.ravel(), leaf.space.high.ravel())
     else:
         firsts, counts = np.array(leaf.choices or [(0, 2)]).T
-        values, cure = values - firsts, ""
+        values = values - firsts
         fits = (values >= 0) & (values < counts) & (values == values.round())
-    _refuse_unless(fits.all(axis=1), given, f"the {name}", f"is not in {leaf.space}{cure}")
+        _refuse_unless(fits.all(axis=1), given, f"the {name}", f"is not in {leaf.space}")
     return values.astype(np.float32)
 
 

@@ -80,8 +80,8 @@ class Policy(ABC):
         """The multiply-adds of a row's forward pass, if a team's threads may run it."""
         self.splits_passes = False
         """Whether nearly all of that is in a CNN, which cuts its own passes into jobs."""
-        self.follows_net_arch = True
-        """False where features go straight to the heads, as the default has it for a CNN."""
+        self.stays_in_eval_mode = False
+        """True for a module that would act differently in training mode, as with dropout."""
         self.masked = False
         """Whether the env gave action masks in training."""
         self.warned_of_no_mask = False

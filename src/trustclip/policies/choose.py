@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,10 +19,6 @@ from trustclip.policies.limits import refuse_deep_networks, refuse_huge_spaces
 from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
 
 MLP_KINDS, _CNN_KINDS = ("mlp", "mlp_lstm"), ("cnn", "cnn_lstm")
-_DEFAULT_WIDTHS_ADD_NOTHING = (
-    "net_arch=[64, 64] is the default, which puts no hidden layers on the features of a CNN or a "
-    "module: to have them, set net_arch to {'pi': [64, 64], 'vf': [64, 64]}"
-)
 
 
 def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str:
@@ -67,7 +62,7 @@ def make_policy(
     is_mlp, is_cnn = kind in MLP_KINDS, kind in _CNN_KINDS
     views = Views.of(observation_space, config)
     encoder = ObservationEncoder(views.actor, not is_mlp, is_cnn, config.chooses_entries)
-    codec = ActionCodec(action_space, config.rescale_actions)
+    codec = ActionCodec(action_space, bool(config.rescale_actions))
     spec = PolicySpec(encoder, codec, config, kind, seating, views)
     if views.critic is not None:
         config.refuse(["shared_lstm"], "a critic that sees what the actor does: see critic_keys")
@@ -78,10 +73,7 @@ def make_policy(
     if is_cnn and not (any(encoder.is_image) or 2 <= len(encoder.shape) <= 4):
         raise UsageError(f"the CNN needs an image, not {encoder.space}")
     is_compiled = is_mlp or (is_cnn and not cnn_needs_torch(config))
-    policy = CompiledPolicy(spec, seed) if is_compiled else _torch_policy(spec, module, seed)
-    if seed is not None and "net_arch" in config.explicit() and not policy.follows_net_arch:
-        warnings.warn(_DEFAULT_WIDTHS_ADD_NOTHING, stacklevel=4)
-    return policy
+    return CompiledPolicy(spec, seed) if is_compiled else _torch_policy(spec, module, seed)
 
 
 def _torch_policy(spec: PolicySpec, module: Any, seed: int | None) -> Policy:

@@ -42,9 +42,10 @@ class CompiledPolicy(Policy):
             name = "body.extractor" if has_memory else "body"
             self.trunk = Trunk(name, spec.encoder, self.n_frames, config.ortho_init)
             cnns, n_inputs = self.trunk.cnns, self.trunk.n_features
-            self.follows_net_arch = not spec.encoder.is_box or config.net_arch != DEFAULT_WIDTHS
         n_features = config.lstm_hidden_size if has_memory else n_inputs
-        actor_widths, critic_widths = hidden_widths(config) if self.follows_net_arch else ((), ())
+        # The default net_arch is the MLP's. A lone CNN's features go straight to the heads.
+        is_bare = self.trunk and spec.encoder.is_box and config.net_arch == DEFAULT_WIDTHS
+        actor_widths, critic_widths = ((), ()) if is_bare else hidden_widths(config)
         self.actor = self._head("actor", [n_features, *actor_widths, self.layout.n_outputs], 0.01)
         self.n_noise_features = self.actor.sizes[-2] if config.use_sde else 0
         self._log_std_shape = (self.layout.n_reals, self.n_noise_features or 1)

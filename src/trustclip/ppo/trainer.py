@@ -8,7 +8,6 @@ import numpy as np
 
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
-from trustclip.envs import advice
 from trustclip.envs.numbers import Numbers
 from trustclip.envs.source import EnvSource
 from trustclip.errors import diverged
@@ -111,9 +110,6 @@ class Trainer:
     def _collect(self, collector: Collector) -> Rollout:
         with collector.envs.watching():
             rollout = collector.collect()
-        if self.progress.iteration == 0:
-            advice.warn_of_action_bounds(self.policy.codec, self.config.log_std_init)
-            advice.warn_of_codes_in_images(self.policy.encoder, rollout.inputs[: rollout.depth])
         if self.config.on_bad_step == "skip":
             self._skipping.leave_out_bad_steps(rollout, collector.envs.screen)
         self.opponents.learn_from(collector.envs.driver)

@@ -10,10 +10,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils import env_checker
 
-from trustclip.envs import advice
 from trustclip.envs.making import make_env
 from trustclip.envs.source import EnvLike, EnvSource
-from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.errors import UsageError
 from trustclip.probing.probe import MOST_STEPS, Probe, probe
 from trustclip.settings.config import PPOConfig
@@ -66,10 +64,6 @@ def _play_and_judge(source: EnvSource, config: PPOConfig) -> list[str]:
     n_envs = source.probe()[2] or 1
     found = probe(source, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS)
     again = probe(source, _STEPS_REPLAYED * n_envs, _SECONDS / 2)
-    codec = ActionCodec(found.codec.space, config.rescale_actions)
-    advice.warn_of_action_bounds(codec, config.log_std_init)
-    if config.policy != "mlp":
-        advice.warn_of_codes_in_images(found.encoder, found.highest)
     unrepeatable = [*_seeding(found, again)]
     return [
         *_observations(found, config),

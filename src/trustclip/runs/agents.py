@@ -76,7 +76,7 @@ def _starting_agent(env: EnvLike, config: RunConfig, objects: UserObjects, ranks
     else:
         state = ranks.gather(objects.start.core.state())[0]
         start = Core.from_state(state, Path("the agent"), env, settings, module, True, ranks)
-    if log_std_init != start.policy.config.log_std_init:
+    if config.reset_noise or log_std_init != start.policy.config.log_std_init:
         start.policy.config = start.policy.config.replace(log_std_init=log_std_init)
         start.policy.set_log_std(log_std_init)
     return start

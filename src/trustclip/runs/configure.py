@@ -1,7 +1,6 @@
 """Lays a new run's settings over each other: a preset or another run's, a config, then keywords."""
 
 import secrets
-import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,6 @@ Settings = dict[str, Any]
 DEFAULTS = "the default settings"
 
 _MINARI = "a Minari dataset: for others, call agent.imitate(episodes), and pass start_from=agent"
-_SAME_LOG_STD = (
-    "log_std_init is the one that the agent began with, so it keeps the deviations that it has "
-    "learned: to set them anew, give a slightly different value"
-)
 
 
 def configure(
@@ -69,6 +64,7 @@ def configure(
         from_config, its_origin = read_settings(Path(config), env_id, section, _is_atari(env_id))
         if its_origin:
             origin, use_preset = its_origin, False
+            base.setdefault("rescale_actions", False)  # other libraries take actions as they are
         if not allow_import:
             _refuse_imports_of(from_config, keywords, config)
     elif config is not None:
@@ -83,8 +79,8 @@ def configure(
         base, origin = {} if preset == "auto" else named_preset(preset), f"the preset {preset}"
     elif start:
         origin = f"the weights of {start}"
-        if keywords.get("log_std_init") == base["log_std_init"]:
-            warnings.warn(_SAME_LOG_STD, stacklevel=3)
+        if "log_std_init" in keywords:
+            base["reset_noise"] = True
         if not trusts_start:
             _refuse_imports_of(base, from_config | keywords, start)
         if "env_kwargs" not in from_config | keywords:

@@ -56,6 +56,14 @@ def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
+def as_trained(stored: dict[str, Any]) -> dict[str, Any]:
+    """An agent's stored settings, spelt so that they build that agent again."""
+    values = {"rescale_actions": False} | stored  # formats 1 and 2 had no such setting
+    if values.get("net_arch") == list(DEFAULT_WIDTHS):  # files hold it even if nobody named it
+        del values["net_arch"]
+    return values
+
+
 class PPOConfig(BaseModel):
     """Frozen and validated. `docs/training.md` lists the fields."""
 
@@ -92,7 +100,9 @@ class PPOConfig(BaseModel):
         1e-8, "added to a normaliser's variances; lower it for very small or far-off values"
     )
     center_rewards: bool = _about(False, "spare the critic the level that all values share")
-    rescale_actions: bool = _about(False, "stretch the policy's -1 to 1 over a Box's bounds")
+    rescale_actions: bool | None = _about(
+        None, "stretch the policy's -1 to 1 over a Box's bounds; if none, where those are unusual"
+    )
     policy: str = _about("auto", "mlp, cnn, auto (cnn for images), lstm or module:function")
     net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = _about(
         DEFAULT_WIDTHS, "hidden widths of the MLPs, or {pi: [...], vf: [...]}"
@@ -208,10 +218,7 @@ class PPOConfig(BaseModel):
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
-        plain = from_plain(dict(values))
-        if plain.get("net_arch") == list(DEFAULT_WIDTHS):  # files hold it even if nobody named it
-            del plain["net_arch"]
-        return cls.checked(plain)
+        return cls.checked(as_trained(from_plain(dict(values))))
 
     def is_storable(self) -> bool:
         """Whether a file can hold all of it."""
@@ -270,6 +277,7 @@ class RunConfig(PPOConfig):
         (), "what a new process must import to know the env's id; a run records it"
     )
     start_from: str | None = _about(None, "a run or checkpoint whose weights this run starts from")
+    reset_noise: bool = _about(False, "with start_from, set the noise anew to log_std_init")
     demonstrations: str | None = _about(None, "id or folder of a local Minari dataset to clone")
     seed: Annotated[int, Field(ge=0, le=MOST_SEED), NUMBER] = _about(
         0, "seed of the weights, the sampling and the envs"

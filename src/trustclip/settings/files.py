@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trustclip.errors import UsageError
 from trustclip.settings import zoo
-from trustclip.settings.config import RunConfig
+from trustclip.settings.config import RunConfig, as_trained
 from trustclip.settings.presets import plain_id
 from trustclip.settings.rsl_rl import is_rsl_rl_config, read_rsl_rl, run_settings
 from trustclip.settings.stored import from_plain
@@ -44,6 +44,8 @@ def read_settings(path: Path, env: str | None, section: str | None, atari: bool)
         translated = zoo.translate(from_plain(values))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
+    if "env_modules" in values:  # a run wrote it
+        translated = as_trained(translated)
     is_zoos = section is not None and zoo.is_zoo_section(values)
     origin = f"the default settings and the section {section}"
     return FileSettings(translated, origin if is_zoos else None)

@@ -184,4 +184,5 @@ robot:
   net_arch: [256, 256, 256]
   activation: elu
   ortho_init: false
+  rescale_actions: false  # a robot's bounds, such as 100, are a safety clip and not its range
   on_bad_step: skip

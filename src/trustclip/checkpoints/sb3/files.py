@@ -122,6 +122,7 @@ class Sb3File:
             if actor == critic and not self.has_cnn
             else {"pi": actor, "vf": critic},
             "activation": activation[1] if activation else "tanh",
+            "rescale_actions": False,
             **{name: self.options[name] for name in starts if name in self.options},
         }
 

@@ -17,6 +17,7 @@ from trustclip.errors import UsageError
 _MOST_WHOLE_NUMBERS = 4096
 UNBOUNDED = 1e30
 """A bound of this size or more, such as float32's largest, means that there is none."""
+_ORDINARY_FACTOR = 5  # the bounds of Gymnasium's own envs are from 0.4 to 3
 _WHOLE = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"]))
 
 
@@ -32,6 +33,7 @@ class ActionCodec:
 
     A flat mask has an entry for each value of each choice, and two for each bit. With
     `rescale`, a real number that has both its bounds is stored as -1 at one and 1 at the other.
+    One whose only bound keeps it from 0 is stored as -1 at that bound, or 1 at an upper one.
     """
 
     def __init__(self, space: Space, rescale: bool = False) -> None:
@@ -53,6 +55,17 @@ class ActionCodec:
         self.centres, self.scales = units
         """The env's number is the stored one times its column's scale, plus its centre."""
         self.is_rescaled = bool(self.centres.any() or (self.scales != 1).any())
+        self.rescales_open_ranges = True
+
+    def leave_open_ranges(self) -> None:
+        """Take numbers with one bound as they are, as agents from before format 4 learned them."""
+        for leaf, (start, stop) in zip(self.leaves, self._columns, strict=True):
+            if _holds_reals(leaf):
+                low, high = _bounds(leaf)
+                is_open = np.isinf(high - low)
+                self.centres[start:stop][is_open], self.scales[start:stop][is_open] = 0, 1
+        self.is_rescaled = bool(self.centres.any() or (self.scales != 1).any())
+        self.rescales_open_ranges = False
 
     @property
     def takes_env_masks(self) -> bool:
@@ -166,12 +179,44 @@ def _parts(leaf: Leaf) -> list[ActionPart]:
     return [ActionPart("choice", n) for _, n in leaf.choices] or [ActionPart("reals", leaf.size)]
 
 
+def needs_rescaling(space: Space, log_std: float) -> bool:
+    """Whether some real number's range is out of keeping with a new policy's actions.
+
+    Those lie around 0, give or take 1 or the deviation that the user chose.
+    """
+    std = math.exp(min(log_std, 80.0))
+    for leaf in filter(_holds_reals, leaves(space, "action")):
+        low, high = _bounds(leaf)
+        reach = np.maximum(-low, high)
+        is_off_zero = (low > 0) | (high < 0)
+        is_wide = np.isfinite(reach) & (reach > _ORDINARY_FACTOR * max(1, std))
+        is_narrow = reach < min(1, std) / _ORDINARY_FACTOR
+        if ((is_off_zero | is_wide | is_narrow) & (low < high)).any():
+            return True
+    return False
+
+
+def _holds_reals(leaf: Leaf) -> bool:
+    return isinstance(leaf.space, spaces.Box) and not leaf.choices
+
+
+def _bounds(leaf: Leaf) -> tuple[Array, Array]:
+    """Flat, and infinite where there is none."""
+    low, high = leaf.space.low.astype(float).ravel(), leaf.space.high.astype(float).ravel()
+    return np.where(low > -UNBOUNDED, low, -np.inf), np.where(high < UNBOUNDED, high, np.inf)
+
+
 def _units(leaf: Leaf, rescale: bool) -> Array:
     """A row of the centres of a leaf's columns, and one of their scales."""
     units = np.repeat([[0.0], [1.0]], leaf.size, axis=1)
-    if rescale and isinstance(leaf.space, spaces.Box) and not leaf.choices:
-        low, high = leaf.space.low.astype(float).ravel(), leaf.space.high.astype(float).ravel()
-        at = (low > -UNBOUNDED) & (low < high) & (high < UNBOUNDED)
+    if rescale and _holds_reals(leaf):
+        low, high = _bounds(leaf)
+        # A lone bound is all that is known of the units, so the range is taken to be as long.
+        at = (low > 0) & np.isinf(high)
+        high[at] = low[at] + np.maximum(low[at], 2)
+        at = (high < 0) & np.isinf(low)
+        low[at] = high[at] + np.minimum(high[at], -2)
+        at = np.isfinite(low) & (low < high) & np.isfinite(high)
         units[:, at] = (high[at] + low[at]) / 2, (high[at] - low[at]) / 2
     return units
 

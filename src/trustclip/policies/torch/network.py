@@ -80,9 +80,10 @@ class ActorCritic(nn.Module):
             found, _ = self._run_body(self.as_input(example), empty)
         # The default net_arch is the MLP's. As in Stable-Baselines3, features go straight to heads.
         needs_hidden = getattr(body, "needs_hidden_layers", False)
-        self.follows_net_arch = needs_hidden or config.net_arch != DEFAULT_WIDTHS
-        hidden = hidden_widths(config) if self.follows_net_arch else ((), ())
-        if isinstance(found, torch.Tensor):
+        has_hidden = needs_hidden or config.net_arch != DEFAULT_WIDTHS
+        hidden = hidden_widths(config) if has_hidden else ((), ())
+        self._gives_features = isinstance(found, torch.Tensor)
+        if self._gives_features:
             n_features = found[0].numel() // self._n_feature_sets
             actor = [n_features, *hidden[0], layout.n_outputs]
             self._add_head(actor, config.activation, 0.01, ortho_init)
@@ -92,14 +93,40 @@ class ActorCritic(nn.Module):
             self._add_head(critic, config.activation, 1.0, ortho_init)
             self.hidden.to(found)
             self.heads.to(found)
-        elif state_size:
-            setting = "critic_keys" if has_own_view else "critic_state"
-            raise UsageError(f"{setting} needs a module that gives features, not its own values")
         else:
             _check_pair(found, len(example), layout.n_outputs, config)
+            if state_size:  # the module never sees the states, so this critic is an MLP of ours
+                critic = [state_size + (not has_own_view), *hidden_widths(config)[1], 1]
+                self._add_head(critic, config.activation, 1.0, ortho_init)
+                self.hidden.to(found[1])
+                self.heads.to(found[1])
         n_columns = self.heads.get_parameter("0.weight").shape[1] if layout.state_dependent else 1
         start = torch.full((layout.n_reals, n_columns), config.log_std_init, device=example.device)
         self.log_std = nn.Parameter(start)
+        self.changes_in_training = self._changes_in_training(self.as_input(example), empty)
+
+    def _changes_in_training(self, inputs: torch.Tensor, past: Past) -> bool:
+        """Whether a pass in training mode draws random numbers or updates a buffer.
+
+        Dropout and batch normalisation do. The policy that learned would then not be the one
+        that acted, and PPO's ratios would not start at 1.
+        """
+        device = inputs.device
+
+        def state() -> list[torch.Tensor]:
+            generators = [torch.get_rng_state()]
+            if device.type in ("cuda", "mps"):
+                generators.append(torch.get_device_module(device).get_rng_state(device))
+            return [*(each.clone() for each in self.body.buffers()), *generators]
+
+        with torch.no_grad():
+            before = state()
+            self.train()._run_body(inputs, past)
+            has_changed = not all(map(torch.equal, before, state()))
+            for buffer, saved in zip(self.body.buffers(), before, strict=False):
+                if not torch.equal(buffer, saved):
+                    buffer.copy_(saved)
+        return has_changed
 
     def _add_head(
         self, widths: Sequence[int], activation: str, gain: float, ortho_init: bool
@@ -165,31 +192,25 @@ class ActorCritic(nn.Module):
             _without_cudnn() if avoids_cudnn else nullcontext(),
         ):
             found, memory = self._run_body(inputs, past)
-        if self.heads:
+        if self._gives_features:
             found = found.flatten(1).to(self.input_type) if bfloat16 else found.flatten(1)
             sets = found.chunk(self._n_feature_sets, dim=1)
-            features, for_critic = self.hidden[0](sets[0]), sets[-1]
-            if self._state_size:
-                blank = found.new_zeros(found.shape[0], self._state_size)
-                states = blank if states is None else states.to(found)
-                for_critic = states if self._has_own_view else torch.cat([for_critic, states], 1)
-            outputs, values = self.heads[0](features), self.heads[1](self.hidden[1](for_critic))
+            features = self.hidden[0](sets[0])
+            outputs, values = self.heads[0](features), self._critic(sets[-1], states)
         else:
             outputs, values = found
             features = outputs[:, :0]
+            if self._state_size:
+                values = self._critic(values.reshape(-1, 1).to(self.input_type), states)
         return Outputs(outputs.float(), values.float().reshape(-1), features.detach(), memory)
 
-    def layers_that_change_in_training(self) -> list[str]:
-        """Under dropout or batch normalisation, acting and learning see different policies."""
-        names = []
-        for name, layer in self.body.named_modules():
-            drops = isinstance(layer, nn.modules.dropout._DropoutNd)
-            rate = getattr(layer, "p" if drops else "dropout", 0.0)
-            changes = isinstance(rate, float) and rate > 0
-            changes |= isinstance(layer, nn.modules.batchnorm._BatchNorm)
-            if changes and not any(layer is frozen for frozen in self._frozen):
-                names.append(f"{name!r} ({type(layer).__name__})")
-        return names
+    def _critic(self, features: torch.Tensor, states: torch.Tensor | None) -> torch.Tensor:
+        if self._state_size:
+            blank = features.new_zeros(features.shape[0], self._state_size)
+            states = blank if states is None else states.to(features)
+            features = states if self._has_own_view else torch.cat([features, states], 1)
+        values: torch.Tensor = self.heads[-1](self.hidden[-1](features))
+        return values
 
 
 @contextmanager
@@ -210,8 +231,8 @@ def _check_pair(found: object, n_rows: int, n_outputs: int, config: PPOConfig) -
             f"the policy must give features, or (N, {n_outputs}) outputs and (N,) values; "
             f"for N = {n_rows} it gave {[tuple(each.shape) for each in found]}"
         )
-    if config.use_sde or (config.net_arch, config.activation) != (DEFAULT_WIDTHS, "tanh"):
+    if config.use_sde:
         raise UsageError(
-            "net_arch, activation and use_sde need a module that gives features, "
-            "not one that gives its own outputs and values"
+            "use_sde needs a module that gives features, not its own outputs and values: "
+            "return the last hidden layer, or leave use_sde out"
         )

@@ -62,7 +62,7 @@ class TorchPolicy(Policy):
             ).eval()
         self.memory_size = self.network.memory_size
         self.n_noise_features = self.network.log_std.shape[1] if config.use_sde else 0
-        self.follows_net_arch = self.network.follows_net_arch
+        self.stays_in_eval_mode = self.network.changes_in_training
 
     def as_tensor(self, inputs: Array) -> torch.Tensor:
         """A copy, since the module may work in place."""

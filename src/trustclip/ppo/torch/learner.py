@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import pairwise
@@ -58,7 +57,7 @@ class _HostDivergence:
 
 class TorchLearner(Learner):
     def __init__(self, policy: TorchPolicy, seed: int) -> None:
-        """`seed` is that of dropout."""
+        """`seed` is that of any random numbers that the module draws."""
         self.policy, self.config, self._seed, self.steps = policy, policy.config, seed, 0
         # Frozen ones too: Adam skips them for as long as they get no gradient.
         self._parameters = dict(policy.network.named_parameters())
@@ -67,14 +66,12 @@ class TorchLearner(Learner):
         self.optimizer = torch.optim.Adam(
             self._parameters.values(), 0.0, ADAM_BETAS, ADAM_EPSILON, fused=fused
         )
-        self._layers_to_warn_of = policy.network.layers_that_change_in_training()
 
     def _run_epochs(self, rollout: Rollout, order: Order, advantages: Array, ranks: Ranks) -> Array:
-        self._warn_of_changing_layers()
         config, history, held, extra = self.config, [], None, ExtraLoss(self.policy)
         divergence = _HostDivergence(self.policy, rollout) if self.objective.desired_kl else None
         for batch in self._minibatches(rollout, order, advantages):
-            # Dropout is seeded by the step's number, so a resumed run draws the same numbers.
+            # The seed is the step's number, so a resumed run draws the same numbers.
             with seeded(self._seed + self.steps, self.policy.device), torch.enable_grad():
                 if self.holds_actor and held is None:
                     held = HeldActor(self.policy.network, partial(self._outputs, batch), ranks)
@@ -136,7 +133,8 @@ class TorchLearner(Learner):
 
     def _outputs(self, batch: _Minibatch) -> Outputs:
         policy, inputs = self.policy, batch["inputs"]
-        policy.network.train(len(inputs) > 1)  # batch normalisation needs two rows
+        has_two_rows = len(inputs) > 1  # as batch normalisation needs
+        policy.network.train(has_two_rows and not policy.stays_in_eval_mode)
         past = Past(batch["memory"], batch["starts"]) if policy.memory_size else None
         observations = inputs.view(-1, *policy.input_shape)
         states = batch["states"] if policy.state_size else None
@@ -166,15 +164,6 @@ class TorchLearner(Learner):
         loss = surrogate - objective.clip.entropy_coef * entropy + objective.vf_coef * value_loss
         figures: Any = policy_loss, value_loss, entropy, approx_kl, clip_fraction
         return loss, Losses(*figures)
-
-    def _warn_of_changing_layers(self) -> None:
-        if layers := self._layers_to_warn_of:
-            self._layers_to_warn_of = []
-            warnings.warn(
-                f"the policy's layer {', '.join(layers)} acts differently in training than in "
-                "play, so PPO's ratios do not start at 1: remove it, or call eval() on that layer",
-                stacklevel=1,
-            )
 
     def _average_gradients(self, ranks: Ranks) -> None:
         # Running statistics, such as batch normalisation's, are averaged along with them.
