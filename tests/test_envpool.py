@@ -88,9 +88,29 @@ def test_an_atari_game_is_scored_whole_and_unclipped():
     assert score > clipped > 0
 
 
-@pytest.mark.parametrize("task", ["Play2048-v1", "Game2048-v1"])
-def test_masks_are_honoured(task):
-    agent = tc.PPO(f"envpool/{task}", tc.PPOConfig(**SMALL)).learn(128)
+def test_a_mask_that_spans_two_choices_is_refused():
+    with pytest.raises(UsageError, match=r"spans several choices .* one Discrete\(100\)"):
+        tc.PPO("envpool/Minesweeper-v0", tc.PPOConfig(**SMALL)).learn(128)
+
+
+def wrapped_2048():
+    return gym.vector.VectorWrapper(envpool.make_gymnasium("Play2048-v1", num_envs=4))
+
+
+def minesweeper_as_one_choice():
+    return gym.wrappers.vector.TransformAction(
+        envpool.make_gymnasium("Minesweeper-v0", num_envs=4),
+        lambda cells: np.stack(np.divmod(cells, 10), axis=1),
+        single_action_space=gym.spaces.Discrete(100),
+    )
+
+
+@pytest.mark.parametrize(
+    "env", ["envpool/Play2048-v1", "envpool/Game2048-v1", minesweeper_as_one_choice]
+)
+@pytest.mark.filterwarnings("ignore:EnvPool seeds are fixed")
+def test_masks_are_honoured(env):
+    agent = tc.PPO(env, tc.PPOConfig(**SMALL)).learn(128)
     rows = agent.core.trainer.rollout.rows
     assert not rows.masks.all()
     assert np.take_along_axis(rows.masks, rows.actions.astype(int), axis=1).all()

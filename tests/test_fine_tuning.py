@@ -181,11 +181,8 @@ def test_another_env_starts_new_episodes(tmp_path, saved_env, env, settings, car
     assert (seen[0].mean_length, seen[0].info["is_success"]) == expected
 
 
-def test_predict_explains_the_result_of_reset_and_warns_once_of_a_missing_mask():
+def test_predict_explains_the_result_of_reset():
     env = Masked(gym.make("CartPole-v1"))
     agent = tc.PPO(env, tc.PPOConfig(**TINY)).learn(16)
     with pytest.raises(ValueError, match=r"reset.*info"):
         agent.predict(env.reset())
-    with pytest.warns(UserWarning, match="action_mask") as caught:
-        assert {agent.predict(env.reset()[0]) for _ in range(3)} <= {0, 1}
-    assert len(caught) == 1

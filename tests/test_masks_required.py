@@ -57,6 +57,7 @@ def test_a_value_needs_no_mask(path):
 @pytest.mark.parametrize(
     "play",
     [
+        lambda agent, _: agent.evaluate(1),
         lambda agent, _: agent.rank_features(1),
         lambda agent, _: agent.learn(8),
         lambda agent, out: tc.train(plain, start_from=agent, steps=8, out=out, eval_episodes=0),

@@ -303,11 +303,11 @@ def test_a_plain_agent_ignores_masks_as_in_sb3_until_it_trains_on(tmp_path, mask
         assert agent.learn(4).evaluate(2).mean_return == 0
 
 
-def test_a_maskable_agent_warns_of_an_env_without_masks(tmp_path):
+def test_a_maskable_agent_refuses_an_env_without_masks(tmp_path):
     preferring_action_3(path := tmp_path / "model.zip", Bandit("method"), MaskablePPO)
     agent = tc.PPO.load(path, partial(Bandit, "method", legal=1))
     assert without_warnings(agent.evaluate, 2).mean_return == 1
-    with pytest.warns(UserWarning, match="trained with action masks, but this env gives none"):
+    with pytest.raises(ValueError, match="trained with action masks, but this env gives none"):
         agent.evaluate(2, env=partial(Bandit, None))
 
 

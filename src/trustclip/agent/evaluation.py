@@ -18,11 +18,11 @@ from trustclip.envs.source import EnvSource
 from trustclip.envs.step_limit import StepLimit
 from trustclip.games.matches import Match, Opponent, Record, Results
 from trustclip.policies.base import Policy
+from trustclip.policies.masks import require_env_masks
 from trustclip.policies.player import Player
 from trustclip.ppo.skipping import LARGEST
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
-_NO_MASKS = "this agent trained with action masks, but this env gives none: is a wrapper missing?"
 _MOST_COMPILED_ENVS = 128
 
 
@@ -113,8 +113,9 @@ def evaluate(
         match, n_cut = Match(games, policy, opponent, deterministic), 0
         envs = EnvBatch(match.driver, seed, on_bad_step=policy.config.on_bad_step)
         envs.begin()
-        if policy.masked and games.masks is None:
-            warnings.warn(_NO_MASKS, stacklevel=3)
+        require_env_masks(policy, games)
+        if isinstance(opponent, Policy):
+            require_env_masks(opponent, games)
         player = Player(policy, envs.seen, None if deterministic else np.random.default_rng(seed))
         while len(match.played) < episodes:
             if match.played:
