@@ -51,7 +51,7 @@ def test_an_overrun_names_its_function():
             call(8)
 
 
-def test_global_random_numbers_get_a_warning():
+def test_global_random_numbers_are_refused():
     step = numba.njit(lambda state, action, rng: (np.random.random(), True))  # noqa: NPY002
-    with pytest.warns(UserWarning, match="step draws from np.random.*use uniform"):
+    with pytest.raises(ValueError, match=r"step draws from np\.random.*use uniform"):
         corridor(step=step).make_vec(1).reset()

@@ -1,7 +1,9 @@
 """Whatever an env returns is used rightly, or named in one line: the same in workers."""
 
+import copy
 import inspect
 import json
+import pickle
 import warnings
 from decimal import Decimal
 from functools import partial
@@ -17,6 +19,7 @@ from toy_envs import Counter, Sampled
 
 import trustclip as tc
 from trustclip.envs.episodes import EpisodeEnd
+from trustclip.envs.saving import packed, unpacked
 from trustclip.errors import UsageError
 
 POINT, ZEROS = spaces.Box(-1, 1, (1,)), np.zeros(2, np.float32)
@@ -71,6 +74,9 @@ def step_with(observation=ZEROS, reward=0.0, terminated=False, truncated=False, 
         (step_with(reward=np.complex64(1j)), "step: the reward is np.complex64"),
         (step_with(terminated="False"), "step: terminated is 'False': return True or False"),
         (step_with(truncated=np.zeros(2, bool)), "step: truncated is array"),
+        (step_with(terminated=np.nan), "step: terminated is nan: return True or False"),
+        (step_with(terminated=0.5), "step: terminated is 0.5: return True or False"),
+        (step_with(info=[{"action_mask": [1, 0]}]), "step: info is .*: return a dict"),
         (step_with(info=None), "step: info is None: return a dict"),
         (step_with(info={"action_mask": [1, 1]}), "step: .* must come with every reset and step"),
     ],
@@ -134,7 +140,7 @@ def test_an_envs_own_unpacking_error_is_left_alone():
             (step_with(truncated=flag), "truncated", True)
             for flag in (1, np.True_, np.ones(1, bool), torch.tensor(True))
         ),
-        ({"step": [ZEROS, 2.0, np.False_, 0, {}]}, "rewards", 2),
+        ({"step": [ZEROS, 2.0, np.False_, 0, []]}, "rewards", 2),
     ],
 )
 def test_other_spellings_of_a_value_are_read_in_silence(given, field, expected):
@@ -148,7 +154,6 @@ def test_other_spellings_of_a_value_are_read_in_silence(given, field, expected):
     [
         (step_with(truncated=None), "truncated is None: return True or False.*read as False"),
         (step_with(terminated=2), "terminated is 2.*read as True"),
-        (step_with(info=[]), "info is a list, and was ignored"),
         ({"reset": (ZEROS - 3, {})}, "in reset: the observation holds -3.0, which is not in Box"),
         ({"reset": ([0.5, 0], {}), "space": spaces.Box(0, 1, (2,), int)}, "holds 0.5"),
     ],
@@ -159,11 +164,13 @@ def test_what_is_wrong_but_plain_trains_with_a_warning(given, message, n_workers
         play(driver, 3)
 
 
-def test_an_entry_that_the_space_does_not_declare_is_pointed_out():
+def test_an_entry_that_the_space_does_not_declare_is_refused_but_not_by_predict():
     space = spaces.Dict(a=Counter.observation_space)
     env = gym.wrappers.TransformObservation(Counter(), lambda x: {"a": x, "b": 1}, space)
-    with pytest.warns(UserWarning, match="2 entries, and the agent sees only the 1"):
-        tc.PPO(env, tc.PPOConfig(n_steps=4)).learn(4)
+    agent = tc.PPO(env, tc.PPOConfig(n_steps=4))
+    with pytest.raises(UsageError, match="2 entries, and the agent would see only the 1"):
+        agent.learn(4)
+    assert agent.predict({"a": ZEROS, "b": 1}) == agent.predict({"a": ZEROS})
 
 
 def test_a_mask_made_for_adding_to_logits_is_refused():
@@ -303,7 +310,8 @@ class Picky(Counter):
     [
         lambda action: action.item(),
         lambda action: action.astype(np.uint8),
-        lambda action: json.loads(json.dumps(action)) if type(action) is int else None,
+        lambda action: action.reshape(-1)[0] + len(action.shape),
+        lambda action: json.loads(json.dumps(action)) if isinstance(action, int) else None,
     ],
 )
 def test_a_discrete_action_is_the_kind_of_integer_that_the_env_needs(read, n_workers):
@@ -317,6 +325,31 @@ def test_a_discrete_action_is_the_kind_of_integer_that_the_env_needs(read, n_wor
             assert driver.load_state(state)
             found += play(driver, 4, seed=None)
     np.testing.assert_equal(found, expected)
+
+
+def test_a_discrete_action_acts_as_an_int_in_arithmetic_and_in_files():
+    action = tc.PPO(Counter).predict(ZEROS)
+    assert (ZEROS + action).dtype == (np.float32(2) * action).dtype == np.float32
+    assert copy.deepcopy(action).item() == unpacked(packed(action)).item() == action
+    assert type(pickle.loads(pickle.dumps(action))) is int
+    assert repr(action) in ("0", "1")
+
+
+@pytest.mark.parametrize("error", [AttributeError, TypeError, AssertionError])
+def test_a_step_that_raises_is_never_called_again(error):
+    actions = []
+
+    def read(action):
+        actions.append(action.item())
+        if len(actions) == 65:
+            raise error("the env's own")
+        return action
+
+    agent = tc.PPO(partial(Picky, read), tc.PPOConfig(n_steps=64)).learn(64)
+    assert len(actions) == 64
+    with pytest.raises(error, match="the env's own"):
+        agent.learn(64)
+    assert len(actions) == 65
 
 
 class Succeeds(Counter):

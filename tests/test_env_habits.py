@@ -201,27 +201,17 @@ def test_envs_do_not_share_an_array_or_another_kind_of_dict():
 
 
 class Drawing(Counter):
-    def __init__(self, draw, reseed=None):
+    def __init__(self, draw):
         super().__init__(length=1)
-        self.draw, self.reseed = draw, reseed
+        self.draw = draw
 
     def reset(self, *, seed=None, options=None):
-        if self.reseed and seed is not None:
-            self.reseed(seed)
         self.draw()
         return super().reset(seed=seed)
 
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation, self.draw(), *rest
-
-
-@pytest.mark.parametrize("module", [np.random, random])
-def test_global_random_numbers_get_a_warning_unless_the_env_seeds_them(module):
-    with pytest.warns(UserWarning, match="the seed will not repeat this run"):
-        agent_on(partial(Drawing, module.random)).learn(8)
-    with strictly():
-        agent_on(partial(Drawing, module.random, module.seed)).learn(8)
 
 
 @pytest.mark.parametrize("module", [np.random, random])

@@ -140,8 +140,8 @@ def test_truncation_bootstraps_from_the_final_observation_of_a_mutated_array(dri
 
 def test_what_a_users_vector_env_spoils_is_pointed_out():
     env = AsyncVectorEnv([partial(Counter, ends=(False, True))], autoreset_mode="SameStep")
-    with pytest.warns(UserWarning, match="reuses its array"):
-        trained(env, 4, n_steps=4)
+    with pytest.raises(ValueError, match="return copies of its array"):
+        trained(env, 64, n_steps=64)
     env.close()
     with pytest.warns(UserWarning, match="use the normalize setting"):
         trained(Counter, 4, n_steps=4, env_wrapper="NormalizeObservation")

@@ -49,15 +49,15 @@ class Renamed(Clocks):
         (["a", "b"], {}, None, None),
     ],
 )
-@pytest.mark.filterwarnings("ignore:no network reads")
 def test_each_network_reads_its_usual_group(groups, settings, actor, critic):
     config = tc.PPO(Renamed(groups), tc.PPOConfig(**settings)).config
     assert (config.actor_keys, config.critic_keys) == (actor, critic)
 
 
-def test_a_group_that_nobody_reads_is_warned_of():
-    with pytest.warns(UserWarning, match="no network reads the entry 'camera'"):
+def test_a_group_that_nobody_reads_is_refused_until_the_user_chooses():
+    with pytest.raises(ValueError, match="no network would read the entry 'camera'"):
         tc.PPO(Renamed(["policy", "camera"]))
+    assert tc.PPO(Renamed(["policy", "camera"]), tc.PPOConfig(actor_keys=["policy"]))
 
 
 def test_a_share_of_the_rollout_gets_enough_envs_unless_their_number_is_given():

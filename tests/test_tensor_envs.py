@@ -194,14 +194,11 @@ class Batch(gym.vector.VectorEnv):
         )
 
 
-@pytest.mark.parametrize(
-    ("read_actions", "kind"),
-    [(torch.as_tensor, torch.Tensor), (torch.clone, torch.Tensor), (torch.from_numpy, np.ndarray)],
-)
-def test_a_simulator_gets_the_kind_of_action_that_it_takes(read_actions, kind):
+@pytest.mark.parametrize("read_actions", [torch.as_tensor, torch.clone])
+def test_a_simulator_that_gives_tensors_gets_tensors(read_actions):
     env = Batch(4, read_actions)
     agent = tc.PPO(env, tc.PPOConfig(n_steps=6, info_keys=["age"])).learn(24)
-    assert env.kinds == {kind}
+    assert env.kinds == {torch.Tensor}
     driver = agent.core.trainer.envs.batch.driver
     assert driver.final_observations[:, :6].argmax(axis=1).tolist() == [2, 3, 4, 5]
     ages = agent.core.trainer.rollout.inputs[..., :6].argmax(axis=2)
@@ -209,6 +206,13 @@ def test_a_simulator_gets_the_kind_of_action_that_it_takes(read_actions, kind):
     evaluation = agent.evaluate(4)
     assert evaluation.returns.tolist() == [20, 30, 40, 50]
     assert evaluation.info["age"].tolist() == [2, 3, 4, 5]
+
+
+def test_a_simulator_that_rejects_them_is_not_tried_again():
+    env = Batch(4, torch.from_numpy)
+    with pytest.raises(TypeError, match=r"expected np\.ndarray"):
+        tc.PPO(env, tc.PPOConfig(n_steps=6)).learn(24)
+    assert env.ages.tolist() == [1] * 4
 
 
 def test_a_step_takes_no_more_python_for_more_envs():

@@ -44,8 +44,15 @@ class Core:
 
     @classmethod
     def new(
-        cls, env: EnvLike, config: PPOConfig, seed: int | None, module: Any, ranks: Ranks = ALONE
+        cls,
+        env: EnvLike,
+        config: PPOConfig,
+        seed: int | None,
+        module: Any,
+        ranks: Ranks = ALONE,
+        is_imported: bool = False,
     ) -> Self:
+        """If it `is_imported`, its weights are for the entries that `config` says."""
         if module is not None and config.policy != "auto":
             raise UsageError(
                 f"give a policy module or the setting policy={config.policy!r}, not both"
@@ -61,7 +68,8 @@ class Core:
                     f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
                 )
             config = config.model_copy(update={"n_envs": n_envs})
-        config = with_usual_views(config, source.describe())
+        if not is_imported:
+            config = with_usual_views(config, source.describe())
         config = with_action_units(config, action_space)
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
         if (seating := source.seating(config.critic_state)) is None:
@@ -90,7 +98,7 @@ class Core:
         """The arguments are those of `PPO.load`."""
         if is_sb3_file(path) and module is None:
             imported = Sb3Import(path, env, settings, vec_normalize)
-            core = cls.new(imported.env, imported.config, 0, None, ranks)
+            core = cls.new(imported.env, imported.config, 0, None, ranks, is_imported=True)
             core.policy.codec.mask_columns = []  # to SB3, that entry is a plain input
             imported.fill(core.policy)
             core.env.replaces_vec_normalize = imported.replaces_vec_normalize

@@ -1,12 +1,12 @@
 """Completes a new agent's settings from what its env says."""
 
 import math
-import warnings
 
 from trustclip.envs.adapters.base import Description
-from trustclip.envs.checks import shown
+from trustclip.envs.checks import MASK, shown
 from trustclip.envs.spaces.actions import needs_rescaling
 from trustclip.envs.spaces.tree import Space
+from trustclip.errors import UsageError
 from trustclip.policies.choose import MLP_KINDS
 from trustclip.settings.config import DEFAULT_WIDTHS, PPOConfig
 
@@ -18,13 +18,19 @@ def with_usual_views(config: PPOConfig, env: Description) -> PPOConfig:
     usual = {name: keys for name, keys in env.views.items() if getattr(config, name) is None}
     if not usual:
         return config
+    if env.seating:
+        raise UsageError(
+            f"the actor would read the critic's entry {shown(env.views['critic_keys'][0])}: have "
+            "the game give that from state() instead, and set critic_state"
+        )
     config = config.replace(**usual)
-    if config.actor_keys and config.critic_keys:
+    if "actor_keys" in usual and config.critic_keys:
+        placed = *usual["actor_keys"], *config.critic_keys, *env.views.get("critic_keys", ()), MASK
         for key in env.observation_space.keys():  # type: ignore[attr-defined]  # noqa: SIM118
-            if key not in config.actor_keys + config.critic_keys:
-                warnings.warn(
-                    f"no network reads the entry {shown(key)}: set actor_keys and critic_keys",
-                    stacklevel=4,
+            if key not in placed:
+                raise UsageError(
+                    f"no network would read the entry {shown(key)}: set actor_keys to the entries "
+                    f"that the actor sees, such as {list(usual['actor_keys'])}"
                 )
     return config
 

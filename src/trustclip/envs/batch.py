@@ -1,8 +1,7 @@
 """Clean batched transitions from a driver: checked, counted and, in training, normalised."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ import numpy as np
 from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
-from trustclip.envs.advice import GlobalDraws
 from trustclip.envs.drivers import Driver
 from trustclip.envs.episodes import GameEnd, SeatResult
 from trustclip.envs.normalize import (
@@ -80,7 +78,7 @@ class EnvBatch(Bundle):
     truncated: Array
     valid: Array
     deciding: Array
-    skips_steps: bool
+    idle: Array
     statistics: Statistics
     screen: Screen
     make_harmless: Task  # call it with a range of envs before a step, if `screen.n_bad`
@@ -102,12 +100,12 @@ class EnvBatch(Bundle):
         on_bad_step: str = "stop",
     ) -> None:
         """Resets the driver. Only training has `normalizers`, which every step updates."""
-        self._global_draws = GlobalDraws()
-        with self._global_draws.during_reset():
-            driver.reset(seed)
+        driver.start(seed)
+        self._seed = seed
         self.driver, self.n_envs = driver, (n_envs := driver.n_envs)
         self.actions = np.zeros((n_envs, driver.codec.action_size), np.float32)
-        self.step_driver, self.skips_steps = driver.stepper(self.actions), driver.traits.skips_steps
+        self.step_driver = driver.stepper(self.actions)
+        self.idle = driver.idle
         self.seen = seen = Observed(driver.observations, driver.masks, driver.final_observations)
         self.raw_rewards, self.rewards = driver.rewards, np.zeros(n_envs, np.float32)
         self.terminated, self.truncated = driver.terminated, driver.truncated
@@ -129,14 +127,13 @@ class EnvBatch(Bundle):
         self._recent = np.zeros((RECENT_EPISODES, 2))
         self._undrained: list[Episode] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Collect a rollout inside this, to be told what the envs do wrong in it."""
-        with self._global_draws.during_rollout(), self.driver.naming_errors():
-            yield
+    def watching(self) -> AbstractContextManager[None]:
+        """Collect a rollout inside this."""
+        return self.driver.playing()
 
     def reset(self, seed: int | None) -> None:
-        self.driver.reset(seed)
+        self.driver.start(seed)
+        self._seed = seed
         self.begin()
 
     def begin(self) -> None:
@@ -197,8 +194,7 @@ class EnvBatch(Bundle):
             return
         for env in range(len(observations)):
             # An observation that only an idle step follows is not one that the policy acts on.
-            is_idle = self.skips_steps and (self.terminated[env] or self.truncated[env])
-            if self.deciding[env] and not is_idle and not self.screen.is_bad[env]:
+            if self.deciding[env] and not self.idle[env] and not self.screen.is_bad[env]:
                 state = self.seen.states[env][self.seen.first_state :]
                 add_readings(statistics, env, observations[env], state)
 
@@ -276,15 +272,21 @@ class EnvBatch(Bundle):
             "observations": driver.observations.copy(),
             "masks": None if driver.masks is None else driver.masks.copy(),
             "envs": driver.save_state(),
+            "seed": self._seed,
+            "generators": driver.save_generators(),
         }
 
     def load_state(self, state: dict[str, Any], seed: int) -> bool:
         """Carry on from `state`. If the envs cannot, episodes restart and this gives False."""
         self.steps, self.episodes = state["counts"].tolist()
         self._recent[:], self.calls = state["recent"], self.steps // self.n_envs
-        if not (len(state["running"]) == self.n_envs and self.driver.load_state(state["envs"])):
+        with self.driver.playing():
+            fits = len(state["running"]) == self.n_envs and self.driver.load_state(state["envs"])
+        if not fits:
             self.reset(seed)
             return False
+        self._seed = state.get("seed", seed)
+        self.driver.load_generators(self._seed, state.get("generators", {}))
         self.running[:], self.statistics.discounted[:] = state["running"], state["discounted"][:, 0]
         self.seen.starts[:] = state.get("starts", self.running[:, 1] == 0)
         self.screen.mark_bad(state.get("is_bad", False))

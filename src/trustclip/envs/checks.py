@@ -7,7 +7,7 @@ would have to be guessed at is refused. One that is wrong but plain in meaning g
 import numbers
 import traceback
 import warnings
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -113,7 +113,8 @@ def _as_flag(name: str, value: Any) -> bool:
         return bool(number)
     problem = f"{name} is {shown(value)}: return True or False"
     is_empty = value is None or (isinstance(value, dict | list | tuple | str) and not value)
-    if number is None and not is_empty:
+    # A count of reasons to stop is plain. A fraction or NaN is more likely a misplaced reward.
+    if not (is_empty or (number is not None and number % 1 == 0)):
         raise InterfaceError(problem)
     warnings.warn(f"the env, in step: {problem}. It was read as {bool(number)}", stacklevel=1)
     return bool(number)
@@ -122,12 +123,8 @@ def _as_flag(name: str, value: Any) -> bool:
 def as_info(method: str, value: Any) -> Mapping[str, Any]:
     if type(value) is dict or isinstance(value, Mapping):
         return value
-    if not isinstance(value, Container):
+    if not isinstance(value, Sized) or len(value):  # it might hold a mask
         raise InterfaceError(f"info is {shown(value)}: return a dict as the last value, even {{}}")
-    warnings.warn(
-        f"the env, in {method}: info is a {type(value).__name__}, and was ignored: return a dict",
-        stacklevel=1,
-    )
     return {}
 
 

@@ -7,7 +7,7 @@ agents, each has a row of its own, which is one env as far as the rest of the pr
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -18,8 +18,10 @@ from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, drained
+from trustclip.envs.generators import GlobalGenerators
 from trustclip.envs.numbers import Numbers
 from trustclip.envs.requests import Request
+from trustclip.envs.saving import packed, unpacked
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space
@@ -106,6 +108,8 @@ class DriverConfig(NamedTuple):
 class Driver(ABC):
     envs: Sequence[Any] = ()
     """The single envs that it steps in this process, if any."""
+    may_draw_globally = True
+    """False if no user's code runs here, so that the global generators need not be swapped."""
 
     def __init__(
         self,
@@ -121,6 +125,9 @@ class Driver(ABC):
         self.rewards = arrays.rewards
         self.terminated, self.truncated = arrays.terminated, arrays.truncated
         self.valid, self.deciding = arrays.valid, arrays.deciding
+        self.idle = np.zeros(n_envs, bool)
+        """The next step only resets this env."""
+        self.generators = GlobalGenerators()
         self.traits = (
             Traits(can_wait=True, rows_per_env=len(seating.agents)) if seating else Traits()
         )
@@ -136,6 +143,36 @@ class Driver(ABC):
         self._episodes: list[EpisodeEnd] = []
         self._game_ends: list[GameEnd] = []
         self._n_steps, self._warned_of_bounds = 0, False
+
+    @contextlib.contextmanager
+    def playing(self) -> Iterator[None]:
+        """Step the envs inside this, and do anything else that runs their code."""
+        with contextlib.ExitStack() as stack:
+            if self.may_draw_globally:
+                stack.enter_context(self.generators.in_use())
+            stack.enter_context(self.naming_errors())
+            yield
+
+    def start(self, seed: int | None) -> None:
+        """`reset`, with the global generators seeded too."""
+        with self.playing():
+            if seed is not None:
+                self.seed_generators(seed)
+            self.reset(seed)
+
+    def seed_generators(self, seed: int) -> None:
+        if self.may_draw_globally:
+            self.generators.seed(seed)
+
+    def save_generators(self) -> dict[str, Any]:
+        """The global generators that have been drawn from, by each process's first env."""
+        drawn = self.generators.drawn_from()
+        return {str(self.generators.first_env): packed(drawn)} if drawn else {}
+
+    def load_generators(self, seed: int, saved: dict[str, Any]) -> None:
+        self.seed_generators(seed)
+        if drawn := saved.get(str(self.generators.first_env)):
+            self.generators.restore(unpacked(drawn))
 
     @abstractmethod
     def reset(self, seed: int | None) -> None:
@@ -187,7 +224,7 @@ class Driver(ABC):
         return self.envs[0] if self.envs else None
 
     def naming_errors(self) -> contextlib.AbstractContextManager[None]:
-        """Wrap compiled code that steps the envs in this, since its errors have no traceback."""
+        """Names the function in an error of compiled code, which has no traceback."""
         return contextlib.nullcontext()
 
     def name_of(self, row: int) -> str:

@@ -12,7 +12,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trustclip.envs.checks import shown
+from trustclip.envs.checks import base_of, shown
+from trustclip.envs.spaces.integers import DiscreteAction
 
 _CLASSIC_CONTROL = "gymnasium.envs.classic_control."
 _WRAPPERS = "gymnasium.wrappers."
@@ -32,7 +33,7 @@ _KNOWN_STATE = {
     _WRAPPERS + "RescaleAction": (),
 }
 _TAG = "$type"
-_TAGGED = {kind.__name__: kind for kind in (bytes, tuple, set, dict)}
+_TAGGED = {kind.__name__: kind for kind in (bytes, tuple, set, dict, DiscreteAction)}
 _STORED_DTYPES = {np.dtype(code).name for code in "?efd" + np.typecodes["AllInteger"]}
 
 
@@ -44,6 +45,27 @@ def layers_of(env: Any) -> list[Any]:
 def _known_state(layer: Any) -> tuple[str, ...] | None:
     package = type(layer).__module__.rpartition(".")[0]
     return _KNOWN_STATE.get(f"{package}.{type(layer).__name__}")
+
+
+def is_known(env: Any) -> bool:
+    """Whether this is a classic-control env of Gymnasium's, in wrappers that run no user's code."""
+    return all(_known_state(layer) is not None for layer in layers_of(env))
+
+
+def save_np_random(env: Any) -> Any:
+    """The state of an env's own generator, or None if it has none of NumPy's."""
+    generator = getattr(base_of(env), "np_random", None)
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
+
+
+def load_np_random(env: Any, state: Any) -> None:
+    generator = getattr(base_of(env), "np_random", None) if state else None
+    if isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
 
 
 def has_protocol(layer: Any) -> bool:
@@ -80,6 +102,8 @@ def packed(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return value.copy()
         return {_TAG: "scalar", "dtype": value.dtype.name, "value": value.item()}
+    if type(value) is DiscreteAction:
+        return {_TAG: "DiscreteAction", "value": int(value)}
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, bytes | bytearray):
@@ -126,7 +150,7 @@ def save_env(env: Any) -> dict[str, Any] | None:
         else:
             return None
         states.append({"class": type(layer).__name__, "state": state})
-    return {"layers": states, "random": env.unwrapped.np_random.bit_generator.state}
+    return {"layers": states, "random": save_np_random(env)}
 
 
 def load_env(env: Any, saved: dict[str, Any] | None) -> bool:
@@ -142,5 +166,27 @@ def load_env(env: Any, saved: dict[str, Any] | None) -> bool:
             vars(layer).update({name: each["state"][name] for name in names})
         else:
             return False
-    env.unwrapped.np_random.bit_generator.state = saved["random"]
+    load_np_random(env, saved["random"])
+    return True
+
+
+def save_batch(env: Any) -> dict[str, Any] | None:
+    """The state of a vector env. Its outermost layer answers for any that has no protocol."""
+    if not has_protocol(env):
+        return None
+    saved = all_or_none([own_state(layer) for layer in layers_of(env) if has_protocol(layer)])
+    if saved is None:
+        return None
+    outermost, *inner = (each["state"] for each in saved)
+    return {"vector": outermost, "inner": inner, "random": save_np_random(env)}
+
+
+def load_batch(env: Any, saved: Any) -> bool:
+    if not (has_protocol(env) and isinstance(saved, dict) and "vector" in saved):
+        return False
+    layers = filter(has_protocol, layers_of(env))
+    states = [saved["vector"], *saved.get("inner", ())]
+    for layer, state in zip(layers, states, strict=False):  # older files hold only the outermost
+        layer.load_state(unpacked(state))
+    load_np_random(env, saved.get("random"))
     return True

@@ -16,6 +16,7 @@ from trustclip.envs.advice import warn_if_self_normalising
 from trustclip.envs.checks import base_of, given_twice, refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.making import WrapperSpec, adapted, import_for, is_env, make_env
+from trustclip.envs.sizing import size_argument
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space, same_layout
@@ -46,6 +47,10 @@ class EnvSource:
 
     Closing an env may shut down a library that the others need, as `pygame.quit` does.
     """
+    size_argument: str | None = None
+    """The argument that tells the env's class or function how many envs to hold, if it has one."""
+    first_size: int = 1
+    """How many it is told when the first is made, for the description."""
     _description: Description | None = field(default=None, init=False)
     _probe: Adapter | None = field(default=None, init=False)
     """The env that was made for the description. It becomes a driver's first env."""
@@ -67,7 +72,10 @@ class EnvSource:
         if loading and is_env(env):
             return make()
         in_workers = config.async_envs or config.n_workers is not None
-        return make(config.env_kwargs, config.env_wrapper, in_workers, config.n_workers)
+        source = make(config.env_kwargs, config.env_wrapper, in_workers, config.n_workers)
+        if not source.is_ready and (name := size_argument(env, config)):
+            source.size_argument, source.first_size = name, config.n_envs
+        return source
 
     @property
     def is_ready(self) -> bool:
@@ -87,7 +95,7 @@ class EnvSource:
 
                 self._description = describe_in_worker(self._maker(), *arguments)
             else:
-                self._probe = self._probe or self._make()
+                self._probe = self._probe or self._make(self.first_size)
                 self._description = self._probe.describe(*arguments)
         return self._description
 
@@ -110,7 +118,7 @@ class EnvSource:
         observation_space = found.observation_space
         if found.seating:
             observation_space = found.seating.policy_space(observation_space)
-        n_envs = None if isinstance(self.env, str) else found.batch_size
+        n_envs = None if isinstance(self.env, str) or self.size_argument else found.batch_size
         return observation_space, found.action_space, n_envs or (1 if self.is_ready else None)
 
     def close_probe(self) -> None:
@@ -151,13 +159,14 @@ class EnvSource:
             return self._open_in_workers(n_envs, config)
         return self._open_here(fixed_size or n_envs, 1, config)
 
-    def _maker(self) -> Callable[..., Adapter]:
+    def _maker(self, batch_size: int = 1) -> Callable[[], Adapter]:
         if isinstance(self.env, str):
             import_for(self.env)  # once here, and not again in each forked worker
-        return partial(make_env, self.env, self.kwargs, self.wrappers)
+        size = {self.size_argument: batch_size} if self.size_argument else {}
+        return partial(make_env, self.env, {**self.kwargs, **size}, self.wrappers, batch_size)
 
     def _make(self, batch_size: int = 1) -> Adapter:
-        adapter = adapted(self.env) if self.is_ready else self._maker()(batch_size)
+        adapter = adapted(self.env) if self.is_ready else self._maker(batch_size)()
         if id(base_of(adapter.env)) in self.in_use:
             raise UsageError(
                 f"evaluation was given the {type(base_of(adapter.env)).__name__} that training is "

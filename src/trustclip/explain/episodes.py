@@ -38,4 +38,5 @@ def play(policy: Policy, driver: Driver, seed: int) -> Iterator[History]:
             recent = recents[moving[0]]
             inputs, masks = np.array([row for row, _ in recent]), envs.seen.masks[moving[:1]]
             yield History(inputs, recent[0][1], masks, len(recent) + policy.n_frames - 1)
-        player.step(envs)
+        with driver.playing():
+            player.step(envs)

@@ -40,6 +40,7 @@ class OpponentDriver(Driver):
         arrays = games.arrays._replace(**copies)
         super().__init__(games.n_envs, games.encoder, games.codec, arrays, games.seating)
         self.on_close.callback(games.close)
+        self.generators, self.may_draw_globally = games.generators, games.may_draw_globally
         self._games, self._opponents, self._line_up = games, opponents, line_up
         self._n_seats, self._deterministic = games.traits.rows_per_env, deterministic
         self._rng = np.random.default_rng(0)
@@ -115,6 +116,12 @@ class OpponentDriver(Driver):
 
     def ask(self, request: Request) -> list[Any]:
         return self._games.ask(request)
+
+    def save_generators(self) -> dict[str, Any]:
+        return self._games.save_generators()
+
+    def load_generators(self, seed: int, saved: dict[str, Any]) -> None:
+        self._games.load_generators(seed, saved)
 
     def _players_under_way(self) -> list[Player]:
         rows = np.flatnonzero((self._owners != AGENT) & ~self._starts).tolist()

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.advice import GlobalDraws
 from trustclip.envs.drivers import Driver
 from trustclip.envs.source import EnvSource
 from trustclip.envs.spaces.actions import ActionCodec
@@ -90,12 +89,9 @@ def probe(source: EnvSource, steps: int, seconds: float = math.inf) -> Probe:
         lowest=np.full(encoder.size, np.inf),
         highest=np.full(encoder.size, -np.inf),
     )
-    with contextlib.closing(source.open(n_envs or 1, encoder, codec)) as driver:
-        draws = GlobalDraws()
-        with draws.during_reset():
-            driver.reset(0)
-        with draws.during_rollout(), driver.naming_errors():
-            _play(driver, found, steps // driver.n_envs, time.monotonic() + seconds)
+    with contextlib.closing(source.open(n_envs or 1, encoder, codec)) as driver, driver.playing():
+        driver.start(0)
+        _play(driver, found, steps // driver.n_envs, time.monotonic() + seconds)
     return found
 
 

@@ -9,6 +9,7 @@ from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.identity import identity_of
 from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.tree import Space
+from trustclip.envs.spaces.views import usual_views
 
 
 class Description(NamedTuple):
@@ -85,8 +86,8 @@ class Adapter(ABC):
         return 0
 
     def views(self, observation_space: Space) -> dict[str, tuple[str, ...]]:
-        """`actor_keys` and `critic_keys`, if the interface has a custom for them."""
-        return {}
+        """`actor_keys` and `critic_keys`, if the entries' names call for them."""
+        return usual_views(observation_space)
 
     def close(self) -> None:
         self.env.close()

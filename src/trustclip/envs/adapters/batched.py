@@ -13,7 +13,7 @@ from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.episodes import EpisodeEnd
 from trustclip.envs.info_keys import each_step_key, number_in, over_steps, paths_of
 from trustclip.envs.requests import Request
-from trustclip.envs.saving import has_protocol, own_state, unpacked
+from trustclip.envs.saving import load_batch, save_batch
 from trustclip.envs.spaces.tree import Space
 
 
@@ -134,14 +134,13 @@ class BatchDriver(Driver):
         return [request.put_to(self.env)]
 
     def save_state(self) -> Any:
-        saved = own_state(self.env) if has_protocol(self.env) else None
+        saved = save_batch(self.env)
         tallies = [(key, tally.copy()) for key, tally in self._tallies.items()]
-        return saved and {"vector": saved["state"], "tallies": tallies}
+        return saved and saved | {"tallies": tallies}
 
     def load_state(self, state: Any) -> bool:
-        if not (has_protocol(self.env) and isinstance(state, dict) and "vector" in state):
+        if not load_batch(self.env, state):
             return False
-        self.env.load_state(unpacked(state["vector"]))
         for key, tally in state.get("tallies", ()):
             if key in self._tallies:
                 self._tallies[key][...] = tally

@@ -40,6 +40,8 @@ class CompiledAdapter(VectorAdapter):
 class CompiledDriver(Driver):
     """Its arrays are the simulator's own, so a step needs no Python."""
 
+    may_draw_globally = False
+
     def __init__(self, env: CompiledVectorEnv, config: DriverConfig) -> None:
         encoder, codec = config.encoder, config.codec
         self.env, self._simulator = env, env.new_simulator()

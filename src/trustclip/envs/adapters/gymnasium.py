@@ -1,6 +1,5 @@
 """Gymnasium's single envs, which are stepped one after another."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from trustclip.envs.checks import MASK, PLAIN_NUMBERS, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.episodes import SPLITS_GAMES, read_end, recorded_score
 from trustclip.envs.info_keys import Tally
-from trustclip.envs.saving import all_or_none, layers_of, load_env, save_env
+from trustclip.envs.saving import all_or_none, is_known, layers_of, load_env, save_env
 from trustclip.envs.spaces.tree import Space
 
 
@@ -56,13 +55,13 @@ class SerialDriver(Driver):
         self._any_ended, self._evaluating = False, config.evaluating
         self._finished: set[int] = set()
         """In an evaluation, the envs that have played their episode."""
-        self._fresh_seed: tuple[int, int] | None = None
-        """(`_n_steps`, seed) at the last seeded reset."""
+        # Gymnasium's cheapest envs would notice the cost of habits that they do not have.
+        self.may_draw_globally = not all(map(is_known, envs))
+        self._decode = self.codec.each if self.may_draw_globally else self.codec.each_plain
 
     def reset(self, seed: int | None) -> None:
         self._episodes, self._finished, self._any_ended = [], set(), True
         self._tally.clear()
-        self._fresh_seed = None if seed is None else (self._n_steps, int(seed) + self._first)
         for index in range(self.n_envs):
             seeding = {"seed": None if seed is None else int(seed) + self._first + index}
             observation = self._reset_one(index, seeding)
@@ -78,7 +77,7 @@ class SerialDriver(Driver):
         self._n_steps += 1
         shape, dtypes = self.encoder.plain_shape, self.encoder.plain_dtypes
         finished, observation, tallies = self._finished, None, bool(self._tally)
-        for index, action in enumerate(self.codec.each(actions)):
+        for index, action in enumerate(self._decode(actions)):
             if index in finished:
                 continue
             try:
@@ -86,9 +85,7 @@ class SerialDriver(Driver):
                     result = self._steps[index](action)
                 except Exception as error:
                     checks.refuse_if_interface("step", error)
-                    if not (isinstance(error, AttributeError) and _is_about_int(error, action)):
-                        raise
-                    result = self._step_again_with_numpy(index, action)
+                    raise
                 if type(result) is not tuple or len(result) != 5:
                     result = checks.results_of("step", result)
                 observation, reward, terminated, truncated, info = result
@@ -159,40 +156,22 @@ class SerialDriver(Driver):
         elif self.masks is not None or (given and self.codec.takes_env_masks):
             raise InterfaceError(checks.MASK_COMES_AND_GOES)
 
-    def _step_again_with_numpy(self, index: int, action: int) -> Any:
-        """Some envs need exactly an `int`, and others call `action.item()`. No type suits both."""
-        self._steps[index] = partial(_step_with_numpy, self.envs[index])
-        if self._fresh_seed and self._fresh_seed[0] + 1 == self._n_steps:
-            self._reset_one(index, {"seed": self._fresh_seed[1] + index})  # undoes the half step
-        else:
-            warnings.warn(
-                "the env's step failed on a Python int, and was called again with a NumPy one. "
-                "If it had changed anything by then, begin it with action = np.int64(action)",
-                stacklevel=1,
-            )
-        return self._steps[index](action)
-
     def recorded_scores(self) -> dict[int, float]:
         scores = enumerate(map(recorded_score, map(layers_of, self.envs)), self._first)
         return {env: score for env, score in scores if score is not None}
 
     def save_state(self) -> Any:
         states = [save_env(env) for env in self.envs]
-        for index, (state, step) in enumerate(zip(states, self._steps, strict=True)):
+        for index, state in enumerate(states):
             if state is not None and self._tally:
                 state["tally"] = self._tally.save_state(self._first + index)
-            if state is not None and getattr(step, "func", None) is _step_with_numpy:
-                state["numpy_actions"] = True
         return all_or_none(states)
 
     def load_state(self, state: Any) -> bool:
         if not (isinstance(state, list) and all(map(load_env, self.envs, state))):
             return False
-        self._fresh_seed = None
         for index, each in enumerate(state):
             self._tally.load_state(self._first + index, each.get("tally", ()))
-            if each.get("numpy_actions"):
-                self._steps[index] = partial(_step_with_numpy, self.envs[index])
         return True
 
 
@@ -202,11 +181,3 @@ def _mask_method(env: Any) -> Callable[[], Any] | None:
         return None
     found = env.get_wrapper_attr("action_masks")
     return found if callable(found) else partial(env.get_wrapper_attr, "action_masks")
-
-
-def _step_with_numpy(env: Any, action: int) -> Any:
-    return env.step(env.action_space.dtype.type(action))
-
-
-def _is_about_int(error: AttributeError, action: Any) -> bool:
-    return type(action) is int and error.obj is action and hasattr(np.int64, error.name or "")

@@ -1,7 +1,6 @@
 """Gymnasium's `VectorEnv`, in any autoreset mode."""
 
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from trustclip.backends.tensors import Array, is_torch, to_numpy
 from trustclip.envs import checks
+from trustclip.envs.adapters import autoreset
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.adapters.batched import BatchDriver, numbers_in
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter, SerialDriver
@@ -22,12 +22,7 @@ from trustclip.envs.episodes import SPLITS_GAMES
 from trustclip.envs.identity import identity_of
 from trustclip.envs.requests import Request
 from trustclip.envs.saving import layers_of
-from trustclip.envs.spaces.tree import Space, assemble, leaves, row_of
-
-_OVERWRITTEN = (
-    "a truncated episode's final_obs equals the next episode's first observation: if the env "
-    "reuses its array, have it return copies, or use another autoreset mode"
-)
+from trustclip.envs.spaces.tree import Space, assemble, leaves, map_leaves, row_of
 
 
 class VectorAdapter(Adapter):
@@ -70,13 +65,18 @@ class VectorAdapter(Adapter):
 class VectorDriver(BatchDriver):
     def __init__(self, env: Any, config: DriverConfig) -> None:
         super().__init__(env, config)
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._declared = mode = autoreset.declared_mode(env)
+        holds_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         # Resetting an env ourselves saves next-step mode its idle step. Only this class is known
         # to allow that: others, and wrappers, ignore `reset_mask` or reset everything.
         allows = type(env) is AsyncVectorEnv and env.shared_memory
+        is_next_step = mode in (None, AutoresetMode.NEXT_STEP)
+        self.traits = Traits(skips_steps=is_next_step and not allows)
         self._same_step = mode is AutoresetMode.SAME_STEP
-        self.traits = Traits(skips_steps=mode is AutoresetMode.NEXT_STEP and not allows)
+        # Gymnasium's own classes do as they declare, and a wrapper may pay for a reset.
+        self._may_be_same_step = not holds_envs
+        self._checks_resets = mode is None or (env is env.unwrapped and not holds_envs)
+        self._overwrite_check = autoreset.OverwriteCheck()
         self._ended = np.zeros(self.n_envs, bool)
         # This wrapper forgets every env's sums when some envs are reset. Ours are right.
         is_recorded = any(isinstance(x, RecordEpisodeStatistics) for x in layers_of(env))
@@ -84,24 +84,22 @@ class VectorDriver(BatchDriver):
         self._ask_masks = _mask_method(env)
         self._splits_games = hasattr(env, SPLITS_GAMES) or _all_have(env, SPLITS_GAMES)
         self._device: Any = None
-        """Where the observations are, if they are tensors."""
-        self._takes_tensors = not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        self._first_seed: int | None = None
-        """That of the last reset, until a step has shown which kind of action the env takes."""
+        """Where the observations are, if they are tensors. The actions then go there too."""
+        self._takes_tensors = not holds_envs
 
     def reset(self, seed: int | None) -> None:
-        self._ended[:] = False
+        self._ended[:] = self.idle[:] = False
         self._forget_ends()
         with checks.calling("reset"):
             observations, info = self._reset(seed=None if seed is None else int(seed))
             if self.codec.mask_columns and not (self._ask_masks or MASK in info):
                 self._ask_masks = lambda: self.observations[:, self.codec.mask_columns]
             self._expect_masks(self._ask_masks is not None or MASK in info)
-            self._read(observations, info, ~self._ended)
+            self._read_observations(observations)
+            self._read_masks(info, ~self._ended)
             self._check_first("reset", observations)
         first = self.encoder.leaves[0].pick(observations)
-        self._device = first.device if is_torch(first) else None
-        self._first_seed = seed if is_torch(first) and not self._n_steps else None
+        self._device = first.device if is_torch(first) and self._takes_tensors else None
 
     def _reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
         observations, info = checks.results_of("reset", self.env.reset(**arguments))
@@ -115,11 +113,18 @@ class VectorDriver(BatchDriver):
             self.rewards[:] = self._column("rewards", rewards)
             self.terminated[:] = self._column("terminated", terminated)
             self.truncated[:] = self._column("truncated", truncated)
-            if self.traits.skips_steps:
-                self.valid[:] = ~self._ended
             ended = self._ended = self.terminated | self.truncated
-            before = self.observations[self.truncated]
-            self._read(observations, _as_info(info), ~ended | self._same_step)
+            if self._checks_resets and (self.rewards[self.idle].any() or ended[self.idle].any()):
+                raise InterfaceError(autoreset.NOT_A_RESET)
+            self.valid[:] = ~self.idle
+            before = self.observations[ended]
+            self._read_observations(observations)
+            info = _as_info(info)
+            if ended.any():
+                self._read_final_observations(info, before)
+            self._read_masks(info, ~ended | self._same_step)
+            if self.traits.skips_steps:
+                self.idle[:] = ended
             if self._tallies:
                 self._tally([info.get("final_info", {}), info])
             if self._n_steps % checks.STEPS_BETWEEN_BOUNDS_CHECKS == 1:
@@ -127,29 +132,18 @@ class VectorDriver(BatchDriver):
             if not ended.any():
                 return
             self._read_ends(info)
-            if self._same_step:
-                self._read_final_observations(info, before)
-                return
-            self.final_observations[ended] = self.observations[ended]
         is_round_over = self._evaluating and ended.all() and not self._splits_games
-        if not (self.traits.skips_steps or is_round_over):
+        if not (self._same_step or self.traits.skips_steps or is_round_over):
             with checks.calling("reset"):
                 observations, info = self._reset(options={"reset_mask": ended.copy()})
-                self._read(observations, info, ended, only_those=True)
+                self._read_observations(observations, ended)
+                self._read_masks(info, ended, keep_rest=True)
 
     def _step_env(self, actions: Array) -> Any:
-        """An env that gives tensors may take tensors or arrays, and nothing declares which."""
-        seed, self._first_seed = self._first_seed, None
-        if seed is not None:
-            try:
-                return self._step_env(actions)
-            except (AssertionError, AttributeError, TypeError):
-                self._takes_tensors = not self._takes_tensors
-                self._reset(seed=int(seed))  # undoes the half step
-                return self._step_env(actions)
         batch = self.codec.batch(actions)
-        if self._device is not None and self._takes_tensors:
-            batch = _on_device(batch, self._device)
+        if self._device is not None:
+            from_numpy = sys.modules["torch"].from_numpy
+            batch = map_leaves(lambda each: from_numpy(each).to(self._device), batch)
         return self.env.step(batch)
 
     def _check_first(self, method: str, batch: Any) -> None:
@@ -172,22 +166,43 @@ class VectorDriver(BatchDriver):
         self._note_ends(envs, infos, whole, scores, lengths)
 
     def _read_final_observations(self, info: Mapping[str, Any], before: Array) -> None:
-        if "final_obs" not in info:
-            raise InterfaceError(
-                'an episode ended in same-step mode with no info["final_obs"]: return it, or '
-                'correct metadata["autoreset_mode"]'
-            )
-        finals, envs = info["final_obs"], np.flatnonzero(self._ended)
-        is_of_objects = isinstance(finals, list | tuple) or getattr(finals, "dtype", 0) == "O"
-        if not is_of_objects and (arrays := self.encoder.batch_leaves(finals, self.n_envs)):
-            self.encoder.write_batch([x[envs] for x in arrays], self.final_observations, envs)
-        else:
-            for env in envs.tolist():
-                self.encoder.write(row_of(finals, env), self.final_observations[env])
-        # Gymnasium does not copy `final_obs`, so a reset that reuses the array destroys it.
-        final, first = self.final_observations[self.truncated], self.observations[self.truncated]
-        if np.array_equal(final, first) and not np.array_equal(final, before):
-            warnings.warn(_OVERWRITTEN, stacklevel=2)
+        """`before` is what the envs that have ended acted on."""
+        ended, finals = self._ended, autoreset.final_observations_in(info)
+        if finals is None and self._same_step:
+            raise InterfaceError(autoreset.NO_FINAL_OBSERVATION)
+        if finals is None or not (self._same_step or self._may_be_same_step):
+            self.final_observations[ended] = self.observations[ended]
+            return
+        self._write_finals(finals, np.flatnonzero(ended))
+        if not self._same_step and self._has_reset(before):
+            self._use_same_step()
+        is_checked = self._same_step and not (self._evaluating or self._overwrite_check.is_cleared)
+        if is_checked and (cut := self.truncated).any():
+            last_two = before[cut[ended]], self.final_observations[cut]
+            self._overwrite_check.follow(*last_two, self.observations[cut])
+
+    def _write_finals(self, finals: Any, envs: Array) -> None:
+        """`finals` has a row or an object for every env, or a row for each of `envs`."""
+        if not (isinstance(finals, list | tuple) or getattr(finals, "dtype", 0) == "O"):
+            if arrays := self.encoder.batch_leaves(finals, self.n_envs):
+                arrays = [each[envs] for each in arrays]
+            arrays = arrays or self._leaves(finals, len(envs))
+            self.encoder.write_batch(arrays, self.final_observations, envs)
+            return
+        for env in envs.tolist():
+            self.encoder.write(row_of(finals, env), self.final_observations[env])
+
+    def _has_reset(self, before: Array) -> bool:
+        """Whether the step gave first observations, whatever mode the env declares."""
+        given = self.observations[self._ended]
+        if not np.array_equal(given, self.final_observations[self._ended], equal_nan=True):
+            return True
+        # An observation that never changes shows nothing. Then a final one in `info` decides.
+        return self._declared is None and np.array_equal(given, before)
+
+    def _use_same_step(self) -> None:
+        self._same_step, self.traits = True, Traits()
+        self.idle[:] = False
 
     def _each(self, batch: Any) -> Sequence[Any]:
         try:
@@ -203,24 +218,24 @@ class VectorDriver(BatchDriver):
             )
         return each
 
-    def _read(
-        self, batch: Any, info: Mapping[str, Any], acting: Array, only_those: bool = False
-    ) -> None:
-        """Encode the observations, and the masks of the envs that are `acting` on them."""
+    def _read_observations(self, batch: Any, only: Array | None = None) -> None:
         arrays = self.encoder.batch_leaves(batch, self.n_envs)
-        if arrays and only_those:
-            self.encoder.write_batch([each[acting] for each in arrays], self.observations, acting)
+        if arrays and only is not None:
+            self.encoder.write_batch([each[only] for each in arrays], self.observations, only)
         elif arrays:
             self.encoder.write_batch(arrays, self.observations)
         else:  # there is an object for each env, or a mistake that the encoder will name
             for index, observation in enumerate(self._each(batch)):
-                if acting[index] or not only_those:
+                if only is None or only[index]:
                     self.encoder.write(observation, self.observations[index])
+
+    def _read_masks(self, info: Mapping[str, Any], acting: Array, keep_rest: bool = False) -> None:
+        """Those of the envs that are `acting` on their observations."""
         if self.masks is None:
             if MASK in info and self.codec.takes_env_masks:
                 raise InterfaceError(checks.MASK_COMES_AND_GOES)
             return
-        if not only_those:
+        if not keep_rest:
             self.masks[:] = True
         masks = self._ask_masks() if self._ask_masks else info.get(MASK)
         is_given = True if self._ask_masks else to_numpy(info.get("_" + MASK, MASK in info))
@@ -233,22 +248,16 @@ class VectorDriver(BatchDriver):
 
     def save_state(self) -> Any:
         saved = super().save_state()
-        return saved and saved | {"ended": self._ended.copy(), "tensors": self._takes_tensors}
+        return saved and saved | {"ended": self._ended.copy(), "same_step": self._same_step}
 
     def load_state(self, state: Any) -> bool:
         if not super().load_state(state):
             return False
-        self._ended, self._first_seed = state["ended"].copy(), None
-        self._takes_tensors = state.get("tensors", False)
+        if state.get("same_step"):
+            self._use_same_step()
+        self._ended = state["ended"].copy()
+        self.idle[:] = self._ended & self.traits.skips_steps
         return True
-
-
-def _on_device(actions: Any, device: Any) -> Any:
-    if isinstance(actions, dict):
-        return {key: _on_device(each, device) for key, each in actions.items()}
-    if isinstance(actions, tuple):
-        return tuple(_on_device(each, device) for each in actions)
-    return sys.modules["torch"].from_numpy(actions).to(device)
 
 
 def _as_info(info: Any) -> Mapping[str, Any]:

@@ -2,7 +2,6 @@
 
 import inspect
 import random
-import warnings
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -37,11 +36,10 @@ def _compiled(role: str, function: Any, signature: Any, cache_suffix: str) -> Ro
     checked.py_func.__qualname__ += f"_{role}{cache_suffix}"
     if is_jitted(function) and function.stats.cache_path is not None:
         keep_on_disk(checked)
-    if not cache_suffix and any(_draws_globally(each.py_func) for each in copies.values()):
-        warnings.warn(
-            f"the compiled env's {role} draws from np.random or random, so no seed repeats it and "
-            "no checkpoint holds it: use uniform(rng, low, high)",
-            stacklevel=1,
+    if any(_draws_globally(each.py_func) for each in copies.values()):
+        raise UsageError(
+            f"the compiled env's {role} draws from np.random or random, which no seed repeats and "
+            "no checkpoint holds: use uniform(rng, low, high)"
         )
     checked.compile(signature)
     routine = Routine(checked, checked.overloads[getattr(signature, "args", signature)].signature)

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import InterfaceError, shown
+from trustclip.envs.spaces.integers import DiscreteActions
 from trustclip.envs.spaces.tree import Leaf, Space, assemble, leaves, row_of
 from trustclip.errors import UsageError
 
@@ -19,6 +20,7 @@ UNBOUNDED = 1e30
 """A bound of this size or more, such as float32's largest, means that there is none."""
 _ORDINARY_FACTOR = 5  # the bounds of Gymnasium's own envs are from 0.4 to 3
 _WHOLE = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"]))
+_DISCRETE_ACTIONS = DiscreteActions()
 
 
 class ActionPart(NamedTuple):
@@ -78,10 +80,16 @@ class ActionCodec:
     def each(self, actions: Array) -> Sequence[Any]:
         """The rows as single envs take them."""
         if self._is_plain_choice:
-            return [*map(math.trunc, actions.ravel().tolist())]
+            return [*map(_DISCRETE_ACTIONS.__getitem__, actions.ravel().tolist())]
         if self._is_leaf:
             return list(self._decoders[0](self._in_env_units(actions)))
         return [assemble(self.space, iter(row)) for row in zip(*self._decode(actions), strict=True)]
+
+    def each_plain(self, actions: Array) -> Sequence[Any]:
+        """The same, and a little faster to step with, for envs that are known to take an `int`."""
+        if self._is_plain_choice:
+            return [*map(math.trunc, actions.ravel().tolist())]
+        return self.each(actions)
 
     def _in_env_units(self, actions: Array) -> Array:
         return actions * self.scales + self.centres if self.is_rescaled else actions

@@ -1,7 +1,6 @@
 """Observations as the arrays that a policy reads."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from itertools import accumulate
 from numbers import Real
@@ -109,6 +108,10 @@ class ObservationEncoder:
 
     def write(self, observation: Any, out: Array) -> None:
         """Encode one observation into `out`, which has this encoder's `shape`."""
+        self._write(observation, out)
+        self._refuse_other_entries(observation)
+
+    def _write(self, observation: Any, out: Array) -> None:
         if self.is_plain(observation):
             out[...] = observation.reshape(self.shape)
             return
@@ -122,7 +125,6 @@ class ObservationEncoder:
             else:
                 flat[start : start + size] = values.ravel()
             start += size
-        self._warn_of_other_entries(observation)
 
     def batch_leaves(self, batch: Any, n_envs: int) -> list[Array] | None:
         """An array for each leaf, with a row for each env. None if `batch` is not laid out so."""
@@ -132,7 +134,7 @@ class ObservationEncoder:
                 return None
             arrays.append(values)
         if isinstance(batch, dict | tuple):  # a TensorDict's length is its number of rows
-            self._warn_of_other_entries(batch)
+            self._refuse_other_entries(batch)
         return arrays
 
     def batch_leaf(self, index: int, batch: Any, n_envs: int) -> Array | None:
@@ -159,21 +161,20 @@ class ObservationEncoder:
             values = _as_bytes(values)
         out.reshape(len(out), -1)[rows, start : start + size] = values
 
-    def _warn_of_other_entries(self, observation: Any) -> None:
+    def _refuse_other_entries(self, observation: Any) -> None:
         if self._n_children is not None and len(observation) > self._n_children:
-            warnings.warn(
-                f"the observation has {len(observation)} entries, and the agent sees only the "
-                f"{self._n_children} in observation_space: declare the others, or leave them out",
-                stacklevel=1,
+            raise InterfaceError(
+                f"the observation has {len(observation)} entries, and the agent would see only the "
+                f"{self._n_children} in observation_space: declare the others, or leave them out"
             )
 
     def encode(self, observation: Any) -> Array:
-        """One observation as a batch of one."""
+        """One observation as a batch of one. Entries that the space lacks are passed over."""
         is_tuple = isinstance(observation, tuple)  # perhaps all that `reset` gave, which is ragged
         if self.dtype == np.uint8 and not is_tuple and to_numpy(observation).dtype.kind == "f":
             raise UsageError("the agent takes images as whole numbers from 0 to 255, not as floats")
         batch = np.empty((1, *self.shape), self.dtype)
-        self.write(observation, batch[0])
+        self._write(observation, batch[0])
         return batch
 
     def decode(self, rows: Array) -> Any:

@@ -56,8 +56,26 @@ def _children(space: Space) -> list[tuple[Any, Space]] | None:
     return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
+def _can_be_stored(key: Any) -> bool:
+    """Whether what a checkpoint gives back finds the same entry. An `IntEnum`'s number does."""
+    if isinstance(key, tuple):
+        return all(map(_can_be_stored, key))
+    return key is None or isinstance(key, str | int | float | np.integer)
+
+
+def stored_key(key: Any) -> Any:
+    """JSON has made lists of a key's tuples."""
+    return tuple(map(stored_key, key)) if isinstance(key, list) else key
+
+
 def leaves(space: Space, role: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
     if children := _children(space):
+        for key, _ in children:
+            if not _can_be_stored(key):
+                raise UsageError(
+                    f"the {role} space has the key {key!r}, which a checkpoint cannot hold: use "
+                    "text, numbers or tuples of them, such as an enum's name"
+                )
         return [leaf for key, child in children for leaf in leaves(child, role, (*path, key))]
     if not isinstance(space, _LEAF_KINDS) or 0 in (space.shape or ()):
         where = f" as its entry {Leaf(path, space).name!r}" if path else ""
@@ -145,7 +163,8 @@ def describe(space: Any) -> dict[str, Any]:
 def rebuild(data: dict[str, Any]) -> Space:
     match data["kind"]:
         case "Dict":  # a list of pairs keeps its order, where a dict would be sorted
-            return spaces.Dict([(key, rebuild(child)) for key, child in data["children"]])
+            children = data["children"]
+            return spaces.Dict([(stored_key(key), rebuild(child)) for key, child in children])
         case "Tuple":
             return spaces.Tuple([rebuild(child) for _, child in data["children"]])
         case "Box":

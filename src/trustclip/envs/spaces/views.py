@@ -10,6 +10,9 @@ from trustclip.envs.spaces.tree import Space, is_image, leaves, only
 from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig
 
+# The actor's entry and the critic's, in rsl_rl, in Isaac Lab and in MuJoCo Playground.
+_USUAL_NAMES = (("actor", "critic"), ("policy", "critic"), ("state", "privileged_state"))
+
 
 class Views(NamedTuple):
     both: Space
@@ -41,6 +44,14 @@ class Views(NamedTuple):
                     f"{leaf.name!r}: name its other entries in critic_keys"
                 )
         return cls(both, only(space, actor), only(space, critic))
+
+
+def usual_views(space: Space) -> dict[str, tuple[str, ...]]:
+    """`actor_keys` and `critic_keys`, if the entries' names say that one is privileged."""
+    for actor, critic in _USUAL_NAMES:
+        if isinstance(space, spaces.Dict) and {actor, critic} <= set(space):
+            return {"actor_keys": (actor,), "critic_keys": (critic,)}
+    return {}
 
 
 def _checked(setting: str, keys: Sequence[str] | None, space: spaces.Dict) -> list[str]:

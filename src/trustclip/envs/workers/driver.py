@@ -22,6 +22,8 @@ from trustclip.errors import UsageError
 class WorkerDriver(Driver):
     """Its arrays are shared memory, and each worker's own driver writes its rows of them."""
 
+    may_draw_globally = False  # each worker has its own generators
+
     def __init__(
         self, make_env: Any, env_name: str, n_envs: int, n_workers: int, config: DriverConfig
     ) -> None:
@@ -79,6 +81,12 @@ class WorkerDriver(Driver):
         for worker in self._workers:
             worker.ask("ask", content)
         return [*chain(*self._pool.all_answers("ask"))]
+
+    def save_generators(self) -> dict[str, Any]:
+        return {env: drawn for each in self._call("save_generators") for env, drawn in each.items()}
+
+    def load_generators(self, seed: int, saved: dict[str, Any]) -> None:
+        self._call("load_generators", seed, saved)
 
     def save_state(self) -> Any:
         states = self._call("save_state")

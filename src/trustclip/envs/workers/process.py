@@ -10,10 +10,8 @@ import gc
 import multiprocessing.connection
 import os
 import pickle
-import random
 import signal
 import socket
-import sys
 import threading
 import time
 import traceback
@@ -28,6 +26,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.checks import base_of, refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
+from trustclip.envs.generators import seed_global_generators
 from trustclip.envs.registrations import Registrations
 from trustclip.envs.workers.watchdog import wait_for_end
 
@@ -135,32 +134,24 @@ class _Server:
         share = self._job.share
         assert share is not None
         self._first, self._actions = share.envs.start, share.actions.view()[share.rows]
+        # Forked workers inherit the generators, and their envs would all be made alike.
         inherited = np.random.randint(2**31)  # noqa: NPY002
-        _seed_global_generators(inherited, self._first, share.config.evaluating)
+        seed_global_generators(inherited, self._first, share.config.evaluating)
         adapters = [self._make() for _ in share.envs]
         refuse_repeats(envs := [adapter.env for adapter in adapters])
         arrays = StepArrays(*(each.view()[share.rows] for each in share.results))
         config = share.config._replace(arrays=arrays, first=self._first)
         self._driver: Driver = adapters[0].driver(envs, config)
+        self._driver.generators.first_env = self._first
+        self._closing.enter_context(self._driver.playing())
 
     def ask(self, pickled: bytes) -> list[Any]:
         return self._driver.ask(pickle.loads(pickled)())
 
     def reset(self, seed: int | None) -> bool:
         """Gives whether the envs have masks."""
-        if seed is not None:
-            _seed_global_generators(seed, self._first)
-        self._driver.reset(seed)
+        self._driver.start(seed)
         return self._driver.masks is not None
-
-
-def _seed_global_generators(*keys: int) -> None:
-    """Forked workers inherit them, and envs that draw from them would all move alike."""
-    seeds = np.random.SeedSequence([len(keys), *map(int, keys)]).generate_state(3).tolist()
-    np.random.seed(seeds[0])  # noqa: NPY002
-    random.seed(seeds[1])
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seeds[2])
 
 
 def _pickled(reply: Reply) -> bytes:

@@ -36,7 +36,9 @@ class Envs:
         self._ask(Request("set_attr", name, (value,), {}))
 
     def _ask(self, request: Request) -> list[Any]:
-        return self._open().envs.driver.ask(request)
+        driver = self._open().envs.driver
+        with driver.playing():
+            return driver.ask(request)
 
 
 class Exchange:

@@ -19,7 +19,7 @@ from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.drivers import DriverConfig, StepArrays
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, SeatResult, read_end
 from trustclip.envs.info_keys import Tally
-from trustclip.envs.saving import has_protocol, own_state, unpacked
+from trustclip.envs.saving import has_protocol, load_np_random, own_state, save_np_random, unpacked
 
 _MOST_EMPTY_GAMES, _MOST_MOVES_KEPT = 1000, 10_000
 _SHOWN = ("observations", "masks", "states")
@@ -109,8 +109,7 @@ class GameRunner(ABC):
         saved |= {"seed": self.seed, "games": self.games}
         if (layer := _layer_with_state(self.env)) is not None and (state := own_state(layer)):
             results = [(seat, dataclasses.asdict(result)) for seat, result in self.results.items()]
-            generator = _bit_generator(self.env)
-            saved |= {"env": state["state"], "random": generator and generator.state}
+            saved |= {"env": state["state"], "random": save_np_random(self.env)}
             saved["tallies"] = [*map(self._tally.save_state, map(self._row, self._seats.values()))]
             return saved | {"results": results, "moves": []}
         if len(self._moves) > _MOST_MOVES_KEPT:
@@ -126,8 +125,7 @@ class GameRunner(ABC):
         if "env" not in saved:
             return self._replay(saved)
         layer.load_state(unpacked(saved["env"]))
-        if saved.get("random") and (generator := _bit_generator(self.env)):
-            generator.state = saved["random"]
+        load_np_random(self.env, saved.get("random"))
         for name in *_SHOWN, *_TURNS:
             getattr(self.arrays, name)[...] = saved[name]
         for seat, tally in enumerate(saved.get("tallies", ())):
@@ -294,12 +292,6 @@ def _layer_with_state(env: Any) -> Any:
     while type(env).__name__ in _STATELESS:
         env = env.env
     return env if has_protocol(env) else None
-
-
-def _bit_generator(env: Any) -> Any:
-    generator = getattr(env.unwrapped, "np_random", None)
-    is_legacy = isinstance(generator, np.random.RandomState)
-    return getattr(generator, "_bit_generator" if is_legacy else "bit_generator", None)
 
 
 def _by_agent(name: str, values: Any) -> Mapping[Any, Any]:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
-from trustclip.envs.spaces.tree import Space, same_layout
+from trustclip.envs.spaces.tree import Space, same_layout, stored_key
 from trustclip.errors import UsageError
 
 _PADDING = {"observation": "PadObservations", "action": "PadActionSpace"}
@@ -44,7 +44,7 @@ class Seating:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        agents, beside_mask = tuple(stored["agents"]), tuple(stored["beside_mask"])
+        agents, beside_mask = tuple(stored["agents"]), stored_key(list(stored["beside_mask"]))
         return cls(agents, beside_mask, bool(stored["agent_index"]), int(stored["state_size"]))
 
     def policy_space(self, space: Any) -> Space:
@@ -66,7 +66,7 @@ class Seating:
         except (LookupError, TypeError) as error:
             raise InterfaceError(
                 f"the observation is {shown(observation)}, but observation_space declares a dict "
-                f"of {', '.join([*self.beside_mask, MASK])}"
+                f"of {', '.join(map(str, [*self.beside_mask, MASK]))}"
             ) from error
 
     def for_policy(self, observation: Any, action_mask: Any, agent: Any) -> tuple[Any, Any]:
