@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from toy_robots import Clocks, for_rsl_rl, their_algorithm
 
 import trustclip as tc
@@ -49,6 +50,7 @@ def test_a_file_as_isaac_lab_writes_it():
         **{"net_arch": {"pi": [24, 16], "vf": [32]}, "activation": "leaky_relu", "norm_obs": True},
         **{"actor_keys": ["policy"], "critic_keys": ["policy", "critic"], "ortho_init": False},
         log_std_init=math.log(0.5),
+        rescale_actions=False,
     )
 
 
@@ -162,6 +164,7 @@ def test_everything_that_cannot_be_honoured_is_named_at_once():
         ({"actor__activation": "mish"}, "actor.activation: .*'mish'"),
         ({"actor__hidden_dims": [-1]}, "actor.hidden_dims: "),
         ({"actor__class_name": "RNNModel", "actor__rnn_type": "gru"}, "actor.rnn_type = 'gru'"),
+        ({"resume": True}, "rsl_rl's checkpoints cannot be read"),
         ({"num_steps_per_env": {}}, "num_steps_per_env is missing"),
     ],
 )
@@ -171,8 +174,8 @@ def test_a_bad_value_is_named_by_rsl_rls_key(changes, message):
 
 
 def test_other_keys_at_the_top_are_warned_of():
-    with pytest.warns(UserWarning, match="left out .*: resume = True; obs_group = 1"):
-        tc.PPOConfig.from_rsl_rl(changed(resume=True, obs_group=1))
+    with pytest.warns(UserWarning, match="left out .*: obs_group = 1"):
+        tc.PPOConfig.from_rsl_rl(changed(obs_group=1))
 
 
 def test_a_tag_runs_nothing(tmp_path):
@@ -185,7 +188,15 @@ def test_a_tag_runs_nothing(tmp_path):
 
 
 def test_a_run_takes_the_file_and_its_seed(tmp_path):
-    with pytest.warns(UserWarning, match="max_iterations is not read"):
-        tc.train(Clocks(), FILE, steps=1, out=tmp_path)
+    assert tc.train(Clocks(), FILE, steps=1, out=tmp_path).agent.steps == 64
     config = read_config(tmp_path, allow_import=False)
     assert (config.seed, config.n_envs, config.n_steps, config.gamma) == (7, 4, 16, 0.98)
+
+
+def test_a_run_is_as_long_as_max_iterations_says(tmp_path):
+    (path := tmp_path / "agent.yaml").write_text(yaml.dump(changed(max_iterations=3)))
+    tc.train(env := Clocks(), path, out=tmp_path / "ready", eval_episodes=0)
+    assert len(env.actions) == 3 * 16
+    with pytest.raises(UsageError, match="give n_envs, or steps"):
+        tc.train(Clocks, path, out=tmp_path / "made")
+    assert tc.train(Clocks, path, n_envs=4, out=tmp_path / "made").agent.steps == 3 * 16 * 4

@@ -140,8 +140,17 @@ def test_a_pickled_schedule_is_named_and_never_opened(tmp_path, monkeypatch):
                 value[":serialized:"] = base64.b64encode(pickle.dumps(Trap())).decode()
         target.writestr("data", json.dumps(data))
         target.writestr("policy.pth", source.read("policy.pth"))
-    with pytest.warns(UserWarning, match=r"defaults: learning_rate\. "):
-        agent = tc.PPO.load("trap.zip", "Pendulum-v1")
+    agent = tc.PPO.load("trap.zip", "Pendulum-v1")
+    with pytest.raises(ValueError, match="learning_rate was a pickled object"):
+        agent.learn(4)
+    with pytest.raises(ValueError, match="give it again, as learning_rate= or --learning-rate"):
+        tc.train("Pendulum-v1", start_from="trap.zip", steps=4)
+    run = tc.train(
+        "Pendulum-v1", start_from="trap.zip", steps=4, learning_rate=1e-3, eval_episodes=0
+    )
+    assert run.agent.config.learning_rate == 1e-3
+    agent.save("ours")
+    agent = tc.PPO.load("ours")
     assert (agent.config.clip_range, agent.config.gamma, agent.config.n_steps) == (0.3, 0.5, 4)
     assert_same_actions(model, model.env, agent, gym.make("Pendulum-v1"))
 
@@ -441,5 +450,8 @@ def test_a_missing_suffix_and_another_optimiser_are_pointed_out(tmp_path):
     saved(tmp_path / "model", "MlpPolicy", "CartPole-v1", policy_kwargs=options)
     with pytest.raises(ValueError, match=r"give .*model\.zip"):
         tc.PPO.load(tmp_path / "model", "CartPole-v1")
-    with pytest.warns(UserWarning, match="Adam is used"):
-        tc.PPO.load(tmp_path / "model.zip", "CartPole-v1")
+    with pytest.raises(ValueError, match="learning_rate was another optimiser's"):
+        tc.PPO.load(tmp_path / "model.zip", "CartPole-v1").learn(4)
+    options = {"optimizer_class": torch.optim.Adam}
+    saved(tmp_path / "model", "MlpPolicy", "CartPole-v1", policy_kwargs=options)
+    assert tc.PPO.load(tmp_path / "model.zip", "CartPole-v1").config.learning_rate == 3e-4

@@ -1,6 +1,10 @@
 """Files in the form of RL Zoo's, read as Zoo reads them."""
 
+from collections import OrderedDict
+
 import pytest
+import torch
+import yaml
 
 import trustclip as tc
 from trustclip.errors import UsageError
@@ -52,17 +56,39 @@ def read(tmp_path):
 def test_a_section_starts_from_sb3s_defaults_and_trains(read, tmp_path):
     assert read("Pendulum-v1").algorithm() == tc.PPOConfig(
         policy="mlp", n_steps=16, normalize=True, norm_obs=True, norm_reward=False,
+        rescale_actions=False,
         log_std_init=-1.5, activation="relu", net_arch={"pi": [8, 4], "vf": [6]},
     )  # fmt: skip
     run = tc.train("Pendulum-v1", tmp_path / "ppo.yml", out=tmp_path / "run", eval_episodes=0)
     assert run.metrics["steps"].tolist() == [16, 32]
 
 
+@pytest.mark.parametrize("kind", [OrderedDict, dict])
+@pytest.mark.parametrize(
+    "policy_kwargs", ["dict(activation_fn=nn.ReLU)", {"activation_fn": torch.nn.ReLU}]
+)
+def test_the_settings_saved_beside_an_agent_start_from_sb3s_defaults(read, kind, policy_kwargs):
+    saved = kind(gamma=0.9, n_timesteps=1e5, policy="MlpPolicy", policy_kwargs=policy_kwargs)
+    config = read("CartPole-v1", yaml.dump(saved))
+    assert (config.gamma, config.activation, config.n_timesteps) == (0.9, "relu", 100_000)
+    assert (config.gae_lambda, config.n_steps, config.n_envs) == (0.95, 2048, 1)
+
+
+def test_our_own_keys_with_no_section_start_from_the_preset(read):
+    assert read("CartPole-v1", "gamma: 0.9").gae_lambda == 0.8
+
+
+@pytest.mark.parametrize("pairs", ["[[[a, 1], [a, 2]]]", "[[[[a], 1]]]", "[[a]]", "[]", "{a: 1}"])
+def test_an_ordered_dict_of_anything_but_pairs_is_refused(read, pairs):
+    with pytest.raises(UsageError, match=r"ppo\.yml, line 1: "):
+        read("CartPole-v1", f"!!python/object/apply:collections.OrderedDict {pairs}")
+
+
 def test_merges_and_older_spellings(read):
     assert read("MountainCarContinuous-v0").algorithm() == tc.PPOConfig(
         policy="mlp", n_steps=16, use_sde=True, normalize=True, norm_obs=False, ortho_init=False,
         activation="leaky_relu", net_arch={"pi": [5], "vf": []},
-        env_wrapper=["ClipAction", {"FlattenObservation": {}}],
+        env_wrapper=["ClipAction", {"FlattenObservation": {}}], rescale_actions=False,
     )  # fmt: skip
 
 
@@ -71,8 +97,9 @@ def test_other_envs_fall_back_on_atari_or_default(read):
         assert (read(env).frame_stack, read(env).n_envs, read(env).env_kwargs) == (3, 1, {})
     assert (read("CartPole-v1").n_timesteps, read("CartPole-v1").n_steps) == (30_000, 2048)
     assert read("trustclip/Pendulum-v1").n_steps == 16
-    with pytest.warns(UserWarning, match="--section Pendulum-v1"):
-        assert read("Pendulum-v2").n_steps == 2048
+    with pytest.raises(UsageError, match="--section Pendulum-v1"):
+        read("Pendulum-v2")
+    assert read("Pendulum-v2", section="default").n_steps == 2048
     assert read("Pendulum-v2", section="Pendulum-v1").n_steps == 16
     with pytest.raises(UsageError, match="no section for CartPole-v1"):
         read("CartPole-v1", "Taxi-v4: {gamma: 0.5}")

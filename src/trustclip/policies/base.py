@@ -84,7 +84,6 @@ class Policy(ABC):
         """True for a module that would act differently in training mode, as with dropout."""
         self.masked = False
         """Whether the env gave action masks in training."""
-        self.warned_of_no_mask = False
 
         self.observation_normalizer = self.state_normalizer = self.reward_normalizer = None
         epsilon = config.norm_epsilon

@@ -93,10 +93,15 @@ class TorchRanks(Ranks):
             )
 
 
+def n_launched() -> int:
+    """How many ranks torchrun started. It is 1 without torchrun."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 @contextlib.contextmanager
 def launched_ranks() -> Iterator[Ranks]:
     """The ranks that torchrun started, or this process alone."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if n_launched() == 1:
         yield Ranks()
         return
     import torch

@@ -7,18 +7,22 @@ from typing import Any
 
 import gymnasium as gym
 
+from trustclip.agent.fitting import with_enough_envs
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import warn_of_kwargs
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.checkpoints.sb3.files import Sb3File, is_sb3_file
+from trustclip.envs.making import is_env
 from trustclip.envs.registrations import modules_that_register
 from trustclip.envs.source import EnvLike
 from trustclip.errors import UsageError
+from trustclip.ppo.ranks import n_launched
 from trustclip.runs.folder import one_run
-from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.config import SCHEDULES, PPOConfig, RunConfig
 from trustclip.settings.files import read_settings
 from trustclip.settings.presets import named_preset, preset_values
+from trustclip.settings.stored import first_gap
 
 Settings = dict[str, Any]
 DEFAULTS = "the default settings"
@@ -57,11 +61,13 @@ def configure(
         raise UsageError(f"name the env: {start} has no env id" if start else "name the env")
 
     from_config: Settings = {}
+    iterations = None
     if isinstance(config, PPOConfig):
         from_config = config.explicit()
         origin, use_preset = "the config given", False
     elif isinstance(config, str | PathLike):
-        from_config, its_origin = read_settings(Path(config), env_id, section, _is_atari(env_id))
+        found = read_settings(Path(config), env_id, section, _is_atari(env_id))
+        from_config, its_origin, iterations = found
         if its_origin:
             origin, use_preset = its_origin, False
             base.setdefault("rescale_actions", False)  # other libraries take actions as they are
@@ -95,7 +101,28 @@ def configure(
         place = _path("demonstrations", keywords, _MINARI)
         keywords["demonstrations"] = str(place.absolute()) if place.exists() else place.as_posix()
     about_env = {"env": env_id, "env_modules": modules_that_register(env_id)}
-    return RunConfig.checked(_merged(base, from_config, keywords) | about_env), origin
+    run_config = RunConfig.checked(_merged(base, from_config, keywords) | about_env)
+    if iterations and "n_timesteps" not in keywords:
+        run_config = run_config.replace(n_timesteps=iterations * _rollout_size(run_config, env))
+    for name in SCHEDULES if start else ():
+        if gap := first_gap(getattr(run_config, name), name):
+            flag = "--" + name.replace("_", "-")
+            raise UsageError(f"{gap}, which is not stored: give it again, as {name}= or {flag}")
+    return run_config, origin
+
+
+def _rollout_size(config: RunConfig, env: EnvLike | None) -> int:
+    """The env steps of one iteration, over all ranks."""
+    if config.env or "n_envs" in config.model_fields_set:
+        n_envs = with_enough_envs(config).n_envs
+    elif is_env(env):
+        n_envs = getattr(env, "num_envs", 1)
+    else:
+        raise UsageError(
+            "max_iterations counts rollouts, whose size an env function does not tell: give "
+            "n_envs, or steps"
+        )
+    return n_launched() * n_envs * config.n_steps
 
 
 def _path(name: str, keywords: Settings, expected: str) -> Path:

@@ -9,7 +9,7 @@ from trustclip.errors import UsageError
 from trustclip.settings import zoo
 from trustclip.settings.config import RunConfig, as_trained
 from trustclip.settings.presets import plain_id
-from trustclip.settings.rsl_rl import is_rsl_rl_config, read_rsl_rl, run_settings
+from trustclip.settings.rsl_rl import is_rsl_rl_config, iterations_of, read_rsl_rl, run_settings
 from trustclip.settings.stored import from_plain
 from trustclip.settings.yaml_files import read_mapping
 
@@ -20,6 +20,8 @@ class FileSettings(NamedTuple):
     values: dict[str, Any]
     origin: str | None
     """In words, if the file is another library's. Those start from no env's preset."""
+    iterations: int | None = None
+    """The run's length, if the file counts it in rollouts."""
 
 
 def read_settings(path: Path, env: str | None, section: str | None, atari: bool) -> FileSettings:
@@ -28,7 +30,8 @@ def read_settings(path: Path, env: str | None, section: str | None, atari: bool)
     if not values:
         warnings.warn(f"{path} holds no settings", stacklevel=1)
     if section is None and is_rsl_rl_config(values):
-        return FileSettings(read_rsl_rl(path) | run_settings(values), "rsl_rl's config")
+        settings = read_rsl_rl(path) | run_settings(values)
+        return FileSettings(settings, "rsl_rl's config", iterations_of(values))
     section = _section_for(values, env, atari, path) if section is None else section
     if section is not None:
         if not isinstance(values.get(section), dict):
@@ -46,9 +49,10 @@ def read_settings(path: Path, env: str | None, section: str | None, atari: bool)
         raise UsageError(f"{path}: {error}") from error
     if "env_modules" in values:  # a run wrote it
         translated = as_trained(translated)
-    is_zoos = section is not None and zoo.is_zoo_section(values)
-    origin = f"the default settings and the section {section}"
-    return FileSettings(translated, origin if is_zoos else None)
+    if not zoo.is_zoos(values):
+        return FileSettings(translated, None)
+    source = path.name if section is None else f"the section {section}"
+    return FileSettings(translated, f"the default settings and {source}")
 
 
 def _section_for(values: dict[str, Any], env: str | None, atari: bool, path: Path) -> str | None:
@@ -63,10 +67,9 @@ def _section_for(values: dict[str, Any], env: str | None, atari: bool, path: Pat
     versions = [name for name in sections if own and _unversioned(name) == _unversioned(own[-1])]
     missing = f"{path} has no section for {env or 'an env without an id'}"
     cure = f"to choose one, pass --section {(versions or ['NAME'])[0]} (in Python, section=)"
-    if "default" not in sections:
+    # The default section is for envs that nobody tuned, and another version's is likely meant.
+    if versions or "default" not in sections:
         raise UsageError(f"{missing}: {cure}")
-    if versions:
-        warnings.warn(f"{missing}, so its default section is used: {cure}", stacklevel=1)
     return "default"
 
 

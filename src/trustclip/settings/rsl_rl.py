@@ -121,11 +121,14 @@ def read_rsl_rl(train_cfg: Mapping[str, Any] | str | PathLike[str]) -> Settings:
 
 def run_settings(train_cfg: Mapping[str, Any]) -> Settings:
     """What a run takes from the config, beside the agent's settings."""
-    given = _top(train_cfg).rest
-    if "max_iterations" in given:
-        message = "rsl_rl's max_iterations is not read: a run's length is its steps"
-        warnings.warn(f"{message}, which is iterations times n_envs times n_steps", stacklevel=1)
-    return {"seed": given["seed"]} if given.get("seed") is not None else {}
+    seed = _top(train_cfg).rest.get("seed")
+    return {} if seed is None else {"seed": seed}
+
+
+def iterations_of(train_cfg: Mapping[str, Any]) -> int | None:
+    """The run's length in rollouts, if the config gives one."""
+    iterations: int | None = _top(train_cfg).take("max_iterations", _COUNT, None)
+    return iterations
 
 
 def _top(train_cfg: Mapping[str, Any]) -> _Section:
@@ -161,8 +164,12 @@ def _translate(top: _Section) -> Settings:
         settings["chunk_length"] = settings["n_steps"]
 
     top.drop(*_BOOKKEEPING)
-    for key in "resume", "init_at_random_ep_len":
-        top.allow(key, False)
+    if top.rest.pop("resume", False):
+        raise UsageError(
+            "resume is set, but rsl_rl's checkpoints cannot be read: set it to False to train "
+            "afresh. A run of trustclip's goes on with Run(folder).resume"
+        )
+    top.allow("init_at_random_ep_len", False)
     if left_out := top.unread():
         warnings.warn(f"left out of rsl_rl's config: {'; '.join(left_out)}", stacklevel=4)
     return settings
@@ -191,6 +198,8 @@ def _groups(given: _Section) -> Settings:
         "actor_keys": given.take("actor", "actor_keys", before_version_4),
         "critic_keys": given.take("critic", "critic_keys", None),
     }
+    if before_version_4 and keys["critic_keys"] is None:
+        keys["critic_keys"] = ()  # the group `critic` if there is one, or else the actor's groups
     given.drop("rnd_state", "student", "teacher")  # plain PPO reads none of these
     return {name: groups for name, groups in keys.items() if groups is not None}
 

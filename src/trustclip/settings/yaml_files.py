@@ -30,7 +30,28 @@ def _tuple(loader: _Loader, node: Any) -> tuple[Any, ...]:
     return tuple(loader.construct_sequence(node, deep=True))
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
+def _ordered_dict(loader: _Loader, node: Any) -> dict[str, Any]:
+    """RL Zoo saves its settings as a call of `OrderedDict` on pairs. Nothing is called here."""
+    match loader.construct_sequence(node, deep=True):
+        case [list(pairs)] if all(map(_is_named_pair, pairs)) and len(dict(pairs)) == len(pairs):
+            return dict(pairs)
+    problem = "an OrderedDict must hold a list of [name, value], with each name once"
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+def _is_named_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[0], str)
+
+
+def _activation(loader: _Loader, name: str, node: Any) -> str:
+    """One of torch's activation classes, as Zoo's own files spell it. Nothing is imported."""
+    return f"nn.{name}"
+
+
+_PYTHON = "tag:yaml.org,2002:python/"
+_Loader.add_constructor(_PYTHON + "tuple", _tuple)
+_Loader.add_constructor(_PYTHON + "object/apply:collections.OrderedDict", _ordered_dict)
+_Loader.add_multi_constructor(_PYTHON + "name:torch.nn.modules.activation.", _activation)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # stays text
 
 

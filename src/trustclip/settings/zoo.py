@@ -40,9 +40,11 @@ _GYM_WRAPPERS = re.compile(r"^gym(nasium)?\.wrappers\.([a-z_]+\.(?<!vector\.))?(
 _TORCH_CLASS = re.compile(r"((torch|th)\.)?nn\.(\w+)")
 
 
-def is_zoo_section(values: dict[str, Any]) -> bool:
-    """Each of Zoo's sections names one of Stable-Baselines3's policy classes."""
-    return "policy_kwargs" in values or bool(re.fullmatch(r"\w+Policy", str(values.get("policy"))))
+def is_zoos(values: dict[str, Any]) -> bool:
+    """Whether settings have a spelling of Zoo's. Its own all name one of SB3's policy classes."""
+    names_a_class = bool(re.fullmatch(r"\w+Policy", str(values.get("policy"))))
+    has_kwargs = "policy_kwargs" in values or "monitor_kwargs" in values
+    return names_a_class or has_kwargs or _is_expression(values.get("normalize"))
 
 
 def translate(values: dict[str, Any]) -> dict[str, Any]:

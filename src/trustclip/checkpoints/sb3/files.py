@@ -16,6 +16,8 @@ from typing import Any
 
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError, require_extra
+from trustclip.settings.config import SCHEDULES
+from trustclip.settings.stored import NotStored
 
 _PLAIN_POLICIES = "stable_baselines3.common.policies"
 _MASKABLE_POLICIES = "sb3_contrib.common.maskable.policies"
@@ -29,6 +31,7 @@ _ACTIVATION = re.compile(
     r"<class 'torch\.nn\.modules\.activation\.(Tanh|ReLU|GELU|ELU|LeakyReLU)'>"
 )
 _EXTRACTOR = re.compile(r"<class 'stable_baselines3\.common\.torch_layers\.\w+'>")
+_ADAM = "<class 'torch.optim.adam.Adam'>"
 _CONSTANT = re.compile(r"ConstantSchedule\(val=([\d.e+-]+)\)")
 _LINEAR = re.compile(r"LinearSchedule\(start=([\d.e+-]+), end=0(\.0)?, end_fraction=1(\.0)?\)")
 
@@ -127,19 +130,20 @@ class Sb3File:
         }
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """All that can be read. A warning names the others, unless they are `given`."""
+        """All that can be read. To train on, the user must give a schedule that cannot be."""
         values = {name: _plain(self.data[name]) for name in _SAME_NAME if name in self.data}
         unread = [name for name, value in values.items() if isinstance(value, dict)]
-        missed = [name for name in unread if name not in given]
-        if "optimizer_class" in self.options:
-            warnings.warn(f"{self.path} names an optimizer_class; Adam is used", stacklevel=4)
-        if missed:
+        values = {name: values[name] for name in values if name not in unread}
+        values |= {name: NotStored("a pickled object") for name in unread if name in SCHEDULES}
+        if str(self.options.get("optimizer_class", _ADAM)) != _ADAM:
+            values["learning_rate"] = NotStored("another optimiser's, and not one for Adam")
+        if missed := [name for name in unread if name not in (*values, *given)]:
             warnings.warn(
                 f"{self.path} holds these only as pickles, so they were not read and have their "
                 f"defaults: {', '.join(missed)}. To train on, give them as settings",
                 stacklevel=4,
             )
-        return {name: values[name] for name in values if name not in unread} | self.shape_settings()
+        return values | self.shape_settings()
 
 
 def _plain(value: Any) -> Any:
