@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-integrations test-releases test-envs test-lowest bench-env gpu-check
+.PHONY: run test test-slow test-releases test-envs test-lowest bench-env gpu-check
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -14,16 +14,11 @@ test: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
-	.venv/bin/pytest -n 2 --dist worksteal -m "not slow"
+	.venv/bin/pytest -n 2 --dist worksteal --require-packages -m "not slow"
 
 # The longest end-to-end tests, which would take CI past a quarter of an hour on a slow machine.
 test-slow: .venv/installed
-	.venv/bin/pytest -n 2 --dist worksteal -m slow
-
-# The tests that need large packages, which CI does not install.
-test-integrations: .venv/installed
-	.venv/bin/pip install --quiet --no-compile -e ".[integrations]"
-	.venv/bin/pytest -n 2 --dist worksteal $$(grep -l importorskip tests/test_*.py)
+	.venv/bin/pytest -n 2 --dist worksteal --require-packages -m slow
 
 # All of both releases' own tests of the public interface, against today's source. CI runs a part.
 test-releases: .venv/installed
@@ -34,6 +29,7 @@ test-envs: .venv-envs/installed
 	.venv-envs/bin/pytest tests/third_party/check_envs.py
 
 # The tests, less those of torch's and Triton's side, with each dependency at its lower bound.
+# It leaves out the `integrations` extra, whose tests are then skipped.
 NOT_BASE = against_sb3 cnn_engines cuda_compiles distributed examples gpu_check images linear packaging \
 	tensor_envs torch torch_policy causal_lm devices recipes trl
 test-lowest: .venv-lowest/installed

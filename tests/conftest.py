@@ -17,6 +17,9 @@ from trustclip.policies.compiled import CompiledPolicy
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Hugging Face's libraries read this when they are imported. It also stops TRL's usage reports.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 # The oldest Gymnasium that we support has these envs only under their earlier ids.
 for name, earlier in ("Taxi-v4", "Taxi-v3"), ("CliffWalking-v1", "CliffWalking-v0"):
     if name not in gym.registry:
@@ -30,6 +33,23 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-packages", action="store_true", help="fail a test whose package is missing"
+    )
+
+
+def pytest_configure(config):
+    import_or_skip = pytest.importorskip
+
+    def import_or_fail(name):
+        has_no_wheel = name == "triton" and sys.platform != "linux"
+        return import_or_skip(name) if has_no_wheel else importlib.import_module(name)
+
+    if config.getoption("--require-packages"):
+        pytest.importorskip = import_or_fail
 
 
 class Target:

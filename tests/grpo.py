@@ -7,21 +7,14 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import torch
 import trl
 from datasets import Dataset
-from language_models import VOCABULARY, hugging_face
+from language_models import hugging_face, tokenizer
 from oracle import relative_error
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback
+from transformers import AutoModelForCausalLM, PrinterCallback
 
 import trustclip.trl
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo")
 PROMPTS = Dataset.from_dict({"prompt": ["2 3 4", "5", "6 7", "8 9 10 11"] * 2})
-
-
-def tokenizer():
-    words = Tokenizer(models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
 
 
 def reward(completion_ids, **_):

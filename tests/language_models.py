@@ -80,6 +80,17 @@ def hugging_face(family):
     return AutoModelForCausalLM.from_config(config)
 
 
+def tokenizer(first="0"):
+    """Its words are the tokens' numbers, after `first`, which pads and is any other word."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    numbers = {first: 0} | {str(n): n for n in range(1, VOCABULARY)}
+    words = Tokenizer(models.WordLevel(numbers, unk_token=first))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token=first, eos_token="1")
+
+
 def batch_for(model):
     """Four padded sequences, with ratios on both sides of both bounds."""
     generator = torch.Generator().manual_seed(1)

@@ -16,6 +16,7 @@ from language_models import (
     own_loss,
     own_rows,
     scaled_and_capped,
+    tokenizer,
 )
 from oracle import relative_error
 from processes import ROOT
@@ -303,9 +304,11 @@ def test_loras_dropout_acts_in_training_alone_and_dora_is_refused():
         CausalLMLoss(with_lora("llama", target_modules=["lm_head"], use_dora=True))
 
 
-@pytest.mark.slow
-def test_the_first_example_of_the_docs_runs():
+def test_the_first_example_of_the_docs_runs(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    for each in hugging_face("llama"), tokenizer("<|endoftext|>"):
+        each.save_pretrained("distilbert/distilgpt2")  # a folder of that name comes before the hub
     page, names = (ROOT / "docs" / "language-models.md").read_text(), {}
     exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], names)
     assert (names["stats"].log_probs < 0).sum(1).tolist() == [2, 3]

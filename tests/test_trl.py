@@ -1,5 +1,6 @@
 """Our GRPOTrainer against TRL's. benchmarks/grpo_against_trl.py runs every loss on every family."""
 
+import gc
 import importlib
 import itertools
 import tomllib
@@ -10,6 +11,7 @@ import pytest
 trl = pytest.importorskip("trl")
 
 import grpo  # noqa: E402
+import huggingface_hub  # noqa: E402
 import peft  # noqa: E402
 from language_models import FAMILIES, WITHOUT_A_ROUTER_LOSS  # noqa: E402
 from packaging.requirements import Requirement  # noqa: E402
@@ -21,7 +23,9 @@ from trustclip.torch import linear_operators  # noqa: E402
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("models")
+    gc.freeze()  # each training collects garbage, which would walk all that the suite has loaded
+    yield tmp_path_factory.mktemp("models")
+    gc.unfreeze()
 
 
 def assert_same_training(family, folder, fused, tolerance=1e-4, **settings):
@@ -120,6 +124,8 @@ def test_a_subclass_that_changes_the_log_probabilities_gets_their_gradient(folde
 
 @pytest.mark.slow
 def test_the_example_learns():
+    if not huggingface_hub.try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors"):
+        pytest.skip("needs `hf download distilbert/distilgpt2`")
     before, after = importlib.import_module("grpo_with_trl").main()
     assert before < -15 < after
 
