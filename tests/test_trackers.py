@@ -214,6 +214,22 @@ def test_mlflow_on_a_local_store(tmp_path, mlflow):
     assert record.data.tags["resumed.n_timesteps"] == "32"
 
 
+@pytest.mark.parametrize("uri", [None, "sqlite:///mlflow.db"])
+def test_an_env_that_changes_directory_does_not_move_the_store(tmp_path, mlflow, monkeypatch, uri):
+    def wandering():
+        os.chdir(elsewhere)
+        return Stairs()
+
+    (elsewhere := tmp_path / "simulator").mkdir()
+    with monkeypatch.context() as patch:
+        patch.delenv("MLFLOW_TRACKING_URI")
+        if uri:
+            patch.setenv("MLFLOW_TRACKING_URI", uri)
+        tc.train(wandering, steps=8, mlflow="experiment", out="run", **SMALL)
+    assert steps_in(mlflow, records_of(mlflow)["run"]) == [8]
+    assert not any(elsewhere.iterdir())
+
+
 def test_mlflow_run_id_names_the_record_also_on_a_resume(tmp_path, mlflow, monkeypatch):
     def launch(name):
         record = mlflow.MlflowClient().create_run("0", run_name=name)

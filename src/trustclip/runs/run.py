@@ -38,6 +38,7 @@ from trustclip.runs.starts import (
     copy_of_module,
     env_function_of,
 )
+from trustclip.runs.trackers import anchored_variables, with_variables
 from trustclip.runs.training import Training
 from trustclip.settings.config import PPOConfig, RunConfig
 
@@ -104,6 +105,7 @@ def train(
 
     with launched_ranks() as ranks, contextlib.ExitStack() as stack:
         _check_parallel(chosen is not None, objects, jobs, backend, ranks)
+        stack.enter_context(with_variables(anchored_variables(run_config)))
         if out is None:
             made = stack.enter_context(new_folder(place, name)) if ranks.rank == 0 else None
             place = ranks.gather(made)[0]
@@ -199,7 +201,7 @@ class Run:
             keywords = {"eval_every": None, "target_return": None} | keywords
         config = saved.replace(**keywords | ({"env": env} if isinstance(env, str) else {}))
         objects = UserObjects(env, None if isinstance(policy, str) else policy, eval_env, callback)
-        with launched_ranks() as ranks:
+        with launched_ranks() as ranks, with_variables(anchored_variables(config)):
             _check_parallel(many, objects, jobs, backend, ranks)
             shown = Progress(visible=progress and ranks.rank == 0)
             if not many:

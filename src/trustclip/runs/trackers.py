@@ -5,6 +5,7 @@ variable names. The first single run of a process takes it, and any other gets a
 """
 
 import contextlib
+import importlib.util
 import json
 import math
 import os
@@ -31,6 +32,7 @@ from trustclip.settings.yaml_files import dump, read_mapping
 
 _RECORDS = "trackers.yml"
 _SECONDS_BETWEEN_BATCHES = 5.0  # an iteration may take less time than a request
+_RELATIVE_STORE = re.compile(r"(?P<scheme>sqlite:///|file:)?(?!databricks)(?P<path>[^/:][^:]*)")
 _taken_records: set[tuple[str, str]] = set()  # (tracker, id), by this process's runs
 
 
@@ -265,16 +267,30 @@ def trackers_of(folder: Path, config: RunConfig) -> list[Tracker]:
     return [kind(folder, config) for kind in (Wandb, Mlflow) if getattr(config, kind.setting)]
 
 
+def anchored_variables(config: RunConfig) -> dict[str, str]:
+    """The clients' local stores as absolute paths, since an env may change the directory."""
+    variables = {}
+    if config.wandb and (folder := os.environ.get("WANDB_DIR")):
+        variables["WANDB_DIR"] = os.path.abspath(folder)
+    if config.mlflow and importlib.util.find_spec("mlflow"):  # building the agent asks for it
+        import mlflow
+
+        if local := _RELATIVE_STORE.fullmatch(uri := mlflow.get_tracking_uri()):
+            uri = (local["scheme"] or "") + os.path.abspath(local["path"])
+        variables["MLFLOW_TRACKING_URI"] = uri
+    return variables
+
+
 def variables_for_seeds(config: RunConfig) -> dict[str, str]:
     """MLflow's settings here. A worker sees no open record, and may be older than a variable."""
     if not config.mlflow:
         return {}
     import mlflow
 
-    variables = {"MLFLOW_RUN_ID": Mlflow.launchers_record() or ""}
-    if mlflow.is_tracking_uri_set():
-        variables["MLFLOW_TRACKING_URI"] = mlflow.get_tracking_uri()
-    return variables
+    return {
+        "MLFLOW_RUN_ID": Mlflow.launchers_record() or "",
+        "MLFLOW_TRACKING_URI": mlflow.get_tracking_uri(),
+    }
 
 
 @contextlib.contextmanager
