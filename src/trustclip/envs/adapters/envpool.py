@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from trustclip.backends.cpu.threads import OPENMP_LIMIT
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
@@ -34,6 +35,8 @@ class UnseededPool:
         for name in _OUR_SETTINGS.keys() & kwargs:
             raise ValueError(f"set {_OUR_SETTINGS[name]}, and leave {name} out of env_kwargs")
         self.task, self.num_envs, self.kwargs = task, n_envs, {**kwargs, "num_envs": n_envs}
+        if OPENMP_LIMIT:  # by default, a pool has a thread for each core
+            self.kwargs.setdefault("num_threads", min(OPENMP_LIMIT, n_envs))
         try:
             self.spec = envpool.make_spec(task, **self.kwargs)
         except (AssertionError, TypeError) as error:  # their messages list all of C++'s types
