@@ -1,7 +1,11 @@
 """Errors whose message is all that a user needs."""
 
+import contextlib
 import importlib.util
 import traceback
+from collections.abc import Iterator
+
+_MARK = "_trustclip_from_users_code"
 
 
 class UsageError(ValueError):
@@ -16,11 +20,27 @@ def diverged(cause: object) -> FloatingPointError:
     return FloatingPointError(f"training diverged; lower learning_rate or set normalize ({cause})")
 
 
+@contextlib.contextmanager
+def users_code() -> Iterator[None]:
+    """Mark what is raised in here as the user's own. It keeps its traceback, and blames no file."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)[_MARK] = True  # which also comes back from a worker
+        raise
+
+
+def is_from_users_code(error: BaseException) -> bool:
+    return _MARK in vars(error)
+
+
 def needs_traceback(error: BaseException) -> bool:
     """Whether the message is not enough, as for anything that an env raised."""
     if isinstance(error, UsageError | ChildProcessError):
         return False
-    return is_from_env(error) or not isinstance(error, OSError | FloatingPointError | MemoryError)
+    if is_from_users_code(error) or is_from_env(error):
+        return True
+    return not isinstance(error, OSError | FloatingPointError | MemoryError)
 
 
 def is_from_env(error: BaseException) -> bool:

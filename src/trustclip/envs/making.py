@@ -17,7 +17,7 @@ from trustclip.envs.adapters.pettingzoo.adapter import GAME_PACKAGES, PettingZoo
 from trustclip.envs.adapters.rsl_rl import BareSimulator, RslRlAdapter
 from trustclip.envs.adapters.sb3 import Sb3Adapter
 from trustclip.envs.adapters.vector import VectorAdapter
-from trustclip.errors import UsageError, require_extra
+from trustclip.errors import UsageError, is_from_users_code, require_extra, users_code
 
 ADAPTERS: list[type[Adapter]] = [
     EnvPoolAdapter,
@@ -64,9 +64,16 @@ def imports_named(env_id: str | None, wrappers: Sequence[WrapperSpec]) -> list[s
 
 
 def import_named(name: str) -> Any:
+    """`module` or `module:attribute`. A mistake inside the module keeps its traceback."""
+    module = name.partition(":")[0]
     try:
+        if all(map(str.isidentifier, module.split("."))):
+            with users_code():
+                importlib.import_module(module)
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
+        if is_from_users_code(error) and not isinstance(error, ImportError):
+            raise
         raise UsageError(f"cannot import {name}: {error}") from error
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.on_device import widest_float
 from trustclip.backends.tensors import Array, to_numpy
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, users_code
 from trustclip.policies.base import Policy, PolicySpec, Runner
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
@@ -48,7 +48,7 @@ class TorchPolicy(Policy):
         super().__init__(spec)
         encoder, config = spec.encoder, spec.config
         self.input_shape = encoder.shape if self.n_frames == 1 else (self.n_frames, *encoder.shape)
-        with seeded(seed or 0, torch.device("cpu")):
+        with seeded(seed or 0, torch.device("cpu")), users_code():
             body = make_body(self.input_shape, self.layout.n_outputs)
             if not isinstance(body, nn.Module):
                 raise UsageError(f"the policy must be a torch.nn.Module, not {type(body).__name__}")
@@ -122,10 +122,10 @@ class TorchPolicy(Policy):
         return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
 
     def load_weights(self, weights: dict[str, Any]) -> None:
+        tensors = {name: torch.tensor(each) for name, each in weights.items()}
         try:
-            self.network.load_state_dict(
-                {name: torch.tensor(each) for name, each in weights.items()}
-            )
+            with users_code():
+                self.network.load_state_dict(tensors)
         except RuntimeError as error:
             raise UsageError(f"the policy does not fit the checkpoint: {error}") from error
 
