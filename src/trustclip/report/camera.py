@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from trustclip.agent.ppo import PPO
-from trustclip.backends.tensors import Array
+from trustclip.backends.tensors import Array, to_numpy
+from trustclip.envs.checks import base_of
 from trustclip.envs.source import EnvSource
 
 _NO_FRAMES = "this env gives no frames: it must be made with render_mode='rgb_array'"
 _NO_SCREEN = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
+_BATCH_OF_IMAGES = 4  # dimensions
 
 
 class Camera:
@@ -36,12 +38,14 @@ class Camera:
             with warnings.catch_warnings(action="ignore"):  # GLFW warns of what is then raised
                 frame: Any = self._env.render()
         except Exception as error:  # renderers have errors of their own, and all mean the same
-            cure = f"; {_NO_SCREEN}" if "mujoco" in type(self._env.unwrapped).__module__ else ""
+            cure = f"; {_NO_SCREEN}" if "mujoco" in type(base_of(self._env)).__module__ else ""
             self.problem = f"the env could not draw itself ({type(error).__name__}: {error}){cure}"
             self.failed = True
             return None
+        if isinstance(frame, tuple | list) or np.ndim(frame) == _BATCH_OF_IMAGES:
+            frame = frame[0]  # a vector env draws all of its envs
         self.problem = _NO_FRAMES if frame is None else None
-        return None if frame is None else np.array(frame, np.uint8)
+        return None if frame is None else np.array(to_numpy(frame), np.uint8)
 
 
 @contextlib.contextmanager

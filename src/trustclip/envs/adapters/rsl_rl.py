@@ -191,6 +191,9 @@ class RslRlDriver(BatchDriver):
         with _inference_mode():
             return super().ask(request)
 
+    def env_to_draw(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)  # Isaac Lab's wrapper does not draw
+
     def save_state(self) -> Any:
         saved = super().save_state()
         return saved and saved | {"joined_late": self._joined_late.copy()}

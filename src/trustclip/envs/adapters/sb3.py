@@ -62,6 +62,7 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
         self._gymnasium_env = inside if isinstance(inside, VectorEnv) else None
         """SuperSuit's `VecEnv` is a thin cover over one of these."""
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.render_mode = getattr(vec_env, "render_mode", None)
         self.single_observation_space = vec_env.observation_space
         self.single_action_space = vec_env.action_space
         self.observation_space = batch_space(vec_env.observation_space, self.num_envs)
@@ -93,6 +94,8 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
         return getattr(self.layers[-1], "reset_infos", None) or [{}] * self.num_envs
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if isinstance(actions, dict | tuple):  # a VecEnv looks for env i's action at index i
+            actions = list(iterate(self.action_space, actions))
         observations, rewards, dones, infos = self._vec_env.step(actions)
         dones = np.asarray(dones, bool)
         truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in infos]
@@ -108,6 +111,9 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
         acted_on = [resets[index] if done else infos[index] for index, done in enumerate(dones)]
         info = {"final_obs": finals, "final_info": infos, **_masks(acted_on)}
         return observations, rewards, dones & ~truncated, truncated, info
+
+    def render(self) -> Any:
+        return self._vec_env.get_images()  # its `render` tiles all the envs
 
     def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         try:
