@@ -23,7 +23,7 @@ from trustclip.checkpoints.sb3.files import is_sb3_file
 from trustclip.checkpoints.sb3.importing import Sb3Import
 from trustclip.envs.drivers import Driver
 from trustclip.envs.source import EnvLike, EnvSource
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, is_from_users_code
 from trustclip.games.opponents import against_random
 from trustclip.games.self_play import SelfPlay
 from trustclip.policies.base import Policy
@@ -133,6 +133,8 @@ class Core:
         except UsageError:
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            if is_from_users_code(error):
+                raise
             raise damaged(path, f"({error!r:.200})") from error
         core.trainer.envs.may_differ = env is not None and env != state["env"]
         if agent_env.is_known_to_differ:

@@ -20,6 +20,7 @@ from trustclip.envs.normalize import (
     scaled_reward,
 )
 from trustclip.envs.screen import Screen
+from trustclip.errors import users_code
 
 RECENT_EPISODES = 100
 
@@ -283,7 +284,8 @@ class EnvBatch(Bundle):
         with self.driver.playing():
             fits = len(state["running"]) == self.n_envs and self.driver.load_state(state["envs"])
         if not fits:
-            self.reset(seed)
+            with users_code():
+                self.reset(seed)
             return False
         self._seed = state.get("seed", seed)
         self.driver.load_generators(self._seed, state.get("generators", {}))

@@ -220,7 +220,7 @@ class Driver(ABC):
         return {}
 
     def env_to_draw(self) -> Any:
-        """Something with the `render_mode` and `render` of the first env, or None."""
+        """Something with the `render_mode` and `render` of the first env or of all, or None."""
         return self.envs[0] if self.envs else None
 
     def naming_errors(self) -> contextlib.AbstractContextManager[None]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from trustclip.envs.checks import base_of, shown
 from trustclip.envs.spaces.integers import DiscreteAction
+from trustclip.errors import users_code
 
 _CLASSIC_CONTROL = "gymnasium.envs.classic_control."
 _WRAPPERS = "gymnasium.wrappers."
@@ -92,6 +93,12 @@ def own_state(layer: Any) -> dict[str, Any] | None:
         return None
 
 
+def load_own_state(layer: Any, stored: Any) -> None:
+    state = unpacked(stored)
+    with users_code():
+        layer.load_state(state)
+
+
 class UnstorableError(Exception):
     pass
 
@@ -161,7 +168,7 @@ def load_env(env: Any, saved: dict[str, Any] | None) -> bool:
         return False
     for layer, each in zip(layers, saved["layers"], strict=True):
         if has_protocol(layer):
-            layer.load_state(unpacked(each["state"]))
+            load_own_state(layer, each["state"])
         elif (names := _known_state(layer)) is not None:
             vars(layer).update({name: each["state"][name] for name in names})
         else:
@@ -187,6 +194,6 @@ def load_batch(env: Any, saved: Any) -> bool:
     layers = filter(has_protocol, layers_of(env))
     states = [saved["vector"], *saved.get("inner", ())]
     for layer, state in zip(layers, states, strict=False):  # older files hold only the outermost
-        layer.load_state(unpacked(state))
+        load_own_state(layer, state)
     load_np_random(env, saved.get("random"))
     return True

@@ -80,6 +80,8 @@ def probe(source: EnvSource, steps: int, seconds: float = math.inf) -> Probe:
     refuse_huge_spaces(observation_space, action_space)
     about, codec = source.describe(), ActionCodec(action_space, rescale=True)
     encoder = ObservationEncoder(observation_space, nested_images=True)
+    if about.seating is None:
+        codec.mask_columns = encoder.mask_columns(codec.mask_size)
     found = Probe(
         encoder,
         codec,
@@ -124,7 +126,9 @@ class _RandomPlayer:
     """Makes legal choices, and holds each real number for a while."""
 
     def __init__(self, driver: Driver) -> None:
-        codec, self._masks = driver.codec, driver.arrays.masks
+        codec = driver.codec
+        all_legal = np.ones((driver.n_envs, codec.mask_size), bool)
+        self._masks = all_legal if driver.masks is None else driver.masks
         self._rng, self._starts = np.random.default_rng(0), codec.mask_starts
         self._stops = [*codec.mask_starts[1:], codec.mask_size][: len(self._starts)]
         widths = [1 if kind == "choice" else size for kind, size in codec.parts]

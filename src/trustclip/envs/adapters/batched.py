@@ -133,6 +133,9 @@ class BatchDriver(Driver):
     def ask(self, request: Request) -> list[Any]:
         return [request.put_to(self.env)]
 
+    def env_to_draw(self) -> Any:
+        return self.env
+
     def save_state(self) -> Any:
         saved = save_batch(self.env)
         tallies = [(key, tally.copy()) for key, tally in self._tallies.items()]

@@ -93,6 +93,9 @@ class CompiledDriver(Driver):
     def ask(self, request: Request) -> list[Any]:
         return [request.put_to(self.env)] * self.n_envs  # they share their parameters
 
+    def env_to_draw(self) -> Any:
+        return self.env
+
     def save_state(self) -> Any:
         return {"compiled": self.env.save_state()}
 

@@ -19,7 +19,14 @@ from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.drivers import DriverConfig, StepArrays
 from trustclip.envs.episodes import EpisodeEnd, GameEnd, SeatResult, read_end
 from trustclip.envs.info_keys import Tally
-from trustclip.envs.saving import has_protocol, load_np_random, own_state, save_np_random, unpacked
+from trustclip.envs.saving import (
+    has_protocol,
+    load_np_random,
+    load_own_state,
+    own_state,
+    save_np_random,
+)
+from trustclip.errors import users_code
 
 _MOST_EMPTY_GAMES, _MOST_MOVES_KEPT = 1000, 10_000
 _SHOWN = ("observations", "masks", "states")
@@ -121,10 +128,12 @@ class GameRunner(ABC):
         layer = _layer_with_state(self.env)
         if "moves" not in saved or ("env" in saved and layer is None):
             return False
-        self.start(saved["seed"], saved["games"])
+        seed, games = saved["seed"], saved["games"]
+        with users_code():
+            self.start(seed, games)
         if "env" not in saved:
             return self._replay(saved)
-        layer.load_state(unpacked(saved["env"]))
+        load_own_state(layer, saved["env"])
         load_np_random(self.env, saved.get("random"))
         for name in *_SHOWN, *_TURNS:
             getattr(self.arrays, name)[...] = saved[name]
@@ -141,7 +150,9 @@ class GameRunner(ABC):
             if self.has_masks and not self._codec.allows(move[deciding], arrays.masks[deciding]):
                 return False
             deciding[:] = False
-            self.move(self._codec.each(move), move)
+            actions = self._codec.each(move)
+            with users_code():
+                self.move(actions, move)
             self.n_steps -= 1  # ends are sorted by step, so every env must count the same ones
         seated = deciding | arrays.waiting
         return all(np.array_equal(getattr(arrays, name), saved[name]) for name in _TURNS) and all(
