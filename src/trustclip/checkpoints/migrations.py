@@ -20,7 +20,30 @@ def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
             space["high"] = np.full_like(space["high"], 255)
         for rank in state["ranks"]:
             rank["player"] = None
+    if version < 4:
+        for rank in state["ranks"]:
+            _deal_recent_episodes(rank)
+        if callbacks := state.get("callbacks"):
+            callbacks["changes"] = {
+                name: [[1, None, first, state["config"][name]]]
+                for name, first in callbacks["changed_from"].items()
+                if first != state["config"][name]
+            }
     return state
+
+
+def _deal_recent_episodes(rank: dict[str, Any]) -> None:
+    """Before version 4, the envs shared one list of the last 100. They get its entries in turn."""
+    if (envs := rank["envs"]) is None:
+        return
+
+    def dealt(values: Any) -> Array:
+        return np.column_stack([np.arange(len(values)) % len(envs["running"]), values])
+
+    ring, n_episodes = envs["recent"], int(envs["counts"][1])
+    oldest_first = np.roll(ring[:n_episodes], -n_episodes, axis=0)
+    info = [(key, dealt(values)) for key, values in rank.pop("info", ())]
+    rank["recent"] = {"results": dealt(oldest_first), "info": info}
 
 
 def name_tensors(state: dict[str, Any], policy: Policy) -> dict[str, Any]:

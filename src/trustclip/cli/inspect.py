@@ -86,7 +86,7 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
         return
     score = f"{result.mean_return:.2f} +/- {result.std_return:.2f}"
     info = describe_info(result.rates | result.mean_info)
-    print(f"mean return {score} over {result.episodes} episodes{info}")
+    print(f"mean return {score} {result.basis}{info}")
     for name, (wins, draws, losses, mean_return) in result.seats.items():
         record = f"{wins} wins, {draws} draws, {losses} losses, " if result.had_opponent else ""
         print(f"as {printable(name)}: {record}mean return {mean_return:.2f}")
@@ -105,7 +105,10 @@ def _as_json(result: Evaluation) -> dict[str, Any]:
     }
     each = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "info": info}
     seats = {name: record._asdict() for name, record in result.seats.items() if any(record[:3])}
-    return dataclasses.asdict(result) | each | result.rates | ({"seats": seats} if seats else {})
+    figures = {name: None if math.isnan(x) else x for name, x in dataclasses.asdict(result).items()}
+    if result.bad_episodes:
+        figures["bad_episodes"] = result.bad_episodes
+    return figures | each | result.rates | ({"seats": seats} if seats else {})
 
 
 def explain_command(parser: Parser, arguments: Sequence[str]) -> None:

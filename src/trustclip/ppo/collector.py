@@ -5,8 +5,6 @@ thread, and the cut changes no bit.
 """
 
 import math
-from collections import deque
-from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -18,12 +16,14 @@ from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.cpu.loops.heartbeat import Heartbeat
 from trustclip.backends.cpu.loops.team import Team, all_of, threads_for
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import RECENT_EPISODES, EnvBatch, Episode
+from trustclip.envs.batch import EnvBatch, Episode
 from trustclip.envs.episodes import return_key
 from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
+from trustclip.ppo.recent import RecentEpisodes
 from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.skipping import LARGEST
 from trustclip.ppo.window import STEPS_BETWEEN_MOVES, Window
 
 # A thread costs a step this many times what it costs a minibatch: the envs' results cross between
@@ -125,9 +125,8 @@ class Collector(Bundle):
         envs: EnvBatch,
         rng: np.random.Generator,
         team: Team,
-        saved_info: Iterable[Any] = (),
     ) -> None:
-        config, saved, n_envs = policy.config, dict(saved_info), envs.n_envs
+        config, n_envs = policy.config, envs.n_envs
         self.envs, self.heartbeat, self._rng, self._team = envs, Heartbeat(), rng, team
         self.rollout = Rollout(policy, config.n_steps, n_envs)
         self._window = Window(policy, self.rollout) if envs.seen.can_wait else None
@@ -157,9 +156,9 @@ class Collector(Bundle):
         self.stale: set[int] = set()
         """The envs whose episode began before `forget_episodes`."""
         seating = envs.driver.seating
-        self._return_keys = [*map(return_key, seating.agents)] if seating else []
-        keys = *config.info_keys, *self._return_keys
-        self.recent_info = {key: deque[float](saved.get(key, ()), RECENT_EPISODES) for key in keys}
+        seat_keys = [*map(return_key, seating.agents)] if seating else []
+        self.recent = RecentEpisodes(n_envs, config.info_keys, seat_keys)
+        self._largest_return = LARGEST if config.on_bad_step == "skip" else math.inf
         self._numba_type_  # noqa: B018 - so that a first run compiles all of this side by side
         for player in self.players:
             player.observe()
@@ -210,14 +209,9 @@ class Collector(Bundle):
         else:  # where an episode went on, the next decision has valued what the step led to
             np.copyto(rollout.next_values[:-1], rollout.values[1:], where=~rollout.starts[1:])
 
-        self.episodes = self.envs.drain_episodes()
-        self.envs.remember(fresh := self._without_stale(self.episodes))
-        for episode in fresh:
-            if keys := self._return_keys:
-                self.recent_info[keys[episode.env % len(keys)]].append(episode.score)
-            for key, value in episode.info.items():
-                if math.isfinite(value):
-                    self.recent_info[key].append(value)
+        ended = self.envs.drain_episodes()
+        self.episodes = [each for each in ended if abs(each.score) < self._largest_return]
+        self.recent.add(self._without_stale(self.episodes))
         return rollout
 
     def keep_observations(self) -> None:
@@ -225,9 +219,8 @@ class Collector(Bundle):
             rollout.keep_observations(self.players[0].policy)
 
     def forget_episodes(self) -> None:
-        self.envs.episodes, self.stale = 0, set(range(self.envs.n_envs))
-        for values in self.recent_info.values():
-            values.clear()
+        self.stale = set(range(self.envs.n_envs))
+        self.recent.clear()
 
     def _without_stale(self, episodes: list[Episode]) -> list[Episode]:
         if not self.stale:
@@ -240,13 +233,12 @@ class Collector(Bundle):
         return fresh
 
     def save_state(self) -> dict[str, Any]:
-        info = [(key, list(values)) for key, values in self.recent_info.items()]
         states = [player.save_state() for player in self.players]
         joined = {name: np.concatenate([each[name] for each in states]) for name in states[0]}
         return {
             "envs": self.envs.save_state(),
             "player": joined,
-            "info": info,
+            "recent": self.recent.save_state(),
             "stale": sorted(self.stale),
         }
 

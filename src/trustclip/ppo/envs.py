@@ -115,7 +115,10 @@ class TrainingEnvs:
         if not self._paused:  # a stored run goes on as it began
             refuse_unused_mask(policy, driver)
         policy.masked = driver.masks is not None
-        collector = Collector(policy, envs, self._rng, self._team, saved.get("info", ()))
+        collector = Collector(policy, envs, self._rng, self._team)
+        if "recent" in saved:
+            with _restoring():
+                collector.recent.load_state(saved["recent"])
         if is_restored and saved["player"]:
             with _restoring():
                 collector.load_players(saved["player"])

@@ -31,7 +31,7 @@ class _Figures(NamedTuple):
     seconds: float
     steps_per_second: float
     mean_return: float
-    """The mean over the last 100 training episodes, before any normalisation."""
+    """Over each env's latest training episodes, about 100 in all, before any normalisation."""
     mean_length: float
     policy_loss: float
     value_loss: float
@@ -53,7 +53,7 @@ class Metrics(_Figures):
     """
 
     info: Mapping[str, float] = MappingProxyType({})
-    """The mean of each of `info_keys`, over the last 100 training episodes that gave it."""
+    """The mean of each of `info_keys`, over each env's latest episodes that gave it."""
     eval_return: float = math.nan
     """In a run, the mean return of the evaluation that followed this iteration."""
     logged: Mapping[str, float] = MappingProxyType({})

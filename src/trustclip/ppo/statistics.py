@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import RECENT_EPISODES
 from trustclip.envs.numbers import Numbers
 from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import standardise_advantages
@@ -18,6 +17,7 @@ from trustclip.ppo.metrics import Metrics, Progress, check_logged_name
 from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rates import Rates
+from trustclip.ppo.recent import RECENT_EPISODES
 from trustclip.ppo.rollout import Rollout
 from trustclip.settings.config import PPOConfig
 
@@ -28,7 +28,8 @@ def measure(
     collector: Collector, losses: Array, rates: Rates, before: Progress, start: float, ranks: Ranks
 ) -> Metrics:
     """The iteration began at the time `start`. Every rank must call this."""
-    rollout, recent, info = collector.rollout, collector.envs.recent, collector.recent_info
+    rollout = collector.rollout
+    recent, info = collector.recent.results.means(), collector.recent.info_means()
     local_sums: dict[Any, Any] = {
         "steps": np.count_nonzero(rollout.valid),
         "episodes": len(collector.episodes),
@@ -38,7 +39,7 @@ def measure(
         "spread": _squared_deviations(rollout.returns[rollout.valid]),
         "minibatches": len(losses),
         **dict(zip(Losses._fields, losses.sum(axis=0), strict=True)),
-        **{("sum", key): sum(values) for key, values in info.items()},
+        **{("sum", key): values.sum() for key, values in info.items()},
         **{("count", key): len(values) for key, values in info.items()},
     }
     ranks.add_up(sums := np.array([*local_sums.values()], float))

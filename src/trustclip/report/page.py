@@ -1,6 +1,6 @@
 """Gathers what the page about runs shows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,9 @@ from trustclip.ppo.metrics import EVAL_INFO, INFO
 from trustclip.report import charts
 from trustclip.report.episode import describe_episode
 from trustclip.report.filling import fill
-from trustclip.report.runs import Group, load_groups
+from trustclip.report.runs import Group, LoggedRun, load_groups
 from trustclip.runs.health import findings
-from trustclip.runs.logs import is_logged
+from trustclip.runs.logs import EVAL_BAD, EVAL_CUT, is_logged
 from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
 
@@ -43,10 +43,13 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
         for metric, label in _DIAGNOSTICS.items()
     ]
     defaults = PPOConfig().stored() | {"start_from": None, "demonstrations": None}
+    present = [_shown_run(group).config.stored() for group in groups]
+    changed = {name for group in groups for run in group.runs for name in run.changes}
     settings = {
-        name: [group.settings[name] for group in groups]
+        name: [each[name] for each in present]
         for name in sorted(groups[0].settings.keys() - {"feature_names"})
-        if any(name not in defaults or group.settings[name] != defaults[name] for group in groups)
+        if name in changed
+        or any(name not in defaults or x[name] != defaults[name] for x in present)
     }
     return fill(
         "runs.html",
@@ -64,7 +67,26 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
         not_drawn=logged[_MOST_LOGGED_CHARTS:],
         diagnostics=diagnostics,
         settings=settings,
+        changes=[line for group in groups for run in group.runs for line in _changes(run)],
     )
+
+
+def _shown_run(group: Group) -> LoggedRun:
+    """The furthest run stands for its config where a single agent is needed."""
+    return max(group.runs, key=lambda run: run.metrics["steps"][-1])
+
+
+def _changes(run: LoggedRun) -> Iterator[str]:
+    """A sentence for each setting that changed during the run."""
+    for name, changes in run.changes.items():
+        parts, n_told = [], 0
+        for number, steps, before, after in changes:
+            if number > n_told + 1:
+                parts.append(f"{number - n_told - 1:,} more times")
+            when = "" if steps is None else f" at {steps:,} steps"
+            parts.append(f"from {before} to {after}{when}")
+            n_told = number
+        yield f"{run.name}: {name} changed {', then '.join(parts)}."
 
 
 def _info_columns(groups: Sequence[Group]) -> list[tuple[str, str]]:
@@ -93,8 +115,8 @@ def _label(key: str) -> str:
 def _section(
     group: Group, info: Iterable[tuple[str, str]], allow_import: bool, animation_bytes: int
 ) -> dict[str, Any]:
-    """One config. Its furthest run stands for it where a single agent is needed."""
-    shown = max(group.runs, key=lambda run: run.metrics["steps"][-1])
+    """One config."""
+    shown = _shown_run(group)
     state = read_checkpoint(Path(shown.source))
     parts = ActionCodec(rebuild(state["action_space"])).parts
     try:
@@ -108,7 +130,7 @@ def _section(
         "steps": int(shown.metrics["steps"][-1]),
         "planned": group.settings["n_timesteps"],
         "training": _latest(group, "mean_return"),
-        "evaluation": _latest(group, "eval_return"),
+        "evaluation": _latest(group, "eval_return") + _caveats(group),
         "info": [_latest(group, prefix + key, key in charts.RATE_LABELS) for prefix, key in info],
         "findings": _findings(group, parts),
         "shown": shown.name,
@@ -134,6 +156,18 @@ def _latest(group: Group, metric: str, is_rate: bool = False) -> str:
     if len(scores) < 2:
         return f"{scores[0]:{form}}" if scores else "-"
     return f"{np.median(scores):{form}} ({min(scores):{form}} to {max(scores):{form}})"
+
+
+def _caveats(group: Group) -> str:
+    """The episodes of the runs' latest evaluations that were not played whole."""
+    words = ""
+    for column, fate in (EVAL_CUT, "cut before their end"), (EVAL_BAD, "left out for a bad step"):
+        latest = (
+            run.column(column)[np.isfinite(run.column("eval_return"))][-1:] for run in group.runs
+        )
+        if count := int(sum(map(np.nansum, latest))):
+            words += f", with {count} episodes {fate}"
+    return words
 
 
 def _clip(state: dict[str, Any], first_range: float) -> dict[str, Any] | None:

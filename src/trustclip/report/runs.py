@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trustclip.backends.tensors import Array
+from trustclip.checkpoints.files import read_checkpoint
 from trustclip.errors import UsageError
 from trustclip.runs.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.logs import METRICS, read_metrics
@@ -24,7 +25,12 @@ class LoggedRun:
     """Its folder, or a `Run`, which may know an env that no file can name."""
     name: str
     config: RunConfig
+    """As it is now, with what callbacks have changed."""
     metrics: dict[str, Array]
+    first_config: RunConfig
+    """Without what callbacks have changed."""
+    changes: dict[str, list[Any]]
+    """See `Steered.changes`."""
 
     def column(self, name: str) -> Array:
         """Runs may have logged different info keys."""
@@ -36,6 +42,22 @@ class Group:
     name: str
     runs: list[LoggedRun]
     settings: dict[str, Any]
+    """Those that its runs share, before any callback changed them."""
+
+
+def _with_changes(
+    source: str | PathLike[str], name: str, config: RunConfig, metrics: dict[str, Array]
+) -> LoggedRun:
+    try:
+        state = read_checkpoint(Path(source))
+    except UsageError:  # a seed's log is worth showing without it
+        state = {}
+    steered = state.get("callbacks", {"changed_from": {}, "changes": {}})
+    now = config
+    if steered["changed_from"]:
+        saved = PPOConfig.from_stored(state["config"])
+        now = config.replace(**{each: getattr(saved, each) for each in steered["changed_from"]})
+    return LoggedRun(source, name, now, metrics, config, steered["changes"])
 
 
 def _load(sources: Sequence[str | PathLike[str]]) -> list[tuple[str, LoggedRun]]:
@@ -53,7 +75,7 @@ def _load(sources: Sequence[str | PathLike[str]]) -> list[tuple[str, LoggedRun]]
             if (folder / METRICS).exists() and len((metrics := read_metrics(folder))["steps"]):
                 name = f"{label}/{folder.name}" if many else label
                 own = source if isinstance(source, Run) and not many else Anchored(folder)
-                found[folder.resolve()] = label, LoggedRun(own, name, config, metrics)
+                found[folder.resolve()] = label, _with_changes(own, name, config, metrics)
     if not found:
         raise UsageError("nothing to report yet: no run has finished an iteration")
     return list(found.values())
@@ -62,15 +84,17 @@ def _load(sources: Sequence[str | PathLike[str]]) -> list[tuple[str, LoggedRun]]
 def load_groups(paths: Sequence[str | PathLike[str]]) -> list[Group]:
     groups: list[Group] = []
     for label, run in _load(paths):
-        stored = run.config.stored()
+        stored = run.first_config.stored()
         settings = {name: stored[name] for name in _DEFINING}
-        # Two functions or two envs without an id look alike in a file, so only seeds are trusted.
-        known = run.config.env is not None and run.config.is_storable()
+        # Two functions or two envs without an id look alike in a file, and so do two callbacks.
+        # For those, only seeds are trusted.
+        known = run.config.env is not None and run.first_config.is_storable()
         same = next(
             (
                 each
                 for each in groups
-                if each.settings == settings and (known or each.name == label)
+                if each.settings == settings
+                and (each.name == label or (known and not (run.changes or each.runs[0].changes)))
             ),
             None,
         )

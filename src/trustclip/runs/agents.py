@@ -94,6 +94,7 @@ def resumed_agent(
     env, module = _env_of(config, objects), objects.policy
     core = Core.load(path, env, dict(settings.algorithm()), module, allow_import=True, ranks=ranks)
     core.trainer.steering.now = core.trainer.steering.now._replace(changed_from=kept)
+    core.trainer.steering.note_changes(steered, core.trainer.progress.steps)
     core.env.id = config.env
     return _checked(core, config)
 

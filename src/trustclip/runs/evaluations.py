@@ -2,8 +2,11 @@
 
 from typing import Literal
 
+import numpy as np
+
 from trustclip.agent.evaluation import Evaluation
 from trustclip.agent.ppo import PPO
+from trustclip.envs.batch import Episode
 from trustclip.envs.episodes import return_key
 from trustclip.envs.source import EnvLike
 from trustclip.runs.signals import StopSignals
@@ -34,6 +37,50 @@ def takes_training_envs(agent: PPO, env: EnvLike | None) -> bool:
     return agent.core.source().is_ready and own.is_taken_by(
         own.for_evaluation(agent.config, env, None)
     )
+
+
+def would_disturb_training(agent: PPO, config: RunConfig, env: EnvLike | None) -> bool:
+    """Whether evaluations would interrupt training in an env that cannot be put back as it was."""
+    core = agent.core
+    if core.plays_a_game:  # its return in training is no substitute
+        return False
+    if not (steps_between_evaluations(agent, config) and takes_training_envs(agent, env)):
+        return False
+    if not core.source().describe().can_reset:
+        return True
+    return core.trainer.open_envs(core.source()).envs.driver.save_state() is None
+
+
+class TrainingScore(Evaluation):
+    """Training's latest episodes in the place of an evaluation. Its means are those of the log."""
+
+    means: dict[str, float]
+
+    @property
+    def mean_info(self) -> dict[str, float]:
+        return self.means
+
+    @property
+    def basis(self) -> str:
+        return f"over the latest {self.episodes} episodes of training"
+
+
+def score_of_training(agent: PPO) -> TrainingScore | None:
+    """None until every env has finished an episode. Every rank must call this."""
+    trainer = agent.core.trainer
+    ranks = trainer.ranks.gather(trainer.open_envs(agent.core.source()).recent)
+    if not all(each.results.counts.all() for each in ranks):  # the quickest would speak for all
+        return None
+    rows = np.concatenate([each.results.rows() for each in ranks]).tolist()
+    kept = Evaluation.of([Episode(int(env), score, int(n), {}) for env, score, n in rows])
+    mean_return, mean_length = np.concatenate([each.results.means() for each in ranks]).mean(0)
+    result = TrainingScore(float(mean_return), kept.std_return, len(rows), float(mean_length), 0)
+    result.returns, result.lengths, result.is_sound = kept.returns, kept.lengths, kept.is_sound
+    infos = [each.info_means() for each in ranks]
+    given = {key: np.concatenate([each[key] for each in infos]) for key in infos[0]}
+    result.means = {key: float(values.mean()) for key, values in given.items() if len(values)}
+    result.info = {}
+    return result
 
 
 def evaluate_as_set(

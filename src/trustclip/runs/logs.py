@@ -19,6 +19,7 @@ from trustclip.errors import UsageError
 from trustclip.ppo.metrics import COLUMNS, EVAL_INFO, INFO, Metrics, columns_of
 
 METRICS = "metrics.csv"
+EVAL_CUT, EVAL_BAD = "eval_cut_episodes", "eval_bad_episodes"
 _MOST_LOGGED_NAMES = 1000
 # A spreadsheet takes a cell that starts with this for text, and never for a formula.
 _TEXT_MARK = "'"
@@ -114,7 +115,10 @@ class MetricsLog(contextlib.ExitStack):
 def evaluation_columns(evaluation: Evaluation) -> dict[str, float]:
     seats = {return_key(name): each.mean_return for name, each in evaluation.seats.items()}
     means = evaluation.rates | evaluation.mean_info | seats
-    return {"eval_return": evaluation.mean_return} | {EVAL_INFO + key: means[key] for key in means}
+    columns = {"eval_return": evaluation.mean_return}
+    columns |= {EVAL_INFO + key: means[key] for key in means}
+    counts = {EVAL_CUT: evaluation.cut_episodes, EVAL_BAD: evaluation.bad_episodes}
+    return columns | {name: count for name, count in counts.items() if count}
 
 
 def _cell(value: float) -> str:

@@ -1,6 +1,7 @@
 """Trains one agent in a run folder. Whatever ends that, the last finished iteration is saved."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,16 +12,18 @@ import numpy as np
 from trustclip.agent.evaluation import RATES, Evaluation
 from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint
 from trustclip.envs.episodes import return_key
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, printable
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects, changes_rate, new_agent, resumed_agent
 from trustclip.runs.callbacks import RunCallbacks
 from trustclip.runs.evaluations import (
     opponent_of,
     play,
+    score_of_training,
     shown_info,
     steps_between_evaluations,
     takes_training_envs,
+    would_disturb_training,
 )
 from trustclip.runs.folder import claimed, keep_checkpoint, read_config, write_config
 from trustclip.runs.health import findings
@@ -64,7 +67,11 @@ class Training:
         self._log: MetricsLog | None = None
         self._score: float | None = None
         """The mean return of the evaluation after the latest iteration."""
+        self._basis = ""
+        """What that rests on, in words."""
         self._info: dict[str, float] = {}
+        self._scores_training = False
+        """Whether training's own returns stand in for evaluations."""
         self._saved: dict[str, Any] = {}
         """What the checkpoint that the run was resumed from says of its callbacks."""
         self._evaluation_due = self._unsaved = False
@@ -90,17 +97,26 @@ class Training:
                 if self._unsaved or not isinstance(error, KeyboardInterrupt):
                     raise
                 status = "interrupted"
-        summary = f"{status} at {self.agent.steps:,} steps"
-        if self._score is not None:
-            summary += f": mean return {self._score:.2f} over {self.config.eval_episodes} episodes"
-            summary += " against random moves" if opponent_of(self.agent, self.config) else ""
-            summary += describe_info(self._info)
         found = {}
         if status in ("finished", "stopped") and self._log and has_rows(self.folder):
-            found = findings(
-                read_metrics(self.folder), self.config, self.agent.core.policy.codec.parts
-            )
-        return Outcome(status, self._score, summary, self._signals.received, found)
+            config = self.config.replace(**dict(self.agent.config))  # a callback may change it
+            found = findings(read_metrics(self.folder), config, self.agent.core.policy.codec.parts)
+        score = None if self._score is None or math.isnan(self._score) else self._score
+        return Outcome(status, score, self._summary(status), self._signals.received, found)
+
+    def _summary(self, status: Status) -> str:
+        summary = f"{status} at {self.agent.steps:,} steps"
+        if self._score is None:
+            if status == "finished" and self._scores_training:
+                summary += ", with no score: not every env has finished a sound episode"
+            return summary
+        summary += f": mean return {self._score:.2f} {self._basis}"
+        summary += " against random moves" if opponent_of(self.agent, self.config) else ""
+        summary += describe_info(self._info)
+        best = self._keeper.best_score
+        if math.isfinite(best) and not round(self._score, 2) >= round(best, 2):
+            summary += f"; an earlier evaluation was better, at {best:.2f}: that agent is {BEST}"
+        return summary
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         # Building the agent checks the env and the settings, before any file is written.
@@ -140,6 +156,8 @@ class Training:
         self.agent = resumed_agent(self.folder / name, state, self.config, self.objects, self.ranks)
         self._keeper = Keeper(self.folder, self.agent.core, state)
         self._score = state.get("eval_return")
+        usual = f"over {self.config.eval_episodes} episodes"
+        self._basis = printable(str(state.get("eval_basis") or usual))
         self._saved = {name: state.get(name) for name in ("callback_names", "unfinished")}
         self._evaluation_due = bool(state.get("evaluation_due") and self.config.eval_episodes)
         if name != LAST:
@@ -176,6 +194,7 @@ class Training:
                 )
             )
         self._callbacks.start(stack)
+        self._scores_training = would_disturb_training(self.agent, config, self.objects.eval_env)
         self._finish_iteration()
         status = self._status(False, *self._agreed(self._callbacks.hooks.stops))
         while status is None:
@@ -240,8 +259,13 @@ class Training:
     def _finish_iteration(self) -> None:
         """The evaluation and `on_iteration`. What is cut short stays due, for a resumed run."""
         evaluation, callbacks = None, self._callbacks
-        if self._evaluation_due and (evaluation := self._evaluate()) is None:
+        if self._evaluation_due and self._scores_training:
+            evaluation = score_of_training(self.agent)
+            self._evaluation_due = evaluation is not None
+        elif self._evaluation_due and (evaluation := self._evaluate()) is None:
             return
+        if evaluation:
+            self._report(evaluation)
         if callbacks.iteration_is_due:
             self._add_to_log(callbacks.hooks.on_iteration(evaluation))
             callbacks.iteration_is_due, self._unsaved = False, True
@@ -268,14 +292,19 @@ class Training:
         if self.ranks.rank == 0:
             evaluation = play(self.agent, config, self.objects.eval_env, self._signals)
         evaluations: list[Evaluation | None] = self.ranks.gather(evaluation)
-        if (evaluation := evaluations[0]) is None:
-            return None
+        return evaluations[0]
+
+    def _report(self, evaluation: Evaluation) -> None:
         self._add_to_log(evaluation_columns(evaluation))
-        self._info, self._progress.rates = shown_info(evaluation), evaluation.rates or None
-        if steps < config.n_timesteps:
-            figures = f"{evaluation.mean_return:.2f}{describe_info(self._info)}"
-            self._progress.say(f"evaluation at {steps:,} steps: {figures}")
-        return evaluation
+        self._basis, self._info = evaluation.basis, shown_info(evaluation)
+        self._progress.rates = evaluation.rates or None
+        if (steps := self.agent.steps) < self.config.n_timesteps:
+            figures = f"{evaluation.mean_return:.2f}"
+            if self._scores_training or evaluation.cut_episodes or evaluation.bad_episodes:
+                figures += f" {evaluation.basis}"
+            self._progress.say(
+                f"evaluation at {steps:,} steps: {figures}{describe_info(self._info)}"
+            )
 
     def _add_to_log(self, values: dict[str, float]) -> None:
         if self._log:
@@ -298,7 +327,11 @@ class Training:
     def _save(self, is_best: bool = False) -> None:
         if self._log:
             self._log.sync()  # a checkpoint must never be ahead of the log
-        extras = {"eval_return": self._score, "evaluation_due": self._evaluation_due}
+        extras = {
+            "eval_return": self._score,
+            "eval_basis": self._basis,
+            "evaluation_due": self._evaluation_due,
+        }
         self._keeper.save(extras | self._callbacks.save_state(), is_best)
         self._unsaved = False
 

@@ -113,6 +113,7 @@ class Hooks:
             for method in methods:
                 if method(self._controls) is False:  # as it would from a plain function
                     self._controls.stop()
+            self._steering.note_changes(before.config, self._trainer.progress.steps)
             self._steering.keep()
         except BaseException:
             self._steering.go_back(before)

@@ -27,6 +27,7 @@ CHANGEABLE = (
     "gamma",
     "gae_lambda",
 )
+_LATEST_CHANGES = 4  # of a setting, which a callback may change in every iteration
 _PLAIN = (type(None), bool, int, float, str, bytes, np.ndarray)
 
 
@@ -39,10 +40,12 @@ class Steered(NamedTuple):
     states: list[Any]
     """Each rank's `training.state`, packed."""
     metrics: Metrics | None
+    changes: Mapping[str, list[Any]]
+    """Each setting's first change and its latest ones, as [its number, steps, from, to]."""
 
     def save_state(self) -> dict[str, Any]:
         metrics = self.metrics and {"figures": self.metrics._asdict(), **vars(self.metrics)}
-        saved = {"changed_from": self.changed_from, "states": self.states}
+        saved = {"changed_from": self.changed_from, "changes": self.changes, "states": self.states}
         return {"config": self.config.stored(), "callbacks": saved | {"metrics": packed(metrics)}}
 
 
@@ -51,7 +54,7 @@ class Steering:
         """`apply` has training use another config."""
         self._ranks, self._apply = ranks, apply
         self.state: dict[Any, Any] = {}
-        self.now = Steered(config, {}, [], None)
+        self.now = Steered(config, {}, [], None, {})
         """Its `states` are as of the last `keep`."""
 
     def change(self, settings: Mapping[str, Any]) -> None:
@@ -70,6 +73,18 @@ class Steering:
         changed_from = {name: before[name] for name in settings} | dict(self.now.changed_from)
         self._apply(config)
         self.now = self.now._replace(config=config, changed_from=changed_from)
+
+    def note_changes(self, earlier: PPOConfig, steps: int) -> None:
+        """Record, for the report, how the settings differ from `earlier` ones."""
+        if earlier is self.now.config:
+            return
+        before, after, changes = earlier.stored(), self.now.config.stored(), dict(self.now.changes)
+        for name in CHANGEABLE:
+            if before[name] != after[name]:
+                past = changes.get(name, [])
+                past = [*past, [past[-1][0] + 1 if past else 1, steps, before[name], after[name]]]
+                changes[name] = [past[0], *past[1:][-_LATEST_CHANGES:]]
+        self.now = self.now._replace(changes=changes)
 
     def keep(self) -> None:
         """Take a copy of the state, or refuse it. Every rank must call this."""
@@ -102,7 +117,7 @@ class Steering:
             metrics = Metrics(**parts["figures"])
             vars(metrics).update({name: parts[name] for name in parts.keys() - {"figures"}})
         changed_from, states = dict(saved["changed_from"]), list(saved["states"])
-        self.go_back(Steered(self.now.config, changed_from, states, metrics))
+        self.go_back(Steered(self.now.config, changed_from, states, metrics, saved["changes"]))
 
 
 def _packed(state: dict[Any, Any]) -> Any:

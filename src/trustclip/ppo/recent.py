@@ -1,0 +1,95 @@
+"""The latest episodes of training, whose means are logged.
+
+Each env keeps its own few, and every env weighs the same in a mean. One list for all would hold
+mostly the envs with short episodes, or only the last envs of a large batch.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trustclip.backends.tensors import Array
+from trustclip.envs.batch import Episode
+
+RECENT_EPISODES = 100
+"""The envs share this many between them, and each has at least one."""
+
+
+class Latest:
+    """Each env's latest rows of numbers."""
+
+    def __init__(self, n_envs: int, width: int) -> None:
+        self._depth = math.ceil(RECENT_EPISODES / n_envs)
+        self._rings = np.zeros((n_envs, self._depth, width))
+        self.counts = np.zeros(n_envs, np.int64)
+
+    def add(self, rows: Array) -> None:
+        """Each row is an env's number and then its values. The oldest comes first."""
+        rows = rows[rows[:, 0].argsort(kind="stable")]
+        envs = rows[:, 0].astype(np.int64)
+        n_earlier = np.arange(len(envs)) - envs.searchsorted(envs)
+        self._rings[envs, (self.counts[envs] + n_earlier) % self._depth] = rows[:, 1:]
+        self.counts += np.bincount(envs, minlength=len(self.counts))
+
+    def rows(self) -> Array:
+        """What is kept, as `add` takes it."""
+        numbers = self.counts[:, None] + np.arange(-self._depth, 0)
+        envs, places = np.nonzero(numbers >= 0)
+        return np.column_stack([envs, self._rings[envs, numbers[envs, places] % self._depth]])
+
+    def means(self, envs: slice = slice(None)) -> Array:
+        """A row for each of those envs that has any."""
+        counts = np.minimum(self.counts[envs], self._depth)
+        # Sorted, so that a resumed run, whose rings start elsewhere, rounds the same way.
+        sums = np.sort(self._rings[envs], axis=1).sum(axis=1)
+        means: Array = sums[counts > 0] / counts[counts > 0, None]
+        return means
+
+
+class RecentEpisodes:
+    """Their returns and lengths, and the values of their `info`."""
+
+    def __init__(self, n_envs: int, info_keys: Sequence[str], seat_keys: Sequence[str]) -> None:
+        """In a game, `seat_keys` name the seats' returns."""
+        self._n_envs, self._info_keys, self._seat_keys = n_envs, info_keys, seat_keys
+        self.clear()
+
+    def clear(self) -> None:
+        self.results = Latest(self._n_envs, 2)
+        """Returns and lengths."""
+        self._info: dict[str, Latest] = {}
+
+    def add(self, episodes: Sequence[Episode]) -> None:
+        if not episodes:
+            return
+        envs, scores, lengths, infos = zip(*episodes, strict=True)
+        self.results.add(np.array([envs, scores, lengths], float).T)
+        for key in self._info_keys if any(infos) else ():
+            rows = np.array([envs, [info.get(key, math.nan) for info in infos]], float).T
+            self._add_info(key, rows[np.isfinite(rows[:, 1])])
+
+    def _add_info(self, key: str, rows: Array) -> None:
+        if key not in self._info:
+            self._info[key] = Latest(self._n_envs, 1)
+        self._info[key].add(rows)
+
+    def info_means(self) -> dict[str, Array]:
+        """For each key, the mean of each env that has given it."""
+        means = {key: np.zeros(0) for key in self._info_keys}
+        means |= {key: latest.means()[:, 0] for key, latest in self._info.items()}
+        for seat, key in enumerate(self._seat_keys):
+            means[key] = self.results.means(slice(seat, None, len(self._seat_keys)))[:, 0]
+        return means
+
+    def save_state(self) -> dict[str, Any]:
+        info = [(key, latest.rows()) for key, latest in self._info.items()]
+        return {"results": self.results.rows(), "info": info}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """The envs may have become fewer, and the keys others."""
+        self.results.add(state["results"][state["results"][:, 0] < self._n_envs])
+        for key, rows in state["info"]:
+            if key in self._info_keys:
+                self._add_info(key, rows[rows[:, 0] < self._n_envs])
