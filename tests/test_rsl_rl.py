@@ -146,7 +146,7 @@ def test_training_leaves_out_first_episodes_of_random_length():
     env.episode_length_buf[:] = torch.tensor([0, 1, 2, 3])
     tc.PPO(env, tc.PPOConfig(**SMALL)).learn(48, callback=seen.append)
     assert seen[0].episodes == 4 + 2 + 1 + 1
-    assert seen[0].mean_return == (4 * 3 + 2 * 8 + 15 + 24) / 8
+    assert seen[0].mean_return == (3 + 8 + 15 + 24) / 4
 
 
 def test_the_log_reaches_the_metrics_and_the_csv_even_with_late_names(tmp_path):
