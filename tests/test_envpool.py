@@ -106,7 +106,7 @@ def minesweeper_as_one_choice():
 
 
 @pytest.mark.parametrize(
-    "env", ["envpool/Play2048-v1", "envpool/Game2048-v1", minesweeper_as_one_choice]
+    "env", ["envpool/Play2048-v1", "envpool/Game2048-v1", wrapped_2048, minesweeper_as_one_choice]
 )
 @pytest.mark.filterwarnings("ignore:EnvPool seeds are fixed")
 def test_masks_are_honoured(env):

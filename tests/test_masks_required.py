@@ -97,3 +97,13 @@ def test_a_mask_entry_that_does_not_fit_is_refused_unless_there_is_another_mask(
     info = {"action_mask": np.array([0, 0, 1, 0, 1, 0, 0])}
     rollout = tc.PPO(Board(shape, info), SMALL).learn(8).core.trainer.rollout
     assert rollout.actions.tolist() == [[[2, 1]]] * 8
+
+
+def test_the_masks_of_a_vector_wrapper_inside_another_are_honoured():
+    class Masking(gym.vector.VectorWrapper):
+        def action_masks(self):
+            return np.eye(2, dtype=bool)
+
+    env = gym.vector.VectorWrapper(Masking(gym.vector.SyncVectorEnv([plain] * 2)))
+    rollout = tc.PPO(env, SMALL.replace(n_steps=4)).learn(8).core.trainer.rollout
+    assert rollout.actions[..., 0].tolist() == [[0, 1]] * 4

@@ -200,3 +200,21 @@ def test_a_run_is_as_long_as_max_iterations_says(tmp_path):
     with pytest.raises(UsageError, match="give n_envs, or steps"):
         tc.train(Clocks, path, out=tmp_path / "made")
     assert tc.train(Clocks, path, n_envs=4, out=tmp_path / "made").agent.steps == 3 * 16 * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "groups", "critic"),
+    [
+        ("policy", ["policy", "scan"], ("policy", "scan")),
+        ("policy", ["policy", "scan", "critic"], ("critic",)),
+        ("actor", ["policy", "scan"], ("policy",)),  # version 4 changed the rule with the name
+    ],
+)
+def test_obs_groups_that_name_only_the_actors(name, groups, critic):
+    class Grouped(Clocks):
+        def get_observations(self):
+            return dict.fromkeys(groups, super().get_observations()["policy"])
+
+    config = tc.PPOConfig.from_rsl_rl(BARE | {"obs_groups": {name: ["policy", "scan"]}})
+    config = tc.PPO(Grouped(), config).config
+    assert (config.actor_keys, config.critic_keys) == (("policy", "scan"), critic)

@@ -15,6 +15,9 @@ _FEWEST_ROWS, _USUAL_ROWS = 16, 64  # of a minibatch
 
 def with_usual_views(config: PPOConfig, env: Description) -> PPOConfig:
     """Otherwise the actor would read the critic's entries too, and could not be deployed."""
+    if config.actor_keys and config.critic_keys == ():  # rsl_rl 3's rule
+        has_own = "critic" in getattr(env.observation_space, "spaces", ())
+        config = config.replace(critic_keys=("critic",) if has_own else config.actor_keys)
     usual = {name: keys for name, keys in env.views.items() if getattr(config, name) is None}
     if not usual:
         return config

@@ -289,6 +289,7 @@ class PPO:
             device: replaces the saved device of a CNN or torch policy.
             allow_import: whether modules that the file names may be imported.
             vec_normalize: for a `.zip`, its `VecNormalize`, or {"mean": ..., "var": ...}.
+                False says that its observations were not normalised.
         """
         settings = {**(settings or {}), **({"device": device} if device else {})}
         core = Core.load(Path(path), env, settings, policy, allow_import, vec_normalize)

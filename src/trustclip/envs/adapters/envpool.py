@@ -18,7 +18,7 @@ from trustclip.envs.spaces.tree import Space
 from trustclip.errors import UsageError, require_extra
 
 PREFIX = "envpool/"
-_LEGAL = "legal_action_mask"
+LEGAL_ACTIONS = "legal_action_mask"
 _OUR_SETTINGS = {"num_envs": "n_envs", "batch_size": "n_envs", "seed": "seed", "env_seed": "seed"}
 _NOT_THE_TASK = {*_OUR_SETTINGS, "num_threads", "thread_affinity_offset", "base_path"}
 
@@ -130,7 +130,7 @@ class EnvPoolDriver(BatchDriver):
         # An Atari game may clip its rewards, and end an episode at each lost life.
         self._is_atari = {"info:reward", "info:terminated"} <= env.spec.state_array_spec.keys()
         self._scores, self._lengths = np.zeros((2, self.n_envs))
-        self._has_masks = "info:" + _LEGAL in env.spec.state_array_spec
+        self._has_masks = "info:" + LEGAL_ACTIONS in env.spec.state_array_spec
 
     def reset(self, seed: int | None) -> None:
         if isinstance(self.env, UnseededPool):
@@ -171,7 +171,7 @@ class EnvPoolDriver(BatchDriver):
         """A pool answers for the `envs` that it was asked about, in that order."""
         self.encoder.write_batch(self._leaves(batch, len(info["env_id"])), self.observations, envs)
         if self.masks is not None and self._has_masks:
-            self.masks[envs] = info[_LEGAL]
+            self.masks[envs] = info[LEGAL_ACTIONS]
         elif self.masks is not None:
             self.masks[envs] = self.observations[:, self.codec.mask_columns][envs]
 

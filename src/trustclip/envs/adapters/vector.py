@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +16,7 @@ from trustclip.envs import checks
 from trustclip.envs.adapters import autoreset
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.adapters.batched import BatchDriver, numbers_in
+from trustclip.envs.adapters.envpool import LEGAL_ACTIONS
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter, SerialDriver
 from trustclip.envs.checks import MASK, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig, Traits
@@ -263,6 +265,8 @@ class VectorDriver(BatchDriver):
 def _as_info(info: Any) -> Mapping[str, Any]:
     if not isinstance(info, Mapping):
         raise InterfaceError(f"info is {checks.shown(info)}: return a dict, with no DictInfoToList")
+    if LEGAL_ACTIONS in info:  # from an EnvPool inside a wrapper
+        return {MASK: info[LEGAL_ACTIONS], **info}
     return info
 
 
@@ -275,6 +279,7 @@ def _all_have(env: Any, name: str) -> bool:
 def _mask_method(env: Any) -> Any:
     """A function that gives every env's `action_masks()`, or None if they have no such method."""
     base = env.unwrapped
-    if method := getattr(env, "action_masks", None) or getattr(base, "action_masks", None):
-        return method
+    for layer in *layers_of(env), base:
+        if (found := getattr(layer, "action_masks", None)) is not None:
+            return found if callable(found) else partial(getattr, layer, "action_masks")
     return (lambda: base.call("action_masks")) if _all_have(env, "action_masks") else None
