@@ -327,6 +327,12 @@ def test_a_discrete_action_is_the_kind_of_integer_that_the_env_needs(read, n_wor
     np.testing.assert_equal(found, expected)
 
 
+def test_check_gives_an_env_the_actions_that_training_would():
+    env = Picky(lambda action: action.item() if isinstance(action, int) else None)
+    findings = tc.check_env(gym.wrappers.TransformObservation(env, np.copy, None))
+    assert not any("checker" in each for each in findings)
+
+
 def test_a_discrete_action_acts_as_an_int_in_arithmetic_and_in_files():
     action = tc.PPO(Counter).predict(ZEROS)
     assert (ZEROS + action).dtype == (np.float32(2) * action).dtype == np.float32

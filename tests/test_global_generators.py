@@ -69,3 +69,9 @@ def test_the_users_own_numbers_go_on_undisturbed(name):
         return drawn + [DRAWS[name]() for _ in range(5 - len(drawn))]
 
     assert numbers(trains=True) == numbers(trains=False)
+
+
+def test_a_check_leaves_them_alone_too():
+    before = random.getstate()
+    assert not any("will not repeat" in x for x in tc.check_env(partial(Drawing, "python")))
+    assert random.getstate() == before

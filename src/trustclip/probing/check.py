@@ -10,8 +10,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils import env_checker
 
+from trustclip.envs.generators import GlobalGenerators
 from trustclip.envs.making import make_env
 from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.envs.spaces.integers import DiscreteAction
 from trustclip.errors import UsageError
 from trustclip.probing.probe import MOST_STEPS, Probe, probe
 from trustclip.settings.config import PPOConfig
@@ -148,8 +150,21 @@ def _seeding(found: Probe, again: Probe) -> Iterator[str]:
         where = f"at step {step}" if step else "at the reset"
         yield (
             f"two plays with the same seed and actions differed {where}, so runs will not repeat: "
-            "call super().reset(seed=seed), and draw only from self.np_random"
+            "call super().reset(seed=seed), and draw from self.np_random"
         )
+
+
+class _AsInTraining(gym.ActionWrapper[Any, Any, Any]):
+    """Gymnasium's checker gives NumPy integers, on which an env that trains well may fail."""
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self.reset = env.reset  # type: ignore[method-assign]  # the checker reads its signature
+
+    def action(self, action: Any) -> Any:
+        space = self.action_space
+        is_plain_choice = isinstance(space, gym.spaces.Discrete) and space.start == 0
+        return DiscreteAction(action) if is_plain_choice else action
 
 
 def _gymnasiums_error(source: EnvSource) -> Iterator[str]:
@@ -160,8 +175,9 @@ def _gymnasiums_error(source: EnvSource) -> Iterator[str]:
         if not source.is_ready:
             env = stack.enter_context(make_env(env, source.kwargs, source.wrappers).env)
         assert isinstance(env, gym.Env)
+        stack.enter_context(GlobalGenerators().in_use())
         try:
-            env_checker.check_env(env, skip_render_check=True, skip_close_check=True)
+            env_checker.check_env(_AsInTraining(env), skip_render_check=True, skip_close_check=True)
         except (AssertionError, gym.error.Error) as error:
             yield f"Gymnasium's checker: {_plain(error):.400}"
 

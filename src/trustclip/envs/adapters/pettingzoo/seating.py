@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
+from trustclip.envs.generators import GlobalGenerators
 from trustclip.envs.spaces.tree import Space, same_layout, stored_key
 from trustclip.errors import UsageError
 
@@ -38,8 +39,9 @@ class Seating:
         beside_mask = tuple(key for key in space if key != MASK) if holds_mask else ()  # type: ignore[attr-defined]
         state_size = 0
         if critic_state:
-            game.reset(seed=0)
-            state_size = len(state_of(game))
+            with GlobalGenerators().in_use():
+                game.reset(seed=0)
+                state_size = len(state_of(game))
         return cls(tuple(map(str, game.possible_agents)), beside_mask, agent_index, state_size)
 
     @classmethod
