@@ -57,6 +57,8 @@ class AgentEnv:
         source = None if env is None else EnvSource.from_config(env, config, loading=not remade)
         agent_env = cls(_id_of(env), source, replaces_vec_normalize=replaces)
         agent_env.allow_import = allow_import
+        if source and replacement is None and config.env_wrapper:
+            source.files.exist = True  # the wrappers name the files that they did in training
         if agent_env.id == state["env"]:
             agent_env._modules = state.get("env_modules")
         has_other_id = None not in (agent_env.id, state["env"]) and agent_env.id != state["env"]
@@ -107,6 +109,8 @@ class AgentEnv:
             config = config.replace(env_kwargs=env_kwargs)
         source = self._checked(EnvSource.from_config(env, config, loading=not env_kwargs), config)
         source.in_use = self.source.in_use if self.source else set()
+        if self.source and env is self.source.env:
+            source.files = self.source.files
         if env_kwargs is None:
             if self._other_source:
                 self._other_source.close_probe()

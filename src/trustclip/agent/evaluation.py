@@ -109,7 +109,7 @@ def evaluate(
     """Each env plays one episode a round. Taking episodes as they end would favour short ones."""
     n_envs, episodes = _plan(source, policy.config.n_envs, episodes)
     games = source.open(n_envs, policy.encoder, policy.codec, evaluating=True)
-    with contextlib.closing(games), games.playing():
+    with source.files.kept(), contextlib.closing(games), games.playing():
         match, n_cut = Match(games, policy, opponent, deterministic), 0
         envs = EnvBatch(match.driver, seed, on_bad_step=policy.config.on_bad_step)
         envs.begin()

@@ -40,7 +40,8 @@ def _deal_recent_episodes(rank: dict[str, Any]) -> None:
     def dealt(values: Any) -> Array:
         return np.column_stack([np.arange(len(values)) % len(envs["running"]), values])
 
-    ring, n_episodes = envs["recent"], int(envs["counts"][1])
+    ring = envs.pop("recent")
+    envs["steps"], n_episodes = envs.pop("counts").tolist()
     oldest_first = np.roll(ring[:n_episodes], -n_episodes, axis=0)
     info = [(key, dealt(values)) for key, values in rank.pop("info", ())]
     rank["recent"] = {"results": dealt(oldest_first), "info": info}

@@ -22,8 +22,6 @@ from trustclip.envs.normalize import (
 from trustclip.envs.screen import Screen
 from trustclip.errors import users_code
 
-RECENT_EPISODES = 100
-
 
 class Episode(NamedTuple):
     env: int
@@ -124,8 +122,7 @@ class EnvBatch(Bundle):
 
         self.running, self.final_info = np.zeros((n_envs, 2)), driver.final_info
         self.ended = np.zeros((n_envs + 1024, 3 + self.final_info.shape[1]))
-        self.take_ended, self.episodes = self._take_ended, 0
-        self._recent = np.zeros((RECENT_EPISODES, 2))
+        self.take_ended = self._take_ended
         self._undrained: list[Episode] = []
 
     def watching(self) -> AbstractContextManager[None]:
@@ -234,14 +231,6 @@ class EnvBatch(Bundle):
         episodes = [episode for episode in episodes if not math.isnan(episode.score)]
         self._undrained += episodes
 
-    def remember(self, episodes: list[Episode]) -> None:
-        """Add them to `recent`."""
-        self.episodes += len(episodes)
-        if latest := episodes[-RECENT_EPISODES:]:
-            places = np.arange(self.episodes - len(latest), self.episodes) % RECENT_EPISODES
-            self._recent[places, 0] = [episode.score for episode in latest]
-            self._recent[places, 1] = [episode.length for episode in latest]
-
     def drain_episodes(self) -> list[Episode]:
         """The whole episodes since the last call."""
         if self.n_ended:
@@ -256,16 +245,10 @@ class EnvBatch(Bundle):
             return self.driver.drain_games()
         return [GameEnd(self.calls, each.env, {0: SeatResult(*each[1:])}) for each in episodes]
 
-    @property
-    def recent(self) -> Array:
-        """(return, length) of the last episodes."""
-        return self._recent[: self.episodes]
-
     def save_state(self) -> dict[str, Any]:
         driver = self.driver
         return {
-            "counts": np.array([self.steps, self.episodes]),
-            "recent": self._recent.copy(),
+            "steps": self.steps,
             "running": self.running.copy(),
             "discounted": self.statistics.discounted[:, None].copy(),
             "starts": self.seen.starts.copy(),
@@ -279,8 +262,8 @@ class EnvBatch(Bundle):
 
     def load_state(self, state: dict[str, Any], seed: int) -> bool:
         """Carry on from `state`. If the envs cannot, episodes restart and this gives False."""
-        self.steps, self.episodes = state["counts"].tolist()
-        self._recent[:], self.calls = state["recent"], self.steps // self.n_envs
+        self.steps = state["steps"]
+        self.calls = self.steps // self.n_envs
         with self.driver.playing():
             fits = len(state["running"]) == self.n_envs and self.driver.load_state(state["envs"])
         if not fits:

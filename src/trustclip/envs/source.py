@@ -1,9 +1,12 @@
 """Where envs come from: an id, a function or a ready env."""
 
 import contextlib
+import inspect
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 import gymnasium as gym
@@ -20,6 +23,7 @@ from trustclip.envs.sizing import size_argument
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space, same_layout
+from trustclip.envs.training_files import TrainingFiles
 from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig
 
@@ -51,11 +55,15 @@ class EnvSource:
     """The argument that tells the env's class or function how many envs to hold, if it has one."""
     first_size: int = 1
     """How many it is told when the first is made, for the description."""
+    files: TrainingFiles = field(default_factory=TrainingFiles)
+    """Sources of the same env function share this."""
     _description: Description | None = field(default=None, init=False)
     _probe: Adapter | None = field(default=None, init=False)
     """The env that was made for the description. It becomes a driver's first env."""
     _kept: list[Adapter] = field(default_factory=list, init=False)
     """Those of the last evaluation."""
+    _hands_over: bool = field(default=False, init=False)
+    """The function gives an env that already exists, as `lambda: env` does. It is the user's."""
 
     def __post_init__(self) -> None:
         if self.is_ready and (self.kwargs or self.wrappers or self.in_workers):
@@ -93,9 +101,9 @@ class EnvSource:
             if self.in_workers:
                 from trustclip.envs.workers.pool import describe_in_worker
 
-                self._description = describe_in_worker(self._maker(), *arguments)
+                self._description = describe_in_worker(self._maker(self.files.exist), *arguments)
             else:
-                self._probe = self._probe or self._make(self.first_size)
+                self._probe = self._probe or self._make(self.first_size, self.files.exist)
                 self._description = self._probe.describe(*arguments)
         return self._description
 
@@ -124,7 +132,8 @@ class EnvSource:
     def close_probe(self) -> None:
         """Close every env that was made here and that no driver has."""
         idle, self._probe, self._kept = filter(None, [self._probe, *self._kept]), None, []
-        self._close(list(idle))
+        with self.files.kept():
+            self._close(list(idle))
 
     def open(
         self,
@@ -133,6 +142,7 @@ class EnvSource:
         codec: ActionCodec,
         state_size: int = 0,
         evaluating: bool = False,
+        training: bool = False,
     ) -> Driver:
         """A driver of `n_envs` envs, or of as many as a ready vector env has.
 
@@ -145,51 +155,63 @@ class EnvSource:
         warn_if_self_normalising(found.layer_names)
         seating = replace(found.seating, state_size=state_size) if found.seating else None
         config = DriverConfig(encoder, codec, self.info_keys, seating, evaluating=evaluating)
+        is_later = self.files.exist and not training
+        if training and self.files.exist:
+            self.close_probe()  # those envs write to no file
+        self.files.exist |= training and not self.is_ready
         if found.batch_size:
             # A compiled env steps in less time than it takes to tell a worker to, so it gets none.
             if self.in_workers and not found.is_compiled:
                 raise UsageError("n_workers and async_envs need single envs, not a VectorEnv")
-            return self._open_here(1, fixed_size or n_envs, config)
+            return self._open_here(1, fixed_size or n_envs, config, is_later)
         if n_envs > _MOST_PYTHON_ENVS:
             raise UsageError(
                 f"n_envs is {n_envs:,}, but only a VectorEnv or a compiled env may have more "
                 f"than {_MOST_PYTHON_ENVS:,}"
             )
         if self.in_workers:
-            return self._open_in_workers(n_envs, config)
-        return self._open_here(fixed_size or n_envs, 1, config)
+            return self._open_in_workers(n_envs, config, is_later)
+        return self._open_here(fixed_size or n_envs, 1, config, is_later)
 
-    def _maker(self, batch_size: int = 1) -> Callable[[], Adapter]:
+    def _maker(
+        self, is_later: bool, batch_size: int = 1, lock: Path | None = None
+    ) -> Callable[[], Adapter]:
+        """An env that `is_later` than training's must leave their files as they are."""
         if isinstance(self.env, str):
             import_for(self.env)  # once here, and not again in each forked worker
         size = {self.size_argument: batch_size} if self.size_argument else {}
-        return partial(make_env, self.env, {**self.kwargs, **size}, self.wrappers, batch_size)
+        make = partial(make_env, self.env, {**self.kwargs, **size}, self.wrappers, batch_size)
+        return partial(self.files.make_later_env, make, lock) if is_later else make
 
-    def _make(self, batch_size: int = 1) -> Adapter:
-        adapter = adapted(self.env) if self.is_ready else self._maker(batch_size)()
-        if id(base_of(adapter.env)) in self.in_use:
+    def _make(self, batch_size: int, is_later: bool) -> Adapter:
+        existing = _known_to(self.env)
+        adapter = adapted(self.env) if self.is_ready else self._maker(is_later, batch_size)()
+        self._hands_over |= any(adapter.env is each for each in existing)
+        if _identities(adapter.env) & self.in_use:
             raise UsageError(
                 f"evaluation was given the {type(base_of(adapter.env)).__name__} that training is "
                 "using: have the env function make a new one, or pass the env itself to both"
             )
         return adapter
 
-    def _take(self, batch_size: int, spare: list[Adapter]) -> Adapter:
+    def _take(self, batch_size: int, spare: list[Adapter], is_later: bool) -> Adapter:
         """An env that is already there, if it is of the right size, and else a new one."""
         while spare:
             adapter = spare.pop(0)
             if not adapter.is_batch or adapter.env.num_envs == batch_size:
                 return adapter
             self._close([adapter])
-        return self._make(batch_size)
+        return self._make(batch_size, is_later)
 
     def _close(self, adapters: list[Adapter]) -> None:
-        if not self.is_ready:
+        if not (self.is_ready or self._hands_over):
             with contextlib.ExitStack() as closing:  # all of them, even if one fails
                 for adapter in adapters:
                     closing.callback(adapter.close)
 
-    def _open_here(self, n_objects: int, batch_size: int, config: DriverConfig) -> Driver:
+    def _open_here(
+        self, n_objects: int, batch_size: int, config: DriverConfig, is_later: bool
+    ) -> Driver:
         keeps = config.evaluating and self.reuses_envs and bool(self.in_use)
         spare = self._kept if keeps else []
         if self._probe:
@@ -197,7 +219,7 @@ class EnvSource:
         self._probe, adapters = None, list[Adapter]()
 
         def release() -> None:
-            self.in_use -= {id(base_of(adapter.env)) for adapter in adapters}
+            self.in_use -= _identities(*(adapter.env for adapter in adapters))
             if keeps:
                 self._kept[:0] = adapters
             else:
@@ -206,14 +228,14 @@ class EnvSource:
         with contextlib.ExitStack() as made:
             made.callback(release)
             for _ in range(n_objects):
-                adapters.append(self._take(batch_size, spare))
+                adapters.append(self._take(batch_size, spare, is_later))
             refuse_repeats(envs := [adapter.env for adapter in adapters])
             driver = adapters[0].driver(envs, config)
-            self.in_use |= {id(base_of(env)) for env in envs}
+            self.in_use |= _identities(*envs)
             driver.on_close.push(made.pop_all())
         return driver
 
-    def _open_in_workers(self, n_envs: int, config: DriverConfig) -> Driver:
+    def _open_in_workers(self, n_envs: int, config: DriverConfig, is_later: bool) -> Driver:
         from trustclip.envs.workers.driver import WorkerDriver
 
         wanted = usable_cores() if self.n_workers == "auto" else self.n_workers
@@ -226,7 +248,34 @@ class EnvSource:
         found = self.describe()
         if found.is_only_one and n_envs > 1:
             raise given_twice(found.identity["its class"])
-        return WorkerDriver(self._maker(), found.name, n_envs, n_workers, config)
+        with contextlib.ExitStack() as made:
+            lock = None
+            if is_later:
+                lock = Path(made.enter_context(tempfile.TemporaryDirectory()), "lock")
+            driver = WorkerDriver(
+                self._maker(is_later, lock=lock), found.name, n_envs, n_workers, config
+            )
+            driver.on_close.push(made.pop_all())
+        return driver
+
+
+def _identities(*envs: Any) -> set[int]:
+    """The `id` of each env under its wrappers, and of the single envs inside a batch."""
+    bases = [*map(base_of, envs)]
+    inside = (getattr(base, "__dict__", {}).get("envs") for base in bases)
+    singles = [env for each in inside if isinstance(each, list) for env in each if is_env(env)]
+    return {*map(id, bases), *(id(base_of(env)) for env in singles)}
+
+
+def _known_to(function: Any) -> list[Any]:
+    """The objects that a function's own names refer to."""
+    if not inspect.isfunction(function):
+        return []
+    known = [*map(function.__globals__.get, function.__code__.co_names)]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            known.append(cell.cell_contents)
+    return [*known, *(function.__defaults__ or ())]
 
 
 def usable_cores() -> int:

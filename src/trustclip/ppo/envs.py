@@ -69,7 +69,9 @@ class TrainingEnvs:
         policy, n_envs = self._policy, source.probe()[2] or self._policy.config.n_envs
         refuse_if_rollout_too_large(policy, n_envs)
         policy.codec.ignores_env_masks = False
-        driver = source.open(n_envs, policy.training_encoder, policy.codec, policy.state_size)
+        driver = source.open(
+            n_envs, policy.training_encoder, policy.codec, policy.state_size, training=True
+        )
         try:
             driver = self._opponents.join(driver)
             is_exact = self._start(driver, derived_seed(self._seed, ranks.rank, iteration), ranks)
