@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs import checks
@@ -14,7 +13,6 @@ from trustclip.envs.episodes import EpisodeEnd
 from trustclip.envs.info_keys import each_step_key, number_in, over_steps, paths_of
 from trustclip.envs.requests import Request
 from trustclip.envs.saving import load_batch, save_batch
-from trustclip.envs.spaces.tree import Space
 
 
 class Ends(NamedTuple):
@@ -155,13 +153,6 @@ def _values_of(key: str, infos: Sequence[Any], envs: Array) -> Array:
     for other in others:
         found = np.where(np.isnan(found), other, found)
     return found
-
-
-def playground_views(space: Space) -> dict[str, tuple[str, ...]]:
-    """MuJoCo Playground's robots, which EnvPool has too, name their entries in this way."""
-    if isinstance(space, spaces.Dict) and {"state", "privileged_state"} <= set(space):
-        return {"actor_keys": ("state",), "critic_keys": ("privileged_state",)}
-    return {}
 
 
 def numbers_in(infos: Sequence[Any], path: Sequence[str], envs: Array) -> Array:

@@ -12,7 +12,7 @@ from trustclip.backends.cpu.threads import OPENMP_LIMIT
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
-from trustclip.envs.adapters.batched import BatchDriver, playground_views
+from trustclip.envs.adapters.batched import BatchDriver
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.spaces.tree import Space
 from trustclip.errors import UsageError, require_extra
@@ -96,9 +96,6 @@ class EnvPoolAdapter(Adapter):
     def spaces(self) -> tuple[Space, Space]:
         with _quiet_about_bounds():
             return self.env.spec.observation_space, _with_zero(self.env.spec.action_space)
-
-    def views(self, observation_space: Space) -> dict[str, tuple[str, ...]]:
-        return playground_views(observation_space)
 
     def identity(self) -> dict[str, str]:
         task = {k: str(v) for k, v in self._config._asdict().items() if k not in _NOT_THE_TASK}

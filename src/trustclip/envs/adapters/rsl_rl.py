@@ -12,7 +12,7 @@ from gymnasium import spaces
 from trustclip.backends.tensors import Array, device_of, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
-from trustclip.envs.adapters.batched import BatchDriver, playground_views
+from trustclip.envs.adapters.batched import BatchDriver
 from trustclip.envs.adapters.rsl_rl_versions import Groups, Version, as_groups, observe, read_step
 from trustclip.envs.checks import InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
@@ -41,7 +41,7 @@ class RslRlAdapter(Adapter):
 
     def views(self, observation_space: Any) -> dict[str, tuple[str, ...]]:
         """As in rsl_rl, a network reads the group of its own name, or else the group `policy`."""
-        groups, views = observation_space.spaces, playground_views(observation_space)
+        groups, views = observation_space.spaces, super().views(observation_space)
         for network in "actor", "critic":
             if name := next((each for each in (network, "policy") if each in groups), None):
                 views[f"{network}_keys"] = (name,)
