@@ -258,7 +258,8 @@ class Training:
 
     def _finish_iteration(self) -> None:
         """The evaluation and `on_iteration`. What is cut short stays due, for a resumed run."""
-        evaluation, callbacks = None, self._callbacks
+        evaluation: Evaluation | None = None
+        callbacks = self._callbacks
         if self._evaluation_due and self._scores_training:
             evaluation = score_of_training(self.agent)
             self._evaluation_due = evaluation is not None
