@@ -129,14 +129,13 @@ def test_learning_in_pieces_follows_total_steps_and_otherwise_warns_once():
         assert rates(total_steps=32) == pytest.approx([8, 4, *[0.25] * 6])
 
 
-def test_saved_env_kwargs_on_another_id_are_named_and_can_be_replaced(tmp_path, capsys):
+def test_saved_env_kwargs_give_way_to_what_another_id_is_registered_with(tmp_path, capsys):
     tc.PPO("Paid-v0", tc.PPOConfig(env_kwargs={"pay": 2})).save(path := tmp_path / "agent")
     for evaluate in (
         lambda: tc.PPO.load(path).evaluate(1, env="PaidSeven-v0"),
         lambda: tc.PPO.load(path, "PaidSeven-v0").evaluate(1),
     ):
-        with pytest.warns(UserWarning, match="'pay': 2"):
-            assert evaluate().mean_return == 2
+        assert evaluate().mean_return == 7
     with warnings.catch_warnings(action="error"):
         assert tc.PPO.load(path).evaluate(1, env="PaidSeven-v0", env_kwargs={}).mean_return == 7
         assert tc.PPO.load(path).evaluate(1, env_kwargs={"pay": 3}).mean_return == 3
@@ -186,3 +185,11 @@ def test_predict_explains_the_result_of_reset():
     agent = tc.PPO(env, tc.PPOConfig(**TINY)).learn(16)
     with pytest.raises(ValueError, match=r"reset.*info"):
         agent.predict(env.reset())
+
+
+def test_env_kwargs_that_do_not_tell_two_ids_apart_go_with_the_agent(tmp_path):
+    kwargs = {"pay": 2, "size": 5}
+    tc.PPO("Paid-v0", tc.PPOConfig(env_kwargs=kwargs)).save(path := tmp_path / "agent")
+    run = tc.train("PaidSeven-v0", start_from=path, steps=1, out=tmp_path / "run", **TINY)
+    assert run.agent.config.env_kwargs == {"size": 5}
+    assert run.agent.evaluate(1).mean_return == 7

@@ -15,7 +15,7 @@ from trustclip.agent.fitting import (
     with_named_widths,
     with_usual_views,
 )
-from trustclip.checkpoints.changes import changed_config
+from trustclip.checkpoints.changes import changed_config, kwargs_for
 from trustclip.checkpoints.files import damaged, read_checkpoint
 from trustclip.checkpoints.migrations import name_tensors
 from trustclip.checkpoints.policy import blank_policy, describe_policy
@@ -122,6 +122,8 @@ class Core:
         """`path` is what errors call the state."""
         try:
             config = changed_config(state, settings)
+            if "env_kwargs" not in settings:
+                config = config.replace(env_kwargs=kwargs_for(env, state["env"], config.env_kwargs))
             agent_env = AgentEnv.saved(state, env, config, settings, allow_import)
             policy = blank_policy(state, config, module, allow_import, path)
             core = cls(agent_env, policy, state["seed"], ranks)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from trustclip.checkpoints.changes import differences, warn_of_kwargs
+from trustclip.checkpoints.changes import differences, kwargs_for
 from trustclip.checkpoints.imports import refuse_imports, register_env
 from trustclip.checkpoints.sb3.wrappers import without_vec_normalize
 from trustclip.envs.making import imports_named
@@ -69,8 +69,6 @@ class AgentEnv:
             )
             named = () if "env_wrapper" in settings else config.env_wrapper
             agent_env.untrusted_wrappers = imports_named(None, named)
-        if "env_kwargs" not in settings:
-            warn_of_kwargs(config, state["env"], replacement)
         return agent_env
 
     def modules(self) -> list[str]:
@@ -102,7 +100,7 @@ class AgentEnv:
         elif self.replaces_vec_normalize:
             env = without_vec_normalize(env)
         if env_kwargs is None:
-            warn_of_kwargs(config, self.id, env)
+            config = config.replace(env_kwargs=kwargs_for(env, self.id, config.env_kwargs))
             if (last := self._other_source) and last.reuses_envs and self._other_env is given:
                 return last
         else:

@@ -1,10 +1,12 @@
 """A saved agent under other settings, or on another env."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
+
+from trustclip.envs.making import import_for
 from trustclip.errors import UsageError
 from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
 
@@ -64,11 +66,24 @@ def differences(saved: Mapping[str, Any], config: PPOConfig) -> list[str]:
     ]
 
 
-def warn_of_kwargs(config: PPOConfig, own_id: str | None, env: Any) -> None:
-    """Kwargs that were meant for one env override those that another is registered with."""
-    if config.env_kwargs and isinstance(env, str) and env != own_id:
-        warnings.warn(
-            f"{env} is made with the agent's own env_kwargs, {config.env_kwargs!r:.200}: to do "
-            "without, set env_kwargs to {} (on the command line, a bare --env-kwargs)",
-            stacklevel=4,
-        )
+def kwargs_for(env: Any, own_id: str | None, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """An agent's `env_kwargs` for another id, less those that tell that id from its own.
+
+    They would override what it is registered with, and so make the agent's own env again.
+    """
+    if not (kwargs and isinstance(env, str)) or env == own_id:
+        return dict(kwargs)
+    import_for(env)
+    own, other = _registered_with(own_id), _registered_with(env)
+    return {
+        name: value
+        for name, value in kwargs.items()
+        if name not in other or (name in own and repr(own[name]) == repr(other[name]))
+    }
+
+
+def _registered_with(env_id: str | None) -> dict[str, Any]:
+    if (spec := gym.registry.get((env_id or "").rpartition(":")[2])) is None:
+        return {}
+    limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
+    return spec.kwargs | limit

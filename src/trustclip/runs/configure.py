@@ -9,7 +9,7 @@ import gymnasium as gym
 
 from trustclip.agent.fitting import with_enough_envs
 from trustclip.agent.ppo import PPO
-from trustclip.checkpoints.changes import warn_of_kwargs
+from trustclip.checkpoints.changes import kwargs_for
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.checkpoints.sb3.files import Sb3File, is_sb3_file
@@ -90,7 +90,7 @@ def configure(
         if not trusts_start:
             _refuse_imports_of(base, from_config | keywords, start)
         if "env_kwargs" not in from_config | keywords:
-            warn_of_kwargs(PPOConfig(env_kwargs=base["env_kwargs"]), source_id, env_id)
+            base["env_kwargs"] = kwargs_for(env_id, source_id, base["env_kwargs"])
     elif use_preset and env_id and (tuned := preset_values(env_id)):
         base, origin = tuned, f"the preset for {env_id}"
         if "env_wrapper" in from_config | keywords:
