@@ -12,7 +12,7 @@ from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
 from trustclip.envs.identity import first_difference
 from trustclip.envs.source import EnvSource
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, is_from_users_code
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import refuse_unused_mask, require_env_masks
 from trustclip.ppo.collector import Collector
@@ -171,7 +171,10 @@ def _restoring() -> Iterator[None]:
     except UsageError:
         raise
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        cure = "start a new run with train --from (in Python, start_from=)"
+        if is_from_users_code(error):
+            error.add_note(f"The env was being given its saved state. To do without it, {cure}.")
+            raise
         raise UsageError(
-            f"the envs' saved state is damaged, or their load_state failed ({error!r:.200}): to "
-            "do without it, start a new run with train --from (in Python, start_from=)"
+            f"the envs' saved state is damaged ({error!r:.200}): to do without it, {cure}"
         ) from error
