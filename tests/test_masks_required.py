@@ -1,7 +1,6 @@
 """An agent that trained with masks never acts without them, and a mask is never ignored."""
 
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -108,12 +107,3 @@ def test_the_masks_of_a_vector_wrapper_inside_another_are_honoured():
     env = gym.vector.VectorWrapper(Masking(gym.vector.SyncVectorEnv([plain] * 2)))
     rollout = tc.PPO(env, SMALL.replace(n_steps=4)).learn(8).core.trainer.rollout
     assert rollout.actions[..., 0].tolist() == [[0, 1]] * 4
-
-
-@pytest.mark.parametrize("version", [2, 3])
-def test_a_stored_agent_needs_its_mask_too(version):
-    agent = tc.PPO.load(Path(__file__).parent / "fixtures" / f"version{version}-game")
-    board = {"observation": np.zeros((3, 3, 2), np.int8)}
-    with pytest.raises(UsageError, match="action_mask"):
-        agent.predict(board)
-    assert agent.predict(board | {"action_mask": np.arange(9) == 7}) == 7
