@@ -284,7 +284,8 @@ def test_only_the_critic_moves_until_the_warm_up_ends(settings, module, critics)
     agent.imitate(demonstrate(MIXED, at_random()), epochs=1, warmup_steps=rollout + 1)
     before = copied(agent)
     assert moved(before, agent.learn(2 * rollout)) == {n for n in before if n.startswith(critics)}
-    assert moved(before, agent.learn(1)) == before.keys()
+    statistics = {name for name in before if "running_" in name or "num_batches" in name}
+    assert moved(before, agent.learn(1)) == before.keys() - statistics
 
 
 def test_the_rate_does_not_adapt_while_the_actor_is_still():

@@ -67,6 +67,7 @@ class SelfPlay:
             self.snapshots.append(blank_twin(self._policy))
         snapshot = self.snapshots[place]
         snapshot.load_weights(state["policy"])
+        snapshot.set_brightest(state.get("brightest"))
         if snapshot.observation_normalizer:
             snapshot.observation_normalizer.load(state["moments"])
 
@@ -87,4 +88,5 @@ class SelfPlay:
 
 def _state_of(policy: Policy) -> dict[str, Any]:
     normalizer = policy.observation_normalizer
-    return {"policy": policy.weights(), "moments": normalizer.moments if normalizer else None}
+    moments = normalizer.moments if normalizer else None
+    return {"policy": policy.weights(), "moments": moments, "brightest": policy.brightest}

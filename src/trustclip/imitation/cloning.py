@@ -40,7 +40,7 @@ _MINIBATCHES_IN_A_ROUND, _MOST_ROUNDS = 100, 200
 _PATIENCE, _CUT, _MOST_CUTS = 5, 1 / 3, 2
 _LEAST_GAIN, _LEAST_SHARE_GAINED = 1e-4, 0.005
 # A perfect clone must still explore, by this share of the spread of the expert's actions.
-_LEAST_NOISE = 0.25
+_LEAST_NOISE = 0.5
 _WARMUP_ROLLOUTS, _FEWEST_WARMUP_STEPS = 3, 5000
 
 
@@ -65,11 +65,14 @@ def imitate(
 
     before, student = trainer.present(), _student(policy, episodes)
     try:
+        for episode in episodes:
+            policy.look_at_images(episode.observations, ALONE.gather)
         add_to_normalizers(policy, episodes, in_a_rollout)
         cloning = Cloning(student, trainer.team, episodes, seed, epochs, float(learning_rate))
         result = cloning.run(warmup_steps)
         if ranks.size > 1:  # their devices need not round alike
             policy.load_weights(ranks.gather(policy.weights())[0])
+            policy.set_brightest(ranks.gather(policy.brightest)[0])
     except BaseException:
         before.restore()
         raise

@@ -1,6 +1,7 @@
 """What every policy has: networks, and the encoding and normalisation around them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.layout import ActionLayout
 from trustclip.policies.limits import refuse_if_too_large
+from trustclip.policies.pixels import BRIGHTEST, brightest_so_far, divisor
 from trustclip.settings.config import PPOConfig
 
 
@@ -80,6 +82,8 @@ class Policy(ABC):
         """The multiply-adds of a row's forward pass, if a team's threads may run it."""
         self.splits_passes = False
         """Whether nearly all of that is in a CNN, which cuts its own passes into jobs."""
+        self.brightest = [0] * sum(encoder.is_image) if self.kind in ("cnn", "cnn_lstm") else []
+        """For each image that a ready CNN reads, the largest value that training has shown it."""
         self.stays_in_eval_mode = False
         """True for a module that would act differently in training mode, as with dropout."""
         self.masked = False
@@ -114,6 +118,21 @@ class Policy(ABC):
     @abstractmethod
     def weight_norm(self) -> float:
         """The Euclidean norm of all that is trained. It is finite if every weight is."""
+
+    @abstractmethod
+    def _divide_images_by(self, divisors: list[int]) -> None: ...
+
+    def set_brightest(self, values: list[int] | None) -> None:
+        """None is for weights that were trained with every image divided by 255."""
+        self.brightest = [BRIGHTEST] * len(self.brightest) if values is None else list(values)
+        if self.brightest:
+            self._divide_images_by([*map(divisor, self.brightest)])
+
+    def look_at_images(self, inputs: Array, gather: Callable[[Any], list[Any]]) -> None:
+        """Take note of the images in these encoded observations. Every rank must call this."""
+        if self.brightest:
+            of_ranks = gather(brightest_so_far(self.encoder, self.brightest, inputs))
+            self.set_brightest(np.max(of_ranks, axis=0).tolist())
 
     def set_log_std(self, values: float | Array) -> None:
         """One value for all the real numbers of an action, or a column with one for each."""

@@ -128,6 +128,10 @@ class CompiledPolicy(Policy):
     def load_weights(self, weights: dict[str, Any]) -> None:
         self.fill(self.parameters, weights)
 
+    def _divide_images_by(self, divisors: list[int]) -> None:
+        for cnn, divisor in zip(self.trunk.cnns if self.trunk else [], divisors, strict=True):
+            cnn.plan.set_scale(1 / divisor)
+
     def weight_norm(self) -> float:
         return math.sqrt(squared_norm(self.parameters))
 

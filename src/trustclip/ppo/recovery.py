@@ -31,6 +31,7 @@ class RestorePoint:
         self._policy, self._learner, self.progress = policy, learner, progress
         self._weights_and_adam, self.norm = learner.snapshot(), policy.weight_norm()
         self._moments = {name: each.moments.copy() for name, each in policy.normalizers.items()}
+        self._brightest = policy.brightest
 
     def undo_update(self) -> None:
         self._learner.restore(self._weights_and_adam)
@@ -38,6 +39,7 @@ class RestorePoint:
 
     def restore(self) -> None:
         self.undo_update()
+        self._policy.set_brightest(self._brightest)
         for name, normalizer in self._policy.normalizers.items():
             normalizer.load(self._moments[name])
 
@@ -47,7 +49,11 @@ class RestorePoint:
         try:
             self._learner.restore(self._weights_and_adam)
             named = {"policy": self._policy.weights(), "optimizer": self._learner.save_state()}
-            rest = {"normalizers": self._moments, "progress": self.progress._asdict()}
+            rest: dict[str, Any] = {
+                "normalizers": self._moments,
+                "progress": self.progress._asdict(),
+            }
+            rest["brightest"] = self._brightest
             return copy.deepcopy(named) | rest | self._steered.save_state()
         finally:
             self._learner.restore(present)

@@ -18,10 +18,11 @@ from trustclip.ppo.callbacks.steering import Steering
 from trustclip.ppo.centering import center_rewards
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.compiled.learner import CompiledLearner
+from trustclip.ppo.easing import eased_update
 from trustclip.ppo.envs import Opponents, TrainingEnvs
 from trustclip.ppo.learner import Learner
 from trustclip.ppo.metrics import Metrics, Progress
-from trustclip.ppo.minibatches import shuffled
+from trustclip.ppo.minibatches import Order, shuffled
 from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates, Schedule
@@ -47,6 +48,8 @@ class Trainer:
         self._skipping = Skipping(self.numbers, ranks)
         self.warmup_until = 0
         """An iteration that starts before this many steps trains only the critic."""
+        self.rate_share: float | None = None
+        """While trained weights are eased into PPO, the share of the rate to try next."""
         self._last_rates: Rates | None = None
         """The rates of the update on `rollout`. None until that update is complete."""
         self._last_update: dict[str, Any] | None = None
@@ -73,6 +76,7 @@ class Trainer:
         rates = self.schedule.rates_at(before.steps)
         self.learner.holds_actor = before.steps < self.warmup_until
         self.restore_point, adapted = self.present(), self.schedule.adapted
+        rate_share = self.rate_share
         try:
             rollout, config = self._collect(collector), self.config
             if on_rollout:
@@ -94,7 +98,7 @@ class Trainer:
             if self.progress is before:
                 self.envs.mark_broken()
                 self.numbers.clear()
-                self.schedule.adapted = adapted
+                self.schedule.adapted, self.rate_share = adapted, rate_share
                 self.restore_point.restore()
             raise
         self._last_rates = rates
@@ -104,12 +108,14 @@ class Trainer:
     def follow_clone(self, warmup_steps: int) -> None:
         """The weights and the normalisers have been changed from outside."""
         self.warmup_until, self._last_rates = self.progress.steps + warmup_steps, None
+        self.rate_share = 1.0
         for player in self.envs.collector.players if self.envs.batch else ():
             player.renormalise()
 
     def _collect(self, collector: Collector) -> Rollout:
         with collector.envs.watching():
             rollout = collector.collect()
+        self.policy.look_at_images(rollout.inputs[: rollout.depth], self.ranks.gather)
         if self.config.on_bad_step == "skip":
             self._skipping.leave_out_bad_steps(rollout, collector.envs.screen)
         self.opponents.learn_from(collector.envs.driver)
@@ -123,9 +129,9 @@ class Trainer:
     def _update(self, rollout: Rollout, rates: Rates) -> Array:
         order = shuffled(rollout, self.config, self.rng)
         if self.config.on_bad_step == "stop":
-            return self.learner.update(rollout, order, rates, self.ranks)
+            return self._learn(rollout, order, rates)
         try:
-            losses = self.learner.update(rollout, self._skipping.agree_on(order), rates, self.ranks)
+            losses = self._learn(rollout, self._skipping.agree_on(order), rates)
             kls = Losses(*losses.T).approx_kl
             if self.restore_point.has_diverged(self.ranks.mean(np.sum(kls) / max(1, len(losses)))):
                 raise diverged("the weights blew up")
@@ -135,6 +141,14 @@ class Trainer:
             self._skipping.count_update(undone_for=str(error))
             return np.zeros((0, len(Losses._fields)))
         self._skipping.count_update(undone_for=None)
+        return losses
+
+    def _learn(self, rollout: Rollout, order: Order, rates: Rates) -> Array:
+        if self.rate_share is None or self.learner.holds_actor:
+            return self.learner.update(rollout, order, rates, self.ranks)
+        losses, self.rate_share = eased_update(
+            self.learner, rollout, order, rates, self.ranks, self.rate_share
+        )
         return losses
 
     def present(self) -> RestorePoint:
@@ -160,6 +174,8 @@ class Trainer:
             "masked": self.policy.masked,
             **self.steering.save_state(),
             "warmup_until": self.warmup_until,
+            "rate_share": self.rate_share,
+            "brightest": self.policy.brightest,
             "blow_up_check": self.blow_up_check.save_state(),
             **self.opponents.save_state(),
             **self.envs.save_state(self.ranks),
@@ -183,6 +199,8 @@ class Trainer:
         self.policy.masked, self._last_update = state["masked"], state["last_update"]
         self.steering.load_state(state)
         self.warmup_until = int(state.get("warmup_until", 0))
+        self.rate_share = state.get("rate_share")
+        self.policy.set_brightest(state.get("brightest"))
         if check := state.get("blow_up_check"):
             self.blow_up_check.load_state(check)
         self.opponents.load_state(state)

@@ -61,6 +61,7 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
         # A clone's critic gets the steps that it still had to itself.
         still_due = start.trainer.warmup_until - start.trainer.progress.steps
         core.trainer.warmup_until = max(0, still_due)
+        core.trainer.rate_share = 1.0
         # So that its first evaluation meets the same opponent as the later ones.
         core.self_play.had_winner = start.self_play.had_winner
         core.self_play.had_surplus = start.self_play.had_surplus

@@ -93,6 +93,7 @@ class Sb3Import:
             )
             refuse_other_actions(file, policy.codec.space)
             policy.load_weights(converted_weights(file, policy, views))
+        policy.set_brightest(None)
         policy.masked = file.masked
         # SB3 cannot play a PettingZoo env as it is, and a random opponent needs its masks.
         policy.codec.ignores_env_masks = not (file.masked or policy.seating)

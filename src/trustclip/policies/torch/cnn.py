@@ -24,6 +24,8 @@ class ImageFeatures(nn.Module):
         self, shape: tuple[int, ...], n_frames: int, ortho_init: bool, is_alone: bool = True
     ) -> None:
         super().__init__()
+        self.gain = 1.0
+        """Of the scaled pixels. It is 255 where they are codes."""
         self.frame, convolutions, n_features = ReadyCnn.for_image(shape, is_alone)
         example = self._channels_first(torch.zeros(1, n_frames, *shape))
         self.layers, channels = nn.Sequential(), example.shape[1]
@@ -58,6 +60,8 @@ class ImageFeatures(nn.Module):
         values = torch.stack(self._channels_first(images).unbind(1), dim=-1).movedim(-1, 1)
         if values.dtype == torch.uint8:
             values = values.float().div_(255)
+        if self.gain != 1:
+            values = values * self.gain
         for layer in list(self.layers)[:-2]:
             values = layer(values)
         return values

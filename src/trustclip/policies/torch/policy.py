@@ -17,6 +17,7 @@ from trustclip.errors import UsageError, users_code
 from trustclip.policies.base import Policy, PolicySpec, Runner
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
+from trustclip.policies.torch.cnn import ImageFeatures
 from trustclip.policies.torch.network import ActorCritic, Outputs, Past
 
 _LOADED = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -115,6 +116,11 @@ class TorchPolicy(Policy):
 
     def weights(self) -> dict[str, Array]:
         return {name: to_numpy(tensor) for name, tensor in self.network.state_dict().items()}
+
+    def _divide_images_by(self, divisors: list[int]) -> None:
+        cnns = [each for each in self.network.modules() if isinstance(each, ImageFeatures)]
+        for cnn, divisor in zip(cnns, divisors, strict=True):
+            cnn.gain = 255 / divisor
 
     def weight_norm(self) -> float:
         trained = [each.detach() for each in self.network.parameters() if each.requires_grad]

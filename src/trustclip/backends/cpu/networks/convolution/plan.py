@@ -11,7 +11,8 @@ come first. The dense layer at the end is a convolution whose kernel covers its 
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -51,6 +52,8 @@ class Plan:
 
     def __init__(self, image: Image, convolutions: Sequence[Filters], features: Features) -> None:
         self.image, self.features = image, features
+        self.tables: WeakSet[Any] = WeakSet()
+        """The `Tables` that were made from it. Each holds the scale for its kernels."""
         self.shapes = [(len(image.plane_starts), image.height, image.width, image.channels)]
         """Of each layer's input, without its border, and then of the features."""
         for each in convolutions:
@@ -112,3 +115,8 @@ class Plan:
             weight, bias, flat = np.split(flat, np.cumsum([math.prod(stored), each.n_channels]))
             views.append((weight.reshape(stored).transpose(0, 5, 1, 4, 2, 3), bias))
         return views
+
+    def set_scale(self, scale: float) -> None:
+        self.image = self.image._replace(scale=scale)
+        for tables in self.tables:
+            tables.network["scale"] = scale

@@ -72,6 +72,7 @@ class Tables:
         self.network = self._network()
         self.network["grad_sums"], self.network["transposed"], self.network["grad_kept"] = starts
         self.offsets = np.concatenate(self._tables)
+        plan.tables.add(self)
 
     def _add(self, table: Array) -> int:
         """Gives its start in `offsets`."""
