@@ -218,7 +218,7 @@ def test_a_robots_batch_is_reached_and_its_extras_are_summed():
     env.episode_length_buf += 1  # so the first episodes are joined late, and do not count
     callback = [hooks(on_start=lambda t: t.envs.set_attr("price", 2)), seen.append]
     tc.PPO(env, CONFIG.replace(info_keys="sum:terms.cost")).learn(1, callback)
-    assert seen[0].info["sum:terms.cost"] == pytest.approx(2 * (3 + 3 + 4) / 3)
+    assert seen[0].info["sum:terms.cost"] == pytest.approx(2 * (3 + 4) / 2)
 
 
 def test_workers_outlast_a_request_that_fails():

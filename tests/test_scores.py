@@ -126,7 +126,14 @@ def test_every_env_of_a_batch_weighs_the_same(kind, is_ready, tmp_path):
     assert evaluation.episodes == len(evaluation.returns) == run.agent.config.n_envs
 
 
-def test_the_training_mean_is_of_each_envs_latest_episodes(tmp_path):
+def test_envs_that_play_once_more_than_others_weigh_no_more():
+    evaluation = tc.PPO(Terrains(8), CONFIG).evaluate(11)
+    assert (evaluation.episodes, evaluation.returns.sum()) == (11, 6)
+    assert (evaluation.mean_return, evaluation.std_return, evaluation.mean_length) == (0.5, 0.5, 6)
+    assert evaluation.mean_info == {"is_success": 0.5}
+
+
+def test_the_training_mean_is_of_each_envs_latest_episodes():
     class Rising(Errand):
         def step(self, action):
             self.at_end = float(self.episodes)

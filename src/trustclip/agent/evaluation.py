@@ -48,21 +48,28 @@ class Evaluation(_Summary):
     had_opponent = False
     is_sound: Array
     """For each episode that was played, whether it had no bad step. Only those are counted."""
+    weights: Array
+    """Of each episode in the means. They are all 1 unless the envs played unequally often."""
 
     @classmethod
     def of(cls, played: Sequence[Episode], n_cut: int = 0) -> Self:
-        """An episode whose score is NaN had a bad step."""
+        """Each env weighs the same. An episode whose score is NaN had a bad step."""
         is_sound = ~np.isnan([episode.score for episode in played])
         sound = [episode for episode, counts in zip(played, is_sound, strict=True) if counts]
         returns = np.array([episode.score for episode in sound])
         lengths = np.array([episode.length for episode in sound])
+        envs = np.array([episode.env for episode in sound], int)
+        n_played = np.bincount(envs)[envs]
+        weights = n_played.max(initial=0) / n_played
+        mean_return = _mean(returns, weights)
         result = cls(
-            mean_return=float(returns.mean()) if sound else math.nan,
-            std_return=float(returns.std()) if sound else math.nan,
+            mean_return=mean_return,
+            std_return=math.sqrt(_mean(np.square(returns - mean_return), weights)),
             episodes=len(sound),
-            mean_length=float(lengths.mean()) if sound else math.nan,
+            mean_length=_mean(lengths, weights),
             cut_episodes=n_cut,
         )
+        result.weights = weights
         result.returns, result.lengths, result.is_sound = returns, lengths, is_sound
         keys = dict.fromkeys(key for episode in sound for key in episode.info)
         result.info = {key: np.array([e.info.get(key, np.nan) for e in sound]) for key in keys}
@@ -93,8 +100,15 @@ class Evaluation(_Summary):
 
     @property
     def mean_info(self) -> dict[str, float]:
-        given = {key: values[np.isfinite(values)] for key, values in self.info.items()}
-        return {key: float(values.mean()) for key, values in given.items() if len(values)}
+        return {
+            key: _mean(values[given], self.weights[given])
+            for key, values in self.info.items()
+            if (given := np.isfinite(values)).any()
+        }
+
+
+def _mean(values: Array, weights: Array) -> float:
+    return float(np.average(values, weights=weights)) if len(values) else math.nan
 
 
 def evaluate(
@@ -107,7 +121,14 @@ def evaluate(
     deterministic: bool = True,
 ) -> Evaluation:
     """Each env plays one episode a round. Taking episodes as they end would favour short ones."""
-    n_envs, episodes = _plan(source, policy.config.n_envs, episodes)
+    is_plain_compiled = source.is_compiled and isinstance(source.env, str)
+    # A batch may lay out its tasks by index, so no env of it can stand for another.
+    envs_differ = source.describe().envs_may_differ and not is_plain_compiled
+    n_envs = source.probe()[2] or policy.config.n_envs
+    if envs_differ:
+        episodes = max(episodes, n_envs)
+    n_envs = min(episodes, _MOST_COMPILED_ENVS if is_plain_compiled else n_envs)
+    played_in: list[int] = []
     games = source.open(n_envs, policy.encoder, policy.codec, evaluating=True)
     with source.files.kept(), contextlib.closing(games), games.playing():
         match, n_cut = Match(games, policy, opponent, deterministic), 0
@@ -120,11 +141,17 @@ def evaluate(
         while len(match.played) < episodes:
             if match.played:
                 envs.reset(seed + len(match.played))
-            results, cut = _play_round(
-                player, envs, games, episodes - len(match.played), step_limit
-            )
+            n_games = games.n_envs // games.traits.rows_per_env
+            n_playing = min(n_games, episodes - len(match.played))
+            spread_over = n_games if envs_differ else n_playing
+            playing = [at * spread_over // n_playing for at in range(n_playing)]
+            results, cut = _play_round(player, envs, games, playing, step_limit)
             match.played, n_cut = match.played + results, n_cut + cut
-    evaluation = Evaluation.of(match.episodes(), n_cut)
+            played_in += playing
+    played = match.episodes()  # these are numbered, and so all weigh the same
+    if envs_differ:
+        played = [each._replace(env=env) for each, env in zip(played, played_in, strict=True)]
+    evaluation = Evaluation.of(played, n_cut)
     evaluation.seats, evaluation.had_opponent = match.records(), opponent is not None
     if n_bad := evaluation.bad_episodes:
         message = f"in an evaluation, {n_bad} of {episodes} episodes had a bad step"
@@ -136,29 +163,17 @@ def evaluate(
     return evaluation
 
 
-def _plan(source: EnvSource, n_training_envs: int, episodes: int) -> tuple[int, int]:
-    """How many envs play, and how many episodes in all."""
-    if source.is_compiled and isinstance(source.env, str):
-        return min(episodes, _MOST_COMPILED_ENVS), episodes
-    if not source.describe().envs_may_differ:
-        return min(episodes, n_training_envs), episodes
-    # A batch may lay out its tasks by index, so each of its envs plays equally often.
-    n_envs = source.probe()[2] or n_training_envs
-    return n_envs, n_envs * math.ceil(episodes / n_envs)
-
-
 def _play_round(
-    player: Player, envs: EnvBatch, games: Driver, most: int, step_limit: StepLimit
+    player: Player, envs: EnvBatch, games: Driver, playing: Sequence[int], step_limit: StepLimit
 ) -> tuple[list[Results], int]:
-    """The first episode of each env, or of the first `most`, and how many of those were cut."""
+    """The first episode of each env that is `playing`, and how many of those were cut."""
     n_seats, ended = games.traits.rows_per_env, dict[int, Results]()
-    n_playing = min(games.n_envs // n_seats, most)
+    waited_for = set(playing)
     skips = player.policy.config.on_bad_step == "skip"
     spoiled = set[int]()
 
     def spoil(rows: Array) -> None:
-        hit = (np.flatnonzero(rows) // n_seats).tolist()
-        spoiled.update(env for env in hit if env < n_playing and env not in ended)
+        spoiled.update(waited_for.intersection((np.flatnonzero(rows) // n_seats).tolist()))
 
     envs.screen.on_skip = spoil
     # Unlike the envs' own sums, these outlast a lost life.
@@ -174,17 +189,18 @@ def _play_round(
             spoil(abs(games.rewards) >= LARGEST)
         if (games.terminated | games.truncated).any():
             for end in envs.drain_games():
-                if end.env < n_playing and end.env not in ended:
+                if end.env in waited_for:
+                    waited_for.remove(end.env)
                     ended[end.env], last_end = end.results, step
         if step == step_limit.cut_at:
             at_limit = _results_so_far(games, scores, decisions)
-            ended |= {env: {} for env in spoiled}  # an env may never recover
-        if len(ended) == n_playing:
+            waited_for -= spoiled  # an env may never recover
+        if not waited_for:
             break
     ended |= {env: dict.fromkeys(range(n_seats), SeatResult(math.nan)) for env in spoiled}
-    n_cut = n_playing - len(ended)
+    n_cut = len(playing) - len(ended)
     step_limit.follow(last_end, n_cut > 0)
-    return [ended[env] if env in ended else at_limit[env] for env in range(n_playing)], n_cut
+    return [ended[env] if env in ended else at_limit[env] for env in playing], n_cut
 
 
 def _results_so_far(games: Driver, scores: Array, decisions: Array) -> list[Results]:

@@ -168,8 +168,8 @@ class PPO:
 
         An agent made from a ready env has no others. Unless `env` gives one, it uses its own, and
         training goes on from the env's saved state or, failing that, from new episodes.
-        `env_kwargs` replaces the agent's own. In a batch of your own, every env plays equally
-        often, so `episodes` is rounded up. Episodes are cut at `max_episode_steps`: by default,
+        `env_kwargs` replaces the agent's own. In a batch of your own, every env plays at least
+        once, and weighs the same. Episodes are cut at `max_episode_steps`: by default,
         only if they seem endless.
 
         In a PettingZoo env the agent plays every seat or, against an `opponent`, each in turn.

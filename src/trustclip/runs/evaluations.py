@@ -71,15 +71,15 @@ def score_of_training(agent: PPO) -> TrainingScore | None:
     ranks = trainer.ranks.gather(trainer.open_envs(agent.core.source()).recent)
     if not all(each.results.counts.all() for each in ranks):  # the quickest would speak for all
         return None
-    rows = np.concatenate([each.results.rows() for each in ranks]).tolist()
-    kept = Evaluation.of([Episode(int(env), score, int(n), {}) for env, score, n in rows])
-    mean_return, mean_length = np.concatenate([each.results.means() for each in ranks]).mean(0)
-    result = TrainingScore(float(mean_return), kept.std_return, len(rows), float(mean_length), 0)
-    result.returns, result.lengths, result.is_sound = kept.returns, kept.lengths, kept.is_sound
+    episodes = [
+        Episode(rank * len(each.results.counts) + int(env), score, int(length), {})
+        for rank, each in enumerate(ranks)
+        for env, score, length in each.results.rows().tolist()
+    ]
+    result = TrainingScore.of(episodes)
     infos = [each.info_means() for each in ranks]
     given = {key: np.concatenate([each[key] for each in infos]) for key in infos[0]}
     result.means = {key: float(values.mean()) for key, values in given.items() if len(values)}
-    result.info = {}
     return result
 
 
