@@ -65,7 +65,7 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--seed", type=int, help="of the episodes")
     parser.add_argument(
         "--max-episode-steps", type=int, metavar="N",
-        help="cut longer episodes, and say so (default: 10000, or the env's longer limit)",
+        help="cut longer episodes, and say so (default: only endless ones)",
     )  # fmt: skip
     parser.add_argument(
         "--opponent", default="auto", metavar="WHO",

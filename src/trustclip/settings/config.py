@@ -290,7 +290,7 @@ class RunConfig(PPOConfig):
         20, "episodes in an evaluation; 0 for none"
     )
     eval_max_episode_steps: Count | None = _about(
-        None, "where an evaluation cuts an episode; if none, 10,000 or the env's longer limit"
+        None, "where an evaluation cuts an episode; if none, it cuts only endless ones"
     )
     eval_opponent: Literal["auto", "random", "self"] = _about(
         "auto", "in a PettingZoo env: random, self, or auto for random if it is zero-sum"
