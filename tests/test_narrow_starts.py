@@ -25,7 +25,7 @@ class Motors(gym.Env):
     def step(self, action):
         self.angles = 1.1 * self.angles + 0.5 * action + self.np_random.normal(0, 0.02, 12)
         self.steps += 1
-        reward, has_fallen = 1 + self.angles.mean(), bool(np.abs(self.angles).max() > 0.5)
+        reward, has_fallen = 1 + 5 * self.angles.mean(), bool(np.abs(self.angles).max() > 0.5)
         return self.angles.astype(np.float32), reward, has_fallen, self.steps == 40, {}
 
 
@@ -50,7 +50,7 @@ def test_a_clone_survives_and_then_beats_its_expert(tmp_path, config):
     lengths = run.metrics["mean_length"]
     of_the_clone, *later = lengths[~np.isnan(lengths)]
     assert min(later) > 0.95 * of_the_clone
-    assert run.agent.evaluate(10).mean_return > agent.evaluate(10).mean_return + 0.4
+    assert run.agent.evaluate(10).mean_return > agent.evaluate(10).mean_return + 0.5
 
 
 def test_a_fine_tune_with_less_noise_keeps_to_small_steps(tmp_path):
