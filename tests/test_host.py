@@ -9,6 +9,7 @@ from toy_envs import Reaching
 
 import trustclip as tc
 from trustclip.backends.cpu import threads
+from trustclip.envs.adapters import envpool
 
 TINY = {"steps": 16, "n_steps": 8, "batch_size": 8, "n_epochs": 1, "eval_episodes": 1}
 
@@ -54,6 +55,14 @@ def test_numbas_own_variable_wins_and_nonsense_is_no_limit(monkeypatch, omp, num
     monkeypatch.setattr(config, "NUMBA_NUM_THREADS", 8)
     monkeypatch.setattr(threads, "OPENMP_LIMIT", threads._openmp_limit())
     assert threads.thread_count() == expected
+
+
+@pytest.mark.parametrize(("kwargs", "expected"), [({}, 1), ({"num_threads": 3}, 3)])
+def test_a_pool_follows_the_limit_unless_it_is_given_a_number(monkeypatch, kwargs, expected):
+    pytest.importorskip("envpool")
+    monkeypatch.setattr(envpool, "OPENMP_LIMIT", 1)
+    pool = envpool.UnseededPool("CartPole-v1", 4, kwargs).seeded(0)
+    assert pool.spec.config.num_threads == expected
 
 
 class BareStream:
