@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.moments import EPSILON
+from trustclip.envs.normalize import TRIAL
 
 _NONE, _NUMBER = type(None), (int, float)
 # Of each part, the keys that every version has, and the types of their values.
@@ -37,7 +38,10 @@ def check_layout(state: dict[str, Any]) -> None:
         _require(rank, _RANK)
     if state["last_update"] is not None:
         _require(state["last_update"], _LAST_UPDATE)
-    for name, (count, mean, squares) in state["normalizers"].items():
+    for name, moments in state["normalizers"].items():
+        if name.endswith(TRIAL):  # its normaliser checks that
+            continue
+        count, mean, squares = moments
         is_finite = np.isfinite([count, mean, squares]).all()
         if not (is_finite and (count > 0).all() and (squares > -EPSILON * count).all()):
             raise ValueError(f"its statistics of {name} are impossible")

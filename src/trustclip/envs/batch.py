@@ -15,9 +15,9 @@ from trustclip.envs.episodes import GameEnd, SeatResult
 from trustclip.envs.normalize import (
     RunningMoments,
     Statistics,
-    add_readings,
-    add_reward,
-    scaled_reward,
+    add_row,
+    count_reward,
+    scale_rewards,
 )
 from trustclip.envs.screen import Screen
 from trustclip.errors import users_code
@@ -118,7 +118,7 @@ class EnvBatch(Bundle):
         if driver.encoder.first_state < driver.encoder.size:
             seen.states, seen.final_states = seen.observations, seen.final_observations
             seen.first_state = driver.encoder.first_state
-        self.statistics = Statistics(normalizers or {}, n_envs, gamma, self._locate)
+        self.statistics = Statistics(normalizers or {}, n_envs, gamma)
 
         self.running, self.final_info = np.zeros((n_envs, 2)), driver.final_info
         self.ended = np.zeros((n_envs + 1024, 3 + self.final_info.shape[1]))
@@ -194,7 +194,8 @@ class EnvBatch(Bundle):
             # An observation that only an idle step follows is not one that the policy acts on.
             if self.deciding[env] and not self.idle[env] and not self.screen.is_bad[env]:
                 state = self.seen.states[env][self.seen.first_state :]
-                add_readings(statistics, env, observations[env], state)
+                add_row(statistics.observations, observations[env], len(observations))
+                add_row(statistics.states, state, len(observations))
 
     @compiled
     def _scale_rewards(self) -> None:
@@ -204,11 +205,10 @@ class EnvBatch(Bundle):
             if self.seen.waiting[env] or not statistics.rewards.shape[1]:
                 continue
             if self.valid[env]:
-                add_reward(statistics, env, raw[env])
+                count_reward(statistics, env, raw[env])
             if self.terminated[env] or self.truncated[env] or not self.valid[env]:
                 statistics.discounted[env] = 0.0
-        for env in range(len(raw)):
-            self.rewards[env] = scaled_reward(statistics, raw[env])
+        scale_rewards(statistics, raw, self.rewards)
 
     def _take_ended(self) -> None:
         records, self.n_ended = self.ended[: self.n_ended], 0

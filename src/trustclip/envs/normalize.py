@@ -1,50 +1,81 @@
-"""Running normalisation of observations and rewards, as in Stable-Baselines3's VecNormalize."""
+"""Running normalisation of observations and rewards, as in Stable-Baselines3's VecNormalize.
 
-import warnings
-from collections.abc import Callable
+The one difference is that no single value matters. A wild value, which is far beyond its column's
+usual size, enters the statistics as the networks see it: clipped.
+
+A column's first values have no usual size to be judged by. So they count on trial, while some of
+them are noted. At the end of that rollout, the notes' medians judge the trial, and if it held a
+wild value, the column's statistics start again from those medians. A column that does not vary
+stays on trial until it does, and meanwhile the networks are shown its one value.
+"""
+
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from trustclip.backends.cpu import moments as rows
 from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.cpu.loops.bundles import Bundle
-from trustclip.backends.cpu.loops.calls import Task
-from trustclip.backends.cpu.moments import EPSILON, LIMIT, add_sample, is_wild, scaled, tamed
+from trustclip.backends.cpu.moments import EPSILON, LIMIT, WILD, add_reading, add_reward, scale
 from trustclip.backends.tensors import Array
 
 _PRIOR_COUNT = 1e-4
-# A contact force or a prize may be rare and large, so no column's usual size is taken to be less.
-_LEAST_READING, _LEAST_REWARD = 5.0, 100.0
-_STEPS_TO_SETTLE = 100
-_OBSERVATION, _STATE, _REWARD = range(3)
+TRIAL = "_trial"
+"""In a checkpoint, this follows a normaliser's name in the name of its trial."""
 
 
 class RunningMoments:
     """Each column's count, mean and sum of squared deviations, as the rows of `moments`."""
 
-    def __init__(self, size: int, epsilon: float = EPSILON) -> None:
+    def __init__(self, size: int, epsilon: float = EPSILON, chosen: Array | None = None) -> None:
+        self.chosen = np.ones(size, bool) if chosen is None else chosen
+        """The columns that are normalised. The others, such as pixels, have no trial."""
+        self.table = np.zeros((rows.N_ROWS, size))
+        """What the kernels read and write. `moments` is a view of it."""
+        self.moments = self.table[: rows.ADDED_VARIANCE]
+        self.table[rows.ADDED_VARIANCE] = epsilon
         # They start from a mean of 0 and a variance of 1. In other units that misleads as a large
         # epsilon does, so its weight shrinks with epsilon.
-        prior = _PRIOR_COUNT * min(1.0, epsilon / EPSILON)
-        self.table = np.repeat([[prior], [0.0], [prior], [epsilon]], size, axis=1)
-        """What the kernels read: `moments`, and a row of epsilon."""
-        self.moments = self.table[:3]
-        self._agreed = self.moments.copy()
+        self._prior = _PRIOR_COUNT * min(1.0, epsilon / EPSILON)
+        self.load(np.repeat([[self._prior], [0.0], [self._prior]], size, axis=1))
 
     @property
     def mean(self) -> Array:
-        mean: Array = self.moments[1]
+        mean: Array = self.table[rows.MEAN]
         return mean
 
     @property
     def spread(self) -> Array:
-        spread: Array = np.sqrt(self.moments[2] / self.moments[0] + self.table[3])
+        count, _, squares = self.moments
+        spread: Array = np.sqrt(squares / count + self.table[rows.ADDED_VARIANCE])
         return spread
 
-    def load(self, moments: Array) -> None:
-        self.moments[...] = self._agreed[...] = moments
+    @property
+    def trial(self) -> Array:
+        """A copy of the rest of what it has learned."""
+        trial: Array = self.table[rows.IS_CONSTANT :].compress(self.chosen, axis=1)
+        return trial
+
+    def load(self, moments: Array, trial: Array | None = None) -> None:
+        """Moments that come with no `trial`, as SB3's do, are trusted where they have varied.
+
+        None of their columns is taken for constant, so the agent acts as it always did.
+        """
+        table = self.table
+        self.moments[...] = moments
+        self._agreed = self.moments.copy()
+        _, mean, squares = self.moments
+        has_varied = squares > 2 * self._prior * (1 + mean**2)  # by more than the prior explains
+        table[rows.IS_CONSTANT :] = 0
+        table[rows.N_NOTES, has_varied | ~self.chosen] = rows.TRIAL_LENGTH
+        table[rows.USUAL_SIZE] = np.where(self.chosen, self.spread * has_varied, np.inf)
+        if trial is not None:
+            table[rows.IS_CONSTANT :, self.chosen] = trial
+            if not (table[rows.N_NOTES] >= 0).all():  # the kernels index with it
+                raise ValueError("a normaliser's trial is impossible")
 
     def agree(self, add_up: Callable[[Array], None]) -> None:
-        """Pool what every process has seen since they last agreed."""
+        """Pool the moments of what every process has seen since the last `judge_trials`."""
         (count, mean, squares), (old_count, origin, old_squares) = self.moments, self._agreed
         shift = mean - origin
         news = np.stack(
@@ -55,103 +86,141 @@ class RunningMoments:
         shift = news[1] / count
         # In a column that never varies, rounding may leave less than 0, by more than epsilon.
         squares = np.maximum(old_squares + news[2] - count * shift**2, 0)
-        self.load(np.stack([count, origin + shift, squares]))
+        self.moments[...] = count, origin + shift, squares
+
+    def pool_trials(self, gather: Callable[[Array], list[Array]]) -> None:
+        """From all the processes, take the trial that has got furthest, and all the extremes."""
+        everyones = np.stack(gather(self.table[:, self.chosen]), axis=1)
+        furthest = everyones[rows.N_NOTES].argmax(axis=0)
+        table = everyones[:, furthest, np.arange(len(furthest))]
+        has_begun = everyones[rows.N_NOTES] > 0
+        table[rows.LOW] = np.where(has_begun, everyones[rows.LOW], table[rows.LOW]).min(axis=0)
+        table[rows.HIGH] = np.where(has_begun, everyones[rows.HIGH], table[rows.HIGH]).max(axis=0)
+        is_same = everyones[rows.CONSTANT] == table[rows.CONSTANT]
+        table[rows.IS_CONSTANT] = (everyones[rows.IS_CONSTANT] * is_same).min(axis=0)
+        table[rows.N_WILD_STEPS] = everyones[rows.N_WILD_STEPS].max(axis=0)
+        self.table[rows.IS_CONSTANT :, self.chosen] = table[rows.IS_CONSTANT :]
+
+    def judge_trials(self) -> bool:
+        """Call this after each rollout. Gives whether a column's statistics started again."""
+        table = self.table
+        is_due = (table[rows.N_NOTES] == rows.TRIAL_LENGTH) & (table[rows.USUAL_SIZE] == 0)
+        was_wild = is_due
+        if is_due.any():
+            notes = table[rows.FIRST_NOTE :]
+            centre = np.median(notes, axis=0)
+            size = np.median(np.abs(np.diff(notes, axis=0)), axis=0)
+            # Only a reward's notes can repeat, and they are never 0.
+            size = np.where(size > 0, size, np.median(np.abs(notes), axis=0))
+            was_wild = is_due & (self._reach_of_trial(centre) > WILD * size)
+            np.copyto(table[rows.USUAL_SIZE], size, where=is_due)
+            np.copyto(table[rows.MEAN], centre, where=was_wild)
+            np.copyto(table[rows.SQUARES], table[rows.COUNT] * size**2, where=was_wild)
+        self._agreed = self.moments.copy()
+        return bool(was_wild.any())
+
+    def _reach_of_trial(self, centre: Array) -> Array:
+        reach: Array = np.maximum(self.table[rows.HIGH] - centre, centre - self.table[rows.LOW])
+        return reach
 
 
 class ObservationNormalizer(RunningMoments):
     def __init__(self, chosen: Array, epsilon: float = EPSILON) -> None:
-        super().__init__(len(chosen), epsilon)
-        self.chosen = chosen
+        super().__init__(len(chosen), epsilon, chosen)
+
+    @property
+    def is_constant(self) -> Array:
+        """Whether the networks are shown each column's entry of `constants`, whatever it reads."""
+        is_constant: Array = self.table[rows.IS_CONSTANT] != 0
+        return is_constant
+
+    @property
+    def constants(self) -> Array:
+        constants: Array = self.table[rows.CONSTANT]
+        return constants
 
     def __call__(self, observations: Array) -> Array:
         """Flat rows, as the player's kernel would normalise them."""
-        scaled = ((observations - self.mean) / self.spread).clip(-LIMIT, LIMIT)
+        shown = np.where(self.is_constant, self.constants, observations)
+        scaled = ((shown - self.mean) / self.spread).clip(-LIMIT, LIMIT)
         return np.where(self.chosen, scaled, observations).astype(np.float32)
+
+    def judge_trials(self) -> bool:
+        """Also, a column in which just one reading has differed is still constant."""
+        table, (count, mean, squares) = self.table, self.moments
+        low, high = table[rows.LOW], table[rows.HIGH]
+        of_prior = self._prior * (1 + mean**2 * count / np.maximum(count - self._prior, 1))
+        # One such reading adds the square of the range, and two would add twice that.
+        differed_once = (low < high) & (squares - of_prior < 1.5 * (high - low) ** 2)
+        differed_once &= (table[rows.N_NOTES] <= 3) & (count > rows.TRIAL_LENGTH)
+        table[rows.IS_CONSTANT, differed_once] = 1
+        usual = np.where(2 * mean < low + high, low, high)
+        np.copyto(table[rows.CONSTANT], usual, where=differed_once)
+        return super().judge_trials()
+
+    def _reach_of_trial(self, centre: Array) -> Array:
+        """Cloning guesses at the spread of a constant column, and that guess is on trial too."""
+        count, _, squares = self._agreed
+        earlier_spread = np.sqrt(np.abs(squares) / count) * (count >= 1)
+        reach: Array = np.maximum(super()._reach_of_trial(centre), earlier_spread)
+        return reach
 
 
 class RewardMoments(RunningMoments):
     """Of the rewards themselves, where `center_rewards` leaves their scaling to the trainer."""
 
 
-class Statistics(Bundle):
-    """What a batch of envs adds its steps to. A wild value is tamed, and gets a warning."""
+def save_normalizers(normalizers: Mapping[str, RunningMoments]) -> dict[str, Array]:
+    """A copy of each one's moments, by its name, and of its trial."""
+    moments = {name: each.moments.copy() for name, each in normalizers.items()}
+    return moments | {name + TRIAL: each.trial for name, each in normalizers.items()}
 
-    # Moments, which have no columns where nothing is to be normalised.
+
+def load_normalizers(normalizers: Mapping[str, RunningMoments], saved: Mapping[str, Array]) -> None:
+    for name, normalizer in normalizers.items():
+        if name != "rewards" or name in saved:  # that one may be turned on later
+            normalizer.load(saved[name], saved.get(name + TRIAL))
+
+
+class Statistics(Bundle):
+    """What a batch of envs adds its steps to."""
+
+    # Normalisers' tables, which have no columns where nothing is to be normalised.
     observations: Array
     states: Array
     rewards: Array
     scales_rewards: bool
     gamma: float
     discounted: Array  # each env's discounted return so far
-    settled: int
-    wild_value: float
-    warn: Task
 
-    def __init__(
-        self,
-        normalizers: dict[str, RunningMoments],
-        n_envs: int,
-        gamma: float,
-        locate: Callable[[int], tuple[str, int]],
-    ) -> None:
-        """`locate` gives an env's name and its present step."""
+    def __init__(self, normalizers: dict[str, RunningMoments], n_envs: int, gamma: float) -> None:
         self.observations, self.states, self.rewards = (
-            normalizers[name].table if name in normalizers else np.zeros((4, 0))
+            normalizers[name].table if name in normalizers else np.zeros((rows.N_ROWS, 0))
             for name in ("observations", "states", "rewards")
         )
         self.scales_rewards = type(normalizers.get("rewards")) is RunningMoments
-        self.gamma, self.discounted = gamma, np.zeros(n_envs)
-        self.settled, self.warn = _STEPS_TO_SETTLE * n_envs, self._warn
-        self._locate, self._n_wild, self._next_to_show = locate, [0, 0, 0], [1, 1, 1]
-
-    def _warn(self, env: int, kind: int, column: int) -> None:
-        """Of the first of each kind, the 100th, the 10,000th and so on."""
-        self._n_wild[kind] += 1
-        if (number := self._n_wild[kind]) < self._next_to_show[kind]:
-            return
-        self._next_to_show[kind] *= 100
-        name, step = self._locate(env)
-        what = (f"entry {column} of its observation", f"entry {column} of its state", "its reward")
-        so_far = f" ({number:,} such values so far)" * (number > 1)
-        warnings.warn(
-            f"{name} gave {self.wild_value:.3g} as {what[kind]} at its step {step}, over a "
-            f"thousand times the usual size{so_far}. It counts as {LIMIT:.0f} deviations, so that "
-            "normalisation survives: correct the env, or clip the value in a wrapper",
-            stacklevel=1,
-        )
+        self.gamma = gamma
+        self.discounted = np.zeros(n_envs)
 
 
 @inlined
-def add_readings(statistics: Statistics, env: int, observation: Array, state: Array) -> None:
-    _add_row(statistics, statistics.observations, observation, env, _OBSERVATION)
-    _add_row(statistics, statistics.states, state, env, _STATE)
+def add_row(table: Array, row: Array, n_envs: int) -> None:
+    for column in range(table.shape[1]):
+        add_reading(table, column, np.float64(row[column]), n_envs)
 
 
 @inlined
-def _add_row(statistics: Statistics, moments: Array, row: Array, env: int, kind: int) -> None:
-    settled = statistics.settled
-    for column in range(moments.shape[1]):
-        value: float = np.float64(row[column])
-        if is_wild(moments, column, value, _LEAST_READING, settled):
-            statistics.wild_value, value = value, tamed(moments, column, value)
-            statistics.warn(env, kind, column)
-        add_sample(moments, column, value)
-
-
-@inlined
-def add_reward(statistics: Statistics, env: int, reward: float) -> None:
+def count_reward(statistics: Statistics, env: int, reward: float) -> None:
     """To scale rewards by, the sample is the discounted return, as in Stable-Baselines3."""
-    moments = statistics.rewards
-    earlier = statistics.discounted[env] * statistics.gamma if statistics.scales_rewards else 0.0
-    sample = statistics.discounted[env] = earlier + reward
-    if is_wild(moments, 0, sample, _LEAST_REWARD, statistics.settled):
-        # In the return, it would make every later sample of the episode wild too.
-        statistics.discounted[env], sample = earlier, tamed(moments, 0, sample)
-        statistics.wild_value = reward
-        statistics.warn(env, _REWARD, 0)
-    add_sample(moments, 0, sample)
+    discounted = statistics.discounted
+    earlier = discounted[env] * statistics.gamma if statistics.scales_rewards else 0.0
+    discounted[env] = add_reward(statistics.rewards, np.float64(reward), earlier, len(discounted))
 
 
 @inlined
-def scaled_reward(statistics: Statistics, reward: float) -> float:
-    return float(scaled(statistics.rewards, 0, reward)) if statistics.scales_rewards else reward
+def scale_rewards(statistics: Statistics, raw: Array, rewards: Array) -> None:
+    if statistics.scales_rewards:
+        scale(statistics.rewards, raw, rewards)
+    else:
+        for env in range(len(raw)):
+            rewards[env] = raw[env]

@@ -13,7 +13,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.errors import UsageError
 
-_LARGEST_REWARD = 3.4e38
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class Screen(Bundle):

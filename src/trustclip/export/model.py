@@ -76,8 +76,12 @@ def _encoded(graph: Graph, policy: Policy) -> str:
 def _normalised(graph: Graph, policy: Policy, inputs: str) -> str:
     if (normalizer := policy.observation_normalizer) is None:
         return inputs
+    shown = inputs
+    if normalizer.is_constant.any():
+        constants = normalizer.constants.astype(np.float32)
+        shown = graph.op("Where", normalizer.is_constant, constants, inputs)
     # In float64, as in training: in float32, observations far from 0 would lose their digits.
-    centred = graph.op("Sub", graph.cast(inputs, np.float64), normalizer.mean)
+    centred = graph.op("Sub", graph.cast(shown, np.float64), normalizer.mean)
     scaled = graph.cast(graph.op("Div", centred, normalizer.spread), np.float32)
     clipped = graph.op("Clip", scaled, np.float32(-LIMIT), np.float32(LIMIT))
     return graph.op("Where", normalizer.chosen, clipped, inputs)

@@ -69,7 +69,7 @@ class SelfPlay:
         snapshot.load_weights(state["policy"])
         snapshot.set_brightest(state.get("brightest"))
         if snapshot.observation_normalizer:
-            snapshot.observation_normalizer.load(state["moments"])
+            snapshot.observation_normalizer.load(state["moments"], state.get("trial"))
 
     def save_state(self) -> dict[str, Any]:
         return {
@@ -88,5 +88,9 @@ class SelfPlay:
 
 def _state_of(policy: Policy) -> dict[str, Any]:
     normalizer = policy.observation_normalizer
-    moments = normalizer.moments if normalizer else None
-    return {"policy": policy.weights(), "moments": moments, "brightest": policy.brightest}
+    return {
+        "policy": policy.weights(),
+        "moments": normalizer.moments if normalizer else None,
+        "trial": normalizer.trial if normalizer else None,
+        "brightest": policy.brightest,
+    }

@@ -1,17 +1,18 @@
 """Adds demonstrations to a policy's normalisers, as if it had played them."""
 
-from itertools import accumulate
-
 import numpy as np
 
+from trustclip.backends.cpu.jit import kernel
+from trustclip.backends.cpu.moments import add_reward
 from trustclip.backends.tensors import Array
-from trustclip.envs.normalize import RunningMoments
+from trustclip.envs.normalize import ObservationNormalizer, RunningMoments, add_row
 from trustclip.imitation.episodes import Demonstration
 from trustclip.policies.base import Policy
 
 # The observations count as at least this much play. A few episodes would be outweighed by the first
 # rollout, and the clone would change under inputs that had shifted, with no step of learning.
 _FEWEST_ROLLOUTS, _FEWEST_STEPS = 100, 200_000
+_STEPS_BETWEEN_JUDGMENTS = 64  # few, so that a wild value in a trial costs little of the data
 
 
 def add_to_normalizers(policy: Policy, episodes: list[Demonstration], in_a_rollout: int) -> None:
@@ -20,29 +21,50 @@ def add_to_normalizers(policy: Policy, episodes: list[Demonstration], in_a_rollo
     views = (policy.observation_normalizer, observations), (policy.state_normalizer, states)
     for normalizer, readings in views:
         if normalizer and readings:
-            _add_samples(normalizer, readings)
-            count, mean, squares = normalizer.moments
-            weight = np.maximum(1, max(_FEWEST_ROLLOUTS * in_a_rollout, _FEWEST_STEPS) / count)
-            normalizer.load(np.stack([weight * count, mean, weight * squares]))
-    rewards = [each.rewards for each in episodes if each.rewards is not None]
-    if policy.reward_normalizer and rewards and not policy.config.center_rewards:
-        gamma = policy.config.gamma
-        returns = (
-            accumulate(each.tolist(), lambda so_far, r: gamma * so_far + r) for each in rewards
-        )
-        _add_samples(policy.reward_normalizer, [np.array([*each])[:, None] for each in returns])
+            _add_readings(normalizer, readings, max(_FEWEST_ROLLOUTS * in_a_rollout, _FEWEST_STEPS))
+    if policy.reward_normalizer and not policy.config.center_rewards:
+        for episode in episodes:
+            if episode.rewards is not None:
+                _add_rewards(policy.reward_normalizer, episode.rewards, policy.config.gamma)
 
 
-def _add_samples(normalizer: RunningMoments, batches: list[Array]) -> None:
+def _add_readings(
+    normalizer: ObservationNormalizer, episodes: list[Array], least_count: int
+) -> None:
+    is_new = normalizer.moments[0] < 1
+    for readings in episodes:
+        for stretch in _stretches(readings, np.float32):
+            _add_rows(normalizer.table, stretch)
+            normalizer.judge_trials()
     count, mean, squares = normalizer.moments
-    is_new = count < 1
-    for batch in batches:  # by the parallel rule of Chan, Golub and LeVeque
-        size, shift = len(batch), batch.mean(axis=0, dtype=float) - mean
-        between = shift**2 * count * size / (count + size)
-        squares = squares + size * batch.var(axis=0, dtype=float) + between
-        count = count + size
-        mean = mean + shift * size / count
     # Nothing is learned of a column that never varies. With no spread, it would be at the limit
-    # as soon as it did vary, and its untrained weights would upset the clone.
-    is_constant = np.logical_and.reduce([(each == batches[0][0]).all(axis=0) for each in batches])
-    normalizer.load(np.stack([count, mean, np.where(is_new & is_constant, count, squares)]))
+    # as soon as it did vary in training, and its untrained weights would upset the clone.
+    squares = np.where(is_new & normalizer.is_constant, count, squares)
+    weight = np.maximum(1, least_count / count)
+    normalizer.load(np.stack([weight * count, mean, weight * squares]), normalizer.trial)
+
+
+def _add_rewards(normalizer: RunningMoments, rewards: Array, gamma: float) -> None:
+    discounted = 0.0
+    for stretch in _stretches(rewards, np.float64):
+        discounted = _add_returns(normalizer.table, stretch, discounted, float(gamma))
+        if normalizer.judge_trials():
+            discounted = 0.0
+
+
+def _stretches(steps: Array, dtype: type) -> list[Array]:
+    edges = range(_STEPS_BETWEEN_JUDGMENTS, len(steps), _STEPS_BETWEEN_JUDGMENTS)
+    return np.split(np.array(steps, dtype, order="C"), edges)
+
+
+@kernel
+def _add_rows(table: Array, readings: Array) -> None:
+    for step in range(len(readings)):
+        add_row(table, readings[step], 1)
+
+
+@kernel
+def _add_returns(table: Array, rewards: Array, discounted: float, gamma: float) -> float:
+    for step in range(len(rewards)):
+        discounted = add_reward(table, rewards[step], gamma * discounted, 1)
+    return discounted

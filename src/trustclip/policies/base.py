@@ -96,7 +96,9 @@ class Policy(ABC):
                 raise UsageError(
                     "images are scaled, not normalised: set norm_reward, not normalize"
                 )
-            refuse_if_too_large(80 * encoder.size, "the normaliser", "the observation space's size")
+            refuse_if_too_large(
+                1000 * encoder.size, "the normaliser", "the observation space's size"
+            )
             self.observation_normalizer = ObservationNormalizer(encoder.continuous, epsilon)
             if self.state_size:
                 self.state_normalizer = ObservationNormalizer(is_continuous, epsilon)

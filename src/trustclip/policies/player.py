@@ -7,7 +7,7 @@ from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.cpu.loops.team import Team
-from trustclip.backends.cpu.moments import scaled
+from trustclip.backends.cpu.moments import N_ROWS, normalise
 from trustclip.backends.tensors import Array
 from trustclip.envs.batch import EnvBatch, Observed
 from trustclip.envs.normalize import ObservationNormalizer
@@ -37,7 +37,7 @@ class View(Bundle):
     ) -> None:
         self.first, self.stop = columns
         self.readings, self.final_readings, self.normalizer = readings, final_readings, normalizer
-        self.moments = normalizer.table if normalizer else np.zeros((4, 0))
+        self.moments = normalizer.table if normalizer else np.zeros((N_ROWS, 0))
         self.normalised = normalizer.chosen if normalizer else np.zeros(0, bool)
 
 
@@ -223,9 +223,7 @@ def _push(view: View, frames: Array, env: int, is_final: bool) -> None:
     """Drop the oldest of `frames`, and add the env's newest reading, or its episode's final one."""
     whole = view.final_readings[env] if is_final else view.readings[env]
     reading = whole[view.first : view.stop]
-    moments, newest = view.moments, frames[len(frames) - len(reading) :]
+    newest = frames[len(frames) - len(reading) :]
     copy(frames, frames[len(reading) :])
     copy(newest, reading)
-    for column in range(moments.shape[1]):
-        if view.normalised[column]:
-            newest[column] = scaled(moments, column, reading[column] - moments[1, column])
+    normalise(view.moments, view.normalised, reading, newest)

@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from typing import Any
 
+from trustclip.envs.normalize import load_normalizers, save_normalizers
 from trustclip.policies.base import Policy
 from trustclip.ppo.callbacks.steering import Steered
 from trustclip.ppo.learner import Learner
@@ -30,7 +31,7 @@ class RestorePoint:
         self._steered = steered
         self._policy, self._learner, self.progress = policy, learner, progress
         self._weights_and_adam, self.norm = learner.snapshot(), policy.weight_norm()
-        self._moments = {name: each.moments.copy() for name, each in policy.normalizers.items()}
+        self._normalizers = save_normalizers(policy.normalizers)
         self._brightest = policy.brightest
 
     def undo_update(self) -> None:
@@ -40,8 +41,7 @@ class RestorePoint:
     def restore(self) -> None:
         self.undo_update()
         self._policy.set_brightest(self._brightest)
-        for name, normalizer in self._policy.normalizers.items():
-            normalizer.load(self._moments[name])
+        load_normalizers(self._policy.normalizers, self._normalizers)
 
     def save_state(self) -> dict[str, Any]:
         """Its parts of a checkpoint. Only the live networks can name the tensors."""
@@ -50,7 +50,7 @@ class RestorePoint:
             self._learner.restore(self._weights_and_adam)
             named = {"policy": self._policy.weights(), "optimizer": self._learner.save_state()}
             rest: dict[str, Any] = {
-                "normalizers": self._moments,
+                "normalizers": self._normalizers,
                 "progress": self.progress._asdict(),
             }
             rest["brightest"] = self._brightest

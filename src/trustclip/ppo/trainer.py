@@ -8,6 +8,7 @@ import numpy as np
 
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
+from trustclip.envs.normalize import load_normalizers, save_normalizers
 from trustclip.envs.numbers import Numbers
 from trustclip.envs.source import EnvSource
 from trustclip.errors import diverged
@@ -119,12 +120,23 @@ class Trainer:
         if self.config.on_bad_step == "skip":
             self._skipping.leave_out_bad_steps(rollout, collector.envs.screen)
         self.opponents.learn_from(collector.envs.driver)
-        if self.ranks.size > 1:
-            for normalizer in self.policy.normalizers.values():
+        self._settle_normalizers(collector)
+        return rollout
+
+    def _settle_normalizers(self, collector: Collector) -> None:
+        """Pool the ranks' statistics, and take out of them what has turned out to be wild."""
+        have_changed = self.ranks.size > 1
+        for name, normalizer in self.policy.normalizers.items():
+            if self.ranks.size > 1:
                 normalizer.agree(self.ranks.add_up)
+                normalizer.pool_trials(self.ranks.gather)
+            if normalizer.judge_trials():
+                have_changed = True
+                if name == "rewards":  # the returns so far may still hold the wild one
+                    collector.envs.statistics.discounted[:] = 0
+        if have_changed:
             for player in collector.players:
                 player.renormalise()
-        return rollout
 
     def _update(self, rollout: Rollout, rates: Rates) -> Array:
         order = shuffled(rollout, self.config, self.rng)
@@ -170,7 +182,7 @@ class Trainer:
             "policy": self.policy.weights(),
             "optimizer": self.learner.save_state(),
             "adapted_rate": self.schedule.adapted,
-            "normalizers": {name: each.moments for name, each in self.policy.normalizers.items()},
+            "normalizers": save_normalizers(self.policy.normalizers),
             "masked": self.policy.masked,
             **self.steering.save_state(),
             "warmup_until": self.warmup_until,
@@ -193,9 +205,7 @@ class Trainer:
         self.learner.load_state(state["optimizer"])
         if adapted := state.get("adapted_rate"):
             self.schedule.adapted = float(adapted[0]), float(adapted[1])
-        for name, normalizer in self.policy.normalizers.items():
-            if name != "rewards" or name in state["normalizers"]:  # that one may be turned on later
-                normalizer.load(state["normalizers"][name])
+        load_normalizers(self.policy.normalizers, state["normalizers"])
         self.policy.masked, self._last_update = state["masked"], state["last_update"]
         self.steering.load_state(state)
         self.warmup_until = int(state.get("warmup_until", 0))
