@@ -66,7 +66,7 @@ def test_the_seed_repeats_a_run_and_an_evaluation():
 def test_a_ready_pool_trains_and_is_evaluated(wrap):
     pool = wrap(envpool.make_gymnasium("Pendulum-v1", num_envs=4, max_episode_steps=10))
     agent = tc.PPO(pool, tc.PPOConfig(**SMALL)).learn(128)
-    assert agent.evaluate(6).lengths.tolist() == [10] * 6
+    assert agent.evaluate(8).lengths.tolist() == [10] * 8  # two of each env
 
 
 @pytest.mark.slow

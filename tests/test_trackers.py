@@ -90,7 +90,8 @@ def test_wandbs_variables_place_and_name_the_record(tmp_path, stand_in, monkeypa
         monkeypatch.setenv(f"WANDB_{name}", value)
     tc.train(Stairs, steps=8, wandb="project", out=tmp_path / "run", **SMALL)
     given = stand_in.init.call_args.kwargs
-    assert (given["name"], given["group"], given["dir"]) == ("trial", "ablation", "scratch")
+    assert (given["name"], given["group"]) == ("trial", "ablation")
+    assert given["dir"] == str(tmp_path / "scratch")
 
 
 def test_seeds_do_not_share_a_launchers_wandb_record(tmp_path, stand_in, monkeypatch):
