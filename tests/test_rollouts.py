@@ -143,8 +143,6 @@ def test_what_a_users_vector_env_spoils_is_pointed_out():
     with pytest.raises(ValueError, match="return copies of its array"):
         trained(env, 64, n_steps=64)
     env.close()
-    with pytest.warns(UserWarning, match="use the normalize setting"):
-        trained(Counter, 4, n_steps=4, env_wrapper="NormalizeObservation")
     with pytest.raises(ValueError, match="DictInfoToList"):
         trained(gym.wrappers.vector.DictInfoToList(SyncVectorEnv([Counter])), 4)
 

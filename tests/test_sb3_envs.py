@@ -142,9 +142,16 @@ def test_a_vec_env_that_cannot_be_seeded_trains_with_a_warning():
         assert tc.PPO(env, tc.PPOConfig(n_steps=4, batch_size=8)).learn(8).steps == 8
 
 
-def test_vec_normalize_is_pointed_out_and_the_monitors_return_is_kept():
-    env = vec_env.VecNormalize(make_vec_env(Counter, 2))
-    with pytest.warns(UserWarning, match="VecNormalize.*use the normalize"), opened(env) as driver:
+def test_the_monitors_return_is_kept_under_a_wrapper_that_scales_rewards():
+    class Halved(vec_env.VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            observations, rewards, *rest = self.venv.step_wait()
+            return observations, rewards / 2, *rest
+
+    with opened(Halved(make_vec_env(Counter, 2))) as driver:
         history, ends = play(driver, 3), driver.drain_episodes()
     assert sum(step["rewards"][0] for step in history) != 3
     assert [(end.score, end.length) for end in ends] == [(3, 3)] * 2

@@ -271,3 +271,16 @@ def test_a_column_that_was_constant_in_training_is_ignored_in_play(tmp_path, eng
     usual = behaviour(9.81)
     for other in 9.810001, 9.80665, -1e6:
         np.testing.assert_equal(behaviour(other), usual)
+
+
+def test_a_pendulum_that_is_told_gravity_plays_the_same_under_another(tmp_path):
+    def pendulum(gravity=9.81):
+        space = spaces.Box(-np.inf, np.inf, (4,), np.float32)
+        told = partial(np.append, values=np.float32(gravity))
+        return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), told, space)
+
+    tc.train(pendulum, preset="auto", steps=4000, out=tmp_path / "run", progress=False)
+    agent = tc.PPO.load(tmp_path / "run", pendulum)
+    assert agent.config.norm_epsilon == 1e-20
+    envs = [partial(pendulum, gravity) for gravity in (9.81, 9.810001, 9.80665, 1.62)]
+    assert len({agent.evaluate(1, env=env).mean_return for env in envs}) == 1

@@ -68,7 +68,10 @@ class Core:
                     f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
                 )
             config = config.model_copy(update={"n_envs": n_envs})
-        if not is_imported:
+        if is_imported:
+            agent_env.may_normalise = source.describe().normalises_itself
+        else:
+            source.refuse_self_normalising()
             config = with_usual_views(config, source.describe())
         config = with_action_units(config, action_space)
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
@@ -149,6 +152,7 @@ class Core:
         return {
             "env": self.env.id,
             "replaces_vec_normalize": self.env.replaces_vec_normalize,
+            "env_may_normalise": self.env.may_normalise,
             "env_modules": self.env.modules(),
             "seed": self.seed,
             "config": self.policy.config.stored(),

@@ -27,6 +27,8 @@ class AgentEnv:
     """From the envs whose state the checkpoint holds."""
     replaces_vec_normalize: bool = False
     """The agent took its statistics from SB3's wrapper, so that is left out of every env."""
+    may_normalise: bool = False
+    """The agent was trained elsewhere or earlier, and may depend on a normalising wrapper."""
     allow_import: bool = False
     reuses_envs: bool = False
     """True in a run. Otherwise each evaluation calls an env function anew, as it may change."""
@@ -57,6 +59,7 @@ class AgentEnv:
         source = None if env is None else EnvSource.from_config(env, config, loading=not remade)
         agent_env = cls(_id_of(env), source, replaces_vec_normalize=replaces)
         agent_env.allow_import = allow_import
+        agent_env.may_normalise = bool(state.get("env_may_normalise"))
         if source and replacement is None and config.env_wrapper:
             source.files.exist = True  # the wrappers name the files that they did in training
         if agent_env.id == state["env"]:
@@ -136,6 +139,7 @@ class AgentEnv:
         if not source.is_ready:
             refuse_imports(self.untrusted_wrappers, "the checkpoint")
             config.require("env_kwargs", "env_wrapper")
+        source.may_normalise = self.may_normalise
         return source
 
 

@@ -21,6 +21,7 @@ def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
         for rank in state["ranks"]:
             rank["player"] = None
     if version < 4:
+        state["env_may_normalise"] = True  # such wrappers were allowed, and are not recorded
         for rank in state["ranks"]:
             _deal_recent_episodes(rank)
         if callbacks := state.get("callbacks"):

@@ -15,7 +15,6 @@ from gymnasium.vector import VectorEnv
 from trustclip.backends.cpu.threads import thread_count
 from trustclip.envs.adapters.base import Adapter, Description
 from trustclip.envs.adapters.pettingzoo.seating import Seating
-from trustclip.envs.advice import warn_if_self_normalising
 from trustclip.envs.checks import base_of, given_twice, refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.making import WrapperSpec, adapted, import_for, is_env, make_env
@@ -51,6 +50,8 @@ class EnvSource:
 
     Closing an env may shut down a library that the others need, as `pygame.quit` does.
     """
+    may_normalise: bool = False
+    """Whether the env may have a normalising wrapper."""
     size_argument: str | None = None
     """The argument that tells the env's class or function how many envs to hold, if it has one."""
     first_size: int = 1
@@ -114,6 +115,14 @@ class EnvSource:
             self.close_probe()  # it was reset for its state, and so is no longer like a new one
         return seating
 
+    def refuse_self_normalising(self) -> None:
+        if self.describe().normalises_itself and not self.may_normalise:
+            raise UsageError(
+                "the env has a NormalizeObservation, NormalizeReward or VecNormalize wrapper, "
+                "whose statistics a saved agent would lack: remove it, with any clipping that "
+                "follows it, and train with normalize=True"
+            )
+
     def render_modes(self) -> list[str]:
         return self.describe().render_modes
 
@@ -152,7 +161,7 @@ class EnvSource:
         observation_space, action_space, fixed_size = self.probe()
         _refuse_other_space("observation", encoder.part_of(observation_space), encoder.space)
         _refuse_other_space("action", action_space, codec.space)
-        warn_if_self_normalising(found.layer_names)
+        self.refuse_self_normalising()
         seating = replace(found.seating, state_size=state_size) if found.seating else None
         config = DriverConfig(encoder, codec, self.info_keys, seating, evaluating=evaluating)
         is_later = self.files.exist and not training

@@ -11,6 +11,9 @@ from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.tree import Space
 from trustclip.envs.spaces.views import usual_views
 
+NORMALISER_MARK = "update_running_mean"
+"""Gymnasium's NormalizeObservation and NormalizeReward have this, and so do their vector forms."""
+
 
 class Description(NamedTuple):
     """What an adapter says of its env, as plain data that a worker can send."""
@@ -23,7 +26,7 @@ class Description(NamedTuple):
     is_compiled: bool
     seating: Seating | None
     identity: dict[str, str]
-    layer_names: list[str]
+    normalises_itself: bool
     render_modes: list[str]
     time_limit: int
     views: dict[str, tuple[str, ...]]
@@ -71,6 +74,10 @@ class Adapter(ABC):
         """The env's wrappers from the outside in, and then the env itself."""
         return layers_of(self.env)
 
+    def normalises_itself(self) -> bool:
+        """Whether a wrapper keeps running statistics of the observations or the rewards."""
+        return any(hasattr(type(layer), NORMALISER_MARK) for layer in self.layers())
+
     def identity(self) -> dict[str, str]:
         return identity_of(self.env)
 
@@ -102,7 +109,7 @@ class Adapter(ABC):
             is_compiled=self.is_compiled,
             seating=self.seating(agent_index, critic_state),
             identity=identity,
-            layer_names=[type(layer).__name__ for layer in self.layers()],
+            normalises_itself=self.normalises_itself(),
             render_modes=self.render_modes(),
             time_limit=self.time_limit(),
             views=self.views(observation_space),

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
+from trustclip.envs.adapters.base import NORMALISER_MARK
 from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.envs.checks import MASK, MASK_COMES_AND_GOES, InterfaceError
 from trustclip.envs.episodes import SPLITS_GAMES
@@ -43,6 +44,10 @@ class Sb3Adapter(VectorAdapter):
 
     def layers(self) -> Any:
         return self.env.layers
+
+    def normalises_itself(self) -> bool:
+        has_vec_normalize = any("ret_rms" in vars(layer) for layer in self.layers())
+        return has_vec_normalize or _has_attr(self.layers()[0], NORMALISER_MARK)
 
     def single_envs(self) -> Any:
         return self.env.envs

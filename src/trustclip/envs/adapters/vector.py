@@ -14,7 +14,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from trustclip.backends.tensors import Array, is_torch, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.adapters import autoreset
-from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.adapters.base import NORMALISER_MARK, Adapter
 from trustclip.envs.adapters.batched import BatchDriver, numbers_in
 from trustclip.envs.adapters.envpool import LEGAL_ACTIONS
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter, SerialDriver
@@ -41,6 +41,9 @@ class VectorAdapter(Adapter):
 
     def spaces(self) -> tuple[Space, Space]:
         return checks.declared_spaces(self.env, "single_")
+
+    def normalises_itself(self) -> bool:
+        return super().normalises_itself() or _all_have(self.env, NORMALISER_MARK)
 
     def identity(self) -> dict[str, str]:
         return identity_of((getattr(self.env, "envs", None) or [self.env])[0])
