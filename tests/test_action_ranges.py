@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.spaces import Box
+from toy_games import Shifts
 
 import trustclip as tc
 
@@ -59,6 +60,20 @@ def test_any_range_is_learned(space, target, unit, settings):
 )
 def test_ordinary_ranges_are_left_alone(bounds):
     assert tc.PPO(partial(Aim, box(*bounds))).config.rescale_actions is False
+
+
+def test_a_pettingzoo_env_is_given_actions_all_over_its_range():
+    taken = []
+
+    class Game(Shifts):
+        actions = box(15, 30)
+
+        def step(self, actions):
+            taken.extend(actions.values())
+            return super().step(actions)
+
+    tc.PPO(Game, tc.PPOConfig(n_steps=256, n_epochs=1)).learn(1)
+    assert np.mean(taken) == pytest.approx(22.5, abs=1.5)
 
 
 def test_the_users_own_choice_wins():

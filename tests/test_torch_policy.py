@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from recorded import CASES, Drift
 from toy_envs import FindTheSquare, Sampled
+from toy_games import Shifts
 from twins import TwoNetworks
 
 import trustclip as tc
@@ -91,9 +92,9 @@ def test_the_policy_that_learns_is_the_one_that_acted(layer):
 
 
 class Pair(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, n_inputs=1):
         super().__init__()
-        self.actor, self.critic = torch.nn.Linear(1, 2), torch.nn.Linear(1, 1)
+        self.actor, self.critic = torch.nn.Linear(n_inputs, 2), torch.nn.Linear(n_inputs, 1)
 
     def forward(self, observations):
         return self.actor(observations), self.critic(observations)
@@ -124,6 +125,14 @@ def test_a_module_with_its_own_values_trains_beside_a_privileged_critic(tmp_path
     found = agent.predict_batch([{"reading": [x], "bonus": [x]} for x in (-1.0, 1.0)])
     assert found.actions.tolist() == [0, 1]
     assert (found.values[1] - found.values[0] > 1.5) == (critic_key == "bonus")
+
+
+def test_a_module_with_its_own_values_trains_beside_a_games_state():
+    module = Pair(n_inputs=2)
+    before = module.critic.weight.detach().clone()
+    agent = tc.PPO(Shifts, tc.PPOConfig(n_steps=16, critic_state=True), policy=module).learn(1)
+    assert not torch.equal(module.critic.weight, before)
+    assert agent.core.policy.weights()["hidden.0.0.weight"].shape == (64, 1 + 3)
 
 
 def test_a_module_with_its_own_values_trains_under_the_robot_preset(tmp_path):
