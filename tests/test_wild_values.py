@@ -229,11 +229,12 @@ def test_a_wild_value_is_resumed_past_bit_for_bit(tmp_path, step):
 def test_a_wild_value_in_demonstrations_leaves_the_scale(step):
     wild = except_at([step], 1e30)
     values = np.array([*map(wild, range(2000))])
-    shown = np.stack([np.ones(2000), values], axis=1)
+    shown = np.stack([np.where(values == 1e30, 1e30, 7), values], axis=1)
     agent = tc.PPO(Scripted, SMALL.replace(gamma=0))
     agent.imitate([{"observations": shown, "actions": [0] * 2000, "rewards": values}], epochs=1)
     for normalizer in agent.core.policy.normalizers.values():
         assert normalizer.spread[-1] == pytest.approx(0.5**0.5, rel=0.1)
+    assert agent.core.policy.observation_normalizer.mean[0] == 7
 
 
 def test_a_clones_constant_column_becomes_usable_in_tiny_units():

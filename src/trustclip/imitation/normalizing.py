@@ -39,7 +39,9 @@ def _add_readings(
     count, mean, squares = normalizer.moments
     # Nothing is learned of a column that never varies. With no spread, it would be at the limit
     # as soon as it did vary in training, and its untrained weights would upset the clone.
-    squares = np.where(is_new & normalizer.is_constant, count, squares)
+    is_guessed = is_new & normalizer.is_constant
+    mean = np.where(is_guessed, normalizer.constants, mean)
+    squares = np.where(is_guessed, count, squares)
     weight = np.maximum(1, least_count / count)
     normalizer.load(np.stack([weight * count, mean, weight * squares]), normalizer.trial)
 
