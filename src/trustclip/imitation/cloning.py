@@ -40,7 +40,8 @@ _MINIBATCHES_IN_A_ROUND, _MOST_ROUNDS = 100, 200
 _PATIENCE, _CUT, _MOST_CUTS = 5, 1 / 3, 2
 _LEAST_GAIN, _LEAST_SHARE_GAINED = 1e-4, 0.005
 # A perfect clone must still explore, by this share of the spread of the expert's actions.
-_LEAST_NOISE = 0.5
+# An expert that swings from bound to bound gets less: no more than this share of half the range.
+_LEAST_NOISE, _ENOUGH_NOISE = 0.5, 0.25
 _WARMUP_ROLLOUTS, _FEWEST_WARMUP_STEPS = 3, 5000
 
 
@@ -118,13 +119,14 @@ class Cloning:
         # An entry that the expert hardly uses still needs a scale.
         reach = np.where(self._high > self._low, (self._high - self._low) / 2, 1)
         self._spread = np.maximum(spread, 0.1 * np.minimum(reach, 1) + 1e-8)
+        self._least_noise = np.minimum(_LEAST_NOISE * self._spread, _ENOUGH_NOISE * reach)
 
     def run(self, warmup_steps: int) -> Imitation:
         self._columns.advantages[...] = 1
         epochs = self._fit(self._actor_loss, of_critic=False)
         played = self._replay.play()
         errors = np.sqrt(self._squared_errors(played, self._held_out))
-        deviations = np.maximum(errors, _LEAST_NOISE * self._spread)
+        deviations = np.maximum(errors, self._least_noise)
         self._explore_by(deviations, played)
 
         returns = [each.rewards.sum() for each in self._episodes if each.rewards is not None]
