@@ -6,13 +6,12 @@ python benchmarks/images.py [--tasks Breakout DoorKey] [--seeds 3] [--write]
 import argparse
 import statistics
 import sys
+from unittest import mock
 
-import torch
 from reporting import machine, publish, table
 from sides.image_envs import breakout, door_key
 
 import trustclip as tc
-from trustclip.policies.torch.cnn import ImageFeatures
 
 CONFIG = tc.PPOConfig(
     n_envs=16, n_steps=64, batch_size=256, n_epochs=4, ent_coef=0.01, learning_rate=1e-3
@@ -25,11 +24,9 @@ EARLY = 4  # the index of an iteration by which every env has finished an episod
 def train(task, engine, seed):
     """The mean return of the last 100 training episodes: early on, and at the end."""
     make, steps = TASKS[task]
-    # Given as a module, the same network is trained by torch.
-    torch.manual_seed(seed)
-    module = ImageFeatures(make().observation_space.shape, 1, True) if engine == "torch" else None
     history = []
-    tc.PPO(make, CONFIG.replace(device="cpu"), seed, module).learn(steps, history.append)
+    with mock.patch("trustclip.policies.choose.cnn_needs_torch", return_value=engine == "torch"):
+        tc.PPO(make, CONFIG.replace(device="cpu"), seed).learn(steps, history.append)
     returns = [each.mean_return for each in history]
     print(task, engine, seed, *(f"{each:.2f}" for each in returns[EARLY::5]), file=sys.stderr)
     return returns[EARLY], returns[-1]

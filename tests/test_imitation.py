@@ -246,12 +246,15 @@ def test_a_critic_with_its_own_entries_is_fitted_only_if_the_episodes_hold_them(
     assert not any("critic" in name for name in moved(before, blind))
 
 
-def test_a_perfect_clone_still_explores():
+# Half of the actions' deviation, which is size / sqrt(3), up to an eighth of their range of 4.
+@pytest.mark.parametrize(("size", "noise"), [(1, 0.289), (2, 0.5)])
+def test_a_perfect_clone_still_explores(size, noise):
     readings = np.linspace(-1, 1, 500)[:, None] * [1, 0, 0]
     agent = tc.PPO("Pendulum-v1")
-    result = agent.imitate([{"observations": readings, "actions": readings[:, :1] * 2}], epochs=60)
+    episode = {"observations": readings, "actions": readings[:, :1] * size}
+    result = agent.imitate([episode], epochs=60)
     assert result.error < 0.1
-    np.testing.assert_allclose(result.deviations, cloning._LEAST_NOISE * 2 / 3**0.5, rtol=0.05)
+    np.testing.assert_allclose(result.deviations, noise, rtol=0.05)
 
 
 class Pair(nn.Module):
