@@ -71,7 +71,7 @@ def test_learn_warns_of_a_spike_too():
 def test_the_rule_for_a_blow_up(updates, blows_up, recwarn):
     """Each update is a KL, and the factor by which the norm grows."""
     norms = [16.0]
-    policy = SimpleNamespace(weight_norm=lambda: norms[-1], normalizers={})
+    policy = SimpleNamespace(weight_norm=lambda: norms[-1], normalizers={}, brightest=[])
     check = BlowUpCheck(policy)
     for kl, factor in updates:
         assert not check.blew_up
@@ -173,9 +173,13 @@ def test_the_good_checkpoint_is_that_of_its_step_and_keeping_it_changes_nothing(
 
 @pytest.mark.filterwarnings("ignore:the weights blew up")
 def test_a_fine_tune_that_only_gets_worse_keeps_its_start_as_the_best(tmp_path):
+    def rate(remaining):
+        """A first update that is safe ends the easing, which would lower the later ones."""
+        return float(remaining < 1)
+
     start = tc.train(POLE, steps=40_000, out=tmp_path / "start")
     tuned = tc.train(
-        start_from=start, learning_rate=1.0, steps=1000, target_return=400, out=tmp_path / "tuned"
+        start_from=start, learning_rate=rate, steps=1000, target_return=400, out=tmp_path / "tuned"
     )
     assert tuned.agent.steps == 1024
     assert tuned.metrics["eval_return"][-1] < start.metrics["eval_return"][-1]
