@@ -34,7 +34,7 @@ NOT_BASE = against_sb3 cnn_engines cuda_compiles distributed examples gpu_check 
 	tensor_envs torch torch_policy causal_lm devices recipes trl
 test-lowest: .venv-lowest/installed
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal \
-		-k "not cuda" --ignore tests/releases $(NOT_BASE:%=--ignore tests/test_%.py)
+		-k "not cuda" --ignore tests/releases $(NOT_BASE:%=--ignore-glob '*/test_%.py')
 
 bench-env: .venv/installed
 	.venv/bin/pip install --quiet -e ".[bench]"

@@ -24,12 +24,14 @@ from reporting import ROOT, benchmark_environment, publish, table
 
 import trustclip as tc
 from trustclip.backends import RowExtras
-from trustclip.torch import kernels, output_layer, ppo_clipped_loss
+from trustclip.torch import kernels, ppo_clipped_loss
+from trustclip.torch.language import output_layer
 
 SECONDS = {"tests": 210, "trl": 70, "tiles": 70, "bandwidth": 30, "logits": 90, "fused": 100}
 TEST_FILES = [
-    f"tests/test_{name}.py"
-    for name in ("losses", "torch", "linear", "recipes", "causal_lm", "torch_policy")
+    "tests/losses/test_losses.py",
+    *(f"tests/torch/test_{name}.py" for name in ("torch", "linear", "recipes", "causal_lm")),
+    "tests/policies/test_torch_policy.py",
 ]
 
 
@@ -100,7 +102,7 @@ def run_tests(title, command):
 def compare_with_trl(_):
     if not importlib.util.find_spec("trl"):
         return "TRL is not installed, so our trainer was not tested."
-    tests = ["tests/test_trl.py", "-k", "each_loss_type or never_runs"]
+    tests = ["tests/torch/test_trl.py", "-k", "each_loss_type or never_runs"]
     return run_tests("our trainer against TRL's", [sys.executable, "-m", "pytest", "-q", *tests])
 
 

@@ -21,7 +21,7 @@ from reporting import ROOT, publish, table
 
 import trustclip.trl
 
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(ROOT / "tests" / "helpers"))
 
 import grpo
 from language_models import FAMILIES

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from reporting import benchmark_environment, machine, publish, table
 
-from trustclip.runs.logs import read_metrics
+from trustclip.runs.records.logs import read_metrics
 
 
 class Task(NamedTuple):

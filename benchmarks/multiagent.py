@@ -22,7 +22,7 @@ from reporting import ROOT, machine, publish, table
 
 import trustclip as tc
 from trustclip.envs.adapters.pettingzoo.seating import takes_turns
-from trustclip.envs.making import make_by_id
+from trustclip.envs.sources.making import make_by_id
 from trustclip.settings.presets import preset_values
 
 TICTACTOE = "pettingzoo:classic/tictactoe-v3"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from reporting import ROOT, benchmark_environment, machine, publish, table
 
-from trustclip.runs.logs import read_metrics
+from trustclip.runs.records.logs import read_metrics
 
 TRUSTCLIP = [sys.executable, "-m", "trustclip"]
 ONE_THREAD = {"NUMBA_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}

@@ -9,6 +9,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from trustclip.agent.ppo import PPO
     from trustclip.backends import DeviceBackend, RowOp, get_backend
+    from trustclip.diagnosis.check import check_env
     from trustclip.losses import (
         CrossEntropyLoss,
         DQNLoss,
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from trustclip.ppo.buffer import RolloutBuffer
     from trustclip.ppo.callbacks.base import Callback
     from trustclip.ppo.metrics import Metrics
-    from trustclip.probing.check import check_env
     from trustclip.runs.run import Run, train
     from trustclip.settings.config import PPOConfig
     from trustclip.tuning.search import tune
@@ -58,7 +58,7 @@ _HOMES = {
     "compute_gae": "ppo.advantages",
     "Callback": "ppo.callbacks.base",
     "Metrics": "ppo.metrics",
-    "check_env": "probing.check",
+    "check_env": "diagnosis.check",
     "Run": "runs.run",
     "train": "runs.run",
     "tune": "tuning.search",

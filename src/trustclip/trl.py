@@ -20,7 +20,7 @@ from torch import Tensor, nn  # noqa: E402
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func  # noqa: E402
 
 from trustclip.torch import linear_log_probs_and_entropy, linear_ppo_clipped_loss  # noqa: E402
-from trustclip.torch.fused_head import FusedHead  # noqa: E402
+from trustclip.torch.language.fused_head import FusedHead  # noqa: E402
 
 __all__ = ["GRPOTrainer"]
 

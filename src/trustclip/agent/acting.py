@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
-from trustclip.envs.batch import Observed
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import assemble
+from trustclip.envs.stepping.batch import Observed
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, refuse_whole_result
 from trustclip.policies.masks import require_mask

@@ -22,7 +22,7 @@ from trustclip.checkpoints.policy import blank_policy, describe_policy
 from trustclip.checkpoints.sb3.files import is_sb3_file
 from trustclip.checkpoints.sb3.importing import Sb3Import
 from trustclip.envs.drivers import Driver
-from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, is_from_users_code
 from trustclip.games.opponents import against_random
 from trustclip.games.self_play import SelfPlay

@@ -7,9 +7,9 @@ from typing import Any, Self
 from trustclip.checkpoints.changes import differences, kwargs_for
 from trustclip.checkpoints.imports import refuse_imports, register_env
 from trustclip.checkpoints.sb3.wrappers import without_vec_normalize
-from trustclip.envs.making import imports_named
-from trustclip.envs.registrations import modules_that_register
-from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.envs.sources.making import imports_named
+from trustclip.envs.sources.registrations import modules_that_register
+from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig
 

@@ -11,11 +11,11 @@ from typing import Self
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import EnvBatch, Episode
 from trustclip.envs.drivers import Driver
-from trustclip.envs.episodes import SeatResult
-from trustclip.envs.source import EnvSource
-from trustclip.envs.step_limit import StepLimit
+from trustclip.envs.sources.source import EnvSource
+from trustclip.envs.stepping.batch import EnvBatch, Episode
+from trustclip.envs.stepping.episodes import SeatResult
+from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.games.matches import Match, Opponent, Record, Results
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks

@@ -13,8 +13,8 @@ from trustclip.agent.core import Core
 from trustclip.agent.evaluation import Evaluation, evaluate
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import write_checkpoint, write_output
-from trustclip.envs.source import EnvLike, EnvSource
-from trustclip.envs.step_limit import StepLimit
+from trustclip.envs.sources.source import EnvLike, EnvSource
+from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.decision import Explainer, Explanation
 from trustclip.explain.history import history_of

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from trustclip.envs.making import import_for
+from trustclip.envs.sources.making import import_for
 from trustclip.errors import UsageError
 from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
 

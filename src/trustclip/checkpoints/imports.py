@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from trustclip.envs.making import import_named, imports_named
-from trustclip.envs.registrations import is_registered
+from trustclip.envs.sources.making import import_named, imports_named
+from trustclip.envs.sources.registrations import is_registered
 from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.cpu.moments import EPSILON
-from trustclip.envs.normalize import TRIAL
+from trustclip.envs.stepping.normalize import TRIAL
 
 _NONE, _NUMBER = type(None), (int, float)
 # Of each part, the keys that every version has, and the types of their values.

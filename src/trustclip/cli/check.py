@@ -5,8 +5,8 @@ from pathlib import Path
 
 from trustclip.cli.main import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
+from trustclip.diagnosis.check import check_env
 from trustclip.errors import printable
-from trustclip.probing.check import check_env
 from trustclip.runs.configure import configure
 from trustclip.settings.config import PPOConfig
 

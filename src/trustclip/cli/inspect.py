@@ -18,9 +18,9 @@ from trustclip.errors import printable, require_extra
 from trustclip.explain.ranking import Ranking
 from trustclip.nn import AlphaBeta, Epsilon, Gamma
 from trustclip.report import write_report, write_saliency, write_video
-from trustclip.runs.folder import one_run
-from trustclip.runs.paths import Anchored
-from trustclip.runs.progress import describe_info
+from trustclip.runs.records.folder import one_run
+from trustclip.runs.records.paths import Anchored
+from trustclip.runs.records.progress import describe_info
 from trustclip.settings.config import PPOConfig
 
 _RULES = {"epsilon": Epsilon, "gamma": Gamma, "alpha-beta": AlphaBeta}

@@ -17,14 +17,14 @@ from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
 from trustclip.envs.adapters.pettingzoo.seating import Seating
-from trustclip.envs.episodes import EpisodeEnd, GameEnd, drained
 from trustclip.envs.generators import GlobalGenerators
-from trustclip.envs.numbers import Numbers
 from trustclip.envs.requests import Request
 from trustclip.envs.saving import packed, unpacked
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space
+from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd, drained
+from trustclip.envs.stepping.numbers import Numbers
 from trustclip.errors import UsageError
 
 

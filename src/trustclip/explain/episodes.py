@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
+from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.explain.history import History
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import Observed
+from trustclip.envs.stepping.batch import Observed
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player

@@ -9,7 +9,7 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
-from trustclip.envs.step_limit import StepLimit
+from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
 from trustclip.explain.episodes import play

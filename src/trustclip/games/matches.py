@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from trustclip.envs.batch import Episode
 from trustclip.envs.drivers import Driver
-from trustclip.envs.episodes import SeatResult
 from trustclip.envs.spaces.tree import Space, leaves, same_layout
+from trustclip.envs.stepping.batch import Episode
+from trustclip.envs.stepping.episodes import SeatResult
 from trustclip.errors import UsageError
 from trustclip.games.opponents import AGENT, OpponentDriver
 from trustclip.policies.base import Policy

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import Observed
 from trustclip.envs.drivers import Driver
-from trustclip.envs.episodes import EpisodeEnd, GameEnd
 from trustclip.envs.requests import Request
 from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.stepping.batch import Observed
+from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 

@@ -5,7 +5,7 @@ import numpy as np
 from trustclip.backends.cpu.jit import kernel
 from trustclip.backends.cpu.moments import add_reward
 from trustclip.backends.tensors import Array
-from trustclip.envs.normalize import ObservationNormalizer, RunningMoments, add_row
+from trustclip.envs.stepping.normalize import ObservationNormalizer, RunningMoments, add_row
 from trustclip.imitation.episodes import Demonstration
 from trustclip.policies.base import Policy
 

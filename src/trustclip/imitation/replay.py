@@ -7,7 +7,7 @@ import numpy as np
 
 from trustclip.backends.cpu.moments import LIMIT
 from trustclip.backends.tensors import Array
-from trustclip.envs.normalize import ObservationNormalizer
+from trustclip.envs.stepping.normalize import ObservationNormalizer
 from trustclip.imitation.episodes import Demonstration
 from trustclip.policies.base import Policy
 from trustclip.policies.kinds import KINDS

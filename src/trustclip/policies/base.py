@@ -11,10 +11,10 @@ from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.pettingzoo.seating import Seating
-from trustclip.envs.normalize import ObservationNormalizer, RewardMoments, RunningMoments
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.views import Views
+from trustclip.envs.stepping.normalize import ObservationNormalizer, RewardMoments, RunningMoments
 from trustclip.errors import UsageError
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch

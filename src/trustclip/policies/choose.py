@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from trustclip.envs.adapters.pettingzoo.seating import Seating
-from trustclip.envs.making import import_named
+from trustclip.envs.sources.making import import_named
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space, is_image, leaves

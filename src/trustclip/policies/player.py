@@ -9,8 +9,8 @@ from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.cpu.moments import N_ROWS, normalise
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import EnvBatch, Observed
-from trustclip.envs.normalize import ObservationNormalizer
+from trustclip.envs.stepping.batch import EnvBatch, Observed
+from trustclip.envs.stepping.normalize import ObservationNormalizer
 from trustclip.policies.base import Policy
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch

@@ -13,7 +13,7 @@ terminates gives up the whole level, so the task stays the same.
 import numpy as np
 
 from trustclip.backends.cpu.moments import LIMIT
-from trustclip.envs.normalize import RunningMoments
+from trustclip.envs.stepping.normalize import RunningMoments
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
 from trustclip.settings.config import PPOConfig

@@ -16,8 +16,8 @@ from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.cpu.loops.heartbeat import Heartbeat
 from trustclip.backends.cpu.loops.team import Team, all_of, threads_for
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import EnvBatch, Episode
-from trustclip.envs.episodes import return_key
+from trustclip.envs.stepping.batch import EnvBatch, Episode
+from trustclip.envs.stepping.episodes import return_key
 from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player

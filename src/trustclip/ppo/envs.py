@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from trustclip.backends.cpu.loops.team import Team
-from trustclip.envs.batch import EnvBatch
 from trustclip.envs.drivers import Driver
 from trustclip.envs.identity import first_difference
-from trustclip.envs.source import EnvSource
+from trustclip.envs.sources.source import EnvSource
+from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError, is_from_users_code
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import refuse_unused_mask, require_env_masks

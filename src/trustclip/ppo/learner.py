@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.numbers import Numbers
+from trustclip.envs.stepping.numbers import Numbers
 from trustclip.errors import diverged
 from trustclip.ppo.advantages import standardise_advantages
 from trustclip.ppo.minibatches import Order

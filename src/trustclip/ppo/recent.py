@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.batch import Episode
+from trustclip.envs.stepping.batch import Episode
 
 RECENT_EPISODES = 100
 """The envs share this many between them, and each has at least one."""

@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from typing import Any
 
-from trustclip.envs.normalize import load_normalizers, save_normalizers
+from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
 from trustclip.policies.base import Policy
 from trustclip.ppo.callbacks.steering import Steered
 from trustclip.ppo.learner import Learner

@@ -1,11 +1,11 @@
-"""`on_bad_step="skip"` in an iteration. `envs/screen.py` has already found the envs' bad steps."""
+"""`on_bad_step="skip"` in an iteration. The `Screen` has already found the envs' bad steps."""
 
 import warnings
 
 import numpy as np
 
-from trustclip.envs.numbers import Numbers
-from trustclip.envs.screen import Screen
+from trustclip.envs.stepping.numbers import Numbers
+from trustclip.envs.stepping.screen import Screen
 from trustclip.errors import UsageError, diverged
 from trustclip.ppo.minibatches import Order
 from trustclip.ppo.ranks import Ranks

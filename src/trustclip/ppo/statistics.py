@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.numbers import Numbers
+from trustclip.envs.stepping.numbers import Numbers
 from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import standardise_advantages
 from trustclip.ppo.collector import Collector

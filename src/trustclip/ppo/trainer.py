@@ -8,9 +8,9 @@ import numpy as np
 
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
-from trustclip.envs.normalize import load_normalizers, save_normalizers
-from trustclip.envs.numbers import Numbers
-from trustclip.envs.source import EnvSource
+from trustclip.envs.sources.source import EnvSource
+from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
+from trustclip.envs.stepping.numbers import Numbers
 from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy

@@ -13,7 +13,7 @@ import numpy as np
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import base_of
-from trustclip.envs.source import EnvSource
+from trustclip.envs.sources.source import EnvSource
 
 _NO_FRAMES = "this env gives no frames: it must be made with render_mode='rgb_array'"
 _NO_SCREEN = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"

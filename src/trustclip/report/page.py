@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from trustclip.checkpoints.files import read_checkpoint
+from trustclip.diagnosis.health import findings
 from trustclip.envs.spaces.actions import ActionCodec, ActionPart
 from trustclip.envs.spaces.tree import rebuild
 from trustclip.errors import UsageError
@@ -17,8 +18,7 @@ from trustclip.report import charts
 from trustclip.report.episode import describe_episode
 from trustclip.report.filling import fill
 from trustclip.report.runs import Group, LoggedRun, load_groups
-from trustclip.runs.health import findings
-from trustclip.runs.logs import EVAL_BAD, EVAL_CUT, is_logged
+from trustclip.runs.records.logs import EVAL_BAD, EVAL_CUT, is_logged
 from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
 

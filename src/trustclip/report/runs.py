@@ -10,9 +10,9 @@ from typing import Any
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.errors import UsageError
-from trustclip.runs.folder import SEEDS, read_config, seed_folders
-from trustclip.runs.logs import METRICS, read_metrics
-from trustclip.runs.paths import Anchored
+from trustclip.runs.records.folder import SEEDS, read_config, seed_folders
+from trustclip.runs.records.logs import METRICS, read_metrics
+from trustclip.runs.records.paths import Anchored
 from trustclip.runs.run import Run
 from trustclip.settings.config import PPOConfig, RunConfig
 

@@ -8,8 +8,8 @@ from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.files import write_output
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.ranking import Ranking
-from trustclip.runs.folder import STUDY
-from trustclip.runs.paths import Anchored
+from trustclip.runs.records.folder import STUDY
+from trustclip.runs.records.paths import Anchored
 from trustclip.runs.run import Run, agent_of
 from trustclip.settings.config import MOST_EPISODES
 from trustclip.settings.kinds import whole

@@ -10,11 +10,11 @@ from typing import Any
 from trustclip.agent.core import Core
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
-from trustclip.envs.source import EnvLike
+from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks
-from trustclip.runs.folder import CONFIG
+from trustclip.runs.records.folder import CONFIG
 from trustclip.settings.config import PPOConfig, RunConfig
 
 # The agent's settings that leave the weights as they would have been.

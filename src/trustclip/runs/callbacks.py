@@ -8,7 +8,7 @@ from trustclip.agent.ppo import PPO
 from trustclip.errors import UsageError, printable
 from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.callbacks.hooks import Hooks
-from trustclip.runs.trackers import trackers_of
+from trustclip.runs.records.trackers import trackers_of
 from trustclip.settings.config import RunConfig
 
 

@@ -13,12 +13,12 @@ from trustclip.checkpoints.changes import kwargs_for
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.checkpoints.sb3.files import Sb3File, is_sb3_file
-from trustclip.envs.making import is_env
-from trustclip.envs.registrations import modules_that_register
-from trustclip.envs.source import EnvLike
+from trustclip.envs.sources.making import is_env
+from trustclip.envs.sources.registrations import modules_that_register
+from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.ppo.ranks import n_launched
-from trustclip.runs.folder import one_run
+from trustclip.runs.records.folder import one_run
 from trustclip.settings.config import SCHEDULES, PPOConfig, RunConfig
 from trustclip.settings.files import read_settings
 from trustclip.settings.presets import named_preset, preset_values

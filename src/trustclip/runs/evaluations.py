@@ -6,9 +6,9 @@ import numpy as np
 
 from trustclip.agent.evaluation import Evaluation
 from trustclip.agent.ppo import PPO
-from trustclip.envs.batch import Episode
-from trustclip.envs.episodes import return_key
-from trustclip.envs.source import EnvLike
+from trustclip.envs.sources.source import EnvLike
+from trustclip.envs.stepping.batch import Episode
+from trustclip.envs.stepping.episodes import return_key
 from trustclip.runs.signals import StopSignals
 from trustclip.settings.config import RunConfig
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import joblib
 
 from trustclip.backends.cpu.threads import OPENMP_LIMIT
-from trustclip.envs.registrations import Registrations
+from trustclip.envs.sources.registrations import Registrations
 from trustclip.envs.workers.watchdog import wait_for_end
 from trustclip.errors import require_extra
 

@@ -11,15 +11,16 @@ from typing import Any, Literal, Self
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
-from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.diagnosis.health import advice
+from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
 from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks, launched_ranks
-from trustclip.probing.auto import auto_config
+from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
 from trustclip.runs.configure import DEFAULTS, configure
-from trustclip.runs.console import quoted
-from trustclip.runs.folder import (
+from trustclip.runs.records.console import quoted
+from trustclip.runs.records.folder import (
     CONFIG,
     SEEDS,
     claimed,
@@ -28,17 +29,16 @@ from trustclip.runs.folder import (
     refuse_existing,
     write_config,
 )
-from trustclip.runs.health import advice
-from trustclip.runs.logs import read_metrics
-from trustclip.runs.paths import Anchored, new_folder
-from trustclip.runs.progress import Progress
+from trustclip.runs.records.logs import read_metrics
+from trustclip.runs.records.paths import Anchored, new_folder
+from trustclip.runs.records.progress import Progress
+from trustclip.runs.records.trackers import anchored_variables, with_variables
 from trustclip.runs.starts import (
     begin_run_of,
     check_demonstrations,
     copy_of_module,
     env_function_of,
 )
-from trustclip.runs.trackers import anchored_variables, with_variables
 from trustclip.runs.training import Training
 from trustclip.settings.config import PPOConfig, RunConfig
 

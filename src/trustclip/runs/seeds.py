@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
+from trustclip.diagnosis.health import advice
 from trustclip.errors import needs_traceback
 from trustclip.ppo.callbacks.base import Callback, Callbacks, Function
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects
-from trustclip.runs.folder import is_free, seed_folder, seed_folders
-from trustclip.runs.health import advice
 from trustclip.runs.parallel import as_finished
-from trustclip.runs.progress import Progress
+from trustclip.runs.records.folder import is_free, seed_folder, seed_folders
+from trustclip.runs.records.progress import Progress
+from trustclip.runs.records.trackers import variables_for_seeds, with_variables
 from trustclip.runs.signals import StopSignals
-from trustclip.runs.trackers import variables_for_seeds, with_variables
 from trustclip.runs.training import Outcome, Training
 from trustclip.settings.config import RunConfig
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from trustclip.agent.ppo import PPO
-from trustclip.envs.source import EnvLike
+from trustclip.envs.sources.source import EnvLike
 from trustclip.imitation.episodes import read_demonstrations
 from trustclip.imitation.result import Imitation
 from trustclip.runs.agents import UserObjects
-from trustclip.runs.folder import begin_run
+from trustclip.runs.records.folder import begin_run
 from trustclip.settings.config import RunConfig
 
 START = "start.safetensors"

@@ -11,7 +11,8 @@ import numpy as np
 
 from trustclip.agent.evaluation import RATES, Evaluation
 from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint
-from trustclip.envs.episodes import return_key
+from trustclip.diagnosis.health import findings
+from trustclip.envs.stepping.episodes import return_key
 from trustclip.errors import UsageError, printable
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects, changes_rate, new_agent, resumed_agent
@@ -25,11 +26,10 @@ from trustclip.runs.evaluations import (
     takes_training_envs,
     would_disturb_training,
 )
-from trustclip.runs.folder import claimed, keep_checkpoint, read_config, write_config
-from trustclip.runs.health import findings
-from trustclip.runs.keeping import Keeper, where_to_resume
-from trustclip.runs.logs import MetricsLog, evaluation_columns, has_rows, read_metrics
-from trustclip.runs.progress import Progress, describe_info
+from trustclip.runs.records.folder import claimed, keep_checkpoint, read_config, write_config
+from trustclip.runs.records.keeping import Keeper, where_to_resume
+from trustclip.runs.records.logs import MetricsLog, evaluation_columns, has_rows, read_metrics
+from trustclip.runs.records.progress import Progress, describe_info
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.starts import begin_run_of, clone
 from trustclip.settings.config import SCHEDULES, RunConfig

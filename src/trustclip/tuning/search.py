@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trustclip.checkpoints.imports import modules_named, refuse_imports
-from trustclip.envs.source import EnvLike, EnvSource
+from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.ranks import Ranks
-from trustclip.probing.auto import auto_config
+from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.configure import configure
-from trustclip.runs.console import quoted
-from trustclip.runs.paths import Anchored, new_folder
-from trustclip.runs.progress import Progress
+from trustclip.runs.records.console import quoted
+from trustclip.runs.records.paths import Anchored, new_folder
+from trustclip.runs.records.progress import Progress
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.starts import check_demonstrations
 from trustclip.settings.config import SCHEDULES, SCORING, STARTS, PPOConfig, RunConfig

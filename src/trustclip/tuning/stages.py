@@ -8,7 +8,7 @@ from pathlib import Path
 from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import UsageError
 from trustclip.runs.parallel import as_finished
-from trustclip.runs.progress import Progress
+from trustclip.runs.records.progress import Progress
 from trustclip.settings.config import SCORING, STARTS, PPOConfig, RunConfig
 from trustclip.settings.yaml_files import dump
 from trustclip.tuning.jobs import Worker

@@ -18,7 +18,7 @@ from trustclip.checkpoints.files import FORMAT_VERSION, write_atomically
 from trustclip.errors import UsageError
 from trustclip.ppo.envs import derived_seed
 from trustclip.runs.agents import MAY_CHANGE_MID_RUN
-from trustclip.runs.folder import STUDY, is_free
+from trustclip.runs.records.folder import STUDY, is_free
 from trustclip.settings.config import SCORING, RunConfig
 from trustclip.settings.yaml_files import dump, read_mapping
 from trustclip.tuning.space import Space

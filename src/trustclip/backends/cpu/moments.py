@@ -1,4 +1,4 @@
-"""Running statistics in which no single value matters. `envs/normalize.py` explains the design.
+"""Running statistics in which no single value matters. See `envs/stepping/normalize.py`.
 
 A normaliser is a table, with a column for each number that it normalises, and the rows below.
 """

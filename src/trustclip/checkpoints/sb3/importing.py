@@ -15,7 +15,7 @@ from trustclip.checkpoints.sb3.statistics import (
 from trustclip.checkpoints.sb3.views import find_views
 from trustclip.checkpoints.sb3.weights import converted_weights
 from trustclip.checkpoints.sb3.wrappers import layers_of, unwrap, without_vec_normalize
-from trustclip.envs.making import is_env
+from trustclip.envs.sources.making import is_env
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
 from trustclip.settings.config import PPOConfig

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trustclip.envs.adapters.sb3 import is_vec_env, vec_env_layers
-from trustclip.envs.making import is_env
+from trustclip.envs.sources.making import is_env
 from trustclip.errors import UsageError
 
 _CHANGE_NOTHING = ("VecMonitor", "VecCheckNan")

@@ -9,10 +9,10 @@ from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.checks import InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
-from trustclip.envs.episodes import EpisodeEnd
-from trustclip.envs.info_keys import each_step_key, number_in, over_steps, paths_of
 from trustclip.envs.requests import Request
 from trustclip.envs.saving import load_batch, save_batch
+from trustclip.envs.stepping.episodes import EpisodeEnd
+from trustclip.envs.stepping.info_keys import each_step_key, number_in, over_steps, paths_of
 
 
 class Ends(NamedTuple):

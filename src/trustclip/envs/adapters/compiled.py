@@ -12,8 +12,8 @@ from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.envs.compiled.kernel import naming_errors
 from trustclip.envs.compiled.vector import CompiledEnv, CompiledVectorEnv
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays, Traits
-from trustclip.envs.info_keys import each_step_key
 from trustclip.envs.requests import Request
+from trustclip.envs.stepping.info_keys import each_step_key
 from trustclip.errors import UsageError
 
 

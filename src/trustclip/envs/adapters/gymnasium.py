@@ -12,10 +12,10 @@ from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.checks import MASK, PLAIN_NUMBERS, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
-from trustclip.envs.episodes import SPLITS_GAMES, read_end, recorded_score
-from trustclip.envs.info_keys import Tally
 from trustclip.envs.saving import all_or_none, is_known, layers_of, load_env, save_env
 from trustclip.envs.spaces.tree import Space
+from trustclip.envs.stepping.episodes import SPLITS_GAMES, read_end, recorded_score
+from trustclip.envs.stepping.info_keys import Tally
 
 
 class GymnasiumAdapter(Adapter):

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from trustclip.envs.adapters.base import NORMALISER_MARK
 from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.envs.checks import MASK, MASK_COMES_AND_GOES, InterfaceError
-from trustclip.envs.episodes import SPLITS_GAMES
+from trustclip.envs.stepping.episodes import SPLITS_GAMES
 
 _PACKAGE = "stable_baselines3.common.vec_env."
 # SB3 trains without `has_attr` and `seed`, so many a `VecEnv` leaves them out.

@@ -20,11 +20,11 @@ from trustclip.envs.adapters.envpool import LEGAL_ACTIONS
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter, SerialDriver
 from trustclip.envs.checks import MASK, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig, Traits
-from trustclip.envs.episodes import SPLITS_GAMES
 from trustclip.envs.identity import identity_of
 from trustclip.envs.requests import Request
 from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.tree import Space, assemble, leaves, map_leaves, row_of
+from trustclip.envs.stepping.episodes import SPLITS_GAMES
 
 
 class VectorAdapter(Adapter):

@@ -12,8 +12,8 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from trustclip.backends.tensors import Array
 from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
-from trustclip.envs.episodes import EpisodeEnd, GameEnd, drained
 from trustclip.envs.requests import Request
+from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd, drained
 from trustclip.envs.workers.pool import Pool
 from trustclip.envs.workers.process import Share, SharedArray
 from trustclip.errors import UsageError

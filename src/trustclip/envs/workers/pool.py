@@ -15,7 +15,7 @@ from typing import Any
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from trustclip.envs.adapters.base import Description
-from trustclip.envs.registrations import Registrations
+from trustclip.envs.sources.registrations import Registrations
 from trustclip.envs.workers import watchdog
 from trustclip.envs.workers.process import (
     DONE,

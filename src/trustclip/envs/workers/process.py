@@ -27,7 +27,7 @@ from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.checks import base_of, refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
 from trustclip.envs.generators import seed_global_generators
-from trustclip.envs.registrations import Registrations
+from trustclip.envs.sources.registrations import Registrations
 from trustclip.envs.workers.watchdog import wait_for_end
 
 STEP, DONE, MESSAGE = b"s", b"d", b"m"

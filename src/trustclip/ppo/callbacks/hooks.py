@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trustclip.backends.compile_pool import compiling_on_every_core
-from trustclip.envs.source import EnvSource
+from trustclip.envs.sources.source import EnvSource
 from trustclip.ppo.callbacks.base import Callback
 from trustclip.ppo.callbacks.controls import Controls, Exchange
 from trustclip.ppo.callbacks.rollout import RolloutView

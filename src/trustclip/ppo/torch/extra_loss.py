@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from trustclip.envs.checks import shown
-from trustclip.envs.numbers import Numbers
+from trustclip.envs.stepping.numbers import Numbers
 from trustclip.errors import UsageError
 from trustclip.policies.torch.policy import TorchPolicy
 

@@ -17,8 +17,6 @@ from trustclip.envs import checks
 from trustclip.envs.adapters.pettingzoo.seating import state_of
 from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.drivers import DriverConfig, StepArrays
-from trustclip.envs.episodes import EpisodeEnd, GameEnd, SeatResult, read_end
-from trustclip.envs.info_keys import Tally
 from trustclip.envs.saving import (
     has_protocol,
     load_np_random,
@@ -26,6 +24,8 @@ from trustclip.envs.saving import (
     own_state,
     save_np_random,
 )
+from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd, SeatResult, read_end
+from trustclip.envs.stepping.info_keys import Tally
 from trustclip.errors import users_code
 
 _MOST_EMPTY_GAMES, _MOST_MOVES_KEPT = 1000, 10_000

@@ -1,0 +1,1 @@
+"""Says what is wrong with an env or with a run."""

@@ -1,0 +1,1 @@
+"""What happens to a driver's step: it is checked, normalised and counted."""

@@ -1,0 +1,1 @@
+"""The losses that include a language model's output layer."""
