@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from trustclip.agent.ppo import PPO
     from trustclip.backends import DeviceBackend, RowOp, get_backend
     from trustclip.diagnosis.check import check_env
+    from trustclip.loop.callbacks.base import Callback
     from trustclip.losses import (
         CrossEntropyLoss,
         DQNLoss,
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     )
     from trustclip.ppo.advantages import compute_gae
     from trustclip.ppo.buffer import RolloutBuffer
-    from trustclip.ppo.callbacks.base import Callback
     from trustclip.ppo.metrics import Metrics
     from trustclip.runs.run import Run, train
     from trustclip.settings.config import PPOConfig
@@ -56,7 +56,7 @@ _HOMES = {
     "RolloutBuffer": "ppo.buffer",
     "PPOConfig": "settings.config",
     "compute_gae": "ppo.advantages",
-    "Callback": "ppo.callbacks.base",
+    "Callback": "loop.callbacks.base",
     "Metrics": "ppo.metrics",
     "check_env": "diagnosis.check",
     "Run": "runs.run",

@@ -127,7 +127,7 @@ class FaultyIfMarked(gym.Wrapper):
         self.marker, self.fault = marker, fault
 
     def reset(self, *, seed=None, options=None):
-        from trustclip.ppo.envs import derived_seed
+        from trustclip.loop.envs import derived_seed
 
         if seed == derived_seed(1, 0, 0) and os.path.exists(self.marker):
             Faulty(self.fault, when=1).step(0)

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file
 
 import trustclip as tc
 from trustclip.cli import main
+from trustclip.loop.recovery import BlowUpCheck, RestorePoint
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.recovery import BlowUpCheck, RestorePoint
 
 POLE = "trustclip/CartPole-v1"
 TICTACTOE = "pettingzoo:classic/tictactoe-v3"

@@ -14,7 +14,7 @@ from toy_envs import Faulty, Paid
 import trustclip as tc
 from trustclip.cli import main
 from trustclip.errors import UsageError
-from trustclip.ppo.envs import derived_seed
+from trustclip.loop.envs import derived_seed
 from trustclip.tuning.space import Range, changed_space, default_space
 from trustclip.tuning.study import FINAL, SEARCH, TEST, Job, Study
 from trustclip.tuning.verdict import Verdict, choose, estimate

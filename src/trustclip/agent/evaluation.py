@@ -15,12 +15,12 @@ from trustclip.envs.drivers import Driver
 from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.stepping.batch import EnvBatch, Episode
 from trustclip.envs.stepping.episodes import SeatResult
+from trustclip.envs.stepping.screen import LARGEST
 from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.games.matches import Match, Opponent, Record, Results
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks
 from trustclip.policies.player import Player
-from trustclip.ppo.skipping import LARGEST
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
 _MOST_COMPILED_ENVS = 128

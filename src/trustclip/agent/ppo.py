@@ -22,11 +22,11 @@ from trustclip.explain.ranking import Ranking, rank_features
 from trustclip.explain.survey import survey
 from trustclip.imitation.cloning import imitate
 from trustclip.imitation.result import Imitation
+from trustclip.loop.callbacks.base import CallbackLike, Callbacks
+from trustclip.loop.callbacks.hooks import Hooks
+from trustclip.loop.envs import derived_seed
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
-from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
-from trustclip.ppo.callbacks.hooks import Hooks
-from trustclip.ppo.envs import derived_seed
 from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, SCHEDULES, PPOConfig
 from trustclip.settings.kinds import whole
 

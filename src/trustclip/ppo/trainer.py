@@ -12,24 +12,24 @@ from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
 from trustclip.envs.stepping.numbers import Numbers
 from trustclip.errors import diverged
+from trustclip.loop.callbacks.steering import Steering
+from trustclip.loop.easing import eased_update
+from trustclip.loop.envs import Opponents, TrainingEnvs
+from trustclip.loop.recovery import BlowUpCheck, RestorePoint
+from trustclip.loop.skipping import Skipping
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.ppo.advantages import estimate_advantages
-from trustclip.ppo.callbacks.steering import Steering
 from trustclip.ppo.centering import center_rewards
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.compiled.learner import CompiledLearner
-from trustclip.ppo.easing import eased_update
-from trustclip.ppo.envs import Opponents, TrainingEnvs
 from trustclip.ppo.learner import Learner
 from trustclip.ppo.metrics import Metrics, Progress
 from trustclip.ppo.minibatches import Order, shuffled
 from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates, Schedule
-from trustclip.ppo.recovery import BlowUpCheck, RestorePoint
 from trustclip.ppo.rollout import Rollout
-from trustclip.ppo.skipping import Skipping
 from trustclip.ppo.statistics import AbsentKeys, measure, sample_ratios, take_numbers
 from trustclip.settings.config import PPOConfig
 

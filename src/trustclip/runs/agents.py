@@ -12,7 +12,7 @@ from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
 from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError, require_extra
-from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
+from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.records.folder import CONFIG
 from trustclip.settings.config import PPOConfig, RunConfig

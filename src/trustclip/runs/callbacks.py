@@ -6,8 +6,8 @@ from typing import Any
 
 from trustclip.agent.ppo import PPO
 from trustclip.errors import UsageError, printable
-from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
-from trustclip.ppo.callbacks.hooks import Hooks
+from trustclip.loop.callbacks.base import CallbackLike, Callbacks
+from trustclip.loop.callbacks.hooks import Hooks
 from trustclip.runs.records.trackers import trackers_of
 from trustclip.settings.config import RunConfig
 

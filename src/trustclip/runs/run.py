@@ -14,7 +14,7 @@ from trustclip.checkpoints.imports import modules_named, refuse_imports, registe
 from trustclip.diagnosis.health import advice
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError
-from trustclip.ppo.callbacks.base import CallbackLike, Callbacks
+from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks, launched_ranks
 from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes

@@ -11,7 +11,7 @@ import numpy as np
 
 from trustclip.diagnosis.health import advice
 from trustclip.errors import needs_traceback
-from trustclip.ppo.callbacks.base import Callback, Callbacks, Function
+from trustclip.loop.callbacks.base import Callback, Callbacks, Function
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects
 from trustclip.runs.parallel import as_finished

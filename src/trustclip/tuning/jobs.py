@@ -12,9 +12,9 @@ import filelock
 import optuna
 
 from trustclip.errors import UsageError, needs_traceback
-from trustclip.ppo.envs import derived_seed
+from trustclip.loop.envs import derived_seed
+from trustclip.loop.recovery import BLEW_UP
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.recovery import BLEW_UP
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.evaluations import evaluate_as_set
 from trustclip.runs.starts import clone

@@ -16,7 +16,7 @@ from optuna.trial import FrozenTrial, TrialState
 from trustclip.checkpoints.changes import differences
 from trustclip.checkpoints.files import FORMAT_VERSION, write_atomically
 from trustclip.errors import UsageError
-from trustclip.ppo.envs import derived_seed
+from trustclip.loop.envs import derived_seed
 from trustclip.runs.agents import MAY_CHANGE_MID_RUN
 from trustclip.runs.records.folder import STUDY, is_free
 from trustclip.settings.config import SCORING, RunConfig

@@ -13,6 +13,9 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.errors import UsageError
 
+LARGEST = 1e15
+"""The bound on a reward or a value: the loss squares it, and adds up many rows, in float32."""
+
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 

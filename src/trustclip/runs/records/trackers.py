@@ -22,8 +22,8 @@ import filelock
 
 from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import printable
-from trustclip.ppo.callbacks.base import Callback
-from trustclip.ppo.callbacks.controls import Controls
+from trustclip.loop.callbacks.base import Callback
+from trustclip.loop.callbacks.controls import Controls
 from trustclip.ppo.metrics import columns_of
 from trustclip.runs.records.folder import SEEDS
 from trustclip.runs.records.logs import METRICS, evaluation_columns

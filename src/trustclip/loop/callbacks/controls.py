@@ -8,8 +8,8 @@ from typing import Any
 from trustclip.envs.checks import InterfaceError, as_reward
 from trustclip.envs.requests import Request
 from trustclip.errors import UsageError
-from trustclip.ppo.callbacks.rollout import RolloutView
-from trustclip.ppo.callbacks.steering import Steering
+from trustclip.loop.callbacks.rollout import RolloutView
+from trustclip.loop.callbacks.steering import Steering
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.metrics import Metrics, check_logged_name
 

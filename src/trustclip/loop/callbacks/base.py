@@ -8,7 +8,7 @@ from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 
 if TYPE_CHECKING:
-    from trustclip.ppo.callbacks.controls import Controls
+    from trustclip.loop.callbacks.controls import Controls
 
 _HOOKS = ("on_start", "on_rollout", "on_iteration", "on_end")
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from trustclip.backends.compile_pool import compiling_on_every_core
 from trustclip.envs.sources.source import EnvSource
-from trustclip.ppo.callbacks.base import Callback
-from trustclip.ppo.callbacks.controls import Controls, Exchange
-from trustclip.ppo.callbacks.rollout import RolloutView
+from trustclip.loop.callbacks.base import Callback
+from trustclip.loop.callbacks.controls import Controls, Exchange
+from trustclip.loop.callbacks.rollout import RolloutView
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.trainer import Trainer

@@ -6,8 +6,8 @@ from collections import deque
 from typing import Any
 
 from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
+from trustclip.loop.callbacks.steering import Steered
 from trustclip.policies.base import Policy
-from trustclip.ppo.callbacks.steering import Steered
 from trustclip.ppo.learner import Learner
 from trustclip.ppo.metrics import Metrics, Progress
 

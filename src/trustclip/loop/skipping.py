@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from trustclip.envs.stepping.numbers import Numbers
-from trustclip.envs.stepping.screen import Screen
+from trustclip.envs.stepping.screen import LARGEST, Screen
 from trustclip.errors import UsageError, diverged
 from trustclip.ppo.minibatches import Order
 from trustclip.ppo.ranks import Ranks
@@ -13,7 +13,6 @@ from trustclip.ppo.rollout import Rollout
 
 # With few envs and short rollouts, one bad spell can fill a rollout.
 _MOST_BAD_ROLLOUTS, _MOST_UNDONE_UPDATES = 3, 10
-LARGEST = 1e15  # the loss squares it, and adds up many rows, in float32
 _HUGE = "a reward or a network's output was beyond 1e15"
 
 
