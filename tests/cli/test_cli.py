@@ -153,6 +153,6 @@ def test_resume_can_extend_a_run_but_not_change_it(tmp_path):
     assert read_checkpoint(tmp_path)["progress"]["steps"] == 24
     config = tmp_path / "config.yml"
     assert "n_timesteps: 24" in config.read_text()
-    config.write_text(config.read_text().replace("gamma: 0.99", "gamma: 0.5"))
-    with pytest.raises(ValueError, match="gamma cannot change mid-run"):
+    config.write_text(config.read_text().replace("n_epochs: 10", "n_epochs: 5"))
+    with pytest.raises(ValueError, match="n_epochs cannot change mid-run"):
         main.run(["resume", str(tmp_path), "--allow-import"])

@@ -31,8 +31,9 @@ from trustclip.policies.choose import make_policy, policy_kind
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rollout import refuse_if_rollout_too_large
 from trustclip.ppo.trainer import Trainer
-from trustclip.settings.config import GAME_SETTINGS, MOST_SEED, PPOConfig
+from trustclip.settings.config import MOST_SEED, PPOConfig
 from trustclip.settings.kinds import whole
+from trustclip.settings.traits import Trait
 
 
 class Core:
@@ -76,7 +77,7 @@ class Core:
         config = with_action_units(config, action_space)
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
         if (seating := source.seating(config.critic_state)) is None:
-            config.refuse(GAME_SETTINGS, "a PettingZoo env")
+            config.refuse(config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
         else:
             config.refuse(("actor_keys", "critic_keys"), "an env of one agent: see critic_state")
         kind = policy_kind(observation_space, config, module)

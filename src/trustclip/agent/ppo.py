@@ -27,7 +27,7 @@ from trustclip.loop.callbacks.hooks import Hooks
 from trustclip.loop.envs import derived_seed
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
-from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, SCHEDULES, PPOConfig
+from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, PPOConfig
 from trustclip.settings.kinds import whole
 
 
@@ -86,7 +86,7 @@ class PPO:
         A function is given each iteration's `Metrics`, and stops training by returning False.
         """
         source, callbacks = self.core.source(), Callbacks.of(callback)
-        self.config.require(*SCHEDULES)
+        self.config.require_schedules()
         goal = self._trainer.schedule.plan(self.steps, steps, total_steps)
         callbacks.warn_of_unknown_hooks()
         hooks = Hooks(callbacks.objects, self._trainer, lambda: source, self)

@@ -8,32 +8,13 @@ import gymnasium as gym
 
 from trustclip.envs.sources.making import import_for
 from trustclip.errors import UsageError
-from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.traits import Trait
 
-_SHAPES, _STARTS = "the weights were trained for it", "it only sets the first weights"
-
-
-def _built_in(config: PPOConfig) -> dict[str, tuple[Any, str]]:
-    """The settings that are part of the weights, each in one spelling and with the reason."""
-    widths = config.net_arch
-    both = widths if isinstance(widths, dict) else {"pi": widths, "vf": widths}
-    return {
-        "net_arch": (list(both["pi"]) if both["pi"] == both["vf"] else both, _SHAPES),
-        "activation": (config.activation, _SHAPES),
-        "use_sde": (config.use_sde, _SHAPES),
-        "frame_stack": (config.frame_stack, _SHAPES),
-        **{name: (getattr(config, name), _SHAPES) for name in LSTM_SETTINGS},
-        "actor_keys": (list(config.actor_keys or ()), _SHAPES),
-        "critic_keys": (list(config.critic_keys or ()), _SHAPES),
-        "agent_index": (config.agent_index, _SHAPES),
-        "critic_state": (config.critic_state, _SHAPES),
-        "norm_obs (which follows normalize)": (config.normalizes_observations, _SHAPES),
-        "norm_epsilon": (config.norm_epsilon, _SHAPES),
-        "center_rewards": (config.center_rewards, _SHAPES),
-        "rescale_actions": (config.rescale_actions, _SHAPES),
-        "ortho_init": (config.ortho_init, _STARTS),
-        "log_std_init": (config.log_std_init, _STARTS),
-    }
+_WHY_FIXED = {
+    Trait.SHAPES_WEIGHTS: "the weights were trained for it",
+    Trait.FIRST_WEIGHTS: "it only sets the first weights",
+}
 
 
 def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPOConfig:
@@ -48,12 +29,29 @@ def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPO
 
 
 def refuse_misfits(saved: PPOConfig, config: PPOConfig, policy_kind: str) -> None:
-    if config.policy not in ("auto", saved.policy, policy_kind):
-        raise UsageError(f"policy cannot change from {policy_kind}: {_SHAPES}")
-    wanted = _built_in(config)
-    for name, (value, reason) in _built_in(saved).items():
-        if wanted[name][0] != value:
-            raise UsageError(f"{name} cannot change from {value} to {wanted[name][0]}: {reason}")
+    """Stop if `config` does not suit the weights that were trained with `saved`."""
+    before, after = _in_one_spelling(saved), _in_one_spelling(config)
+    before["policy"] = policy_kind
+    if config.policy in ("auto", saved.policy):
+        after["policy"] = policy_kind
+    for trait, reason in _WHY_FIXED.items():
+        for name in PPOConfig.names_with(trait):
+            if before[name] != after[name]:
+                shown = "norm_obs (which follows normalize)" if name == "norm_obs" else name
+                raise UsageError(
+                    f"{shown} cannot change from {before[name]} to {after[name]}: {reason}"
+                )
+
+
+def _in_one_spelling(config: PPOConfig) -> dict[str, Any]:
+    widths = config.net_arch
+    both = widths if isinstance(widths, dict) else {"pi": widths, "vf": widths}
+    return dict(config) | {
+        "net_arch": list(both["pi"]) if both["pi"] == both["vf"] else both,
+        "actor_keys": list(config.actor_keys or ()),
+        "critic_keys": list(config.critic_keys or ()),
+        "norm_obs": config.normalizes_observations,
+    }
 
 
 def differences(saved: Mapping[str, Any], config: PPOConfig) -> list[str]:

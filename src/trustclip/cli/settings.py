@@ -11,12 +11,10 @@ from typing import Any
 from trustclip.cli.main import Parser
 from trustclip.errors import UsageError
 from trustclip.settings.config import RunConfig
+from trustclip.settings.traits import Trait
 from trustclip.settings.yaml_files import parse
 
 _PREFIX = "setting:"  # keeps them apart from a command's own flags, such as the seed of `eval`
-_NOT_FLAGS = ("env", "env_modules", "start_from")
-_NAMES = ("feature_names", "info_keys", "actor_keys", "critic_keys")
-_LISTS = ("net_arch", "env_wrapper", "env_kwargs", *_NAMES)
 _MOST_SEEDS = 10_000
 
 
@@ -43,7 +41,7 @@ def add_setting_flags(
 ) -> None:
     group = parser.add_argument_group(title)
     for name in names:
-        if name in _NOT_FLAGS:
+        if Trait.NO_FLAG in RunConfig.traits_of(name):
             continue
         field = RunConfig.model_fields[name]
         flags = ["--steps"] * (name == "n_timesteps") + ["--" + name.replace("_", "-")]
@@ -52,7 +50,7 @@ def add_setting_flags(
             "default": argparse.SUPPRESS,
             "metavar": "X",
         }
-        if name in _LISTS:
+        if RunConfig.traits_of(name) & (Trait.LIST | Trait.NAMES):
             options |= {
                 "nargs": "*",
                 "action": "extend",
@@ -85,13 +83,13 @@ def _flag_value(name: str, words: Any) -> Any:
                     return value
         return None if word.lower() == "none" else parse(word, "--" + name.replace("_", "-"))
 
-    if name in _NAMES:
+    if Trait.NAMES in RunConfig.traits_of(name):
         return words
     if name == "env_kwargs":
         if not all("=" in word for word in words):
             raise UsageError("--env-kwargs takes words of the form KEY=VALUE")
         return {key: read(value) for key, _, value in (word.partition("=") for word in words)}
-    if name not in _LISTS:
+    if Trait.LIST not in RunConfig.traits_of(name):
         return read(words)
     values = [read(f"[{word}]" if re.fullmatch(r"\d+(,\s*\d+)+", word) else word) for word in words]
     whole = len(values) == 1 and isinstance(values[0], list | tuple | dict)

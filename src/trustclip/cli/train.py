@@ -5,8 +5,9 @@ from pathlib import Path
 
 from trustclip.cli.main import Parser
 from trustclip.cli.settings import add_config_flags, add_setting_flags, parse_seeds, typed_settings
-from trustclip.runs.agents import MAY_CHANGE_MID_RUN
 from trustclip.runs.run import Run, train
+from trustclip.settings.config import RunConfig
+from trustclip.settings.traits import Trait
 
 
 def _add_parallel_flags(parser: Parser) -> None:
@@ -62,7 +63,7 @@ def resume_command(parser: Parser, arguments: Sequence[str]) -> None:
         "--no-callback", action="store_true", help="go on without the Callback that the run had"
     )
     title = "settings that may change (--steps is a new total, and schedules stretch to it)"
-    add_setting_flags(parser, title, MAY_CHANGE_MID_RUN)
+    add_setting_flags(parser, title, RunConfig.names_with(Trait.MID_RUN))
     options = parser.parse_all(arguments)
     Run(options.run, allow_import=options.allow_import).resume(
         callback=[] if options.no_callback else None,

@@ -9,7 +9,8 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.envs.spaces.actions import ActionPart
 from trustclip.ppo.metrics import EVAL_INFO
-from trustclip.settings.config import RunConfig, scheduled
+from trustclip.settings.config import RunConfig
+from trustclip.settings.kinds import scheduled
 
 _LOW_KL, _HIGH_KL, _HIGH_KL_WITH_SDE = 0.002, 0.05, 0.5
 _HIGH_CLIP_FRACTION, _LOW_EXPLAINED_VARIANCE = 0.5, 0.1

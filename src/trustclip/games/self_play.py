@@ -8,7 +8,7 @@ from trustclip.envs.drivers import Driver
 from trustclip.games.opponents import AGENT, OpponentDriver
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import blank_twin
-from trustclip.settings.config import GAME_SETTINGS
+from trustclip.settings.traits import Trait
 
 
 class SelfPlay:
@@ -28,7 +28,7 @@ class SelfPlay:
     def join(self, driver: Driver) -> Driver:
         """The driver to train on."""
         if driver.seating is None:
-            self._config.refuse(GAME_SETTINGS, "a PettingZoo env")
+            self._config.refuse(self._config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
         self._policy.seating, n_seats = driver.seating, driver.traits.rows_per_env
         if not self._config.snapshot_share:
             return driver

@@ -16,7 +16,8 @@ from trustclip.errors import UsageError, require_extra
 from trustclip.policies.base import Policy, PolicySpec
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.limits import refuse_deep_networks, refuse_huge_spaces
-from trustclip.settings.config import LSTM_SETTINGS, PPOConfig
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.traits import Trait
 
 MLP_KINDS, _CNN_KINDS = ("mlp", "mlp_lstm"), ("cnn", "cnn_lstm")
 
@@ -67,7 +68,7 @@ def make_policy(
     if views.critic is not None:
         config.refuse(["shared_lstm"], "a critic that sees what the actor does: see critic_keys")
     if kind not in ("mlp_lstm", "cnn_lstm"):
-        config.refuse(LSTM_SETTINGS, "policy 'lstm'")
+        config.refuse(config.names_with(Trait.NEEDS_LSTM), "policy 'lstm'")
     if is_mlp and config.bfloat16:
         raise UsageError("bfloat16 needs a CNN or torch policy: the MLP runs in float32")
     if is_cnn and not (any(encoder.is_image) or 2 <= len(encoder.shape) <= 4):

@@ -4,8 +4,8 @@ import warnings
 from typing import NamedTuple
 
 from trustclip.errors import UsageError
-from trustclip.settings.config import SCHEDULES, PPOConfig, scheduled
-from trustclip.settings.kinds import whole
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.kinds import scheduled, whole
 
 
 class Rates(NamedTuple):
@@ -56,7 +56,9 @@ class Schedule:
         return goal
 
     def _warn(self, problem: str) -> None:
-        moving = [name for name in SCHEDULES if not isinstance(getattr(self.config, name), float)]
+        moving = [
+            name for name in Rates._fields if not isinstance(getattr(self.config, name), float)
+        ]
         if moving and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"the schedule of {moving[0]} {problem}", stacklevel=4)

@@ -15,8 +15,9 @@ from trustclip.runs.records.logs import METRICS, read_metrics
 from trustclip.runs.records.paths import Anchored
 from trustclip.runs.run import Run
 from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.traits import Trait
 
-_DEFINING = ("env", "n_timesteps", "start_from", "demonstrations", *PPOConfig.model_fields)
+_DEFINING = ("env", "n_timesteps", *RunConfig.names_with(Trait.STARTS), *PPOConfig.model_fields)
 
 
 @dataclass(frozen=True)

@@ -16,19 +16,7 @@ from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.records.folder import CONFIG
 from trustclip.settings.config import PPOConfig, RunConfig
-
-# The agent's settings that leave the weights as they would have been.
-_NEUTRAL = ("device", "async_envs", "n_workers", "info_keys", "feature_names")
-MAY_CHANGE_MID_RUN = (
-    *(
-        name
-        for name in RunConfig.model_fields
-        if name not in (*PPOConfig.model_fields, "env", "seed", "start_from", "demonstrations")
-    ),
-    *_NEUTRAL,
-    "learning_rate",
-    "on_bad_step",
-)
+from trustclip.settings.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -115,7 +103,7 @@ def _settings_of_run(state: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_changes(saved: dict[str, Any], config: RunConfig) -> None:
     for name in differences(saved, config):
-        if name not in MAY_CHANGE_MID_RUN:
+        if not config.traits_of(name) & Trait.MID_RUN:
             raise UsageError(
                 f"{name} cannot change mid-run: set it back to {saved[name]!r} in {CONFIG}, or "
                 "start a new run from this one, with train --from (in Python, start_from=)"

@@ -19,10 +19,11 @@ from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.ppo.ranks import n_launched
 from trustclip.runs.records.folder import one_run
-from trustclip.settings.config import SCHEDULES, PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig, RunConfig
 from trustclip.settings.files import read_settings
 from trustclip.settings.presets import named_preset, preset_values
 from trustclip.settings.stored import first_gap
+from trustclip.settings.traits import Trait
 
 Settings = dict[str, Any]
 DEFAULTS = "the default settings"
@@ -104,7 +105,7 @@ def configure(
     run_config = RunConfig.checked(_merged(base, from_config, keywords) | about_env)
     if iterations and "n_timesteps" not in keywords:
         run_config = run_config.replace(n_timesteps=iterations * _rollout_size(run_config, env))
-    for name in SCHEDULES if start else ():
+    for name in run_config.names_with(Trait.SCHEDULED) if start else ():
         if gap := first_gap(getattr(run_config, name), name):
             flag = "--" + name.replace("_", "-")
             raise UsageError(f"{gap}, which is not stored: give it again, as {name}= or {flag}")

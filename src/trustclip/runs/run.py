@@ -187,8 +187,9 @@ class Run:
         What no file can hold must be given again: an env without an id, a torch module, a function
         as a schedule, a `Callback` (or `callback=[]`, to do without).
 
-        `steps` is a new total. The run's own settings may change too, and so may
-        `on_bad_step` and `learning_rate`. After a blow-up, a new rate starts from the good weights.
+        `steps` is a new total. `settings` may change the run's own, such as `eval_every`, and all
+        that a callback can, such as `gamma`. After a blow-up, a new `learning_rate` starts from the
+        good weights. Gives this run.
         """
         saved, many = read_config(self.folder, allow_import=True), (self.folder / SEEDS).exists()
         if not self._allow_import:

@@ -32,7 +32,7 @@ from trustclip.runs.records.logs import MetricsLog, evaluation_columns, has_rows
 from trustclip.runs.records.progress import Progress, describe_info
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.starts import begin_run_of, clone
-from trustclip.settings.config import SCHEDULES, RunConfig
+from trustclip.settings.config import RunConfig
 
 _AFTER_DIVERGING = "To go on from good weights, resume the run with a lower --learning-rate."
 
@@ -175,7 +175,7 @@ class Training:
 
     def _train(self, stack: contextlib.ExitStack) -> Status:
         config, trainer = self.config, self.agent.core.trainer
-        config.require(*SCHEDULES)
+        config.require_schedules()
         self._callbacks.refuse_if_missing()
         seating = self.agent.core.policy.seating
         self.agent.core.env.join_run(config.env_modules)

@@ -25,16 +25,11 @@ from trustclip.settings.kinds import (
     Whole,
     Wrapper,
 )
-from trustclip.settings.kinds import scheduled as scheduled
 from trustclip.settings.presets import named_preset
+from trustclip.settings.rsl_rl import read_rsl_rl
 from trustclip.settings.stored import first_gap, from_plain, to_plain
+from trustclip.settings.traits import Trait
 
-SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
-LSTM_SETTINGS = ("lstm_hidden_size", "enable_critic_lstm", "shared_lstm")
-GAME_SETTINGS = ("agent_index", "critic_state", "snapshot_share", "snapshot_every", "n_snapshots")
-SCORING = ("n_timesteps", "eval_episodes", "eval_max_episode_steps", "eval_opponent")
-"""The settings of a run that its closing score depends on, beside the seed."""
-STARTS = ("start_from", "demonstrations")
 DEFAULT_WIDTHS = (64, 64)
 MOST_ENVS, MOST_EPISODES, MOST_SEED = 2**20, 10**7, 2**256
 _POLICY_ALIASES = {
@@ -47,8 +42,8 @@ _POLICY_ALIASES = {
 }
 
 
-def _about(default: Any, description: str) -> Any:
-    return Field(default, description=description)
+def _about(default: Any, description: str, traits: Trait = Trait.NONE) -> Any:
+    return Field(default, description=description, json_schema_extra={"traits": traits.value})
 
 
 def _listed(value: Any) -> Any:
@@ -73,82 +68,148 @@ class PPOConfig(BaseModel):
     n_steps: Count = _about(2048, "steps of each env in a rollout")
     batch_size: BatchSize = _about(64, "rows in a minibatch, or a share of the rollout such as 1/4")
     n_epochs: Count = _about(10, "passes over each rollout")
-    gamma: Share = _about(0.99, "discount")
-    gae_lambda: Share = _about(0.95, "decay of the advantage trace")
-    learning_rate: Schedule = _about(3e-4, "Adam's step size; lin_X falls linearly from X")
-    clip_range: ClipRange = _about(0.2, "PPO's epsilon, or lin_X")
+    gamma: Share = _about(0.99, "discount", Trait.STEERABLE)
+    gae_lambda: Share = _about(0.95, "decay of the advantage trace", Trait.STEERABLE)
+    learning_rate: Schedule = _about(
+        3e-4, "Adam's step size; lin_X falls linearly from X", Trait.STEERABLE | Trait.SCHEDULED
+    )
+    clip_range: ClipRange = _about(
+        0.2, "PPO's epsilon, or lin_X", Trait.STEERABLE | Trait.SCHEDULED
+    )
     clip_range_high: Annotated[Real, Field(gt=0)] | None = _about(
-        None, "epsilon of the ratio's upper bound, if it is not clip_range"
+        None, "epsilon of the ratio's upper bound, if it is not clip_range", Trait.STEERABLE
     )
     dual_clip: Annotated[Real, Field(gt=1)] | None = _about(
-        None, "bound on the ratio where the advantage is negative"
+        None, "bound on the ratio where the advantage is negative", Trait.STEERABLE
     )
-    clip_range_vf: Positive | None = _about(None, "bound on the change of a value")
-    ent_coef: Schedule = _about(0.0, "weight of the entropy bonus, or lin_X")
-    vf_coef: Annotated[Real, Field(ge=0)] = _about(0.5, "weight of the value loss")
-    max_grad_norm: Positive = _about(0.5, "bound on the norm of the whole gradient")
-    target_kl: Positive | None = _about(None, "ends an update at 1.5 times this KL")
+    clip_range_vf: Positive | None = _about(None, "bound on the change of a value", Trait.STEERABLE)
+    ent_coef: Schedule = _about(
+        0.0, "weight of the entropy bonus, or lin_X", Trait.STEERABLE | Trait.SCHEDULED
+    )
+    vf_coef: Annotated[Real, Field(ge=0)] = _about(0.5, "weight of the value loss", Trait.STEERABLE)
+    max_grad_norm: Positive = _about(
+        0.5, "bound on the norm of the whole gradient", Trait.STEERABLE
+    )
+    target_kl: Positive | None = _about(
+        None, "ends an update at 1.5 times this KL", Trait.STEERABLE
+    )
     desired_kl: Positive | None = _about(None, "adapts the learning rate to keep the KL near this")
-    normalize_advantage: bool = _about(True, "standardise advantages in each minibatch")
+    normalize_advantage: bool = _about(
+        True, "standardise advantages in each minibatch", Trait.STEERABLE
+    )
     on_bad_step: Literal["stop", "skip"] = _about(
-        "stop", "at a NaN from an env or an update: stop, or skip it and train on"
+        "stop",
+        "at a NaN from an env or an update: stop, or skip it and train on",
+        Trait.NEW_ON_RESUME,
     )
     normalize: bool = _about(False, "normalise observations and rewards")
-    norm_obs: bool | None = _about(None, "overrides normalize for observations")
+    norm_obs: bool | None = _about(
+        None, "overrides normalize for observations", Trait.SHAPES_WEIGHTS
+    )
     norm_reward: bool | None = _about(None, "overrides normalize for rewards")
     norm_epsilon: Annotated[Real, Field(ge=1e-30, le=1)] = _about(
-        1e-8, "added to a normaliser's variances; lower it for very small or far-off values"
+        1e-8,
+        "added to a normaliser's variances; lower it for very small or far-off values",
+        Trait.SHAPES_WEIGHTS,
     )
-    center_rewards: bool = _about(False, "spare the critic the level that all values share")
+    center_rewards: bool = _about(
+        False, "spare the critic the level that all values share", Trait.SHAPES_WEIGHTS
+    )
     rescale_actions: bool | None = _about(
-        None, "stretch the policy's -1 to 1 over a Box's bounds; if none, where those are unusual"
+        None,
+        "stretch the policy's -1 to 1 over a Box's bounds; if none, where those are unusual",
+        Trait.SHAPES_WEIGHTS,
     )
-    policy: str = _about("auto", "mlp, cnn, auto (cnn for images), lstm or module:function")
+    policy: str = _about(
+        "auto", "mlp, cnn, auto (cnn for images), lstm or module:function", Trait.SHAPES_WEIGHTS
+    )
     net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = _about(
-        DEFAULT_WIDTHS, "hidden widths of the MLPs, or {pi: [...], vf: [...]}"
+        DEFAULT_WIDTHS,
+        "hidden widths of the MLPs, or {pi: [...], vf: [...]}",
+        Trait.SHAPES_WEIGHTS | Trait.LIST,
     )
-    activation: Activation = _about("tanh", "of the MLPs: tanh, relu, gelu, elu or leaky_relu")
-    ortho_init: bool = _about(True, "orthogonal first weights; false gives torch's default ones")
-    log_std_init: Real = _about(0.0, "first log-deviation of continuous actions")
+    activation: Activation = _about(
+        "tanh", "of the MLPs: tanh, relu, gelu, elu or leaky_relu", Trait.SHAPES_WEIGHTS
+    )
+    ortho_init: bool = _about(
+        True, "orthogonal first weights; false gives torch's default ones", Trait.FIRST_WEIGHTS
+    )
+    log_std_init: Real = _about(
+        0.0, "first log-deviation of continuous actions", Trait.FIRST_WEIGHTS
+    )
     noise_correlation: Annotated[Real, Field(ge=0, lt=1)] = _about(
         0.0, "between one step's noise on continuous actions and the next's, in training"
     )
-    use_sde: bool = _about(False, "explore with state-dependent noise (gSDE)")
+    use_sde: bool = _about(False, "explore with state-dependent noise (gSDE)", Trait.SHAPES_WEIGHTS)
     sde_sample_freq: Annotated[int, Field(ge=-1, le=2**62), NUMBER] = _about(
         -1, "steps between draws of gSDE's noise; -1 or 0 for once a rollout"
     )
-    frame_stack: Count = _about(1, "how many of the latest observations the policy sees")
-    actor_keys: Keys | None = _about(None, "entries of a Dict observation that the actor sees")
-    critic_keys: Keys | None = _about(None, "entries of a Dict observation that the critic sees")
-    lstm_hidden_size: Count = _about(256, "units in each LSTM")
-    enable_critic_lstm: bool = _about(True, "give the critic an LSTM of its own")
-    shared_lstm: bool = _about(False, "have the critic read the actor's LSTM instead")
+    frame_stack: Count = _about(
+        1, "how many of the latest observations the policy sees", Trait.SHAPES_WEIGHTS
+    )
+    actor_keys: Keys | None = _about(
+        None,
+        "entries of a Dict observation that the actor sees",
+        Trait.SHAPES_WEIGHTS | Trait.NAMES,
+    )
+    critic_keys: Keys | None = _about(
+        None,
+        "entries of a Dict observation that the critic sees",
+        Trait.SHAPES_WEIGHTS | Trait.NAMES,
+    )
+    lstm_hidden_size: Count = _about(
+        256, "units in each LSTM", Trait.SHAPES_WEIGHTS | Trait.NEEDS_LSTM
+    )
+    enable_critic_lstm: bool = _about(
+        True, "give the critic an LSTM of its own", Trait.SHAPES_WEIGHTS | Trait.NEEDS_LSTM
+    )
+    shared_lstm: bool = _about(
+        False,
+        "have the critic read the actor's LSTM instead",
+        Trait.SHAPES_WEIGHTS | Trait.NEEDS_LSTM,
+    )
     chunk_length: Count | None = _about(None, "steps that gradients go back through a memory")
-    agent_index: bool = _about(False, "show a policy that agents share which of them it is")
-    critic_state: bool = _about(False, "show the critic a PettingZoo env's state() (MAPPO)")
-    snapshot_share: Share = _about(0.0, "share of games played against earlier snapshots")
-    snapshot_every: Count = _about(50_000, "steps between snapshots")
+    agent_index: bool = _about(
+        False,
+        "show a policy that agents share which of them it is",
+        Trait.SHAPES_WEIGHTS | Trait.NEEDS_GAME,
+    )
+    critic_state: bool = _about(
+        False,
+        "show the critic a PettingZoo env's state() (MAPPO)",
+        Trait.SHAPES_WEIGHTS | Trait.NEEDS_GAME,
+    )
+    snapshot_share: Share = _about(
+        0.0, "share of games played against earlier snapshots", Trait.NEEDS_GAME
+    )
+    snapshot_every: Count = _about(50_000, "steps between snapshots", Trait.NEEDS_GAME)
     n_snapshots: Annotated[int, Field(ge=1, le=1000), NUMBER] = _about(
-        10, "how many of the latest snapshots to play against"
+        10, "how many of the latest snapshots to play against", Trait.NEEDS_GAME
     )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = _about(
-        "auto", "of a CNN or torch policy: auto, cpu, mps, cuda or cuda:N"
+        "auto", "of a CNN or torch policy: auto, cpu, mps, cuda or cuda:N", Trait.NEW_ON_RESUME
     )
     bfloat16: bool = _about(
         False, "run a CNN or torch policy in bfloat16; slow where hardware lacks it"
     )
-    env_kwargs: dict[str, Any] = _about({}, "keyword arguments of the env")
+    env_kwargs: dict[str, Any] = _about({}, "keyword arguments of the env", Trait.LIST)
     env_wrapper: Annotated[tuple[Wrapper, ...], AS_LIST] = _about(
-        (), "wrappers, innermost first: Name or {Name: {argument: value}}"
+        (), "wrappers, innermost first: Name or {Name: {argument: value}}", Trait.LIST
     )
     n_workers: Count | Literal["auto"] | None = _about(
-        None, "processes to spread the envs over, or auto for one to a core"
+        None, "processes to spread the envs over, or auto for one to a core", Trait.NEW_ON_RESUME
     )
-    async_envs: bool = _about(False, "run each env in a worker process of its own")
+    async_envs: bool = _about(
+        False, "run each env in a worker process of its own", Trait.NEW_ON_RESUME
+    )
     info_keys: Annotated[tuple[ColumnName, ...], AS_LIST] = _about(
-        ("is_success",), "keys of an episode's last info to log, or sum:KEY or mean:KEY"
+        ("is_success",),
+        "keys of an episode's last info to log, or sum:KEY or mean:KEY",
+        Trait.NEW_ON_RESUME | Trait.NAMES,
     )
-    feature_names: tuple[str, ...] | None = _about(None, "names of the observation's entries")
+    feature_names: tuple[str, ...] | None = _about(
+        None, "names of the observation's entries", Trait.NEW_ON_RESUME | Trait.NAMES
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -196,6 +257,17 @@ class PPOConfig(BaseModel):
                 problem = f"{first['loc'][0]}: {problem}, not {first['input']!r:.80}"
             raise UsageError(problem) from error
 
+    @classmethod
+    def traits_of(cls, name: str) -> Trait:
+        """What the setting `name` says of itself, such as whether it can change mid-run."""
+        extra: Any = cls.model_fields[name].json_schema_extra
+        return Trait(extra["traits"])
+
+    @classmethod
+    def names_with(cls, traits: Trait) -> list[str]:
+        """The names of the settings that have any of `traits`."""
+        return [name for name in cls.model_fields if cls.traits_of(name) & traits]
+
     def replace(self, **changes: Any) -> Self:
         """A validated copy, with `changes` on top."""
         return self.checked(self.explicit() | changes)
@@ -233,6 +305,10 @@ class PPOConfig(BaseModel):
                     f"PPO.load(path, settings={{{name!r}: ...}}) or Run(folder).resume({name}=...)"
                 )
 
+    def require_schedules(self) -> None:
+        """Stop if a schedule was a function, and so was lost when it was stored."""
+        self.require(*self.names_with(Trait.SCHEDULED))
+
     @property
     def normalizes_observations(self) -> bool:
         return self.normalize if self.norm_obs is None else self.norm_obs
@@ -264,41 +340,67 @@ class PPOConfig(BaseModel):
         cls, train_cfg: Mapping[str, Any] | str | PathLike[str], **changes: Any
     ) -> Self:
         """rsl_rl's config, as a dict or a YAML file, with `changes` on top: see docs/robots.md."""
-        from trustclip.settings.rsl_rl import read_rsl_rl
-
-        return cls.checked(read_rsl_rl(train_cfg) | changes)
+        return cls.checked(read_rsl_rl(train_cfg, cls.checked) | changes)
 
 
 class RunConfig(PPOConfig):
     """What a run folder's `config.yml` holds."""
 
-    env: str | None = _about(None, "the env's id, if it has one")
+    env: str | None = _about(None, "the env's id, if it has one", Trait.NO_FLAG)
     env_modules: Annotated[tuple[str, ...], AS_LIST] = _about(
-        (), "what a new process must import to know the env's id; a run records it"
+        (),
+        "what a new process must import to know the env's id; a run records it",
+        Trait.NEW_ON_RESUME | Trait.NO_FLAG,
     )
-    start_from: str | None = _about(None, "a run or checkpoint whose weights this run starts from")
-    reset_noise: bool = _about(False, "with start_from, set the noise anew to log_std_init")
-    demonstrations: str | None = _about(None, "id or folder of a local Minari dataset to clone")
+    start_from: str | None = _about(
+        None, "a run or checkpoint whose weights this run starts from", Trait.STARTS | Trait.NO_FLAG
+    )
+    reset_noise: bool = _about(
+        False, "with start_from, set the noise anew to log_std_init", Trait.NEW_ON_RESUME
+    )
+    demonstrations: str | None = _about(
+        None, "id or folder of a local Minari dataset to clone", Trait.STARTS
+    )
     seed: Annotated[int, Field(ge=0, le=MOST_SEED), NUMBER] = _about(
         0, "seed of the weights, the sampling and the envs"
     )
-    n_timesteps: Count = _about(100_000, "env steps to train for, rounded up to whole rollouts")
-    checkpoint_every: Count = _about(100_000, "steps between checkpoints; at most 5 minutes pass")
-    keep_checkpoints: Whole = _about(0, "how many of the latest such checkpoints to keep")
-    eval_every: Count | None = _about(None, "steps between evaluations; one always ends the run")
+    n_timesteps: Count = _about(
+        100_000,
+        "env steps to train for, rounded up to whole rollouts",
+        Trait.NEW_ON_RESUME | Trait.SCORES,
+    )
+    checkpoint_every: Count = _about(
+        100_000, "steps between checkpoints; at most 5 minutes pass", Trait.NEW_ON_RESUME
+    )
+    keep_checkpoints: Whole = _about(
+        0, "how many of the latest such checkpoints to keep", Trait.NEW_ON_RESUME
+    )
+    eval_every: Count | None = _about(
+        None, "steps between evaluations; one always ends the run", Trait.NEW_ON_RESUME
+    )
     eval_episodes: Annotated[int, Field(ge=0, le=MOST_EPISODES), NUMBER] = _about(
-        20, "episodes in an evaluation; 0 for none"
+        20, "episodes in an evaluation; 0 for none", Trait.NEW_ON_RESUME | Trait.SCORES
     )
     eval_max_episode_steps: Count | None = _about(
-        None, "where an evaluation cuts an episode; if none, it cuts only endless ones"
+        None,
+        "where an evaluation cuts an episode; if none, it cuts only endless ones",
+        Trait.NEW_ON_RESUME | Trait.SCORES,
     )
     eval_opponent: Literal["auto", "random", "self"] = _about(
-        "auto", "in a PettingZoo env: random, self, or auto for random if it is zero-sum"
+        "auto",
+        "in a PettingZoo env: random, self, or auto for random if it is zero-sum",
+        Trait.NEW_ON_RESUME | Trait.SCORES,
     )
-    target_return: Real | None = _about(None, "stop once an evaluation reaches this")
-    tensorboard: bool = _about(False, "also write TensorBoard logs")
-    wandb: ColumnName | None = _about(None, "a Weights & Biases project to copy the log to")
-    mlflow: ColumnName | None = _about(None, "an MLflow experiment to copy the log to")
+    target_return: Real | None = _about(
+        None, "stop once an evaluation reaches this", Trait.NEW_ON_RESUME
+    )
+    tensorboard: bool = _about(False, "also write TensorBoard logs", Trait.NEW_ON_RESUME)
+    wandb: ColumnName | None = _about(
+        None, "a Weights & Biases project to copy the log to", Trait.NEW_ON_RESUME
+    )
+    mlflow: ColumnName | None = _about(
+        None, "an MLflow experiment to copy the log to", Trait.NEW_ON_RESUME
+    )
 
     @model_validator(mode="after")
     def _evaluates_if_asked(self) -> Self:

@@ -9,7 +9,7 @@ from trustclip.errors import UsageError
 from trustclip.settings import zoo
 from trustclip.settings.config import RunConfig, as_trained
 from trustclip.settings.presets import plain_id
-from trustclip.settings.rsl_rl import is_rsl_rl_config, iterations_of, read_rsl_rl, run_settings
+from trustclip.settings.rsl_rl import is_rsl_rl_config, read_rsl_rl, run_of
 from trustclip.settings.stored import from_plain
 from trustclip.settings.yaml_files import read_mapping
 
@@ -30,8 +30,9 @@ def read_settings(path: Path, env: str | None, section: str | None, atari: bool)
     if not values:
         warnings.warn(f"{path} holds no settings", stacklevel=1)
     if section is None and is_rsl_rl_config(values):
-        settings = read_rsl_rl(path) | run_settings(values)
-        return FileSettings(settings, "rsl_rl's config", iterations_of(values))
+        of_agent = read_rsl_rl(path, RunConfig.checked)
+        of_run, iterations = run_of(values, RunConfig.checked)
+        return FileSettings(of_agent | of_run, "rsl_rl's config", iterations)
     section = _section_for(values, env, atari, path) if section is None else section
     if section is not None:
         if not isinstance(values.get(section), dict):

@@ -6,17 +6,18 @@ version 4 there are the sections `actor` and `critic`. Whatever is left out has 
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from trustclip.errors import UsageError, printable
-from trustclip.settings.config import PPOConfig
 from trustclip.settings.presets import named_preset
 from trustclip.settings.yaml_files import read_mapping
 
 Settings = dict[str, Any]
+Check = Callable[[Settings], Any]
+"""`PPOConfig.checked`, which validates settings and gives them back as attributes."""
 _CLASSES = {
     "class_name": "OnPolicyRunner",
     "runner_class_name": "OnPolicyRunner",
@@ -54,24 +55,27 @@ _ONE_FOR_BOTH = {
 class _Section:
     """Keys are taken out as they are read, so that the rest can be named."""
 
-    def __init__(self, name: str, values: Any) -> None:
+    def __init__(self, name: str, values: Any, check: Check) -> None:
         if not isinstance(values, Mapping):
             raise UsageError(f"{name} must hold names and values, not {values!r:.60}")
         # Isaac Lab writes {} for whatever was not set.
         self.rest = {key: value for key, value in values.items() if not _is_unset(value)}
-        self.prefix, self.children = f"{name}." if name else "", list[_Section]()
+        self.prefix = f"{name}." if name else ""
+        self.children: list[_Section] = []
+        self.check = check
 
     def section(self, key: str) -> "_Section":
         values = self.rest.pop(key, None)
-        self.children.append(_Section(self.prefix + key, {} if values is None else values))
-        return self.children[-1]
+        child = _Section(self.prefix + key, {} if values is None else values, self.check)
+        self.children.append(child)
+        return child
 
     def take(self, key: str, like: str, default: Any) -> Any:
         """The value of `key`, checked as a value of the setting `like`."""
         if key not in self.rest:
             return default
         try:
-            return getattr(PPOConfig.checked({like: self.rest.pop(key)}), like)
+            return getattr(self.check({like: self.rest.pop(key)}), like)
         except UsageError as error:
             raise UsageError(self.prefix + key + str(error).removeprefix(like)) from error
 
@@ -105,36 +109,31 @@ def is_rsl_rl_config(values: Mapping[str, Any]) -> bool:
     return any(isinstance(values.get(key), Mapping) for key in ("algorithm", "runner"))
 
 
-def read_rsl_rl(train_cfg: Mapping[str, Any] | str | PathLike[str]) -> Settings:
+def read_rsl_rl(train_cfg: Mapping[str, Any] | str | PathLike[str], check: Check) -> Settings:
     """Refuses what would change the learning, and warns of whatever else it leaves out."""
     if isinstance(train_cfg, Mapping):
-        return _translate(_top(train_cfg))
+        return _translate(_top(train_cfg, check))
     if not isinstance(train_cfg, str | PathLike):
         kind = type(train_cfg).__name__
         raise TypeError(f"train_cfg must be a dict or a path, not {kind}: try its to_dict()")
     values = read_mapping(Path(train_cfg))
     try:
-        return _translate(_top(values))
+        return _translate(_top(values, check))
     except UsageError as error:
         raise UsageError(f"{train_cfg}: {error}") from error
 
 
-def run_settings(train_cfg: Mapping[str, Any]) -> Settings:
-    """What a run takes from the config, beside the agent's settings."""
-    seed = _top(train_cfg).rest.get("seed")
-    return {} if seed is None else {"seed": seed}
+def run_of(train_cfg: Mapping[str, Any], check: Check) -> tuple[Settings, int | None]:
+    """The run's own settings, and its length in rollouts if the config gives one."""
+    top = _top(train_cfg, check)
+    seed = top.rest.get("seed")
+    return {} if seed is None else {"seed": seed}, top.take("max_iterations", _COUNT, None)
 
 
-def iterations_of(train_cfg: Mapping[str, Any]) -> int | None:
-    """The run's length in rollouts, if the config gives one."""
-    iterations: int | None = _top(train_cfg).take("max_iterations", _COUNT, None)
-    return iterations
-
-
-def _top(train_cfg: Mapping[str, Any]) -> _Section:
+def _top(train_cfg: Mapping[str, Any], check: Check) -> _Section:
     """Some files keep these keys in a section called `runner`."""
-    top = _Section("", train_cfg)
-    top.rest |= _Section("runner", top.rest.pop("runner", {})).rest
+    top = _Section("", train_cfg, check)
+    top.rest |= _Section("runner", top.rest.pop("runner", {}), check).rest
     return top
 
 

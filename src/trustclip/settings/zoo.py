@@ -8,14 +8,15 @@ import re
 from typing import Any
 
 from trustclip.errors import UsageError
-from trustclip.settings.config import LSTM_SETTINGS
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.traits import Trait
 
 _POLICY_KWARGS = {
     "net_arch": "net_arch",
     "activation_fn": "activation",
     "ortho_init": "ortho_init",
     "log_std_init": "log_std_init",
-    **{name: name for name in LSTM_SETTINGS},
+    **{name: name for name in PPOConfig.names_with(Trait.NEEDS_LSTM)},
 }
 _RECURRENT_DEFAULTS = {"n_steps": 128, "batch_size": 128}  # where RecurrentPPO's are not PPO's
 _NORMALIZE = {"norm_obs": "norm_obs", "norm_reward": "norm_reward"}

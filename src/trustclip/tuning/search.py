@@ -18,15 +18,16 @@ from trustclip.runs.records.paths import Anchored, new_folder
 from trustclip.runs.records.progress import Progress
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.starts import check_demonstrations
-from trustclip.settings.config import SCHEDULES, SCORING, STARTS, PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig, RunConfig
 from trustclip.settings.kinds import whole
+from trustclip.settings.traits import Trait
 from trustclip.settings.yaml_files import read_mapping
 
 if TYPE_CHECKING:
     from trustclip.tuning.space import Space
     from trustclip.tuning.stages import Tuned
 
-SETTINGS = (*PPOConfig.model_fields, *SCORING, "seed")
+SETTINGS = (*PPOConfig.model_fields, *RunConfig.names_with(Trait.SCORES), "seed")
 """Trials write no run folders, so a run's other settings do not apply."""
 _MOST = 10_000
 
@@ -115,7 +116,8 @@ def _refuse_what_trials_cannot_use(
 ) -> None:
     if steps is not None and "n_timesteps" in settings:
         raise UsageError("give steps or n_timesteps, not both")
-    for name in settings.keys() & RunConfig.model_fields.keys() - {*SETTINGS, *STARTS}:
+    usable = {*SETTINGS, *RunConfig.names_with(Trait.STARTS)}
+    for name in settings.keys() & RunConfig.model_fields.keys() - usable:
         raise UsageError(f"{name} does not apply to tuning, whose trials have no run folders")
     is_ready = any(env is not None and EnvSource(env).is_ready for env in envs)
     if is_ready or not isinstance(settings.get("policy", ""), str):
@@ -136,7 +138,7 @@ def _start_and_space(
 
     if not start.eval_episodes:
         raise UsageError("a trial's score is its evaluation, so eval_episodes must be above 0")
-    start.require(*SCHEDULES)
+    start.require_schedules()
     start = start.replace(tensorboard=False, wandb=None, mlflow=None)
     with contextlib.closing(
         new_agent(start, objects, Ranks())

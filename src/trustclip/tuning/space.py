@@ -9,9 +9,10 @@ from optuna import distributions
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trustclip.errors import UsageError
-from trustclip.settings.config import SCHEDULES, PPOConfig
+from trustclip.settings.config import PPOConfig
 from trustclip.settings.kinds import Real, scheduled
 from trustclip.settings.stored import from_plain
+from trustclip.settings.traits import Trait
 
 _MOST_CHOICES = 1000
 _FORMS = "a list of choices, or a range such as {low: 0.001, high: 0.1, log: true}"
@@ -119,7 +120,9 @@ def default_space(start: PPOConfig, steps: int, may_normalise_observations: bool
         low, high = _short(min(rate / 3, 3e-4)), _short(max(rate * 2, 5e-3))
         space["learning_rate"] = Range(low=low, high=high, log=True, linear=True)
     for name, values in choices.items():
-        if name in SCHEDULES and isinstance(own[name], str):  # a schedule stays one
+        if Trait.SCHEDULED in PPOConfig.traits_of(name) and isinstance(
+            own[name], str
+        ):  # a schedule stays one
             values = [f"lin_{value}" for value in values]
         if not isinstance(own[name], dict):  # and the user's function stays as it is
             space[name] = Choices.of(dict.fromkeys([*values, own[name]]))
@@ -165,14 +168,19 @@ def _read_range(name: str, entry: Mapping[str, Any], start: PPOConfig) -> Range:
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{name} must be {_FORMS} ({first['loc'][0]}: {first['msg']})") from error
-    if span.linear and name not in SCHEDULES:
-        raise UsageError(f"{name} cannot be linear: only {', '.join(SCHEDULES)} have schedules")
+    schedules = PPOConfig.names_with(Trait.SCHEDULED)
+    if span.linear and name not in schedules:
+        raise UsageError(f"{name} cannot be linear: only {', '.join(schedules)} have schedules")
     if span.low > span.high or (span.log and span.low <= 0):
         raise UsageError(f"{name} needs low <= high and, on a log scale, low above 0")
     ends = [getattr(start.replace(**{name: end}), name) for end in (span.low, span.high)]
     if not _are_numbers(ends):
         raise UsageError(f"{name} is not a number, so it takes a list of choices")
-    stays_linear = "linear" not in entry and name in SCHEDULES and type(getattr(start, name)) is str
+    stays_linear = (
+        "linear" not in entry
+        and name in PPOConfig.names_with(Trait.SCHEDULED)
+        and type(getattr(start, name)) is str
+    )
     return span.model_copy(
         update={"whole": type(ends[0]) is int, "linear": span.linear or stays_linear}
     )

@@ -9,7 +9,8 @@ from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import UsageError
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.records.progress import Progress
-from trustclip.settings.config import SCORING, STARTS, PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.traits import Trait
 from trustclip.settings.yaml_files import dump
 from trustclip.tuning.jobs import Worker
 from trustclip.tuning.study import BEST_CONFIG, FINAL, SEARCH, START, TEST, Job, Outcome, Trial
@@ -105,5 +106,6 @@ class Stages:
 def _as_config_file(config: RunConfig) -> bytes:
     """Every setting of the agent, since `train` would fill a gap from the env's preset."""
     stored = config.stored()
-    names = [*SCORING, *(name for name in STARTS if stored[name])]
-    return dump({name: stored[name] for name in [*names, *PPOConfig.model_fields]})
+    starts = [name for name in config.names_with(Trait.STARTS) if stored[name]]
+    names = [*config.names_with(Trait.SCORES), *starts, *PPOConfig.model_fields]
+    return dump({name: stored[name] for name in names})

@@ -17,9 +17,9 @@ from trustclip.checkpoints.changes import differences
 from trustclip.checkpoints.files import FORMAT_VERSION, write_atomically
 from trustclip.errors import UsageError
 from trustclip.loop.envs import derived_seed
-from trustclip.runs.agents import MAY_CHANGE_MID_RUN
 from trustclip.runs.records.folder import STUDY, is_free
-from trustclip.settings.config import SCORING, RunConfig
+from trustclip.settings.config import RunConfig
+from trustclip.settings.traits import Trait
 from trustclip.settings.yaml_files import dump, read_mapping
 from trustclip.tuning.space import Space
 
@@ -102,7 +102,8 @@ class Study:
     def _refuse_changes(self, start: RunConfig, space: dict[str, Any]) -> None:
         saved, cure = self.start.stored(), "give the same again, or choose another --out"
         for name in differences(saved, start):
-            if name in (*SCORING, "learning_rate") or name not in MAY_CHANGE_MID_RUN:
+            traits = start.traits_of(name)
+            if Trait.SCORES in traits or Trait.NEW_ON_RESUME not in traits:
                 raise UsageError(f"the study in {self.folder} has {name}={saved[name]!r}: {cure}")
         for name in [*self.space, *space]:
             if self.space.get(name) != space.get(name):

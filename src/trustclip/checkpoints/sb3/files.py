@@ -16,8 +16,9 @@ from typing import Any
 
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError, require_extra
-from trustclip.settings.config import SCHEDULES
+from trustclip.settings.config import PPOConfig
 from trustclip.settings.stored import NotStored
+from trustclip.settings.traits import Trait
 
 _PLAIN_POLICIES = "stable_baselines3.common.policies"
 _MASKABLE_POLICIES = "sb3_contrib.common.maskable.policies"
@@ -134,7 +135,8 @@ class Sb3File:
         values = {name: _plain(self.data[name]) for name in _SAME_NAME if name in self.data}
         unread = [name for name, value in values.items() if isinstance(value, dict)]
         values = {name: values[name] for name in values if name not in unread}
-        values |= {name: NotStored("a pickled object") for name in unread if name in SCHEDULES}
+        schedules = PPOConfig.names_with(Trait.SCHEDULED)
+        values |= {name: NotStored("a pickled object") for name in unread if name in schedules}
         if str(self.options.get("optimizer_class", _ADAM)) != _ADAM:
             values["learning_rate"] = NotStored("another optimiser's, and not one for Adam")
         if missed := [name for name in unread if name not in (*values, *given)]:

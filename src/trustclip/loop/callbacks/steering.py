@@ -11,22 +11,8 @@ from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
 from trustclip.settings.config import PPOConfig
+from trustclip.settings.traits import Trait
 
-# Each is read anew at every update, and sizes no array.
-CHANGEABLE = (
-    "learning_rate",
-    "clip_range",
-    "clip_range_high",
-    "dual_clip",
-    "clip_range_vf",
-    "ent_coef",
-    "vf_coef",
-    "max_grad_norm",
-    "target_kl",
-    "normalize_advantage",
-    "gamma",
-    "gae_lambda",
-)
 _LATEST_CHANGES = 4  # of a setting, which a callback may change in every iteration
 _PLAIN = (type(None), bool, int, float, str, bytes, np.ndarray)
 
@@ -59,11 +45,10 @@ class Steering:
 
     def change(self, settings: Mapping[str, Any]) -> None:
         config = self.now.config.replace(**settings)
+        steerable = config.names_with(Trait.STEERABLE)
         for name, value in settings.items():
-            if name not in CHANGEABLE:
-                raise UsageError(
-                    f"{name} cannot change mid-run; these can: {', '.join(CHANGEABLE)}"
-                )
+            if name not in steerable:
+                raise UsageError(f"{name} cannot change mid-run; these can: {', '.join(steerable)}")
             if callable(value):
                 raise UsageError(
                     f"{name} cannot change to a function, which no checkpoint can hold: change it "
@@ -79,7 +64,7 @@ class Steering:
         if earlier is self.now.config:
             return
         before, after, changes = earlier.stored(), self.now.config.stored(), dict(self.now.changes)
-        for name in CHANGEABLE:
+        for name in earlier.names_with(Trait.STEERABLE):
             if before[name] != after[name]:
                 past = changes.get(name, [])
                 past = [*past, [past[-1][0] + 1 if past else 1, steps, before[name], after[name]]]
