@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import traceback
 from collections.abc import Iterator
 
 _MARK = "_trustclip_from_users_code"
@@ -25,7 +24,7 @@ def users_code() -> Iterator[None]:
     """Mark what is raised in here as the user's own. It keeps its traceback, and blames no file."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         vars(error)[_MARK] = True  # which also comes back from a worker
         raise
 
@@ -38,16 +37,9 @@ def needs_traceback(error: BaseException) -> bool:
     """Whether the message is not enough, as for anything that an env raised."""
     if isinstance(error, UsageError | ChildProcessError):
         return False
-    if is_from_users_code(error) or is_from_env(error):
+    if is_from_users_code(error):
         return True
     return not isinstance(error, OSError | FloatingPointError | MemoryError)
-
-
-def is_from_env(error: BaseException) -> bool:
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    return any(name.startswith("trustclip.envs.") for name in modules)
 
 
 def printable(text: object) -> str:

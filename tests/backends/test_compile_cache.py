@@ -12,7 +12,7 @@ from numba.core.caching import IndexDataCacheFile, _CacheLocator
 from processes import ROOT, python
 
 import trustclip
-from trustclip.backends import compile_cache
+from trustclip.backends.compiling import cache as compile_cache
 
 
 def double(x):

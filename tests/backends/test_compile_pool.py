@@ -7,14 +7,14 @@ import time
 import pytest
 
 import trustclip as tc
-from trustclip.backends import compile_pool
+from trustclip.backends.compiling import pool as compile_pool
 from trustclip.ppo.trainer import Trainer
 
 # It has no main guard, and counts how often it is run.
 SCRIPT = """
 import os, sys
 from concurrent.futures import wait
-from trustclip.backends import compile_pool
+from trustclip.backends.compiling import pool as compile_pool
 from trustclip.backends.cpu.loops.heartbeat import Heartbeat
 
 print("started")

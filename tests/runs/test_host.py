@@ -17,7 +17,7 @@ TINY = {"steps": 16, "n_steps": 8, "batch_size": 8, "n_epochs": 1, "eval_episode
 THREADS = """
 import threading, joblib, numpy as np, trustclip as tc
 from numba.core import config
-from trustclip.backends import compile_pool
+from trustclip.backends.compiling import pool as compile_pool
 from trustclip.backends.cpu.threads import thread_count
 from trustclip.envs.sources.source import usable_cores
 from trustclip.runs.parallel import as_finished

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trustclip import __version__
-from trustclip.errors import UsageError, is_from_env, needs_traceback, printable
+from trustclip.errors import UsageError, is_from_users_code, needs_traceback, printable
 
 # Command -> (its module in this package, what it does). Only the chosen one is imported.
 _COMMANDS = {
@@ -103,7 +103,7 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         status = 130
     except SystemExit as stop:
-        if is_from_env(stop):  # its status may be 0, which would pass for a finished run
+        if is_from_users_code(stop):  # a status of 0 would pass for a finished run
             raise RuntimeError(f"the env called sys.exit({stop.code!r})") from stop
         raise
     except Exception as error:

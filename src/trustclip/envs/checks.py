@@ -5,7 +5,6 @@ would have to be guessed at is refused. One that is wrong but plain in meaning g
 """
 
 import numbers
-import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import to_numpy
 from trustclip.envs.spaces.tree import Space, leaves
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, users_code
 
 MASK = "action_mask"
 MASK_COMES_AND_GOES = f'info["{MASK}"] must come with every reset and step, or with none'
@@ -56,32 +55,24 @@ def results_of(method: str, result: Any) -> Any:
     return result
 
 
-def refuse_if_interface(method: str, error: Exception) -> None:
-    """Wrappers meet a broken interface before we do. Reword what they raise about it."""
-    if isinstance(error, TypeError) and "reset() got an unexpected keyword" in str(error):
-        raise InterfaceError(f"{error}: declare reset(self, *, seed=None, options=None)") from error
-    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-    in_checker = frame.f_globals.get("__name__") == "gymnasium.utils.passive_env_checker"
-    in_wrapper = frame.f_code.co_name == method and any(
-        # A wrapper of the user's also unpacks other things, so only Gymnasium's and SB3's count.
-        frame.f_globals.get("__name__", "").startswith(package)
-        for package in ("gymnasium.wrappers.", "gymnasium.core", "stable_baselines3.")
-    )
-    if in_checker or (in_wrapper and "unpack" in str(error)):
-        raise InterfaceError(f"{str(error).rstrip('.')}: {_cure(method)}") from error
-
-
 @contextmanager
 def calling(method: str, env: int | None = None) -> Iterator[None]:
-    """Name the env and its method in any error about a broken interface."""
+    """Name the env and its method in an error about the interface. Any other is the env's own."""
     try:
-        try:
-            yield
-        except Exception as error:
-            refuse_if_interface(method, error)
-            raise
+        yield
     except InterfaceError as error:
         raise error.of(env, method) from None
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        # An old Gym env fails in the call itself or in a wrapper, before we can see its results.
+        if "reset() got an unexpected keyword" in str(error):
+            cure = "declare reset(self, *, seed=None, options=None)"
+            raise InterfaceError(f"{error}: {cure}").of(env, method) from error
+        if method == "step" and "to unpack (expected 5, got 4)" in str(error):
+            raise InterfaceError(f"{error}: {_cure(method)}").of(env, method) from error
+        with users_code():
+            raise
 
 
 def _lone_number(value: Any) -> Any:

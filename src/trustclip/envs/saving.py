@@ -82,8 +82,10 @@ def has_protocol(layer: Any) -> bool:
 
 def own_state(layer: Any) -> dict[str, Any] | None:
     """{"state": a copy of what `save_state` gives}, or None if no checkpoint could hold that."""
+    with users_code():
+        state = layer.save_state()
     try:
-        return {"state": packed(layer.save_state())}
+        return {"state": packed(state)}
     except UnstorableError as error:
         warnings.warn(
             f"{type(layer).__name__}.save_state gave {error}, which cannot be saved, so a resumed "

@@ -81,11 +81,7 @@ class SerialDriver(Driver):
             if index in finished:
                 continue
             try:
-                try:
-                    result = self._steps[index](action)
-                except Exception as error:
-                    checks.refuse_if_interface("step", error)
-                    raise
+                result = self._steps[index](action)
                 if type(result) is not tuple or len(result) != 5:
                     result = checks.results_of("step", result)
                 observation, reward, terminated, truncated, info = result
@@ -110,8 +106,9 @@ class SerialDriver(Driver):
                     self.encoder.write(observation, self.observations[index])
                 if self.masks is not None or MASK in info:
                     self._read_mask(index, info)
-            except InterfaceError as error:
-                raise error.of(self._first + index, "step") from None
+            except BaseException:  # a `with` around every step would cost too much
+                with checks.calling("step", self._first + index):
+                    raise
         if self._n_steps % checks.STEPS_BETWEEN_BOUNDS_CHECKS == 1 and observation is not None:
             self._check_bounds("step", observation, self.envs[-1].observation_space)
 

@@ -11,7 +11,7 @@ from numba.core import types
 from numba.core.errors import TypingError
 from numba.extending import is_jitted
 
-from trustclip.backends.compile_cache import keep_on_disk
+from trustclip.backends.compiling.cache import keep_on_disk
 from trustclip.backends.cpu.loops.calls import Routine
 from trustclip.errors import UsageError
 

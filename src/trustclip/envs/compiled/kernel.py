@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from gymnasium import spaces
 
-from trustclip.backends.compile_cache import keep_on_disk
+from trustclip.backends.compiling.cache import keep_on_disk
 from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.calls import Routine

@@ -97,11 +97,12 @@ def make_env(
 ) -> Adapter:
     """One env with its wrappers, from an id or a function. Some ids give a batch of `n_envs`."""
     kwargs = _copied(dict(kwargs))
-    if isinstance(maker, str):
-        in_python = bool(wrappers) or "render_mode" in kwargs
-        adapter = adapted(make_by_id(maker, n_envs, kwargs, in_python))
-    else:
-        adapter = adapted(maker(**kwargs))
+    with users_code():
+        if isinstance(maker, str):
+            in_python = bool(wrappers) or "render_mode" in kwargs
+            adapter = adapted(make_by_id(maker, n_envs, kwargs, in_python))
+        else:
+            adapter = adapted(maker(**kwargs))
     if wrappers and adapter.is_batch:
         raise UsageError("env_wrapper needs single envs, not a VectorEnv")
     for spec in wrappers:

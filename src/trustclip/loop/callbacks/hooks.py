@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trustclip.backends.compile_pool import compiling_on_every_core
+from trustclip.backends.compiling.pool import compiling_on_every_core
 from trustclip.envs.sources.source import EnvSource
 from trustclip.loop.callbacks.base import Callback
 from trustclip.loop.callbacks.controls import Controls, Exchange

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from trustclip.backends.compile_pool import finish_postponed, postpone, postponed
+from trustclip.backends.compiling.pool import finish_postponed, postpone, postponed
 from trustclip.backends.cpu.jit import kernel
 
 Task: TypeAlias = Callable[..., None]
@@ -46,7 +46,7 @@ class Routine:
     """One compiled form of a function. Python and kernels can both call it.
 
     `address` is that of a word, which holds the code's. So it can be given out before the code is
-    compiled: see `compile_pool`.
+    compiled: see `compiling.pool`.
     """
 
     def __init__(self, kernel: Any, signature: Any) -> None:

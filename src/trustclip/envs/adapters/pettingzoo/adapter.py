@@ -115,8 +115,9 @@ class GameDriver(Driver):
         for runner, rows in zip(self._runners, self._rows, strict=True):
             try:
                 runner.move(decoded[rows], sampled[rows])
-            except InterfaceError as error:
-                raise error.of(runner.number, "step") from None
+            except BaseException:  # a `with` around every move would cost too much
+                with calling("step", runner.number):
+                    raise
 
     def save_state(self) -> Any:
         return all_or_none([runner.save_state() for runner in self._runners])

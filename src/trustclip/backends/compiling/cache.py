@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.runtime import rtsys
 
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = str(Path(__file__).parents[2])
 _IMPORT = re.compile(r"\nfrom trustclip([\w.]*) import (\([^)]*\)|.*)")
 _warned = False
 
@@ -72,7 +72,7 @@ def would_be_stored(dispatcher: Any, kinds: Any) -> bool:
     return not os.path.exists(store._cache_file.path_of(key))
 
 
-class _Files(IndexDataCacheFile):  # type: ignore[misc]
+class _Files(IndexDataCacheFile):
     """Each entry is one file, which is named after its key and replaced in one step.
 
     Numba numbers a function's files in an index. Two processes that compile it at once, for
@@ -94,7 +94,9 @@ class _Files(IndexDataCacheFile):  # type: ignore[misc]
         return data if label == self._label(key) else None
 
 
-class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+class _ForgivingCache(FunctionCache):
+    """A function's disk cache, in which a failure to read or write is only a miss."""
+
     def __init__(self, function: Any) -> None:
         super().__init__(function)
         stamp = self._impl.locator.get_source_stamp()
@@ -118,7 +120,9 @@ class _ForgivingCache(FunctionCache):  # type: ignore[misc]
             _warn_once(f"{self.cache_path} cannot be written ({error})")
 
 
-class _NoFolder(NullCache):  # type: ignore[misc]
+class _NoFolder(NullCache):
+    """Stands in for the cache where no folder can be written."""
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         _warn_once("no folder for it can be written")
 

@@ -25,7 +25,7 @@ from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from trustclip.backends.compile_cache import KEPT, would_be_stored
+from trustclip.backends.compiling.cache import KEPT, would_be_stored
 from trustclip.backends.cpu.threads import thread_count
 
 # A process takes as long to start as this many kernels take to compile.
@@ -37,6 +37,8 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serv
 
 
 class _Postponed(NamedTuple):
+    """A kernel that is yet to be loaded or compiled."""
+
     finish: Callable[[], None]  # loads the kernel, or compiles it
     size: float
     elsewhere: Future[None]
@@ -47,6 +49,8 @@ postponed: dict[Any, _Postponed] = {}
 
 
 class _Pool:
+    """The processes that compile, and their queue of kernels."""
+
     def __init__(self) -> None:
         self._jobs: PriorityQueue[tuple[Any, ...]] = PriorityQueue()
         self._workers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
@@ -97,6 +101,8 @@ class _Pool:
 
 
 class _Scope(threading.local):
+    """Whether this thread is inside `compiling_on_every_core`, and its pool."""
+
     is_open = False
     pool: _Pool | None = None
 
@@ -121,7 +127,7 @@ def compiling_on_every_core() -> Iterator[None]:
 
 
 def postpone(kernel: Any, kinds: Any, finish: Callable[[], None]) -> bool:
-    """Gives whether it has: only if another process could compile `kernel` for this one."""
+    """Postpone `kernel` if another process could compile it. Gives whether it was postponed."""
     if (kernel, kinds) in postponed:
         return True
     function = kernel.py_func
@@ -167,8 +173,9 @@ def _finish(key: Any) -> None:
 
 
 def _forget_processes() -> None:
-    """They serve the parent of a fork."""
-    _scope.is_open, _scope.pool = False, None
+    """Drop the parent's pool after a fork."""
+    _scope.is_open = False
+    _scope.pool = None
     postponed.update({key: job._replace(elsewhere=Future()) for key, job in postponed.items()})
 
 

@@ -16,7 +16,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_machinery import PassManager, register_pass
 from numba.core.runtime import rtsys
 
-from trustclip.backends.compile_shortcuts import Lower, resolve_call
+from trustclip.backends.compiling.shortcuts import Lower, resolve_call
 
 _UNUSED_PASSES = (
     # These serve `with` blocks and expressions of whole arrays. Kernels have none.
@@ -28,6 +28,8 @@ _UNUSED_PASSES = (
 
 
 class _KernelLibrary(JITCodeLibrary):
+    """A kernel's LLVM code, which is optimised once, after its helpers are linked in."""
+
     _level = 3
 
     def add_linking_library(self, library: Any) -> None:
@@ -45,10 +47,14 @@ class _KernelLibrary(JITCodeLibrary):
 
 
 class _MethodLibrary(_KernelLibrary):
+    """A method's LLVM code, which gets less optimisation."""
+
     _level = 2  # unrolling a method's short loops would only take time to compile
 
 
 class _HelperLibrary(_KernelLibrary):
+    """A helper's LLVM code, which never becomes machine code by itself."""
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -58,10 +64,14 @@ class _HelperLibrary(_KernelLibrary):
 
 @register_pass(mutates_CFG=True, analysis_only=False)
 class _Lowering(typed_passes.NativeLowering):
+    """Numba's pass that writes LLVM code, with our shortcuts."""
+
     _name, lowering_class = "trustclip_lowering", Lower
 
 
 class _Passes(PassManager):
+    """Runs Numba's passes in order."""
+
     def _runPass(self, index: int, step: Any, state: Any) -> None:
         """Without the timers and events, which take as long as a small function's pass."""
         step.analysis = self._analysis
@@ -69,6 +79,8 @@ class _Passes(PassManager):
 
 
 class KernelCompiler(compiler.CompilerBase):
+    """Compiles a function that Python and other kernels can call."""
+
     _library: Any = _KernelLibrary
 
     def define_pipelines(self) -> Any:
@@ -100,10 +112,14 @@ class KernelCompiler(compiler.CompilerBase):
 
 
 class MethodCompiler(KernelCompiler):
+    """Compiles a bundle's method."""
+
     _library = _MethodLibrary
 
 
 class HelperCompiler(KernelCompiler):
+    """Translates a helper for its callers to link."""
+
     _library = _HelperLibrary
 
     def define_pipelines(self) -> Any:
