@@ -24,15 +24,15 @@ def distributions(policy, rows):
     actor, inputs = torch_twin(policy.actor), torch.tensor(rows.inputs, dtype=torch.float64)
     outputs, masks = actor(inputs), torch.tensor(rows.masks)
     deviations = torch.tensor(policy.log_std, dtype=torch.float64).exp()
-    for kind, offset, width, _, mask, _ in policy.layout.places:
-        part = outputs[:, offset : offset + width]
+    for (kind, _), place in zip(policy.codec.parts, policy.layout.places, strict=True):
+        part = outputs[:, place.outputs]
         if kind == "choice":
-            legal = masks[:, mask : mask + width] if policy.masked else torch.tensor(True)
+            legal = masks[:, place.masks] if policy.masked else torch.tensor(True)
             yield Categorical(logits=part.masked_fill(~legal, -torch.inf))
         elif kind == "bits":
-            pairs = masks[:, mask : mask + 2 * width].view(len(part), -1, 2)
+            pairs = masks[:, place.masks].view(len(part), -1, 2)
             yield Bernoulli(logits=part * pairs.all(2) if policy.masked else part)
-        elif kind == "reals":
+        elif not policy.config.use_sde:
             yield Normal(part, deviations.T)
         else:
             yield Normal(part, (actor[:-1](inputs) ** 2 @ deviations.T**2 + 1e-6).sqrt())

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import trustclip as tc
-from trustclip.envs.spaces.actions import ActionCodec, ActionPart
+from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.stepping.normalize import RunningMoments
 from trustclip.games.opponents import random_action
 from trustclip.policies.layout import ActionLayout
@@ -123,9 +123,11 @@ def test_centring_only_moves_every_value_by_one_level(gamma):
 
 
 def test_correlated_noise_is_standard_normal_and_leaves_choices_alone():
-    parts, noises = [ActionPart("choice", 3), ActionPart("reals", 1)], np.zeros((2, 20, 5000, 2))
+    codec = ActionCodec(spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))]))
+    noises = np.zeros((2, 20, 5000, 2))
     for noise, correlation in zip(noises, (0, 0.9), strict=True):
-        ActionLayout(parts, correlation=correlation).draw_noise(np.random.default_rng(0), noise)
+        layout = ActionLayout(codec, tc.PPOConfig(noise_correlation=correlation))
+        layout.draw_noise(np.random.default_rng(0), noise)
     white, smooth = noises
     assert (white[..., 0] == smooth[..., 0]).all()
     np.testing.assert_allclose(smooth[..., 1].std(axis=1), 1, atol=0.04)

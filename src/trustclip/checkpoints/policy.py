@@ -47,7 +47,7 @@ def blank_policy(
     # An agent from before format 4 goes on as it began, in both of these.
     policy.stays_in_eval_mode &= bool(state.get("stays_in_eval_mode"))
     if not state.get("rescales_open_ranges"):
-        policy.codec.leave_open_ranges()
+        policy.codec.set_units(rescales_open_ranges=False)
     if not state.get("mask_in_observation"):  # it learned with that entry as a plain input
         policy.codec.mask_columns = []
     return policy

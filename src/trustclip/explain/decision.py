@@ -52,22 +52,18 @@ class Explainer:
         self._policy, self._runner = policy, policy.runner(1)
         self._passes: Passes | None = None
         self._trunk: TrunkPasses | None = None
-        self._of_value, self.part = target == "value", part
+        self._of_value = target == "value"
+        self.part = part
         if target not in ("action", "value"):
             raise UsageError(f"target must be 'action' or 'value', not {target!r}")
         if self._of_value:
             policy.refuse_values_without_state()
-        # (kind, the network's output columns) of each entry of an action.
-        self._entries, start = [], 0
-        for kind, size in policy.codec.parts:
-            columns = np.arange(start, start := start + size)
-            self._entries += [
-                (kind, each) for each in ([columns] if kind == "choice" else columns[:, None])
-            ]
-        if not 0 <= part < len(self._entries):
-            raise UsageError(f"part must be from 0 to {len(self._entries) - 1}, not {part}")
-        quantity = "mean" if self._entries[part][0] == "reals" else "margin"
-        which = f" (entry {part})" if len(self._entries) > 1 else ""
+        n_entries = policy.layout.action_size
+        if not 0 <= part < n_entries:
+            raise UsageError(f"part must be from 0 to {n_entries - 1}, not {part}")
+        self._place = next(place for place in policy.layout.places if part < place.actions.stop)
+        quantity = self._place.kind.explained
+        which = f" (entry {part})" if n_entries > 1 else ""
         self.target = "the value" if self._of_value else f"the action's {quantity}{which}"
 
         given = policy.config.feature_names if feature_names is None else feature_names
@@ -87,10 +83,8 @@ class Explainer:
         policy, runner, distribution = self._policy, self._runner, self._runner.distribution
         if not self._of_value:
             require_mask(policy, history.masks)
-        runner.batch.next_memory[...], distribution.arrays.masks = (
-            history.memory,
-            np.array(history.masks),
-        )
+        runner.batch.next_memory[...] = history.memory
+        distribution.arrays.masks = np.array(history.masks)
         for inputs in history.inputs:
             runner.batch.inputs[...], runner.batch.memory[...] = inputs, runner.batch.next_memory
             runner.run()
@@ -127,20 +121,10 @@ class Explainer:
         return np.array([np.bincount(self._feature_of_input, row) for row in totals[-length:]])
 
     def _contrast(self, outputs: Array, masked: Array, action: Array) -> Array:
-        """Weights on the outputs that give the explained number.
-
-        Logits can all be shifted freely, so a choice is explained by its logit less the mean of
-        the other legal ones. An action that the mask forces has no margin.
-        """
-        (kind, columns), contrast = self._entries[self.part], np.zeros(len(outputs))
-        free, chosen = columns[masked[columns] == outputs[columns]], int(action[self.part])
-        if kind == "reals":
-            contrast[columns] = 1.0
-        elif kind == "bits":
-            contrast[free] = 1.0 if chosen else -1.0
-        elif len(free) > 1:
-            contrast[free] = -1 / (len(free) - 1)
-            contrast[columns[chosen]] = 1.0
+        """Weights on the outputs that give the explained number."""
+        place, contrast = self._place, np.zeros(len(outputs))
+        entry, is_free = self.part - place.actions.start, (masked == outputs)[place.outputs]
+        contrast[place.outputs] = place.kind.contrast(entry, action[self.part], is_free)
         return contrast
 
     def _propagate(

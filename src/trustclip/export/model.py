@@ -2,11 +2,10 @@
 
 import numpy as np
 import onnx
-from gymnasium import spaces
 
 from trustclip.backends.cpu.moments import LIMIT
+from trustclip.envs.spaces.actions import ActionCodec, holds_reals
 from trustclip.envs.spaces.tree import Leaf
-from trustclip.errors import UsageError
 from trustclip.export.graph import Graph
 from trustclip.export.torch_network import torch_network
 from trustclip.policies.base import Policy
@@ -15,8 +14,6 @@ from trustclip.policies.compiled import CompiledPolicy
 
 def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -> onnx.ModelProto:
     """Takes each leaf of the observation, then a mask if training had one. Gives the action."""
-    if probabilities and policy.layout.n_reals:
-        raise UsageError("continuous actions have no probabilities to export")
     if values:
         policy.refuse_values_without_state()
     graph, size = Graph(), policy.encoder.size
@@ -41,9 +38,7 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
             memories += critic_memories
     else:
         outputs, value, *memories = torch_network(graph, policy, inputs, memory)
-    shares = _actions(graph, policy, outputs, mask, probabilities)
-    if probabilities:
-        graph.output("probabilities", graph.join(shares), np.float32, [policy.layout.n_outputs])
+    _add_actions(graph, policy, outputs, mask, probabilities)
     if values:
         graph.output("value", value, np.float32, [])
     if policy.remembers:
@@ -87,48 +82,32 @@ def _normalised(graph: Graph, policy: Policy, inputs: str) -> str:
     return graph.op("Where", normalizer.chosen, clipped, inputs)
 
 
-def _actions(
+def _add_actions(
     graph: Graph, policy: Policy, outputs: str, mask: str | None, probabilities: bool
-) -> list[str]:
-    """Add an output for each leaf of the action. Gives each part's probabilities, if asked."""
-    codec, shares = policy.codec, []
-    used = mask_used = column = 0
-
-    def take(count: int) -> str:
-        nonlocal used
-        used += count
-        return graph.columns(outputs, range(used - count, used))
-
-    def best_legal(logits: str, count: int, groups: int = 1) -> str:
-        nonlocal mask_used
-        if mask is not None:
-            legal = graph.columns(mask, range(mask_used, mask_used := mask_used + groups * count))
-            logits = graph.op("Where", legal, logits, np.float32(-np.inf))
-        grouped = graph.reshape(logits, [groups, count])
+) -> None:
+    """Add an output for each leaf of the action and, if asked, one for the probabilities."""
+    codec, chosen, shares = policy.codec, {}, []
+    for place in policy.layout.places:
+        own = graph.columns(outputs, range(place.outputs.start, place.outputs.stop))
+        entries = range(place.masks.start, place.masks.stop)
+        legal = graph.columns(mask, entries) if mask and entries else None
+        chosen[place.actions.start] = place.kind.export(graph, own, legal, place.width)
         if probabilities:
-            shares.append(graph.reshape(graph.op("Softmax", grouped, axis=2), [groups * count]))
-        return graph.op("ArgMax", grouped, axis=2, keepdims=0)
+            shares.append(place.kind.export_probabilities(graph, own, legal, place.width))
+    for leaf, columns in zip(codec.leaves, codec.columns, strict=True):
+        stored = graph.join([chosen[at] for at in chosen if columns.start <= at < columns.stop])
+        value = _decoded(graph, codec, leaf, columns, stored)
+        graph.output(_leaf_name("action", leaf), value, leaf.space.dtype, leaf.space.shape)
+    if probabilities:
+        graph.output("probabilities", graph.join(shares), np.float32, [policy.layout.n_outputs])
 
-    def in_env_units(stored: str, columns: slice) -> str:
-        if not codec.is_rescaled:
-            return stored
-        stretched = graph.op("Mul", graph.cast(stored, np.float64), codec.scales[columns])
-        return graph.op("Add", stretched, codec.centres[columns])
 
-    for leaf in codec.leaves:
-        space, column = leaf.space, column + leaf.size
-        if isinstance(space, spaces.Box) and not leaf.choices:
-            value = in_env_units(take(leaf.size), slice(column - leaf.size, column))
-            value = graph.op("Max", graph.cast(value, space.low.dtype), space.low.ravel())
-            value = graph.op("Min", value, space.high.ravel())
-        elif leaf.choices:
-            value = graph.join([best_legal(take(count), count) for _, count in leaf.choices])
-            value = graph.op("Add", value, np.array([first for first, _ in leaf.choices]))
-        else:  # a bit is a choice between the logits 0 and its own
-            doubled = graph.columns(take(leaf.size), [at // 2 for at in range(2 * leaf.size)])
-            pairs = graph.op("Mul", doubled, np.tile(np.array([0, 1], np.float32), leaf.size))
-            value = best_legal(pairs, 2, leaf.size)
-            if probabilities:
-                shares.append(graph.columns(shares.pop(), range(1, 2 * leaf.size, 2)))
-        graph.output(_leaf_name("action", leaf), value, space.dtype, space.shape)
-    return shares
+def _decoded(graph: Graph, codec: ActionCodec, leaf: Leaf, columns: slice, value: str) -> str:
+    """A leaf's stored columns as the env takes them."""
+    if not holds_reals(leaf):
+        return graph.op("Add", value, np.array([first for first, _ in leaf.choices] or [0]))
+    if codec.is_rescaled:
+        stretched = graph.op("Mul", graph.cast(value, np.float64), codec.scales[columns])
+        value = graph.op("Add", stretched, codec.centres[columns])
+    low, high = leaf.space.low.ravel(), leaf.space.high.ravel()
+    return graph.op("Min", graph.op("Max", graph.cast(value, low.dtype), low), high)

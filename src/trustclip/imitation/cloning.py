@@ -93,6 +93,8 @@ def _student(policy: Policy, episodes: list[Demonstration]) -> Policy:
 
 
 class Cloning:
+    """Fits a policy to demonstrations, of which it holds some out."""
+
     def __init__(
         self,
         policy: Policy,
@@ -110,11 +112,10 @@ class Cloning:
         self._trained, self._held_out = _split(self._replay.rows_of, self._rng)
         self._columns.valid[self._trained] = True
 
-        self._is_real, self._low, self._high = _real_columns(self._policy)
-        self._scales, centres = (
-            x[self._is_real] for x in (policy.codec.scales, policy.codec.centres)
-        )
-        self._low, self._high = ((x - centres) / self._scales for x in (self._low, self._high))
+        self._is_real = policy.codec.is_real
+        self._has_log_std = self._replay.has_log_std[self._is_real]
+        self._scales = policy.codec.scales[self._is_real]
+        self._low, self._high = policy.codec.real_bounds()
         spread = self._columns.actions[self._trained][:, self._is_real].std(axis=0, dtype=float)
         # An entry that the expert hardly uses still needs a scale.
         reach = np.where(self._high > self._low, (self._high - self._low) / 2, 1)
@@ -145,7 +146,7 @@ class Cloning:
             training_error=self._error(played, self._trained),
             accuracy=self._accuracy(played, self._held_out),
             training_accuracy=self._accuracy(played, self._trained),
-            deviations=deviations * self._scales,
+            deviations=(deviations * self._scales)[self._has_log_std],
             warmup_steps=warmup_steps,
         )
 
@@ -184,17 +185,17 @@ class Cloning:
         """
         played = self._replay.play()
         self._explore_by(self._spread, played)
-        of_reals = (self._squared_errors(played, self._held_out) / self._spread**2).sum() / 2
-        return float(of_reals - played.log_probs[self._held_out].mean())
+        squares = self._squared_errors(played, self._held_out) / self._spread**2
+        return float(squares[self._has_log_std].sum() / 2 - played.log_probs[self._held_out].mean())
 
     def _critic_loss(self) -> float:
         errors = (self._replay.play().values - self._columns.returns)[self._held_out]
         return float(np.square(errors).mean() / (self._columns.returns[self._trained].var() or 1))
 
     def _explore_by(self, deviations: Array, played: Played) -> None:
-        if len(deviations):
+        if self._has_log_std.any():
             gain = math.sqrt(played.feature_squares[self._trained].mean()) or 1
-            self._policy.set_log_std(np.log(deviations / gain)[:, None])
+            self._policy.set_log_std(np.log(deviations / gain)[self._has_log_std, None])
 
     def _squared_errors(self, played: Played, rows: Array) -> Array:
         """The mean for each real number, held within its bounds."""
@@ -220,15 +221,3 @@ def _split(rows_of: list[Array], rng: np.random.Generator) -> tuple[Array, Array
     drawn = [groups[index] for index in rng.permutation(len(groups))]
     n_held_out = math.ceil(_HELD_OUT * len(drawn))
     return np.concatenate(drawn[n_held_out:]), np.concatenate(drawn[:n_held_out])
-
-
-def _real_columns(policy: Policy) -> tuple[Array, Array, Array]:
-    """Which columns of an action row are real numbers, and the bounds of those."""
-    is_real, low, high = list[bool](), list[float](), list[float]()
-    for leaf in policy.codec.leaves:
-        holds_reals = leaf.space.dtype.kind == "f"
-        is_real += [holds_reals] * leaf.size
-        if holds_reals:
-            low.extend(leaf.space.low.flat)
-            high.extend(leaf.space.high.flat)
-    return np.array(is_real), np.array(low, float), np.array(high, float)

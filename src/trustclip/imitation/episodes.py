@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import shown
+from trustclip.envs.spaces.actions import holds_reals
 from trustclip.envs.spaces.tree import Leaf
 from trustclip.errors import UsageError
 from trustclip.imitation.datasets import episodes_of
@@ -153,7 +154,7 @@ def _encoded_actions(leaf: Leaf, actions: Any) -> Array:
     name = f"action's entry {leaf.name!r}" if leaf.path else "action"
     given = _each(partial(_entry, leaf), actions) if leaf.path else actions
     values = _numbers(given, leaf.space.shape, name)
-    if isinstance(leaf.space, spaces.Box) and not leaf.choices:
+    if holds_reals(leaf):
         # The env acted on the clipped action, as it will on the agent's.
         values = values.clip(leaf.space.low.ravel(), leaf.space.high.ravel())
     else:

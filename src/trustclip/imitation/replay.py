@@ -1,7 +1,7 @@
 """Demonstrations as a rollout, which the learners can read, and the policy's play over it."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.stepping.normalize import ObservationNormalizer
 from trustclip.imitation.episodes import Demonstration
 from trustclip.policies.base import Policy
-from trustclip.policies.kinds import KINDS
 from trustclip.policies.limits import refuse_if_too_large
 from trustclip.ppo.advantages import compute_gae
 from trustclip.ppo.rollout import Rollout
@@ -25,10 +24,10 @@ class Played(NamedTuple):
     actions: Array
     """The likeliest, not yet clipped."""
     log_probs: Array
-    """Of the demonstrated choices and bits. Real numbers are left out."""
+    """Of the demonstrated actions, less the parts that have log-deviations."""
     values: Array
     feature_squares: Array
-    """Under gSDE, the noise's variance is this times the deviation squared. Otherwise it is 1."""
+    """Under gSDE, the noise's variance is this times the deviation squared. Otherwise it is 0."""
 
 
 class Replay:
@@ -58,11 +57,14 @@ class Replay:
         self._runner = policy.runner(width)
         arrays = self._runner.distribution.arrays
         arrays.masks = np.ones((width, self.rollout.masks.shape[2]), bool)
-        self._discrete_parts: list[Any] = [
-            KINDS[place.kind](arrays, place)
-            for place in policy.layout.places
-            if place.kind in ("choice", "bits")
-        ]
+        self.has_log_std = np.zeros(policy.layout.action_size, bool)
+        """The entries of an action that are judged by their error, and not by their likelihood."""
+        self._scored_parts = []
+        for place in policy.layout.places:
+            if place.log_std.stop > place.log_std.start:
+                self.has_log_std[place.actions] = True
+            else:
+                self._scored_parts.append(place.kind(arrays, place))
 
     def _record(self, episode: Demonstration, rows: Array) -> None:
         policy, columns = self._policy, self.rollout.rows
@@ -92,11 +94,10 @@ class Replay:
             distribution.mask(width)
             distribution.choose(width, 0)
             played.actions[rows], played.values[rows] = arrays.actions, runner.values
-            if self._policy.layout.state_dependent:
-                played.feature_squares[rows] = np.square(arrays.features).sum(axis=1)
+            played.feature_squares[rows] = np.square(arrays.features).sum(axis=1)
 
             arrays.actions[...], arrays.log_probs[...] = columns.actions[rows], 0
-            for part in self._discrete_parts:
+            for part in self._scored_parts:
                 part.score(width)
             played.log_probs[rows] = arrays.log_probs
         return played

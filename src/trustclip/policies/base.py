@@ -67,12 +67,8 @@ class Policy(ABC):
             self.critic_encoder = critic = ObservationEncoder(views.critic, is_chosen=True)
             self.training_encoder = encoder.followed_by(critic, views.both)
             self.state_size, is_continuous = config.frame_stack * critic.size, critic.continuous
-        self.layout = ActionLayout(codec.parts, config.use_sde, config.noise_correlation)
+        self.layout = ActionLayout(codec, config)
         self.n_frames = config.frame_stack
-        if config.use_sde and not self.layout.n_reals:
-            raise UsageError(f"use_sde needs continuous actions, not {codec.space}")
-        if config.use_sde or not self.layout.n_reals:
-            config.refuse(["noise_correlation"], "continuous actions, without use_sde")
         self.input_size = self.n_frames * encoder.size
         self.memory_size = 0
         """The numbers that it carries from step to step. They are 0 when an episode starts."""

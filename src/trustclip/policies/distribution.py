@@ -1,13 +1,10 @@
 """The distributions over actions that a batch of network outputs stands for."""
 
-from typing import Any
-
 import numpy as np
 
 from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
-from trustclip.policies.kinds import KINDS
 from trustclip.policies.kinds.base import ActionArrays
 from trustclip.policies.layout import ActionLayout
 
@@ -35,8 +32,9 @@ class Distribution(Bundle):
         arrays.grad_log_probs, arrays.grad_entropy = np.zeros((2, n_rows), np.float32)
         arrays.grad_outputs, arrays.grad_log_std = np.zeros_like(outputs), np.zeros_like(log_std)
 
-        parts: list[Any] = [KINDS[place.kind](arrays, place) for place in layout.places]
-        self.arrays, self.maskers = arrays, [part.mask for part in parts if hasattr(part, "mask")]
+        parts = [place.kind(arrays, place) for place in layout.places]
+        self.arrays = arrays
+        self.maskers = [part.mask for part in parts if hasattr(part, "mask")]
         self.choosers = [part.choose for part in parts]
         self.scorers = [part.score for part in parts]
         self.differentiators = [part.differentiate for part in parts]

@@ -10,7 +10,6 @@ from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
-from trustclip.policies.kinds import KINDS
 from trustclip.policies.kinds.base import ActionArrays, Before
 from trustclip.policies.layout import ActionLayout
 from trustclip.ppo.rollout import Rollout
@@ -37,8 +36,7 @@ class MeanDivergence(Bundle):
         self.rows, self.mean = np.zeros(len(arrays.outputs), np.int64), np.zeros(1)
         before = Before(rollout.rows.outputs, rollout.rows.features, rollout.log_std, self.rows)
         self.parts = [
-            KINDS[place.kind].divergence(arrays, place, before, self.mean).run
-            for place in layout.places
+            place.kind.divergence(arrays, place, before, self.mean).run for place in layout.places
         ]
 
     @compiled

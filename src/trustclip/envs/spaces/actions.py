@@ -31,8 +31,9 @@ class ActionPart(NamedTuple):
 
 
 class ActionCodec:
-    """A stored action has a column for each choice (counted from 0), bit and real number.
+    """Turns stored actions into an env's, and an env's masks into flat ones.
 
+    A stored action has a column for each choice (counted from 0), bit and real number.
     A flat mask has an entry for each value of each choice, and two for each bit. With
     `rescale`, a real number that has both its bounds is stored as -1 at one and 1 at the other.
     One whose only bound keeps it from 0 is stored as -1 at that bound, or 1 at an upper one.
@@ -52,22 +53,30 @@ class ActionCodec:
         self._is_plain_choice = isinstance(space, spaces.Discrete) and space.start == 0
         self._is_leaf = not self.leaves[0].path
         self._decoders = [_decoder(leaf) for leaf in self.leaves]
-        self._columns = list(pairwise(accumulate([leaf.size for leaf in self.leaves], initial=0)))
-        units = np.concatenate([_units(leaf, rescale) for leaf in self.leaves], axis=1)
-        self.centres, self.scales = units
+        edges = accumulate([leaf.size for leaf in self.leaves], initial=0)
+        self.columns = [slice(*pair) for pair in pairwise(edges)]
+        """Each leaf's columns."""
+        self.is_real = np.concatenate([[holds_reals(leaf)] * leaf.size for leaf in self.leaves])
+        """For each column, whether it holds a real number."""
+        self._rescale = rescale
+        self.set_units(rescales_open_ranges=True)
+
+    def set_units(self, rescales_open_ranges: bool) -> None:
+        """Agents from before format 4 learned numbers with one bound as they are."""
+        self.rescales_open_ranges = rescales_open_ranges
+        units = [_units(leaf, self._rescale, rescales_open_ranges) for leaf in self.leaves]
+        self.centres, self.scales = np.concatenate(units, axis=1)
         """The env's number is the stored one times its column's scale, plus its centre."""
         self.is_rescaled = bool(self.centres.any() or (self.scales != 1).any())
-        self.rescales_open_ranges = True
 
-    def leave_open_ranges(self) -> None:
-        """Take numbers with one bound as they are, as agents from before format 4 learned them."""
-        for leaf, (start, stop) in zip(self.leaves, self._columns, strict=True):
-            if _holds_reals(leaf):
-                low, high = _bounds(leaf)
-                is_open = np.isinf(high - low)
-                self.centres[start:stop][is_open], self.scales[start:stop][is_open] = 0, 1
-        self.is_rescaled = bool(self.centres.any() or (self.scales != 1).any())
-        self.rescales_open_ranges = False
+    def real_bounds(self) -> Array:
+        """A row of the real numbers' lowest values, as they are stored, and one of the highest."""
+        boxes = [leaf.space for leaf in self.leaves if holds_reals(leaf)]
+        bounds = np.hstack(
+            [np.zeros((2, 0)), *([box.low.ravel(), box.high.ravel()] for box in boxes)]
+        )
+        stored: Array = (bounds - self.centres[self.is_real]) / self.scales[self.is_real]
+        return stored
 
     @property
     def takes_env_masks(self) -> bool:
@@ -101,10 +110,8 @@ class ActionCodec:
 
     def _decode(self, actions: Array) -> list[Array]:
         actions = self._in_env_units(actions)
-        return [
-            decode(actions[:, start:stop])
-            for decode, (start, stop) in zip(self._decoders, self._columns, strict=True)
-        ]
+        pairs = zip(self._decoders, self.columns, strict=True)
+        return [decode(actions[:, columns]) for decode, columns in pairs]
 
     def flat_mask(self, mask: Any) -> Array:
         """One env's mask, given flat or nested like the space, as booleans."""
@@ -164,10 +171,7 @@ class ActionCodec:
 
     def allows(self, actions: Array, masks: Array) -> bool:
         """Whether every row's action is legal under its flat mask."""
-        is_masked = [
-            kind != "reals" for kind, n in self.parts for _ in range(kind == "choice" or n)
-        ]
-        entries = self.mask_starts + actions[:, is_masked].astype(int)
+        entries = self.mask_starts + actions[:, ~self.is_real].astype(int)
         return bool(np.take_along_axis(masks, entries.astype(int), axis=1).all())
 
     def rows_without_action(self, masks: Array) -> Array:
@@ -193,7 +197,7 @@ def needs_rescaling(space: Space, log_std: float) -> bool:
     Those lie around 0, give or take 1 or the deviation that the user chose.
     """
     std = math.exp(min(log_std, 80.0))
-    for leaf in filter(_holds_reals, leaves(space, "action")):
+    for leaf in filter(holds_reals, leaves(space, "action")):
         low, high = _bounds(leaf)
         reach = np.maximum(-low, high)
         is_off_zero = (low > 0) | (high < 0)
@@ -204,7 +208,7 @@ def needs_rescaling(space: Space, log_std: float) -> bool:
     return False
 
 
-def _holds_reals(leaf: Leaf) -> bool:
+def holds_reals(leaf: Leaf) -> bool:
     return isinstance(leaf.space, spaces.Box) and not leaf.choices
 
 
@@ -214,15 +218,15 @@ def _bounds(leaf: Leaf) -> tuple[Array, Array]:
     return np.where(low > -UNBOUNDED, low, -np.inf), np.where(high < UNBOUNDED, high, np.inf)
 
 
-def _units(leaf: Leaf, rescale: bool) -> Array:
+def _units(leaf: Leaf, rescale: bool, open_ranges: bool) -> Array:
     """A row of the centres of a leaf's columns, and one of their scales."""
     units = np.repeat([[0.0], [1.0]], leaf.size, axis=1)
-    if rescale and _holds_reals(leaf):
+    if rescale and holds_reals(leaf):
         low, high = _bounds(leaf)
         # A lone bound is all that is known of the units, so the range is taken to be as long.
-        at = (low > 0) & np.isinf(high)
+        at = (low > 0) & np.isinf(high) & open_ranges
         high[at] = low[at] + np.maximum(low[at], 2)
-        at = (high < 0) & np.isinf(low)
+        at = (high < 0) & np.isinf(low) & open_ranges
         low[at] = high[at] + np.minimum(high[at], -2)
         at = np.isfinite(low) & (low < high) & np.isfinite(high)
         units[:, at] = (high[at] + low[at]) / 2, (high[at] - low[at]) / 2

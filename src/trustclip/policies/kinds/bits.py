@@ -9,6 +9,7 @@ from trustclip.backends.cpu.jit import outlined
 from trustclip.backends.cpu.loops.bundles import compiled
 from trustclip.backends.tensors import Array, Tensor
 from trustclip.policies.kinds.base import Divergence, Part
+from trustclip.policies.kinds.choice import legal_logits
 
 CERTAIN = 1e4
 """A logit whose sigmoid is exactly 1, and that, unlike infinity, can be multiplied by 0."""
@@ -20,6 +21,8 @@ def _log_sigmoid(logit: float) -> float:
 
 
 class BitsDivergence(Divergence):
+    """The KL between two sets of Bernoulli distributions."""
+
     @compiled
     def run(self, n_rows: int) -> None:
         for row in range(n_rows):
@@ -32,11 +35,13 @@ class BitsDivergence(Divergence):
 
 
 class Bits(Part):
+    """`width` independent bits."""
+
     divergence = BitsDivergence
 
     @staticmethod
-    def sizes(width: int) -> tuple[int, int, int]:
-        return width, 2 * width, 0
+    def sizes(width: int) -> tuple[int, int, int, int]:
+        return width, width, 2 * width, 0
 
     @compiled
     def mask(self, n_rows: int) -> None:
@@ -100,3 +105,26 @@ class Bits(Part):
         log_on, log_off = logsigmoid(outputs), logsigmoid(-outputs)
         entropies = -(log_on.exp() * log_on + log_off.exp() * log_off)
         return log_on.where(actions > 0, log_off).sum(1), entropies.sum(1)
+
+    @staticmethod
+    def contrast(entry: int, taken: float, is_free: Array) -> Array:
+        weights = np.zeros(len(is_free))
+        if is_free[entry]:
+            weights[entry] = 1.0 if taken else -1.0
+        return weights
+
+    @staticmethod
+    def export(graph: Any, outputs: str, mask: str | None, width: int) -> Any:
+        return graph.op("ArgMax", _pairs(graph, outputs, mask, width), axis=2, keepdims=0)
+
+    @staticmethod
+    def export_probabilities(graph: Any, outputs: str, mask: str | None, width: int) -> Any:
+        both = graph.op("Softmax", _pairs(graph, outputs, mask, width), axis=2)
+        return graph.columns(graph.reshape(both, [2 * width]), range(1, 2 * width, 2))
+
+
+def _pairs(graph: Any, outputs: str, mask: str | None, width: int) -> Any:
+    """A bit is a choice between the logits 0 and its own."""
+    doubled = graph.columns(outputs, [at // 2 for at in range(2 * width)])
+    pairs = graph.op("Mul", doubled, np.tile(np.array([0, 1], np.float32), width))
+    return graph.reshape(legal_logits(graph, pairs, mask), [width, 2])

@@ -8,11 +8,11 @@ from numba.core import types
 
 from trustclip.backends.cpu import rows
 from trustclip.backends.cpu.jit import outlined
-from trustclip.backends.cpu.loops.bundles import Bundle, compiled
+from trustclip.backends.cpu.loops.bundles import compiled
 from trustclip.backends.cpu.loops.calls import FLAT, Routine
 from trustclip.backends.ops import ENTROPY, LOG_PROB, PLAIN_MEANS, TABLE_FIELDS, RowOp, RowOptions
 from trustclip.backends.tensors import Array, Tensor
-from trustclip.policies.kinds.base import ActionArrays, Divergence, Part, Place
+from trustclip.policies.kinds.base import ActionArrays, Divergence, Part, Place, Placed
 
 OPTIONS = types.UniTuple(types.float64, len(RowOptions._fields))
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -20,13 +20,9 @@ _LOG_PROBS, _LOG_PROBS_GRAD = RowOp.LogProbs.value, RowOp.LogProbsGrad.value
 _WHOLE, _TABLE = types.int64[::1], types.float64[:, ::1]
 
 
-class Softmax(Bundle):
+class Softmax(Placed):
     """`softmax_rows`, bound to a choice's columns."""
 
-    arrays: ActionArrays
-    offset: int
-    width: int
-    column: int
     choices: Array
     # The two operands after the actions, which `OPERANDS` names for each operation.
     first: Array
@@ -38,9 +34,9 @@ class Softmax(Bundle):
     softmax_rows: Routine
 
     def __init__(self, arrays: ActionArrays, place: Place, *operands: Array) -> None:
+        super().__init__(arrays, place)
         n_rows, logits = len(arrays.outputs), types.float32[:, :, :]
-        self.arrays, self.offset, self.width = arrays, place.offset, place.width
-        self.column, self.choices = place.action, np.zeros(n_rows, np.int64)
+        self.choices = np.zeros(n_rows, np.int64)
         self.first, self.second = operands
         self.gradient = np.zeros(n_rows * place.width, np.float32)
         self.table, self.means = np.zeros((TABLE_FIELDS, n_rows)), np.zeros((1, PLAIN_MEANS))
@@ -51,7 +47,7 @@ class Softmax(Bundle):
     @compiled
     def run(self, op: int, n_rows: int) -> None:
         for row in range(n_rows):
-            self.choices[row] = self.arrays.actions[row, self.column]
+            self.choices[row] = self.arrays.actions[row, self.first_action]
         self.softmax_rows(
             op,
             self.arrays.outputs[None, :n_rows, self.offset : self.offset + self.width],
@@ -69,6 +65,8 @@ class Softmax(Bundle):
 
 
 class ChoiceDivergence(Divergence):
+    """The KL between two softmaxes."""
+
     @compiled
     def run(self, n_rows: int) -> None:
         first, stop = self.offset, self.offset + self.width
@@ -93,7 +91,10 @@ def _log_sum_exp(logits: Array) -> Any:
 
 
 class Choice(Part):
+    """One choice among `width`."""
+
     divergence = ChoiceDivergence
+    fused_loss = Softmax
 
     softmax: Softmax
     weights: Array
@@ -104,8 +105,8 @@ class Choice(Part):
         self.weights = np.zeros(place.width)
 
     @staticmethod
-    def sizes(width: int) -> tuple[int, int, int]:
-        return 1, width, 0
+    def sizes(width: int) -> tuple[int, int, int, int]:
+        return width, 1, width, 0
 
     @compiled
     def mask(self, n_rows: int) -> None:
@@ -163,3 +164,24 @@ class Choice(Part):
 
         logits = outputs.masked_fill(~masks, -math.inf) if masks.shape[1] else outputs
         return log_probs_and_entropy(logits, actions[:, 0].long())
+
+    @staticmethod
+    def contrast(entry: int, taken: float, is_free: Array) -> Array:
+        """The chosen logit less the mean of the other legal ones, since all may shift freely."""
+        weights = np.zeros(len(is_free))
+        if (n_others := is_free.sum() - 1) > 0:  # a forced action has no margin
+            weights[is_free] = -1 / n_others
+            weights[int(taken)] = 1.0
+        return weights
+
+    @staticmethod
+    def export(graph: Any, outputs: str, mask: str | None, width: int) -> Any:
+        return graph.op("ArgMax", legal_logits(graph, outputs, mask), axis=1, keepdims=1)
+
+    @staticmethod
+    def export_probabilities(graph: Any, outputs: str, mask: str | None, width: int) -> Any:
+        return graph.op("Softmax", legal_logits(graph, outputs, mask), axis=1)
+
+
+def legal_logits(graph: Any, logits: str, mask: str | None) -> Any:
+    return logits if mask is None else graph.op("Where", mask, logits, np.float32(-np.inf))

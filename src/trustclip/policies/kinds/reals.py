@@ -9,11 +9,14 @@ from trustclip.backends.cpu.jit import inlined
 from trustclip.backends.cpu.loops.bundles import compiled
 from trustclip.backends.tensors import Array, Tensor
 from trustclip.policies.kinds.base import Divergence, Part
+from trustclip.settings.config import PPOConfig
 
 HALF_LOG_2_PI = 0.5 * math.log(2 * math.pi)
 
 
 class RealsDivergence(Divergence):
+    """The KL between two sets of Gaussians."""
+
     @compiled
     def run(self, n_rows: int) -> None:
         for at in range(self.width):
@@ -31,16 +34,37 @@ def gaussian_kl(squared_shift: float, old_variance: float, variance: float) -> A
     return 0.5 * (np.log(variance / old_variance) + (old_variance + squared_shift) / variance - 1.0)
 
 
-class Reals(Part):
+class Gaussian(Part):
+    """Real numbers whose means are the outputs. A subclass says what the noise is."""
+
+    explained = "mean"
+
+    @staticmethod
+    def sizes(width: int) -> tuple[int, int, int, int]:
+        return width, width, 0, width
+
+    @staticmethod
+    def contrast(entry: int, taken: float, is_free: Array) -> Array:
+        return np.eye(1, len(is_free), entry).ravel()
+
+    @staticmethod
+    def export(graph: Any, outputs: str, mask: str | None, width: int) -> str:
+        return outputs
+
+
+class Reals(Gaussian):
+    """`width` real numbers, each with a deviation of its own."""
+
     divergence = RealsDivergence
 
     @staticmethod
-    def sizes(width: int) -> tuple[int, int, int]:
-        return width, 0, width
-
-    @staticmethod
-    def draw(rng: np.random.Generator, noise: Array) -> None:
+    def draw(rng: np.random.Generator, noise: Array, config: PPOConfig) -> None:
+        """Each step's noise may resemble the last step's. It stays standard normal."""
         noise[...] = rng.standard_normal(noise.shape, np.float32)
+        if kept := config.noise_correlation:
+            fresh = math.sqrt(1 - kept**2)
+            for step in range(1, len(noise)):
+                noise[step] = kept * noise[step - 1] + fresh * noise[step]
 
     @compiled
     def choose(self, n_rows: int, step: int) -> None:

@@ -16,13 +16,16 @@ from trustclip.backends.cpu.vectors.memory import address, load, store, zeros
 from trustclip.backends.cpu.vectors.simd import LANES, total
 from trustclip.backends.cpu.vectors.vector_math import LOG2_E, exp2, exp2_ceiling, exp2_floor
 from trustclip.backends.tensors import Array, Tensor
-from trustclip.policies.kinds.base import ActionArrays, Before, Divergence, Part, Place
-from trustclip.policies.kinds.reals import HALF_LOG_2_PI, gaussian_kl, gaussian_scores
+from trustclip.policies.kinds.base import ActionArrays, Before, Divergence, Place
+from trustclip.policies.kinds.reals import HALF_LOG_2_PI, Gaussian, gaussian_kl, gaussian_scores
+from trustclip.settings.config import PPOConfig
 
 _LEAST_VARIANCE = 1e-6  # where all the features are 0, the variance would be too
 
 
 class StateDependentDivergence(Divergence):
+    """The KL between two sets of Gaussians, whose variances differ from row to row."""
+
     deviations: Array  # the old ones and the new, for one entry of the action
 
     def __init__(self, arrays: ActionArrays, place: Place, before: Before, total: Array) -> None:
@@ -43,8 +46,11 @@ class StateDependentDivergence(Divergence):
                 self.total[0] += gaussian_kl(shift * shift, old_variance, variance)
 
 
-class StateDependent(Part):
+class StateDependent(Gaussian):
+    """`width` real numbers, each with a deviation for each feature."""
+
     divergence = StateDependentDivergence
+    reads_features = True
 
     deviations: Array  # of the features, for one entry of the action
 
@@ -53,11 +59,7 @@ class StateDependent(Part):
         self.deviations = np.zeros(arrays.features.shape[1], np.float32)
 
     @staticmethod
-    def sizes(width: int) -> tuple[int, int, int]:
-        return width, 0, width
-
-    @staticmethod
-    def draw(rng: np.random.Generator, noise: Array) -> None:
+    def draw(rng: np.random.Generator, noise: Array, config: PPOConfig) -> None:
         """It samples by the directions alone."""
 
     @compiled
