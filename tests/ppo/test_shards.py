@@ -54,7 +54,7 @@ class TwoRanks(Ranks):
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(collector, "_WORTH_WAKING", 0)
+    monkeypatch.setattr(collector, "_MIN_WORK_TO_WAKE", 0)
     monkeypatch.setattr(shards, "count_shards", lambda *_: 6)
 
 

@@ -25,7 +25,7 @@ from trustclip.envs.drivers import Driver
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, is_from_users_code
 from trustclip.games.opponents import against_random
-from trustclip.games.self_play import SelfPlay
+from trustclip.games.self_play import SelfPlay, Stakes
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import make_policy, policy_kind
 from trustclip.ppo.ranks import ALONE, Ranks
@@ -145,7 +145,7 @@ class Core:
         core.trainer.envs.may_differ = env is not None and env != state["env"]
         if agent_env.is_known_to_differ:
             core.trainer.envs.forget()
-            core.self_play.had_winner = core.self_play.had_surplus = False
+            core.self_play.stakes = Stakes()
         return core
 
     def state(self) -> dict[str, Any]:

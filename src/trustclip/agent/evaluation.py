@@ -18,6 +18,7 @@ from trustclip.envs.stepping.episodes import SeatResult
 from trustclip.envs.stepping.screen import LARGEST
 from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.games.matches import Match, Opponent, Record, Results
+from trustclip.games.player import player_for
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks
 from trustclip.policies.player import Player
@@ -137,7 +138,7 @@ def evaluate(
         require_env_masks(policy, games)
         if isinstance(opponent, Policy):
             require_env_masks(opponent, games)
-        player = Player(policy, envs.seen, None if deterministic else np.random.default_rng(seed))
+        player = player_for(policy, envs, None if deterministic else np.random.default_rng(seed))
         while len(match.played) < episodes:
             if match.played:
                 envs.reset(seed + len(match.played))

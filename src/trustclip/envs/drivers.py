@@ -82,8 +82,6 @@ class Traits(NamedTuple):
 
     skips_steps: bool = False
     """An env spends a step on each reset."""
-    can_wait: bool = False
-    """A row may wait, over several steps, for the outcome of its decision."""
     is_compiled: bool = False
     """A step needs no Python."""
     rows_per_env: int = 1
@@ -128,9 +126,7 @@ class Driver(ABC):
         self.idle = np.zeros(n_envs, bool)
         """The next step only resets this env."""
         self.generators = GlobalGenerators()
-        self.traits = (
-            Traits(can_wait=True, rows_per_env=len(seating.agents)) if seating else Traits()
-        )
+        self.traits = Traits(rows_per_env=len(seating.agents)) if seating else Traits()
         self.masks: Array | None = None
         """None unless the first reset gave masks."""
         self.final_info, self.final_info_columns = np.zeros((n_envs, 0)), dict[str, int]()

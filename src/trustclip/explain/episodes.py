@@ -9,9 +9,9 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.explain.history import History
+from trustclip.games.player import player_for
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks
-from trustclip.policies.player import Player
 
 _STEPS_BACK = 32  # so that an episode takes a time in proportion to its length
 
@@ -24,7 +24,7 @@ def play(policy: Policy, driver: Driver, seed: int) -> Iterator[History]:
     envs = EnvBatch(driver, seed, on_bad_step=policy.config.on_bad_step)
     envs.begin()
     require_env_masks(policy, driver)
-    player = Player(policy, envs.seen, None)
+    player = player_for(policy, envs, None)
     n_seats, length = driver.traits.rows_per_env, _STEPS_BACK if policy.memory_size else 1
     recents = [deque[tuple[Array, Array]](maxlen=length) for _ in range(n_seats)]
     while not any(end.env == 0 for end in envs.drain_games()):

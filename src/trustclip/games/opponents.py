@@ -13,6 +13,7 @@ from trustclip.envs.requests import Request
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.stepping.batch import Observed
 from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd
+from trustclip.games.player import GamePlayer
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 
@@ -104,7 +105,9 @@ class OpponentDriver(Driver):
         if (policy := self._opponents[key[0]]) is not None and key not in self._players:
             observations = np.zeros((1, policy.encoder.size), policy.encoder.dtype)
             seen = Observed(observations, np.ones((1, self.codec.mask_size), bool), None)
-            self._players[key] = Player(policy, seen, None if self._deterministic else self._rng)
+            # It is asked only on its turn. A plain `Player` would do, but be compiled as well.
+            rng = None if self._deterministic else self._rng
+            self._players[key] = GamePlayer(policy, seen, np.zeros(1, bool), rng)
         return self._players.get(key)
 
     def drain_episodes(self) -> list[EpisodeEnd]:

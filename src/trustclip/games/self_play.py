@@ -1,34 +1,54 @@
 """Self-play: snapshots of a policy take the other seats in a share of its games."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from trustclip.backends.cpu.loops.team import Team
 from trustclip.envs.drivers import Driver
+from trustclip.envs.stepping.batch import EnvBatch
+from trustclip.errors import UsageError
+from trustclip.games.collector import GameCollector
 from trustclip.games.opponents import AGENT, OpponentDriver
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import blank_twin
+from trustclip.ppo.collector import Collector
+from trustclip.ppo.ranks import Ranks
 from trustclip.settings.traits import Trait
+
+_STORED_STAKES = ("had_winner", "had_surplus")  # a checkpoint's names for the fields
+
+
+class Stakes(NamedTuple):
+    """What the games so far have shown. It tells whether one seat's gain is the others' loss."""
+
+    saw_score: bool = False
+    saw_nonzero_sum: bool = False
 
 
 class SelfPlay:
-    """It keeps the latest `n_snapshots`. A new one overwrites the oldest, even during a game."""
+    """A policy's latest `n_snapshots`. A new one overwrites the oldest, even during a game."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._config = policy, policy.config
         self.snapshots: list[Policy] = []
         self._n_taken, self._steps = 0, 0
-        # Together these tell whether one seat's gain has always been the others' loss.
-        self.had_winner = self.had_surplus = False
+        self.stakes = Stakes()
 
     @property
     def is_zero_sum(self) -> bool:
-        return self.had_winner and not self.had_surplus
+        return self.stakes.saw_score and not self.stakes.saw_nonzero_sum
 
-    def join(self, driver: Driver) -> Driver:
+    def join(self, driver: Driver, ranks: Ranks) -> Driver:
         """The driver to train on."""
         if driver.seating is None:
             self._config.refuse(self._config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
+        elif ranks.size > 1:
+            raise UsageError("a PettingZoo env trains on one rank: use n_workers for more cores")
+        elif self._config.on_bad_step == "skip":
+            raise UsageError(
+                "on_bad_step='skip' is not for PettingZoo envs, whose agents share steps"
+            )
         self._policy.seating, n_seats = driver.seating, driver.traits.rows_per_env
         if not self._config.snapshot_share:
             return driver
@@ -43,15 +63,22 @@ class SelfPlay:
 
         return OpponentDriver(driver, self.snapshots, line_up)
 
+    def collector(self, envs: EnvBatch, rng: np.random.Generator, team: Team) -> Collector:
+        """The collector for the envs of a driver that `join` gave."""
+        kind = GameCollector if envs.driver.seating else Collector
+        return kind(self._policy, envs, rng, team)
+
     def learn_from(self, driver: Driver) -> None:
         """Take note of the games that have ended."""
         for game in driver.drain_games():
             scores = [each.score for each in game.results.values()]
             at_stake = sum(map(abs, scores))
-            self.had_winner |= at_stake > 0
-            self.had_surplus |= abs(sum(scores)) > 1e-5 * at_stake
+            self.stakes = Stakes(
+                self.stakes.saw_score or at_stake > 0,
+                self.stakes.saw_nonzero_sum or abs(sum(scores)) > 1e-5 * at_stake,
+            )
 
-    def keep_up(self, steps: int) -> None:
+    def snapshot_if_due(self, steps: int) -> None:
         """Take a snapshot if one has come due. After an interruption, a second call finishes it."""
         every = self._config.snapshot_every
         if self._config.snapshot_share and steps // every > self._steps // every:
@@ -74,14 +101,14 @@ class SelfPlay:
     def save_state(self) -> dict[str, Any]:
         return {
             "snapshots": {"taken": self._n_taken, "kept": [*map(_state_of, self.snapshots)]},
-            "stakes": {"had_winner": self.had_winner, "had_surplus": self.had_surplus},
+            "stakes": dict(zip(_STORED_STAKES, self.stakes, strict=True)),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._steps = state["progress"]["steps"]
         if "snapshots" in state:
-            self._n_taken, stakes = int(state["snapshots"]["taken"]), state["stakes"]
-            self.had_winner, self.had_surplus = stakes["had_winner"], stakes["had_surplus"]
+            self._n_taken = int(state["snapshots"]["taken"])
+            self.stakes = Stakes(*(state["stakes"][key] for key in _STORED_STAKES))
             for place, each in enumerate(state["snapshots"]["kept"][: self._config.n_snapshots]):
                 self._put(place, each)
 

@@ -28,9 +28,10 @@ def derived_seed(*keys: int) -> int:
 class Opponents(Protocol):
     """Whoever else plays in the training envs. `games.self_play` explains the methods."""
 
-    def join(self, driver: Driver) -> Driver: ...
+    def join(self, driver: Driver, ranks: Ranks) -> Driver: ...
+    def collector(self, envs: EnvBatch, rng: np.random.Generator, team: Team) -> Collector: ...
     def learn_from(self, driver: Driver) -> None: ...
-    def keep_up(self, steps: int) -> None: ...
+    def snapshot_if_due(self, steps: int) -> None: ...
     def save_state(self) -> dict[str, Any]: ...
     def load_state(self, state: dict[str, Any]) -> None: ...
 
@@ -73,7 +74,7 @@ class TrainingEnvs:
             n_envs, policy.training_encoder, policy.codec, policy.state_size, training=True
         )
         try:
-            driver = self._opponents.join(driver)
+            driver = self._opponents.join(driver, ranks)
             is_exact = self._start(driver, derived_seed(self._seed, ranks.rank, iteration), ranks)
         except BaseException:
             driver.close()
@@ -98,12 +99,6 @@ class TrainingEnvs:
         policy, config = self._policy, self._policy.config
         if driver.traits.skips_steps and ranks.size > 1:
             raise UsageError("several ranks need envs that reset in the step that ends an episode")
-        if driver.traits.can_wait and ranks.size > 1:
-            raise UsageError("a PettingZoo env trains on one rank: use n_workers for more cores")
-        if driver.traits.can_wait and config.on_bad_step == "skip":
-            raise UsageError(
-                "on_bad_step='skip' is not for PettingZoo envs, whose agents share steps"
-            )
         envs = EnvBatch(driver, seed, policy.normalizers, config.gamma, config.on_bad_step)
         saved: dict[str, Any] = {"envs": None}
         if len(self._paused) == ranks.size:
@@ -117,7 +112,7 @@ class TrainingEnvs:
         if not self._paused:  # a stored run goes on as it began
             refuse_unused_mask(policy, driver)
         policy.masked = driver.masks is not None
-        collector = Collector(policy, envs, self._rng, self._team)
+        collector = self._opponents.collector(envs, self._rng, self._team)
         if "recent" in saved:
             with _restoring():
                 collector.recent.load_state(saved["recent"])

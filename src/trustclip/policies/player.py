@@ -36,7 +36,8 @@ class View(Bundle):
         normalizer: ObservationNormalizer | None,
     ) -> None:
         self.first, self.stop = columns
-        self.readings, self.final_readings, self.normalizer = readings, final_readings, normalizer
+        self.readings, self.final_readings = readings, final_readings
+        self.normalizer = normalizer
         self.moments = normalizer.table if normalizer else np.zeros((N_ROWS, 0))
         self.normalised = normalizer.chosen if normalizer else np.zeros(0, bool)
 
@@ -55,10 +56,6 @@ class Player(Bundle):
     horizon: int
     age: int
     draw_noise: Task
-    # Each env's last decision, which stands while the env is waiting.
-    held_memory: Array
-    held_actions: Array
-    held_log_probs: Array
     # `look_ahead` runs the critic on a second batch, with a row for each of `envs_ahead`.
     ahead: Batch
     envs_ahead: Array
@@ -99,10 +96,6 @@ class Player(Bundle):
         self.distribution, self.actions = distribution, distribution.arrays.actions
         self.horizon = self.age = horizon
         self.draw_noise = self._draw_noise
-        self.held_memory, self.held_actions, self.held_log_probs = (
-            np.zeros_like(each[: n_envs if seen.can_wait else 0])
-            for each in (self.batch.memory, self.actions, distribution.arrays.log_probs)
-        )
 
     def _draw_noise(self) -> None:
         if self._rng is not None:
@@ -114,46 +107,13 @@ class Player(Bundle):
 
     @compiled
     def observe(self) -> None:
-        seen, batch = self.seen, self.batch
-        for env in range(len(batch.inputs)):
-            if seen.waiting[env]:
-                copy(batch.memory[env], self.held_memory[env])
-                continue
-            if seen.starts[env]:
-                _clear(batch.inputs[env])
-                _clear(batch.states[env])
-                _clear(batch.memory[env])
-            _push(self.input_view, batch.inputs[env], env, False)
-            if seen.states.shape[1]:
-                _push(self.state_view, batch.states[env], env, False)
+        for env in range(len(self.values)):
+            observe_env(self, env)
 
     @compiled
     def act(self) -> None:
-        """Sets the distribution's `actions` and `log_probs`, and `values`.
-
-        An env that is waiting shows its last decision again, with the probability that it had when
-        it was made. So a rollout finds all of a transition in the step that completes it.
-        """
-        if self.age == self.horizon:
-            self.draw_noise()
-            self.age = 0
-        n_envs, batch, distribution = len(self.values), self.batch, self.distribution
-        self.run_networks()
-        if self.seen.can_wait:
-            copy(self.held_memory, batch.memory)
-        copy(batch.memory, batch.next_memory)
-        distribution.mask(n_envs)
-        distribution.choose(n_envs, self.age)
-        distribution.score(n_envs)
-        self.age += 1
-        if self.seen.can_wait:
-            actions, log_probs = distribution.arrays.actions, distribution.arrays.log_probs
-            for env in range(n_envs):
-                if self.seen.waiting[env]:
-                    copy(actions[env], self.held_actions[env])
-                    log_probs[env] = self.held_log_probs[env]
-            copy(self.held_actions, actions)
-            copy(self.held_log_probs, log_probs)
+        """Sets the distribution's `actions` and `log_probs`, and `values`."""
+        decide(self)
 
     @compiled
     def look_ahead(self, in_all_episodes: bool) -> None:
@@ -198,9 +158,6 @@ class Player(Bundle):
         arrays = {"frames": batch.inputs[:, : -self.policy.encoder.size], "memory": batch.memory}
         if critic := self.policy.critic_encoder:
             arrays["state_frames"] = batch.states[:, : -critic.size]
-        if self.seen.can_wait:
-            arrays |= {"inputs": batch.inputs, "states": batch.states}
-            arrays |= {"held_actions": self.held_actions, "held_log_probs": self.held_log_probs}
         return arrays
 
     def save_state(self) -> dict[str, Array]:
@@ -210,6 +167,35 @@ class Player(Bundle):
         """Call this after `observe`."""
         for name, array in self._lasting_arrays().items():
             array[...] = state[name]
+
+
+# A compiled method cannot call `super()`. So a subclass calls these two.
+
+
+@inlined
+def observe_env(player: Player, env: int) -> None:
+    seen, batch = player.seen, player.batch
+    if seen.starts[env]:
+        _clear(batch.inputs[env])
+        _clear(batch.states[env])
+        _clear(batch.memory[env])
+    _push(player.input_view, batch.inputs[env], env, False)
+    if seen.states.shape[1]:
+        _push(player.state_view, batch.states[env], env, False)
+
+
+@inlined
+def decide(player: Player) -> None:
+    if player.age == player.horizon:
+        player.draw_noise()
+        player.age = 0
+    n_envs, distribution = len(player.values), player.distribution
+    player.run_networks()
+    copy(player.batch.memory, player.batch.next_memory)
+    distribution.mask(n_envs)
+    distribution.choose(n_envs, player.age)
+    distribution.score(n_envs)
+    player.age += 1
 
 
 @inlined

@@ -51,9 +51,8 @@ class Latest:
 class RecentEpisodes:
     """Their returns and lengths, and the values of their `info`."""
 
-    def __init__(self, n_envs: int, info_keys: Sequence[str], seat_keys: Sequence[str]) -> None:
-        """In a game, `seat_keys` name the seats' returns."""
-        self._n_envs, self._info_keys, self._seat_keys = n_envs, info_keys, seat_keys
+    def __init__(self, n_envs: int, info_keys: Sequence[str]) -> None:
+        self._n_envs, self._info_keys = n_envs, info_keys
         self.clear()
 
     def clear(self) -> None:
@@ -78,10 +77,7 @@ class RecentEpisodes:
     def info_means(self) -> dict[str, Array]:
         """For each key, the mean of each env that has given it."""
         means = {key: np.zeros(0) for key in self._info_keys}
-        means |= {key: latest.means()[:, 0] for key, latest in self._info.items()}
-        for seat, key in enumerate(self._seat_keys):
-            means[key] = self.results.means(slice(seat, None, len(self._seat_keys)))[:, 0]
-        return means
+        return means | {key: latest.means()[:, 0] for key, latest in self._info.items()}
 
     def save_state(self) -> dict[str, Any]:
         info = [(key, latest.rows()) for key, latest in self._info.items()]

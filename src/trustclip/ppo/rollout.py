@@ -69,11 +69,13 @@ class Rollout(Columns):
     """
 
     rows: Columns
+    depth: int  # no row from this step on is valid. It starts as `n_steps`
     raw_columns: Array  # the entries of an observation that `raw` holds
     memories: Array  # the policy's memory before the first step of each chunk
     chunk_at: Array  # for each step, the number of the chunk that starts with it, or -1
 
-    def __init__(self, policy: Policy, n_steps: int, n_envs: int) -> None:
+    def __init__(self, policy: Policy, n_steps: int, n_envs: int, chunk_steps: int = 0) -> None:
+        """With no `chunk_steps`, the settings say how long a chunk is."""
         flat = Columns()
         for name, column in COLUMNS.items():
             setattr(flat, name, rows := column.zeros(policy, n_steps * n_envs))
@@ -81,11 +83,10 @@ class Rollout(Columns):
         self.rows, self.n_envs = flat, n_envs
         self.raw_columns = np.zeros(0, np.int64)
         self.depth = n_steps
-        """No row from this step on is valid. It is less than `n_steps` only in a game."""
         self.log_std = np.zeros((policy.layout.n_reals, policy.n_noise_features or 1), np.float32)
         """The policy's, while it played."""
         length = chunk_length(policy.config, n_steps, n_envs) if policy.memory_size else 1
-        self._cut_into_chunks(length, policy.memory_size)
+        self._cut_into_chunks(chunk_steps or length, policy.memory_size)
 
     def keep_observations(self, policy: Policy) -> None:
         """From now on, record the entries that normalising changes. The inputs hold the rest."""

@@ -63,7 +63,7 @@ class Trainer:
         return self.envs.collector.rollout
 
     def open_envs(self, source: EnvSource) -> Collector:
-        self.opponents.keep_up(self.progress.steps)
+        self.opponents.snapshot_if_due(self.progress.steps)
         return self.envs.open(source, self.progress.iteration, self.ranks)
 
     def iterate(
@@ -174,7 +174,7 @@ class Trainer:
 
     def save_state(self) -> dict[str, Any]:
         """Every rank must call this."""
-        self.opponents.keep_up(self.progress.steps)
+        self.opponents.snapshot_if_due(self.progress.steps)
         if self._last_rates and self.rollout.valid.any():
             self._last_update = sample_ratios(self.policy, self.rollout, self._last_rates)
         return {

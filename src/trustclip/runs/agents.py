@@ -51,8 +51,7 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
         core.trainer.warmup_until = max(0, still_due)
         core.trainer.rate_share = 1.0
         # So that its first evaluation meets the same opponent as the later ones.
-        core.self_play.had_winner = start.self_play.had_winner
-        core.self_play.had_surplus = start.self_play.had_surplus
+        core.self_play.stakes = start.self_play.stakes
     return _checked(core, config)
 
 

@@ -24,6 +24,8 @@ from trustclip.errors import users_code
 
 
 class Episode(NamedTuple):
+    """An episode that has ended."""
+
     env: int
     score: float
     """Its return, before any normalisation."""
@@ -39,9 +41,6 @@ class Observed(Bundle):
     starts: Array  # the observation is an episode's first
     cut: Array  # the last step ended an episode by truncation alone
     final_observations: Array  # of those episodes
-    # For games. See `StepArrays`.
-    can_wait: bool
-    waiting: Array
     # The critic's own view is the columns of these from `first_state` on.
     states: Array
     final_states: Array
@@ -53,15 +52,14 @@ class Observed(Bundle):
         self.final_observations = (observations if finals is None else finals).reshape(n_envs, -1)
         self.masks = np.zeros((n_envs, 0), bool) if masks is None else masks
         self.starts, self.cut = np.ones(n_envs, bool), np.zeros(n_envs, bool)
-        self.waiting = np.zeros(n_envs, bool)
         self.states = self.final_states = np.zeros((n_envs, 0), np.float32)
 
     def of_rows(self, rows: slice) -> "Observed":
         """A view of some of the envs."""
         view = Observed(self.observations[rows], self.masks[rows], self.final_observations[rows])
-        for name in "starts", "cut", "waiting", "states", "final_states":
+        for name in "starts", "cut", "states", "final_states":
             setattr(view, name, getattr(self, name)[rows])
-        view.can_wait, view.first_state = self.can_wait, self.first_state
+        view.first_state = self.first_state
         return view
 
 
@@ -80,7 +78,7 @@ class EnvBatch(Bundle):
     idle: Array
     statistics: Statistics
     screen: Screen
-    make_harmless: Task  # call it with a range of envs before a step, if `screen.n_bad`
+    sanitize_actions: Task  # call it with a range of envs before a step, if `screen.n_bad`
     # Counts, each env's (return, length) so far, and (env, return, length) of ended episodes.
     calls: int
     steps: int
@@ -110,10 +108,9 @@ class EnvBatch(Bundle):
         self.terminated, self.truncated = driver.terminated, driver.truncated
         self.screen = screen = Screen(driver, on_bad_step == "skip", self._locate)
         self.valid, self.deciding = screen.valid, driver.deciding
-        self.make_harmless = partial(screen.make_harmless, self.actions)
+        self.sanitize_actions = partial(screen.sanitize_actions, self.actions)
         if normalizers is not None:
             screen.on_skip = self._spoil_episodes
-        seen.can_wait, seen.waiting = driver.traits.can_wait, driver.arrays.waiting
         seen.states, seen.final_states = driver.arrays.states, driver.arrays.final_states
         if driver.encoder.first_state < driver.encoder.size:
             seen.states, seen.final_states = seen.observations, seen.final_observations
@@ -147,7 +144,7 @@ class EnvBatch(Bundle):
     @compiled
     def step(self) -> None:
         if self.screen.n_bad:
-            self.make_harmless(0, len(self.actions))
+            self.sanitize_actions(0, len(self.actions))
         self.step_driver()
         self.count_step()
 
@@ -157,11 +154,10 @@ class EnvBatch(Bundle):
         self.calls += 1
         self.screen.run()
         self._update_observation_moments()
-        self._scale_rewards()
         seen, running = self.seen, self.running
         for env in range(len(running)):
             ends = self.terminated[env] or self.truncated[env]
-            if not seen.waiting[env]:
+            if ends or self.screen.completed[env]:
                 seen.starts[env] = ends or not self.valid[env]
             seen.cut[env] = ends and not self.terminated[env]
             if self.valid[env]:
@@ -175,6 +171,7 @@ class EnvBatch(Bundle):
                     record[3 + at] = self.final_info[env, at]
                 running[env, 0] = running[env, 1] = 0.0
                 self.n_ended += 1
+        self._scale_rewards()
         if self.n_ended + len(running) > len(self.ended):
             self.take_ended()
 
@@ -201,13 +198,12 @@ class EnvBatch(Bundle):
     def _scale_rewards(self) -> None:
         """By the running deviation of the discounted return, as Stable-Baselines3 does."""
         statistics, raw = self.statistics, self.raw_rewards
-        for env in range(len(raw)):
-            if self.seen.waiting[env] or not statistics.rewards.shape[1]:
-                continue
-            if self.valid[env]:
-                count_reward(statistics, env, raw[env])
-            if self.terminated[env] or self.truncated[env] or not self.valid[env]:
-                statistics.discounted[env] = 0.0
+        if statistics.rewards.shape[1]:
+            for env in range(len(raw)):
+                if self.valid[env]:
+                    count_reward(statistics, env, raw[env])
+                if self.seen.starts[env]:
+                    statistics.discounted[env] = 0.0
         scale_rewards(statistics, raw, self.rewards)
 
     def _take_ended(self) -> None:
@@ -241,7 +237,7 @@ class EnvBatch(Bundle):
     def drain_games(self) -> list[GameEnd]:
         """The same for whole games. One agent's episode counts as a game with one seat."""
         episodes = self.drain_episodes()
-        if self.seen.can_wait:
+        if self.driver.seating:
             return self.driver.drain_games()
         return [GameEnd(self.calls, each.env, {0: SeatResult(*each[1:])}) for each in episodes]
 

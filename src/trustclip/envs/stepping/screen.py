@@ -35,7 +35,7 @@ class Screen(Bundle):
     truncated: Array
     masks: Array
     mask_bounds: Array
-    completed: Array
+    completed: Array  # the step completed a transition, be it sound or not
     valid: Array
     is_bad: Array  # the observation that the policy acts on next
     n_bad: int
@@ -115,7 +115,7 @@ class Screen(Bundle):
         self.is_bad[:] = is_bad
         self.n_bad = int(self.is_bad.sum())
 
-    def make_harmless(self, actions: Array, first: int, stop: int) -> None:
+    def sanitize_actions(self, actions: Array, first: int, stop: int) -> None:
         """In the bad ones among these envs, real numbers become 0. Choices stay, and are legal."""
         actions[first:stop][np.ix_(self.is_bad[first:stop], self._is_real)] = 0
 

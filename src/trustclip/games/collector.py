@@ -1,0 +1,89 @@
+"""Collects a game's rollout, which is as small as its decisions, however many seats waited."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trustclip.backends.cpu.loops.team import Team
+from trustclip.backends.tensors import Array
+from trustclip.envs.stepping.batch import EnvBatch
+from trustclip.envs.stepping.episodes import return_key
+from trustclip.games.player import GamePlayer
+from trustclip.policies.base import Policy
+from trustclip.policies.player import Player
+from trustclip.ppo.collector import Collector
+from trustclip.ppo.recent import RecentEpisodes
+from trustclip.ppo.rollout import COLUMNS, Rollout
+
+_WINDOW_STEPS = 32
+
+
+class GameCollector(Collector):
+    """Plays a series of short rollouts, or windows, and lays each seat's valid rows end to end.
+
+    The rollout has room for one seat to make every decision. The system gives memory only to the
+    part that is written, so nothing should write past `rollout.depth`.
+    """
+
+    def __init__(
+        self, policy: Policy, envs: EnvBatch, rng: np.random.Generator, team: Team
+    ) -> None:
+        config, seating = policy.config, envs.driver.seating
+        assert seating
+        # Any step may turn out to start a chunk, so the window keeps the memory before each.
+        window = Rollout(policy, min(config.n_steps, _WINDOW_STEPS), envs.n_envs, chunk_steps=1)
+        super().__init__(policy, envs, rng, team, window)
+        self.rollout = Rollout(policy, config.n_steps, envs.n_envs)
+        self.rollout.depth = 1
+        self.recent = _RecentBySeat(envs.n_envs, config.info_keys, seating.agents)
+
+    def _new_player(self, policy: Policy, rows: slice, team: Team | None) -> Player:
+        seen, waiting = self.envs.seen.of_rows(rows), self.envs.driver.arrays.waiting[rows]
+        return GamePlayer(policy, seen, waiting, self._rng, policy.config.n_steps, team)
+
+    def _fill_rollout(self) -> None:
+        rollout, window = self.rollout, self.record
+        rollout.valid[...] = False
+        n_steps, lengths = len(rollout.valid), np.zeros(rollout.n_envs, np.int64)
+        for first in range(0, n_steps, _WINDOW_STEPS):
+            window.depth = min(_WINDOW_STEPS, n_steps - first)
+            super()._fill_rollout()
+            lengths += _append(window, rollout, lengths)
+        _trim(rollout, depth=max(1, int(lengths.max())))
+
+
+def _append(window: Rollout, rollout: Rollout, lengths: Array) -> Array:
+    """Copy each seat's valid rows to follow its first `lengths`. Gives how many those were."""
+    valid = window.valid[: window.depth]
+    steps, seats = np.nonzero(valid)
+    places = (lengths + valid.cumsum(axis=0) - 1)[steps, seats]
+    for name in COLUMNS:
+        getattr(rollout, name)[places, seats] = getattr(window, name)[steps, seats]
+    if rollout.memories.size:
+        chunks = rollout.chunk_at[places]
+        first = chunks >= 0
+        rollout.memories[chunks[first], seats[first]] = window.memories[steps[first], seats[first]]
+    return np.asarray(valid.sum(axis=0))
+
+
+def _trim(rollout: Rollout, depth: int) -> None:
+    """Blank what earlier rollouts left after each seat's own rows."""
+    written = max(depth, rollout.depth)
+    unused = ~rollout.valid[:written]
+    for name in COLUMNS:
+        getattr(rollout, name)[:written][unused] = name == "masks"  # some action must be legal
+    rollout.depth = depth
+
+
+class _RecentBySeat(RecentEpisodes):
+    """The latest episodes, with each seat's mean return beside the means of `info`."""
+
+    def __init__(self, n_rows: int, info_keys: Sequence[str], agents: Sequence[str]) -> None:
+        super().__init__(n_rows, info_keys)
+        self._agents = agents
+
+    def info_means(self) -> dict[str, Array]:
+        return super().info_means() | {
+            return_key(agent): self.results.means(slice(seat, None, len(self._agents)))[:, 0]
+            for seat, agent in enumerate(self._agents)
+        }
