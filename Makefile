@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-releases test-envs test-lowest bench-env gpu-check
+.PHONY: run test test-slow test-envs test-lowest bench-env gpu-check
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -20,10 +20,6 @@ test: .venv/installed
 test-slow: .venv/installed
 	.venv/bin/pytest -n 2 --dist worksteal --require-packages -m slow
 
-# All of both releases' own tests of the public interface, against today's source. CI runs a part.
-test-releases: .venv/installed
-	.venv/bin/python tests/releases/running.py -n 2 --dist worksteal
-
 # Real envs from other packages, in an environment of its own, so that CI installs none of them.
 test-envs: .venv-envs/installed
 	.venv-envs/bin/pytest tests/third_party/check_envs.py
@@ -34,7 +30,7 @@ NOT_BASE = against_sb3 cnn_engines cuda_compiles distributed examples gpu_check 
 	tensor_envs torch torch_policy causal_lm devices recipes trl
 test-lowest: .venv-lowest/installed
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal \
-		-k "not cuda" --ignore tests/releases $(NOT_BASE:%=--ignore-glob '*/test_%.py')
+		-k "not cuda" --ignore tests/released $(NOT_BASE:%=--ignore-glob '*/test_%.py')
 
 bench-env: .venv/installed
 	.venv/bin/pip install --quiet -e ".[bench]"

@@ -1,24 +1,12 @@
 """Runs the docs' snippets, page by page and in order, and follows their links."""
 
-import os
 import re
-import sys
-from pathlib import Path
 
 import pytest
-import yaml
-from processes import ROOT, output_of
+from processes import ROOT
+from snippets import PAGES, run_snippets, snippets
 
 from trustclip.settings.config import RunConfig
-
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def snippets(page):
-    """Set-up commands are in `shell` blocks: CI itself and the packaging test run those."""
-    return re.findall(
-        r"^```(python|sh|yaml)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-    )
 
 
 @pytest.mark.parametrize(
@@ -30,17 +18,7 @@ def snippets(page):
 )
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    script = {"__name__": "snippet"}
-    for language, code in snippets(page):
-        if language == "python":
-            # That page is one script. Any other block must stand alone.
-            names = script if page.name == "migrating.md" else dict(script)
-            exec(compile(code, page.name, "exec"), names)
-        elif language == "sh":
-            output_of("sh", "-ec", code, PATH=path, GLOO_SOCKET_IFNAME="lo")
-        else:
-            RunConfig.checked(yaml.safe_load(code) | {"env": "CartPole-v1"})
+    run_snippets(page.name, snippets(page))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
