@@ -131,3 +131,24 @@ def test_a_worker_that_hangs_holding_the_gil_ends_with_its_parent():
             for child in filter(psutil.Process.is_running, children):
                 child.kill()
     assert len(children) == 2
+
+
+IDLES = """
+import os, time, trustclip as tc
+from toy_envs import Counter
+
+class Closes(Counter):
+    def close(self):
+        os.write(1, b"closed\\n")
+
+agent = tc.PPO(Closes, tc.PPOConfig(n_envs=2, n_workers=2, n_steps=4)).learn(1)
+print("idle", flush=True)
+time.sleep(600)
+"""
+
+
+def test_idle_workers_close_their_envs_when_their_parent_is_killed():
+    with started(sys.executable, "-c", IDLES) as process:
+        assert "idle\n" in process.stdout
+        process.kill()
+        assert process.stdout.read().split() == ["closed"] * 2

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -84,13 +85,24 @@ def test_the_last_checkpoints_are_kept(tmp_path):
     assert kept == {"step-80.safetensors": 80, "step-96.safetensors": 96}
 
 
-def test_a_notebook_gets_one_line_that_is_drawn_over(tmp_path, monkeypatch):
+def test_a_terminal_gets_one_line_that_is_drawn_over(tmp_path, monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    monkeypatch.setattr("sys.stdout", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    tc.train(Counter, steps=80, out=tmp_path, **TINY)
+    shown = terminal.getvalue()
+    assert all(f"{10 * tenth}%" in shown for tenth in range(1, 11))
+    (bar,) = [line for line in shown.split("\n") if "EV" in line.rpartition("\r")[2]]
+    assert "100%" in bar.rpartition("\r")[2]
+
+
+def test_a_notebook_without_widgets_gets_plain_lines(tmp_path, monkeypatch):
     cell = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
     monkeypatch.setattr("sys.stdout", cell)
+    monkeypatch.setitem(sys.modules, "ipywidgets", None)
     tc.train(Counter, steps=80, out=tmp_path, **TINY)
-    (bar,) = [line for line in cell.getvalue().split("\n") if "steps/s" in line]
-    assert bar.count("\r") == 10
-    assert bar.rpartition("\r")[2].startswith("━" * 12 + " 100%")
+    assert cell.getvalue().count("/80  ") == 10
 
 
 def test_info_keys_reach_the_log_tensorboard_evaluations_and_the_report(tmp_path, capsys):

@@ -1,7 +1,6 @@
 """Runs tasks in joblib's processes, so that a task that kills its process loses no other."""
 
 import os
-import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
@@ -11,7 +10,7 @@ import joblib
 
 from trustclip.backends.cpu.threads import OPENMP_LIMIT
 from trustclip.envs.sources.registrations import Registrations
-from trustclip.envs.workers.watchdog import wait_for_end
+from trustclip.envs.workers import watchdog
 from trustclip.errors import require_extra
 
 Key = TypeVar("Key")
@@ -47,7 +46,7 @@ def _in_parallel(task: Callable[[Key], Any], keys: list[Key], jobs: int, backend
     registrations = Registrations()
     calls = [joblib.delayed(_with_key)(registrations, task, key) for key in keys]
     if backend != "ray":
-        watch = {"initializer": _follow_parent, "initargs": (os.getpid(),)}
+        watch = {"initializer": _end_with, "initargs": (os.getpid(),)}
         # Unless it is told the limit, joblib gives its processes a NUMBA_NUM_THREADS of its own.
         with joblib.parallel_config(backend, inner_max_num_threads=OPENMP_LIMIT):
             pool = joblib.Parallel(jobs, batch_size=1, return_as="generator_unordered", **watch)
@@ -60,14 +59,9 @@ def _in_parallel(task: Callable[[Key], Any], keys: list[Key], jobs: int, backend
         return joblib.Parallel(jobs, batch_size=1)(calls)
 
 
-def _follow_parent(parent: int) -> None:
+def _end_with(parent: int) -> None:
     """After `kill -9`, a worker would train on unseen, and hold the lock that `resume` needs."""
-
-    def exit_with_parent() -> None:
-        wait_for_end(parent)
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    watchdog.start(0, parent, [os.getpid()])
 
 
 def _quiet_if_abandoned(results: Generator[Any, None, None]) -> Iterator[Any]:

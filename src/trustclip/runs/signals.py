@@ -18,7 +18,9 @@ class StopSignals(contextlib.ExitStack):
 
     def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self._on_signal, self._first_at, self._patient = on_signal, math.inf, True
+        self._on_signal = on_signal
+        self._first_at = math.inf
+        self._patient = True
 
     def __enter__(self) -> Self:
         numbers = [signal.SIGINT, signal.SIGTERM]

@@ -18,13 +18,15 @@ from trustclip.envs.checks import InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.requests import Request
 from trustclip.envs.spaces.tree import Space
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, users_code
 
 _INTERFACE = ("get_observations", "step", "num_envs", "num_actions")
 _LOGGED = "env/"
 
 
 class RslRlAdapter(Adapter):
+    """A batch of robots behind rsl_rl's `VecEnv` interface."""
+
     is_batch = True
     can_reset = False
 
@@ -105,7 +107,8 @@ class RslRlDriver(BatchDriver):
         import torch
 
         super().__init__(env, config)
-        self._torch, self._device = torch, getattr(env, "device", None)
+        self._torch = torch
+        self._device = getattr(env, "device", None)
         self._version: Version = 3
         self._joined_late = np.zeros(self.n_envs, bool)
         """The env's episode began before our reset, so its return is not known."""
@@ -133,9 +136,8 @@ class RslRlDriver(BatchDriver):
 
     def step(self, actions: Array) -> None:
         self._n_steps += 1
-        with (
-            self._torch.inference_mode()
-        ):  # NumPy makes the copy, since torch would wake its threads
+        with users_code(), self._torch.inference_mode():
+            # NumPy makes the copy, since torch would wake its threads.
             result = self.env.step(self._torch.from_numpy(actions.copy()).to(self._device))
         with checks.calling("step"):
             groups, rewards, dones, extras = read_step(self._version, result)

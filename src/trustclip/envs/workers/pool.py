@@ -20,7 +20,6 @@ from trustclip.envs.workers import watchdog
 from trustclip.envs.workers.process import (
     DONE,
     MESSAGE,
-    SECONDS_TO_FINISH,
     STEP,
     Job,
     Reply,
@@ -29,6 +28,8 @@ from trustclip.envs.workers.process import (
 )
 from trustclip.errors import UsageError
 
+_SECONDS_TO_FINISH = 2.0
+"""How long a worker that must stop may go on with what it is doing."""
 _SECONDS_TO_CLOSE = 30.0
 _EXIT_UNGUARDED = 87
 _UNGUARDED = (
@@ -50,12 +51,15 @@ class _Worker:
 
     def __init__(self, job: Job, env_name: str) -> None:
         self.envs = job.share.envs if job.share else range(1)
-        self._env_name, self.busy = env_name, False
+        self._env_name = env_name
+        self.busy = False
         self._channel, their_channel = socket.socketpair()
         self._pipe, their_pipe = multiprocessing.Pipe()
+        # A fork that held these ends would keep the worker from seeing that its parent has died.
+        multiprocessing.util.register_after_fork(self, _Worker._close_ends)
         # Not a daemon, since those may not start processes, and simulators do.
         self.process = multiprocessing.Process(
-            target=serve, args=(job, their_channel, their_pipe, os.getpid()), daemon=False
+            target=serve, args=(job, their_channel, their_pipe), daemon=False
         )
         with their_channel, their_pipe:
             try:
@@ -84,7 +88,7 @@ class _Worker:
         except (EOFError, ConnectionError):
             reply = None
         if reply is None:
-            self.process.join(SECONDS_TO_FINISH)
+            self.process.join(_SECONDS_TO_FINISH)
             if self.process.exitcode == _EXIT_UNGUARDED:
                 raise UsageError(_UNGUARDED)
             raise WorkerDiedError(self._describe_death(method))
@@ -113,7 +117,10 @@ class _Worker:
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
-            self._channel.shutdown(socket.SHUT_RDWR)  # closing is not enough: forks hold copies
+            self._channel.shutdown(socket.SHUT_RDWR)  # a fork by the user may hold a copy
+        self._close_ends()
+
+    def _close_ends(self) -> None:
         self._channel.close()
         self._pipe.close()
 
@@ -125,7 +132,7 @@ def _stop(workers: Sequence[_Worker], watchdogs: Sequence[subprocess.Popen[bytes
         for worker in workers:
             worker.hang_up()
         for worker in workers:
-            patience = SECONDS_TO_FINISH if worker.busy else _SECONDS_TO_CLOSE
+            patience = _SECONDS_TO_FINISH if worker.busy else _SECONDS_TO_CLOSE
             worker.process.join(max(0.0, started + patience - time.monotonic()))
     finally:
         for worker in workers:
@@ -138,6 +145,8 @@ def _stop(workers: Sequence[_Worker], watchdogs: Sequence[subprocess.Popen[bytes
 
 
 class Pool:
+    """Worker processes that are called together, and that end with this object."""
+
     def __init__(self, make_env: Any, env_name: str, shares: Sequence[Share | None]) -> None:
         """Starts a worker for each share. One with no share can only describe the env."""
         if getattr(multiprocessing.current_process(), "_inheriting", False):
@@ -157,7 +166,8 @@ class Pool:
         try:
             for share, cores in zip(shares, _shares_of_cores(len(shares)), strict=True):
                 self.workers.append(_Worker(Job(registrations, make_env, cores, share), env_name))
-            watchdogs.append(_watchdog_of(self.workers))
+            pids = [each.process.pid for each in self.workers if each.process.pid]
+            watchdogs.append(watchdog.start(_SECONDS_TO_FINISH, os.getpid(), pids))
         except BaseException:
             self.close()
             raise
@@ -189,17 +199,6 @@ def describe_in_worker(make_env: Any, agent_index: bool, critic_state: bool) -> 
     with contextlib.closing(Pool(make_env, "the env", [None])) as pool:
         description: Description = pool.call("describe", agent_index, critic_state)[0].fn
     return description
-
-
-def _watchdog_of(workers: Sequence[_Worker]) -> subprocess.Popen[bytes]:
-    numbers = SECONDS_TO_FINISH, os.getpid(), *(worker.process.pid for worker in workers)
-    return subprocess.Popen(
-        [sys.executable, "-P", watchdog.__file__, *map(str, numbers)],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # out of reach of the signals that a terminal sends
-    )
 
 
 def _shares_of_cores(n_workers: int) -> list[list[int]]:

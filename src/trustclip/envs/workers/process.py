@@ -12,7 +12,6 @@ import os
 import pickle
 import signal
 import socket
-import threading
 import time
 import traceback
 import warnings
@@ -28,11 +27,8 @@ from trustclip.envs.checks import base_of, refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
 from trustclip.envs.generators import seed_global_generators
 from trustclip.envs.sources.registrations import Registrations
-from trustclip.envs.workers.watchdog import wait_for_end
 
 STEP, DONE, MESSAGE = b"s", b"d", b"m"
-SECONDS_TO_FINISH = 2.0
-"""How long a worker that must stop may go on with what it is doing."""
 # Waking a sleeping core costs as much as a few steps of a cheap env, so after a step a worker stays
 # awake for about as long as the policy takes to act. During an update it sleeps.
 _SECONDS_AWAKE = 500e-6
@@ -63,6 +59,8 @@ class Share(NamedTuple):
 
 
 class Job(NamedTuple):
+    """All that a worker is given as it starts."""
+
     registrations: Registrations
     make_env: Callable[[], Adapter]
     cores: Sequence[int]
@@ -71,18 +69,19 @@ class Job(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A worker's answer to one call: its value or its error, and the warnings that it gave."""
+
     value: Any
     warnings: list[tuple[str, type[Warning], str, int]]
     error: BaseException | None = None
     traceback: str = ""
 
 
-def serve(job: Job, channel: socket.socket, pipe: Any, parent: int) -> None:
+def serve(job: Job, channel: socket.socket, pipe: Any) -> None:
     """Answer the parent until it hangs up or dies."""
     _leave_signals_to_parent()
     if job.cores:
         os.sched_setaffinity(0, job.cores)
-    threading.Thread(target=_exit_with_parent, args=(parent, channel), daemon=True).start()
     warned: list[tuple[str, type[Warning], str, int]] = []
     warnings.showwarning = lambda text, kind, file, line, *_: warned.append(
         (str(text), kind, file, line)
@@ -191,12 +190,3 @@ def _leave_signals_to_parent() -> None:
     signal.signal(getattr(signal, "SIGHUP", signal.SIGINT), signal.SIG_IGN)
     # Not SIG_IGN, which a simulator that the env starts would inherit and then never terminate.
     signal.signal(signal.SIGTERM, lambda *_: None)
-
-
-def _exit_with_parent(parent: int, channel: socket.socket) -> None:
-    """The socket alone cannot tell: forked siblings hold the parent's end, and a step may hang."""
-    wait_for_end(parent)
-    with contextlib.suppress(OSError):
-        channel.shutdown(socket.SHUT_RD)
-    time.sleep(SECONDS_TO_FINISH)
-    os._exit(1)

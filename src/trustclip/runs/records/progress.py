@@ -5,25 +5,29 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any, Self
 
 from numba.core import event
 
 from trustclip.errors import printable
 from trustclip.ppo.metrics import Metrics
-from trustclip.runs.records.console import encodable
 
 _COMPILING = "compiling kernels (first run only)"
 _BAR_WIDTH = 12
+_SECONDS_BETWEEN_BARS, _SECONDS_BETWEEN_LINES = 0.1, 10.0
 
 
 class Progress(event.Listener):  # type: ignore[misc]
-    """Output that fails never raises: `reader_left` says that nobody reads it any more."""
+    """Prints a run's progress. Output that fails never raises."""
 
     def __init__(self, visible: bool) -> None:
-        self._visible, self.reader_left = visible, False
-        self._display: _Lines = _Lines()
-        self._total, self._shown_at, self._shown_tenth = 1, -math.inf, 0
+        self._visible = visible
+        self.reader_left = False
+        """Nobody reads the output any more."""
+        self._bar: Any = None
+        self._total = 1
+        self._shown_at, self._shown_tenth = -math.inf, 0
         self._said_compiling = False
         self.rates: Mapping[str, float] | None = None
         """A game's latest wins, draws and losses, which are shown instead of its return."""
@@ -38,23 +42,21 @@ class Progress(event.Listener):  # type: ignore[misc]
     def say(self, line: str) -> None:
         if self._visible:
             with self._writing():
-                self._display.say(encodable(printable(line)))
+                print(_encodable(printable(line)), flush=True)
 
     @contextlib.contextmanager
     def following(self, total_steps: int) -> Iterator[Self]:
         """Shows a bar, where there can be one, while a run trains."""
         self._total = total_steps
-        if self._visible and _in_notebook():
-            self._display = _NotebookBar()
-        elif self._visible and _on_terminal():
-            self._display = _TerminalBar()
+        self._bar = _new_bar() if self._visible else None
         try:
             with event.install_listener("numba:compile", self):
                 yield self
         finally:
-            with self._writing():
-                self._display.close()
-            self._display = _Lines()
+            if self._bar and self._bar.live.is_started:
+                with self._writing():
+                    self._bar.stop()
+            self._bar = None
 
     def on_start(self, _: Any) -> None:
         if not self._said_compiling:
@@ -65,94 +67,59 @@ class Progress(event.Listener):  # type: ignore[misc]
         pass
 
     def show(self, metrics: Metrics) -> None:
+        """Show an iteration's figures, at each tenth of the run and every so often between."""
         now, tenth = time.monotonic(), 10 * metrics.steps // self._total
-        if self._visible and (
-            tenth > self._shown_tenth or now > self._shown_at + self._display.seconds_between
-        ):
-            self._shown_at, self._shown_tenth = now, tenth
-            standing = f"  return {_number(metrics.mean_return, '.1f')}"
-            standing = standing if self.rates is None else describe_info(self.rates, "  ")
-            figures = (
-                f"{metrics.steps_per_second:,.0f} steps/s{standing}  "
-                f"KL {metrics.approx_kl:.4f}  clip {metrics.clip_fraction:.2f}  "
-                f"EV {_number(metrics.explained_variance, '.2f')}"
-                f"{describe_info(metrics.info, '  ')}"
+        pause = _SECONDS_BETWEEN_BARS if self._bar else _SECONDS_BETWEEN_LINES
+        if not self._visible or (tenth <= self._shown_tenth and now <= self._shown_at + pause):
+            return
+        self._shown_at, self._shown_tenth = now, tenth
+        standing = f"  return {_number(metrics.mean_return, '.1f')}"
+        standing = standing if self.rates is None else describe_info(self.rates, "  ")
+        figures = (
+            f"{metrics.steps_per_second:,.0f} steps/s{standing}  "
+            f"KL {metrics.approx_kl:.4f}  clip {metrics.clip_fraction:.2f}  "
+            f"EV {_number(metrics.explained_variance, '.2f')}"
+            f"{describe_info(metrics.info, '  ')}"
+        )
+        if self._bar:
+            self._draw(metrics.steps, _encodable(figures))
+        else:
+            total = f"{self._total:,}"
+            self.say(f"{metrics.steps:>{len(total)},}/{total}  {figures}")
+
+    def _draw(self, steps: int, figures: str) -> None:
+        with self._writing():
+            self._bar.start()
+            (task,) = self._bar.task_ids
+            self._bar.update(
+                task, completed=steps, total=self._total, description=figures, refresh=True
             )
-            with self._writing():
-                self._display.show(metrics.steps, self._total, encodable(figures))
 
 
 def describe_info(means: Mapping[str, float], separator: str = ", ") -> str:
     return "".join(f"{separator}{printable(key)} {mean:.3g}" for key, mean in means.items())
 
 
-class _Lines:
-    seconds_between = 10.0
+def _new_bar() -> Any:
+    """Rich's bar, which stays below whatever else is printed. None where it cannot be drawn."""
+    # A host such as Isaac Sim installs a stream that has only `write` and `flush`.
+    on_terminal = hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel.")
+    if not (on_terminal or (in_notebook and find_spec("ipywidgets"))):
+        return None
+    from rich import progress
 
-    def show(self, steps: int, total: int, figures: str) -> None:
-        self.say(f"{steps:>{len(f'{total:,}')},}/{total:,}  {figures}")
-
-    def say(self, line: str) -> None:
-        print(line, flush=True)
-
-    def close(self) -> None:
-        pass
-
-
-class _TerminalBar(_Lines):
-    """Rich keeps the bar below whatever else is printed."""
-
-    seconds_between = 0.1
-
-    def __init__(self) -> None:
-        from rich import progress
-
-        figures = progress.TextColumn("{task.description}", markup=False)
-        self._bar = progress.Progress(
-            progress.BarColumn(_BAR_WIDTH), progress.TaskProgressColumn(), figures,
-            auto_refresh=False,
-        )  # fmt: skip
-        self._task = self._bar.add_task("starting")
-
-    def show(self, steps: int, total: int, figures: str) -> None:
-        self._bar.start()
-        self._bar.update(
-            self._task, completed=steps, total=total, description=figures, refresh=True
-        )
-
-    def close(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+    figures = progress.TextColumn("{task.description}", markup=False)
+    columns = progress.BarColumn(_BAR_WIDTH), progress.TaskProgressColumn(), figures
+    bar = progress.Progress(*columns, auto_refresh=False)
+    bar.add_task("")
+    return bar
 
 
-class _NotebookBar(_Lines):
-    """One line that is drawn over: Rich's own would need ipywidgets."""
-
-    seconds_between = 0.25
-    _width = 0
-
-    def show(self, steps: int, total: int, figures: str) -> None:
-        share = min(1.0, steps / total)
-        line = f"{'━' * round(share * _BAR_WIDTH):─<{_BAR_WIDTH}} {share:4.0%} {figures}"
-        print(f"\r{line:{self._width}}", end="", flush=True)
-        self._width = len(line)
-
-    def say(self, line: str) -> None:
-        print(f"\r{line:{self._width}}", flush=True)
-        self._width = 0
-
-    def close(self) -> None:
-        if self._width:
-            print(flush=True)
-
-
-def _on_terminal() -> bool:
-    """A host such as Isaac Sim installs a stream that has only `write` and `flush`."""
-    return hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
-
-
-def _in_notebook() -> bool:
-    return type(sys.stdout).__module__.startswith("ipykernel.")
+def _encodable(text: str) -> str:
+    """`text` with escapes for what the console's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _number(value: float, form: str) -> str:
