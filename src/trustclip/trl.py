@@ -43,7 +43,7 @@ class _WithLoss:
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
-    """`trl.GRPOTrainer`, with the same arguments and metrics."""
+    """`trl.GRPOTrainer` on the fused loss, with the same arguments and metrics."""
 
     @cached_property
     def _fused_heads(self) -> tuple[FusedHead, FusedHead]:

@@ -20,7 +20,7 @@ from trustclip.policies.player import Player
 
 @dataclass(frozen=True)
 class Prediction:
-    """A row for each observation."""
+    """What `PPO.predict_batch` gives. Each array has a row for each observation."""
 
     actions: Any
     """As a vector env's `step` takes them."""

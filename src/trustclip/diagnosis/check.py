@@ -36,6 +36,9 @@ def check_env(env: EnvLike, config: PPOConfig | None = None, **settings: Any) ->
         env: as in `train`.
         config: the settings that it will train with. A finding that they cure is left out.
         settings: override `config`, as `env_kwargs` or `normalize` would in `train`.
+
+    Returns:
+        The findings, in words. The list is empty if there are none.
     """
     config = (config or PPOConfig()).replace(**settings)
     source = EnvSource.from_config(env, config)

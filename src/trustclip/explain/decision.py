@@ -23,7 +23,7 @@ _INTEGRATION_STEPS, _MOST_ROWS_IN_A_PASS = 32, 256
 
 @dataclass(frozen=True)
 class Explanation:
-    """`output` = `relevance.sum()` + `absorbed`."""
+    """What `PPO.explain` gives. `output` = `relevance.sum()` + `absorbed`."""
 
     relevance: Array
     """One number for each of `feature_names`. Positive numbers speak for the output."""

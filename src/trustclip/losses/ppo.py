@@ -38,7 +38,10 @@ class PPOClippedLoss(Loss):
         *,
         entropy_coef: float = 0.0,
     ) -> float:
-        """The loss for raw (N, K) logits, less `entropy_coef` times their mean entropy."""
+        """The loss for raw (N, K) logits, less `entropy_coef` times their mean entropy.
+
+        `actions`, `old_log_probs` and `advantages` are (N,). `backward` then gives the gradient.
+        """
         self._ready = False
         options = _options(float(clip_epsilon), float(entropy_coef))
         self._means = self._forward(
@@ -59,6 +62,7 @@ class PPOClippedLoss(Loss):
 
     @property
     def stats(self) -> LossStats:
+        """The approximate KL, clip fraction and entropy of the last `forward`."""
         if not self._ready:
             raise RuntimeError("stats needs a successful forward() before it")
         _, entropy, approx_kl, clip_fraction = self._means

@@ -24,6 +24,7 @@ class PolicyGradientLoss(Loss):
     """REINFORCE: mean(-returns * log p[action])."""
 
     def forward(self, logits: Tensor, actions: Tensor, returns: Tensor) -> float:
+        """The loss for raw (N, K) `logits`, and (N,) `actions` and `returns`."""
         return self._forward(RowOp.PolicyGradientGrad, logits, actions, returns)[LOSS]
 
 
@@ -31,4 +32,5 @@ class CrossEntropyLoss(Loss):
     """mean(-log p[target]), with the softmax fused."""
 
     def forward(self, logits: Tensor, targets: Tensor) -> float:
+        """The loss for raw (N, K) `logits`, and the (N,) indices of the right classes."""
         return self._forward(RowOp.CrossEntropyGrad, logits, targets)[LOSS]

@@ -24,6 +24,10 @@ class MLP(Module):
     Weights start orthogonal, with gain sqrt(2), or `output_gain` in the last layer. With
     `input_gradient=False`, `backward` skips that product and gives an empty array. The activation
     is tanh, relu, leaky_relu, elu or gelu; gelu is good to 1e-7, in float64 too.
+
+    Args:
+        sizes: the widths of the input, of each hidden layer and of the output.
+        rng: a generator or a seed, for the first weights.
     """
 
     def __init__(
@@ -55,12 +59,14 @@ class MLP(Module):
             self.start_orthogonal(output_gain, np.random.default_rng(rng))
 
     def start_orthogonal(self, output_gain: float, rng: np.random.Generator) -> None:
+        """Draw new orthogonal weights from `rng`. The biases stay as they are."""
         for index, (weight, _) in enumerate(self.layers(), start=2):
             gain = output_gain if index == len(self.sizes) else math.sqrt(2)
             weight[...] = gain * orthogonal(len(weight), weight.shape[1], rng)
 
     @property
     def parameters(self) -> Array:
+        """All the weights and biases, as one flat array."""
         return self._parameters
 
     @parameters.setter
@@ -69,6 +75,7 @@ class MLP(Module):
 
     @property
     def gradients(self) -> Array:
+        """The gradient from the last `backward`, laid out like `parameters`."""
         return self._gradients
 
     @gradients.setter
@@ -163,10 +170,12 @@ class Linear(MLP):
 
     @property
     def weight(self) -> Array:
+        """An (in_features, out_features) view of `parameters`."""
         return self.layers()[0][0]
 
     @property
     def bias(self) -> Array:
+        """An (out_features,) view of `parameters`."""
         return self.layers()[0][1]
 
 
@@ -190,6 +199,8 @@ class _Activation(Module):
 
 
 class Tanh(_Activation):
+    """The activation tanh(x), as a layer."""
+
     def forward(self, x: Array) -> Array:
         output: Array = np.tanh(x)
         self._slope = 1 - output * output
@@ -197,6 +208,8 @@ class Tanh(_Activation):
 
 
 class ReLU(_Activation):
+    """The activation max(x, 0), as a layer."""
+
     def forward(self, x: Array) -> Array:
         output: Array = np.maximum(x, 0)
         self._slope = output > 0

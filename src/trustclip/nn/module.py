@@ -72,6 +72,7 @@ class Sequential(Module):
 
     @property
     def parameters(self) -> Array:
+        """All the weights and biases, as one flat array."""
         self._gather()
         return self._parameters
 
@@ -81,6 +82,7 @@ class Sequential(Module):
 
     @property
     def gradients(self) -> Array:
+        """The gradient from the last `backward`, laid out like `parameters`."""
         self._gather()
         return self._gradients
 

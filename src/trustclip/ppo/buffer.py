@@ -28,7 +28,11 @@ class Batch(NamedTuple):
 
 
 class RolloutBuffer:
-    """`add` n_steps times, `finish`, read `minibatches`, and `clear`. What is added is copied."""
+    """Stores one rollout of `n_steps` steps of `n_envs` envs, for a training loop of your own.
+
+    Call `add` n_steps times and `finish`, read `minibatches`, and `clear`. What is added is copied.
+    `observation_shape` and `action_shape` are those of one env.
+    """
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class RolloutBuffer:
         self.clear()
 
     def clear(self) -> None:
+        """Empty the buffer for the next rollout."""
         self._size = 0
         self.masks: Array | None = None
         self._rows: Batch | None = None
@@ -119,6 +124,7 @@ class RolloutBuffer:
 
     @property
     def rows(self) -> Batch:
+        """The finished rollout's real steps, as one `Batch` in the order of time."""
         if self._rows is None:
             raise RuntimeError("call finish() before reading the rollout")
         return self._rows
@@ -128,7 +134,7 @@ class RolloutBuffer:
         return _take(self.rows, rng.permutation(len(self.rows.actions)))
 
     def minibatches(self, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
-        """One epoch."""
+        """One epoch: the shuffled rows, `batch_size` at a time. The last batch may be smaller."""
         return self.shuffled(rng).split(batch_size)
 
 

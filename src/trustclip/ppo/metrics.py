@@ -47,8 +47,9 @@ class _Figures(NamedTuple):
 
 
 class Metrics(_Figures):
-    """Losses and their statistics are means over the update's minibatches. NaN means not known.
+    """The figures of one iteration, such as `steps`, `mean_return` and `approx_kl`.
 
+    Losses and their statistics are means over the update's minibatches. NaN means not known.
     It is a tuple of numbers, which a logger can loop over. The names below are not part of it.
     """
 

@@ -49,7 +49,10 @@ def write_report(
 
 
 def write_saliency(ranking: Ranking, out: PathName) -> Path:
-    """Draw which pixels mattered, in a few images that `agent.rank_features()` came across."""
+    """Draw which pixels mattered, in a few images that `agent.rank_features()` came across.
+
+    `out` ends in .png. Gives its path.
+    """
     if (path := Path(out)).suffix != ".png":
         raise UsageError(f"a saliency picture's name must end in .png, not {path}")
     if not ranking.moments:
@@ -75,6 +78,9 @@ def write_video(
 
     Args:
         out: its ending chooses the format: .mp4, .gif or .webp.
+
+    Returns:
+        The video's path.
     """
     path = Anchored(out)
     if (suffix := Path(path).suffix) not in _VIDEO_SUFFIXES:

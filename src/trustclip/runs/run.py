@@ -87,6 +87,9 @@ def train(
         seeds: trains each in a folder of its own, `jobs` at a time, on `backend`.
         allow_import: whether modules that files name may be imported.
         settings: any of the agent's or the run's, such as `eval_every`. They override `config`.
+
+    Returns:
+        The `Run`, with its `agent`, `metrics` and `folder`.
     """
     place = Anchored("runs" if out is None else out)
     keywords = _keywords(settings, steps, policy)
@@ -134,9 +137,10 @@ def train(
 
 
 class Run:
-    """A run folder, or a folder of seeds.
+    """A run folder, or a folder of seeds, to read or to resume. `train` gives one.
 
     Args:
+        folder: its path.
         allow_import: whether modules that the folder's files name may be imported.
     """
 

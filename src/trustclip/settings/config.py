@@ -60,7 +60,11 @@ def as_trained(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 class PPOConfig(BaseModel):
-    """Frozen and validated. `docs/training.md` lists the fields."""
+    """An agent's settings, given as keywords: `PPOConfig(n_envs=8, gamma=0.98)`.
+
+    It is validated and frozen: `replace` gives a changed copy. `docs/training.md` lists the
+    fields, and so does `trustclip train --help`.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -290,6 +294,7 @@ class PPOConfig(BaseModel):
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        """The config that `stored` gave `values` for, in this format or an earlier one."""
         return cls.checked(as_trained(from_plain(dict(values))))
 
     def is_storable(self) -> bool:
@@ -311,14 +316,17 @@ class PPOConfig(BaseModel):
 
     @property
     def normalizes_observations(self) -> bool:
+        """`norm_obs` if it is set, and otherwise `normalize`."""
         return self.normalize if self.norm_obs is None else self.norm_obs
 
     @property
     def normalizes_rewards(self) -> bool:
+        """`norm_reward` if it is set, and otherwise `normalize`."""
         return self.normalize if self.norm_reward is None else self.norm_reward
 
     @property
     def chooses_entries(self) -> bool:
+        """Whether the actor or the critic sees only some entries of a Dict observation."""
         return bool(self.actor_keys or self.critic_keys)
 
     def refuse(self, names: Iterable[str], missing: str) -> None:
@@ -329,7 +337,7 @@ class PPOConfig(BaseModel):
 
     @classmethod
     def preset(cls, env_id: str, **changes: Any) -> Self:
-        """Tuned settings for an env, or those of another name, with `changes` on top."""
+        """The tuned settings for `env_id`, or a named preset such as "robot", under `changes`."""
         values = named_preset(env_id)
         return cls.checked(
             {key: values[key] for key in values if key in cls.model_fields} | changes
@@ -409,5 +417,6 @@ class RunConfig(PPOConfig):
         return self
 
     def algorithm(self) -> PPOConfig:
+        """The agent's settings, without the run's own."""
         given = self.model_fields_set & PPOConfig.model_fields.keys()
         return PPOConfig(**{name: getattr(self, name) for name in given})

@@ -66,6 +66,9 @@ def tune(
         test_seeds: how many further seeds measure the winner and the starting config.
         jobs: runs at a time. None is one for each core.
         settings: override `config`, and are left out of the default search space.
+
+    Returns:
+        The winner's `config`, the `verdict` on it, all the `trials`, and the study's `folder`.
     """
     require_extra("tune", "Tuning", "optuna")
     from trustclip.tuning.jobs import Worker

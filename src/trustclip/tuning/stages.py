@@ -19,7 +19,7 @@ from trustclip.tuning.verdict import Scores, Verdict, choose
 
 @dataclass(frozen=True)
 class Tuned:
-    """What `tune` gives."""
+    """What `tune` gives: the winning settings, and the evidence for them."""
 
     folder: Path
     config: PPOConfig

@@ -56,6 +56,8 @@ class Outcome(NamedTuple):
 
 
 class Trial(NamedTuple):
+    """One set of settings that a study has tried, and how it did."""
+
     number: int
     state: str
     """complete, pruned, failed or running."""

@@ -51,6 +51,8 @@ def choose(finals: Mapping[int, Scores]) -> int:
 
 
 class Verdict(NamedTuple):
+    """Which trial won a study, and how it compares with the starting config."""
+
     winner: int
     finals: dict[int, Scores]
     """Each finalist's scores, on the seeds that chose the winner."""
@@ -60,6 +62,7 @@ class Verdict(NamedTuple):
     """The starting config's scores, on those same seeds."""
 
     def save(self, study: Study) -> None:
+        """Write it to the study's folder."""
         study.write("verdict", self._asdict() | {"finals": list(self.finals.items())})
 
     @classmethod
@@ -70,6 +73,7 @@ class Verdict(NamedTuple):
 
     @property
     def gain(self) -> Estimate | None:
+        """The winner's score less the starting config's, over seeds on which both have one."""
         pairs = zip(self.scores, self.start_scores, strict=True)
         return estimate([new - old for new, old in pairs if new is not None and old is not None])
 
@@ -82,6 +86,7 @@ class Verdict(NamedTuple):
         return self.gain is not None and self.gain.low > 0
 
     def sentences(self) -> list[str]:
+        """The verdict in words, as the command prints it."""
         start = _summary("the starting config", self.start_scores)
         if self.winner == START:
             return [start, "no trial is better than the starting config, so that is the winner"]

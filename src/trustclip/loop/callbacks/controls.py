@@ -29,6 +29,7 @@ class Envs:
         return self._ask(Request("call", name, arguments, keywords))
 
     def get_attr(self, name: str) -> list[Any]:
+        """The attribute `name` of each env."""
         return self._ask(Request("get_attr", name, (), {}))
 
     def set_attr(self, name: str, value: Any) -> None:
@@ -74,6 +75,7 @@ class Controls:
 
     @property
     def rollout(self) -> RolloutView:
+        """The latest rollout's observations, actions and rewards."""
         if (rollout := self._exchange.rollout) is None:
             raise UsageError("there is no rollout at this point: read it in on_rollout")
         self._exchange.rollout_was_read = True

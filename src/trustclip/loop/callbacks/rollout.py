@@ -17,7 +17,7 @@ _COLUMNS = ("actions", "rewards", "terminated", "truncated", "valid")
 
 
 class RolloutView:
-    """Arrays of shape (n_steps, n_envs, ...), which the next rollout overwrites."""
+    """`training.rollout`: arrays of (n_steps, n_envs, ...), which the next rollout overwrites."""
 
     def __init__(
         self, policy: Policy, columns: dict[str, Array], observations: Callable[[], Array]
@@ -29,14 +29,17 @@ class RolloutView:
 
     @classmethod
     def of(cls, policy: Policy, rollout: Rollout) -> Self:
+        """A view of the trainer's own rollout."""
         columns = {name: getattr(rollout, name) for name in _COLUMNS}
         return cls(policy, columns, lambda: rollout.observations(policy))
 
     @classmethod
     def from_state(cls, policy: Policy, state: dict[str, Array]) -> Self:
+        """A view of what `save_state` gave."""
         return cls(policy, state, lambda: state["observations"])
 
     def save_state(self) -> dict[str, Array]:
+        """The arrays, for a checkpoint."""
         return self.columns | {"observations": self._flat_observations()}
 
     @cached_property
@@ -56,10 +59,12 @@ class RolloutView:
 
     @property
     def terminated(self) -> Array:
+        """True where a step ended its episode for good."""
         return self.columns["terminated"]
 
     @property
     def truncated(self) -> Array:
+        """True where a step's episode was cut short, as by a time limit."""
         return self.columns["truncated"]
 
     @property
@@ -81,6 +86,7 @@ class RolloutView:
         self._rewards[...] = values
 
     def unlock_rewards(self) -> None:
+        """Make `rewards` a copy that `on_rollout` can change."""
         self._rewards = self._rewards.copy()
 
     def write_rewards(self, rollout: Rollout) -> None:
