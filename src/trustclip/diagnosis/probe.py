@@ -48,7 +48,7 @@ class Probe:
 
     @property
     def has_reals(self) -> bool:
-        return any(kind == "reals" for kind, _ in self.codec.parts)
+        return bool(self.codec.is_real.any())
 
     @property
     def rewards_vary(self) -> bool:
@@ -131,9 +131,7 @@ class _RandomPlayer:
         self._masks = all_legal if driver.masks is None else driver.masks
         self._rng, self._starts = np.random.default_rng(0), codec.mask_starts
         self._stops = [*codec.mask_starts[1:], codec.mask_size][: len(self._starts)]
-        widths = [1 if kind == "choice" else size for kind, size in codec.parts]
-        is_real = np.repeat([kind == "reals" for kind, _ in codec.parts], widths)
-        self._chosen = np.flatnonzero(~is_real)
+        self._chosen = np.flatnonzero(~codec.is_real)
         self._held = self._rng.standard_normal((driver.n_envs, codec.action_size), np.float32)
 
     def act(self) -> Array:

@@ -1,17 +1,18 @@
 """The features that a ranking lists: each entry of the observation, but an image as a whole."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.spaces.tree import is_image
+from trustclip.envs.spaces.tree import end_to_end, is_image
 from trustclip.policies.base import Policy
 
 
 class Feature(NamedTuple):
+    """An entry of the observation, or a whole image."""
+
     name: str
     entries: slice
     """Its part of an explanation's `relevance`."""
@@ -26,16 +27,15 @@ def features_of(policy: Policy, names: Sequence[str]) -> list[Feature]:
     encoder, features = policy.encoder, list[Feature]()
     entry_of_column = encoder.features(None)[1]
     bounds = np.searchsorted(entry_of_column, np.arange(len(names) + 1))
-    starts = accumulate((leaf.size for leaf in encoder.leaves), initial=0)
-    for leaf, start in zip(encoder.leaves, starts, strict=False):
-        stop = start + leaf.size
+    entries = end_to_end(leaf.size for leaf in encoder.leaves)
+    for leaf, own, columns in zip(encoder.leaves, entries, encoder.columns, strict=True):
         if is_image(leaf.space) or (encoder.is_box and policy.kind.startswith("cnn")):
-            name, columns = leaf.name or "image", np.arange(bounds[start], bounds[stop])
-            features.append(Feature(name, slice(start, stop), columns, leaf.space.shape))
+            pixels = np.arange(columns.start, columns.stop)
+            features.append(Feature(leaf.name or "image", own, pixels, leaf.space.shape))
         else:
             features += [
                 Feature(names[at], slice(at, at + 1), np.arange(bounds[at], bounds[at + 1]))
-                for at in range(start, stop)
+                for at in range(own.start, own.stop)
             ]
     return features
 

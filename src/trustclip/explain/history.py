@@ -13,6 +13,8 @@ from trustclip.policies.player import Player
 
 
 class History(NamedTuple):
+    """All that one decision depends on."""
+
     inputs: Array
     """A row for each step, as the policy read it. The last is the decision's own."""
     memory: Array

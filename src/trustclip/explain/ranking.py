@@ -15,6 +15,8 @@ _STEPS_FOR_A_LOSS = 5000
 
 @dataclass(frozen=True)
 class Ranking:
+    """The features in order of relevance, and the return that the first few are worth."""
+
     shares: dict[str, float]
     """Each feature's share of all absolute relevance, the biases' included. Largest first."""
     bias_share: float

@@ -104,9 +104,12 @@ class Cloning:
         most_epochs: int | None,
         learning_rate: float,
     ) -> None:
-        self._policy, self._team, self._episodes = policy, team, episodes
+        self._policy = policy
+        self._team = team
+        self._episodes = episodes
         self._seed, self._rng = seed, np.random.default_rng([seed, 0, 3])
-        self._most_epochs, self._learning_rate = most_epochs, learning_rate
+        self._most_epochs = most_epochs
+        self._learning_rate = learning_rate
         self._replay = Replay(self._policy, episodes)
         self._columns = self._replay.rollout.rows
         self._trained, self._held_out = _split(self._replay.rows_of, self._rng)
@@ -161,13 +164,16 @@ class Cloning:
         most_epochs = self._most_epochs or _MOST_ROUNDS * in_a_round
 
         least = milestone = held_out_loss()
-        best, epochs, idle_rounds, cuts = learner.snapshot(), 0, 0, 0
+        best = learner.snapshot()
+        epochs = idle_rounds = cuts = 0
         while epochs < most_epochs and cuts <= _MOST_CUTS:
             n_epochs = min(in_a_round, most_epochs - epochs)
             order = shuffled(rollout, config.model_copy(update={"n_epochs": n_epochs}), self._rng)
             rates = Rates(self._learning_rate * _CUT**cuts, clip_range=0.2, ent_coef=0.0)
             learner.update(rollout, order, rates, ALONE)  # every ratio is 1, so nothing is clipped
-            loss, epochs, idle_rounds = held_out_loss(), epochs + n_epochs, idle_rounds + 1
+            epochs += n_epochs
+            idle_rounds += 1
+            loss = held_out_loss()
             if loss < least:
                 least, best = loss, learner.snapshot()
             if loss < milestone - max(_LEAST_GAIN, _LEAST_SHARE_GAINED * milestone):

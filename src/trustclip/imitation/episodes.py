@@ -34,6 +34,8 @@ class Demonstration(NamedTuple):
 
 
 class _BadStep(UsageError):
+    """A problem with one step of an episode."""
+
     def __init__(self, step: int, problem: object) -> None:
         super().__init__(problem)
         self.step = step

@@ -24,7 +24,6 @@ class ActionLayout:
             ends = [span.stop for span in spans]
         self.n_outputs, self.action_size, self.mask_size, self.n_reals = ends
         self.state_dependent = any(kind.reads_features for kind in kinds)
-        self.is_lone_choice = [part.kind for part in codec.parts] == ["choice"]
         self.fused_loss = kinds[0].fused_loss if len(kinds) == 1 else None
 
     def draw_noise(self, rng: np.random.Generator, noise: Array) -> None:

@@ -45,6 +45,8 @@ def is_sb3_file(path: Path) -> bool:
 
 
 class Sb3File:
+    """The settings and weights in an SB3 `.zip`."""
+
     def __init__(self, path: Path) -> None:
         require_extra("torch", "Reading an SB3 file", "torch")
         import torch

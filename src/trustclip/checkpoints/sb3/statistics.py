@@ -17,6 +17,8 @@ _COARSEST_STEP = 0.1
 
 
 class Moments(NamedTuple):
+    """What SB3's `RunningMeanStd` holds."""
+
     n_samples: Any
     mean: Any
     var: Any
@@ -27,6 +29,8 @@ class Moments(NamedTuple):
 
 
 class Statistics(NamedTuple):
+    """The moments of what a `VecNormalize` normalises."""
+
     observations: dict[tuple[Any, ...], Moments]
     """By the path of each entry that is normalised."""
     rewards: Moments | None = None
@@ -93,9 +97,8 @@ def observation_moments(
     blank: Array,
 ) -> Array:
     """`blank`, with the columns of each normalised entry filled in."""
-    moments, start = blank.copy(), 0
-    for leaf, size in zip(encoder.leaves, encoder.sizes, strict=True):
-        columns, start = slice(start, start + size), start + size
+    moments = blank.copy()
+    for leaf, columns in zip(encoder.leaves, encoder.columns, strict=True):
         found = statistics.observations.get(leaf.path)
         if encoder.continuous[columns].any() != (found is not None):
             raise UsageError(

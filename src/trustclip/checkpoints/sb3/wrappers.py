@@ -28,6 +28,8 @@ class FrameStack(NamedTuple):
 
 
 class Unwrapped(NamedTuple):
+    """An env, and the wrappers that were taken off it."""
+
     env: Any
     vec_normalize: Any = None
     frame_stack: FrameStack | None = None

@@ -48,7 +48,7 @@ def mask_nothing(state: Array, out: Array) -> None:
 
 def no_actions(space: spaces.Space[Any], n_envs: int) -> Array:
     """Actions as `step` takes them: a whole number for Discrete, and otherwise a row."""
-    is_real = ActionCodec(space).parts[0].kind == "reals"
+    is_real = ActionCodec(space).is_real[0]
     return np.zeros((n_envs, *(space.shape or ())), np.float32 if is_real else np.int64)
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from gymnasium import spaces
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import InterfaceError, shown
 from trustclip.envs.spaces.integers import DiscreteActions
-from trustclip.envs.spaces.tree import Leaf, Space, assemble, leaves, row_of
+from trustclip.envs.spaces.tree import Leaf, Space, assemble, end_to_end, leaves, row_of
 from trustclip.errors import UsageError
 
 _MOST_WHOLE_NUMBERS = 4096
@@ -40,7 +39,8 @@ class ActionCodec:
     """
 
     def __init__(self, space: Space, rescale: bool = False) -> None:
-        self.space, self.leaves = space, leaves(space, "action")
+        self.space = space
+        self.leaves = leaves(space, "action")
         self.parts = [part for leaf in self.leaves for part in _parts(leaf)]
         groups = [[n] if kind == "choice" else [2] * n for kind, n in self.parts if kind != "reals"]
         widths = [width for group in groups for width in group]
@@ -53,11 +53,11 @@ class ActionCodec:
         self._is_plain_choice = isinstance(space, spaces.Discrete) and space.start == 0
         self._is_leaf = not self.leaves[0].path
         self._decoders = [_decoder(leaf) for leaf in self.leaves]
-        edges = accumulate([leaf.size for leaf in self.leaves], initial=0)
-        self.columns = [slice(*pair) for pair in pairwise(edges)]
+        self.columns = end_to_end([leaf.size for leaf in self.leaves])
         """Each leaf's columns."""
         self.is_real = np.concatenate([[holds_reals(leaf)] * leaf.size for leaf in self.leaves])
         """For each column, whether it holds a real number."""
+        self.is_lone_choice = [part.kind for part in self.parts] == ["choice"]
         self._rescale = rescale
         self.set_units(rescales_open_ranges=True)
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import accumulate
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -11,7 +10,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
-from trustclip.envs.spaces.tree import Leaf, Space, assemble, is_image, leaves, only
+from trustclip.envs.spaces.tree import Leaf, Space, assemble, end_to_end, is_image, leaves, only
 from trustclip.errors import UsageError
 
 _REAL_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]))
@@ -34,7 +33,9 @@ class ObservationEncoder:
         nested_images: bool = False,
         is_chosen: bool = False,
     ) -> None:
-        self.space, self.leaves, self.is_chosen = space, leaves(space, "observation"), is_chosen
+        self.space = space
+        self.leaves = leaves(space, "observation")
+        self.is_chosen = is_chosen
         self.sizes = [sum(n for _, n in leaf.choices) or leaf.size for leaf in self.leaves]
         self.size = self.first_state = sum(self.sizes)
         """The columns from `first_state` on, if there are any, are the critic's own view."""
@@ -43,8 +44,7 @@ class ObservationEncoder:
         self.dtype = np.dtype(np.uint8 if keep_shape and is_image(space) else np.float32)
         has_images = nested_images or self.dtype == np.uint8
         self.is_image = [has_images and is_image(leaf.space) for leaf in self.leaves]
-        choices = [leaf.choices for leaf in self.leaves]
-        self._parts = list(zip(self.leaves, choices, self.sizes, self.is_image, strict=True))
+        self._lay_out()
         safe = {self.dtype} if self.dtype == np.uint8 else _REAL_DTYPES
         self.plain_dtypes = frozenset(safe if self.is_box else ())
         """An array of one of these and of `plain_shape` is encoded by copying it."""
@@ -52,11 +52,17 @@ class ObservationEncoder:
         is_counted = isinstance(space, spaces.Dict | spaces.Tuple) and not is_chosen
         self._n_children = len(space) if is_counted else None  # type: ignore[arg-type]
 
+    def _lay_out(self) -> None:
+        self.columns = end_to_end(self.sizes)
+        choices = [leaf.choices for leaf in self.leaves]
+        self._parts = list(zip(self.leaves, choices, self.columns, self.is_image, strict=True))
+
     def followed_by(self, critic: "ObservationEncoder", space: Space) -> "ObservationEncoder":
         """Both views of `space` in one row, so that a driver copies each straight from the env."""
         both = copy.copy(self)
-        for name in "leaves", "sizes", "is_image", "_parts":
+        for name in "leaves", "sizes", "is_image":
             setattr(both, name, getattr(self, name) + getattr(critic, name))
+        both._lay_out()
         both.space, both.size = space, self.size + critic.size
         both.shape = both.plain_shape = (both.size,)
         return both
@@ -77,12 +83,12 @@ class ObservationEncoder:
     def mask_columns(self, mask_size: int) -> list[int]:
         """The inputs that hold a Dict's `action_mask` entry, if it has one of this size."""
         columns: list[int] = []
-        for leaf, size, stop in zip(self.leaves, self.sizes, accumulate(self.sizes), strict=True):
+        for leaf, own in zip(self.leaves, self.columns, strict=True):
             if leaf.path[:1] == (MASK,):
                 if any(choice != (0, 2) for choice in leaf.choices):
                     return []
                 step = 2 if leaf.choices else 1  # one-hot, so the second of each pair means legal
-                columns += range(stop - size + step - 1, stop, step)
+                columns += range(own.start + step - 1, own.stop, step)
         return columns if len(columns) == mask_size else []
 
     def features(self, given: Sequence[str] | None) -> tuple[list[str], Array]:
@@ -115,16 +121,15 @@ class ObservationEncoder:
         if self.is_plain(observation):
             out[...] = observation.reshape(self.shape)
             return
-        flat, start = out.reshape(-1), 0
-        for leaf, choices, size, holds_pixels in self._parts:
+        flat = out.reshape(-1)
+        for leaf, choices, columns, holds_pixels in self._parts:
             values = _values_of(leaf, observation)
             if choices:
-                _write_one_hot(values, leaf, choices, flat[start : start + size])
+                _write_one_hot(values, leaf, choices, flat[columns])
             elif holds_pixels and values.dtype != np.uint8:
-                flat[start : start + size] = _as_bytes(values).ravel()
+                flat[columns] = _as_bytes(values).ravel()
             else:
-                flat[start : start + size] = values.ravel()
-            start += size
+                flat[columns] = values.ravel()
 
     def batch_leaves(self, batch: Any, n_envs: int) -> list[Array] | None:
         """An array for each leaf, with a row for each env. None if `batch` is not laid out so."""
@@ -153,13 +158,13 @@ class ObservationEncoder:
             self.write_leaf(index, values, out, rows)
 
     def write_leaf(self, index: int, values: Array, out: Array, rows: Rows) -> None:
-        leaf, choices, size, holds_pixels = self._parts[index]
-        values, start = values.reshape(len(values), -1), sum(self.sizes[:index])
+        leaf, choices, columns, holds_pixels = self._parts[index]
+        values = values.reshape(len(values), -1)
         if choices:
             values = _one_hot_rows(values, leaf, choices)
         elif holds_pixels and values.dtype != np.uint8:
             values = _as_bytes(values)
-        out.reshape(len(out), -1)[rows, start : start + size] = values
+        out.reshape(len(out), -1)[rows, columns] = values
 
     def _refuse_other_entries(self, observation: Any) -> None:
         if self._n_children is not None and len(observation) > self._n_children:
@@ -179,9 +184,9 @@ class ObservationEncoder:
 
     def decode(self, rows: Array) -> Any:
         """Flat rows as a vector env would give them. Real numbers are still float32."""
-        values, start = {}, 0
-        for leaf, choices, size, _ in self._parts:
-            part, start = rows[:, start : start + size], start + size
+        values = {}
+        for leaf, choices, columns, _ in self._parts:
+            part = rows[:, columns]
             if choices:
                 firsts, counts = zip(*choices, strict=True)
                 one_hots = np.split(part, np.cumsum(counts)[:-1], axis=1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -87,6 +88,11 @@ def leaves(space: Space, role: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
             "Tuple or Dict"
         )
     return [Leaf(path, space, role == "action")]
+
+
+def end_to_end(sizes: Iterable[int]) -> list[slice]:
+    """The columns of each of several pieces, when one follows another in a row."""
+    return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def only(space: spaces.Dict, keys: Iterable[str]) -> spaces.Dict:

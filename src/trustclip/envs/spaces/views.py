@@ -15,6 +15,8 @@ _USUAL_NAMES = (("actor", "critic"), ("policy", "critic"), ("state", "privileged
 
 
 class Views(NamedTuple):
+    """The spaces that the actor and the critic read."""
+
     both: Space
     """The entries that either reads, in the env's order. They give the same views again."""
     actor: Space

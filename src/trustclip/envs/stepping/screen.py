@@ -60,8 +60,7 @@ class Screen(Bundle):
         self.on_skip: Callable[[Array], None] = lambda skipped: None
         self.n_skipped = 0
         self.first_problem: str | None = None
-        widths = [1 if kind == "choice" else size for kind, size in codec.parts]
-        self._is_real = np.repeat([kind == "reals" for kind, _ in codec.parts], widths)
+        self._is_real = codec.is_real
 
     @compiled
     def run(self) -> None:

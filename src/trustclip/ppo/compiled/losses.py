@@ -12,7 +12,7 @@ from trustclip.backends.ops import APPROX_KL, CLIP_FRACTION, LOSS, MEAN_ENTROPY,
 from trustclip.backends.tensors import Array
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.distribution import Distribution
-from trustclip.policies.kinds.choice import FLOAT32_MAX, OPTIONS, Softmax
+from trustclip.policies.kinds.choice import FLOAT32_MAX, OPTIONS
 from trustclip.policies.layers.network import Passes
 from trustclip.ppo.adaptive_rate import MeanDivergence
 from trustclip.ppo.compiled.shards import Shard
@@ -34,7 +34,7 @@ class ActorLoss(Bundle):
     options: RowOptions
     ent_coef: float
     imitates: bool
-    # A lone choice has its softmax fused into the loss. Others hand it their log-probabilities.
+    # A kind of action may have its own kernel for the loss. Others hand it log-probabilities.
     is_fused: bool
     fused_loss: Task
     log_probs: Array
@@ -56,16 +56,16 @@ class ActorLoss(Bundle):
         self.ppo_clip_rows = Routine.of(
             rows.ppo_clip_rows, FLAT, FLAT, FLAT, FLAT, types.float64[::1], OPTIONS, types.float64
         )
-        self.is_fused, self.fused_loss = policy.layout.is_lone_choice, no_task
+        self.is_fused, self.fused_loss = policy.layout.fused_loss is not None, no_task
         if self.is_fused:
-            place = policy.layout.places[0]
-            softmax = self._softmax = Softmax(arrays, place, self.old_log_probs, self.advantages)
-            softmax.gradient, softmax.means = passes.grad_outputs.ravel(), self.means[None]
-            self.fused_loss = softmax.run
+            operands = policy.layout.places[0], self.old_log_probs, self.advantages
+            fused = self._fused = policy.layout.fused_loss(arrays, *operands)
+            fused.gradient, fused.means = passes.grad_outputs.ravel(), self.means[None]
+            self.fused_loss = fused.run
 
     def follow(self, objective: Objective) -> None:
         self.ent_coef, self.imitates = objective.clip.entropy_coef, objective.imitates
-        (self._softmax if self.is_fused else self).options = objective.clip
+        (self._fused if self.is_fused else self).options = objective.clip
 
     @compiled
     def run(self) -> None:

@@ -29,7 +29,7 @@ class LossBatch:
     def actions(self) -> torch.Tensor:
         """A lone choice's indices, or else a float column for each choice, bit and real number."""
         actions = self._columns["actions"]
-        return actions[:, 0].long() if self._policy.layout.is_lone_choice else actions.clone()
+        return actions[:, 0].long() if self._policy.codec.is_lone_choice else actions.clone()
 
     @cached_property
     def advantages(self) -> torch.Tensor:
