@@ -58,7 +58,8 @@ def test_a_discrete_start_is_honoured():
 
 def test_box_actions_are_clipped_for_the_env_and_stored_whole():
     env = Sampled(POINT, spaces.Box(-0.1, 0.1, (1,)))
-    stored = tc.PPO(env, tc.PPOConfig(n_steps=64)).learn(64)._trainer.rollout.actions[:, 0]
+    config = tc.PPOConfig(n_steps=64, rescale_actions=False)
+    stored = tc.PPO(env, config).learn(64)._trainer.rollout.actions[:, 0]
     assert np.abs(stored).max() > 1
     np.testing.assert_array_equal(env.seen, stored.clip(-0.1, 0.1))
 
