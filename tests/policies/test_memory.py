@@ -17,7 +17,8 @@ from twins import lstm_twin, paired, randomised, torch_twin
 
 import trustclip as tc
 from trustclip.backends.cpu.networks import lstm
-from trustclip.explain.episodes import play
+from trustclip.envs.stepping.step_limit import StepLimit
+from trustclip.explain.episodes import Decisions
 from trustclip.nn import Epsilon
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.layers.lstm import LSTM
@@ -25,6 +26,7 @@ from trustclip.ppo.minibatches import shuffled
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates
 from trustclip.ppo.rollout import Rollout
+from trustclip.report.camera import camera_on
 
 SMALL = tc.PPOConfig(policy="lstm", lstm_hidden_size=12, net_arch=[9], n_envs=3, n_steps=23)
 CRITICS = {
@@ -302,7 +304,8 @@ def test_the_reports_episode_is_explained_as_the_user_would_explain_it(recalling
     from trustclip.explain.decision import Explainer
 
     policy = recalling._policy
-    *_, last = play(policy, recalling.core.env.source.open(1, policy.encoder, policy.codec), seed=0)
+    with camera_on(recalling) as camera:
+        *_, last = Decisions(policy, camera.driver, 0, StepLimit(10, 10))
     expected = recalling.explain(list(last.inputs))
     np.testing.assert_array_equal(Explainer(policy)(last).by_step, expected.by_step)
     assert expected.action == last.inputs[0].argmax()

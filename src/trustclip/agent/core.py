@@ -21,10 +21,8 @@ from trustclip.checkpoints.migrations import name_tensors
 from trustclip.checkpoints.policy import blank_policy, describe_policy
 from trustclip.checkpoints.sb3.files import is_sb3_file
 from trustclip.checkpoints.sb3.importing import Sb3Import
-from trustclip.envs.drivers import Driver
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, is_from_users_code
-from trustclip.games.opponents import against_random
 from trustclip.games.self_play import SelfPlay, Stakes
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import make_policy, policy_kind
@@ -177,7 +175,3 @@ class Core:
         """Whom a value of `eval_opponent` stands for."""
         is_contest = choice == "auto" and self.self_play.is_zero_sum
         return "random" if choice == "random" or is_contest else None
-
-    def with_opponent(self, driver: Driver) -> Driver:
-        """Against itself, a greedy agent would play the same game every time."""
-        return against_random(driver) if self.opponent() else driver

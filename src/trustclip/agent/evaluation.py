@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Self
@@ -11,17 +11,14 @@ from typing import Self
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.drivers import Driver
 from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.stepping.batch import EnvBatch, Episode
-from trustclip.envs.stepping.episodes import SeatResult
-from trustclip.envs.stepping.screen import LARGEST
+from trustclip.envs.stepping.playing import Actor, Round
 from trustclip.envs.stepping.step_limit import StepLimit
-from trustclip.games.matches import Match, Opponent, Record, Results
-from trustclip.games.player import player_for
+from trustclip.games.actor import PolicyActor
+from trustclip.games.matches import Match, Opponent, Record
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks
-from trustclip.policies.player import Player
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
 _MOST_COMPILED_ENVS = 128
@@ -120,8 +117,12 @@ def evaluate(
     step_limit: StepLimit,
     opponent: Opponent = None,
     deterministic: bool = True,
+    actor_for: Callable[[EnvBatch], Actor] | None = None,
 ) -> Evaluation:
-    """Each env plays one episode a round. Taking episodes as they end would favour short ones."""
+    """Each env plays one episode a round. Taking episodes as they end would favour short ones.
+
+    `actor_for` makes an actor that plays the same episodes in the policy's place.
+    """
     is_plain_compiled = source.is_compiled and isinstance(source.env, str)
     # A batch may lay out its tasks by index, so no env of it can stand for another.
     envs_differ = source.describe().envs_may_differ and not is_plain_compiled
@@ -135,10 +136,10 @@ def evaluate(
         match, n_cut = Match(games, policy, opponent, deterministic), 0
         envs = EnvBatch(match.driver, seed, on_bad_step=policy.config.on_bad_step)
         envs.begin()
-        require_env_masks(policy, games)
         if isinstance(opponent, Policy):
             require_env_masks(opponent, games)
-        player = player_for(policy, envs, None if deterministic else np.random.default_rng(seed))
+        rng = None if deterministic else np.random.default_rng(seed)
+        actor = actor_for(envs) if actor_for else PolicyActor(policy, envs, rng)
         while len(match.played) < episodes:
             if match.played:
                 envs.reset(seed + len(match.played))
@@ -146,8 +147,10 @@ def evaluate(
             n_playing = min(n_games, episodes - len(match.played))
             spread_over = n_games if envs_differ else n_playing
             playing = [at * spread_over // n_playing for at in range(n_playing)]
-            results, cut = _play_round(player, envs, games, playing, step_limit)
-            match.played, n_cut = match.played + results, n_cut + cut
+            one_each = Round(envs, games, playing, step_limit)
+            one_each.play(actor)
+            match.played += one_each.results
+            n_cut += one_each.n_cut
             played_in += playing
     played = match.episodes()  # these are numbered, and so all weigh the same
     if envs_differ:
@@ -162,51 +165,3 @@ def evaluate(
         message += ": to play on, raise max_episode_steps, or a run's eval_max_episode_steps"
         warnings.warn(message, stacklevel=3)
     return evaluation
-
-
-def _play_round(
-    player: Player, envs: EnvBatch, games: Driver, playing: Sequence[int], step_limit: StepLimit
-) -> tuple[list[Results], int]:
-    """The first episode of each env that is `playing`, and how many of those were cut."""
-    n_seats, ended = games.traits.rows_per_env, dict[int, Results]()
-    waited_for = set(playing)
-    skips = player.policy.config.on_bad_step == "skip"
-    spoiled = set[int]()
-
-    def spoil(rows: Array) -> None:
-        spoiled.update(waited_for.intersection((np.flatnonzero(rows) // n_seats).tolist()))
-
-    envs.screen.on_skip = spoil
-    # Unlike the envs' own sums, these outlast a lost life.
-    scores, decisions = np.zeros(games.n_envs), np.zeros(games.n_envs, int)
-    at_limit: list[Results] = []
-    last_end = 0
-    for step in range(1, step_limit.wait + 1):
-        decisions += games.deciding
-        player.observe()
-        player.step(envs)
-        scores += games.rewards
-        if skips:  # a simulator that blows up gives huge numbers before NaN
-            spoil(abs(games.rewards) >= LARGEST)
-        if (games.terminated | games.truncated).any():
-            for end in envs.drain_games():
-                if end.env in waited_for:
-                    waited_for.remove(end.env)
-                    ended[end.env], last_end = end.results, step
-        if step == step_limit.cut_at:
-            at_limit = _results_so_far(games, scores, decisions)
-            waited_for -= spoiled  # an env may never recover
-        if not waited_for:
-            break
-    ended |= {env: dict.fromkeys(range(n_seats), SeatResult(math.nan)) for env in spoiled}
-    n_cut = len(playing) - len(ended)
-    step_limit.follow(last_end, n_cut > 0)
-    return [ended[env] if env in ended else at_limit[env] for env in playing], n_cut
-
-
-def _results_so_far(games: Driver, scores: Array, decisions: Array) -> list[Results]:
-    scores = scores.copy()
-    for env, score in games.recorded_scores().items():  # the rewards may be clipped, as in Atari
-        scores[env] = score
-    seats = np.reshape([*map(SeatResult, scores, decisions)], (-1, games.traits.rows_per_env))
-    return [dict(enumerate(each)) for each in seats]

@@ -249,8 +249,9 @@ class PPO:
 
         policy, top = self._policy, whole("top", top)
         driver = source.open(1, policy.encoder, policy.codec, evaluating=True)
-        with contextlib.closing(driver):
-            found = survey(policy, self.core.with_opponent(driver), explainer, episodes, step_limit)
+        with contextlib.closing(driver), driver.playing():
+            has_opponent = bool(self.core.opponent())
+            found = survey(policy, driver, explainer, episodes, step_limit, has_opponent)
         return rank_features(found, returns_of, top, measured_episodes)
 
     def export(

@@ -1,8 +1,6 @@
 """Explains the decisions of whole episodes, and adds them up."""
 
-import itertools
 import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +10,7 @@ from trustclip.envs.drivers import Driver
 from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.errors import UsageError
 from trustclip.explain.decision import Explainer
-from trustclip.explain.episodes import play
+from trustclip.explain.episodes import Decisions
 from trustclip.explain.features import as_planes, features_of
 from trustclip.explain.history import History
 from trustclip.explain.thinning import Thinned
@@ -22,7 +20,7 @@ from trustclip.policies.compiled import CompiledPolicy
 # Of each episode. A decision costs far more through a CNN, or by integrated gradients.
 _MOST_CHEAP, _MOST_COSTLY = 1000, 16
 FEWEST_EPISODES, MOST_EPISODES = 5, 100
-"""Where the user names no number."""
+"""The bounds on a survey's episodes, if the user names no number."""
 _ENOUGH_STEPS, _MOST_MOMENTS = 200, 4
 
 
@@ -59,16 +57,14 @@ class Survey:
         self.first_episode = Trace([], {feature.name: [] for feature in self.features}, [])
         self._images = [(each, Thinned(8 * _MOST_MOMENTS)) for each in self.features if each.shape]
 
-    def add(self, decisions: Iterator[History], step_limit: StepLimit) -> None:
+    def add(self, decisions: Decisions) -> None:
         is_cheap = isinstance(self.policy, CompiledPolicy) and not self.policy.trunk
         chosen, length = Thinned(_MOST_CHEAP if is_cheap else _MOST_COSTLY), 0
-        for decision in itertools.islice(decisions, step_limit.wait):
+        for decision in decisions:
             self.observations += self._newest(decision)
             chosen.offer((length, decision))
             length += 1
-        is_cut = next(decisions, None) is not None
-        step_limit.follow(0 if is_cut else length, is_cut)
-        if is_cut:
+        if decisions.round.n_cut:
             warnings.warn(f"an episode was cut after {length:,} steps", stacklevel=4)
         for step, decision in chosen.kept:
             self._explain(step, decision, weight=length / len(chosen.kept))
@@ -111,10 +107,11 @@ def survey(
     explainer: Explainer,
     episodes: int | None,
     step_limit: StepLimit,
+    has_opponent: bool,
 ) -> Survey:
     found = Survey(policy, explainer)
     for seed in range(episodes or MOST_EPISODES):
-        found.add(play(policy, driver, seed), step_limit)
+        found.add(Decisions(policy, driver, seed, step_limit, has_opponent))
         if not episodes and found.episodes >= FEWEST_EPISODES and found.steps >= _ENOUGH_STEPS:
             break
     if not found.steps:

@@ -9,7 +9,7 @@ from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.cpu.moments import N_ROWS, normalise
 from trustclip.backends.tensors import Array
-from trustclip.envs.stepping.batch import EnvBatch, Observed
+from trustclip.envs.stepping.batch import Observed
 from trustclip.envs.stepping.normalize import ObservationNormalizer
 from trustclip.policies.base import Policy
 from trustclip.policies.distribution import Distribution
@@ -137,12 +137,6 @@ class Player(Bundle):
             self.run_critic()
             for row in range(n_rows):
                 self.next_values[self.envs_ahead[row]] = self.values_ahead[row]
-
-    def step(self, envs: EnvBatch) -> None:
-        """Act, and have the envs take the actions. A rollout does the same, and keeps a record."""
-        self.act()
-        envs.actions[...] = self.actions
-        envs.step()
 
     def renormalise(self) -> None:
         """Read the newest observations again, after the normalisers have changed."""

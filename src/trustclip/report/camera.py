@@ -61,6 +61,7 @@ def camera_on(agent: PPO) -> Iterator[Camera]:
             agent.close()  # training's episodes cannot go on in an env that has been borrowed
         driver = source.open(1, policy.encoder, policy.codec)
         stack.callback(driver.close)
+        stack.enter_context(driver.playing())
         yield Camera(driver)
 
 

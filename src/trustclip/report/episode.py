@@ -1,6 +1,5 @@
 """The report's part on an agent at play: an animation, and what its actions rest on."""
 
-import itertools
 import warnings
 from typing import Any
 
@@ -10,8 +9,9 @@ from PIL import Image
 
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
+from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.errors import UsageError
-from trustclip.explain.episodes import play
+from trustclip.explain.episodes import Decisions
 from trustclip.explain.thinning import Thinned
 from trustclip.report import charts
 from trustclip.report.camera import camera_on
@@ -37,18 +37,18 @@ def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
 def _filmed(agent: PPO, n_bytes: int) -> dict[str, Any]:
     frames, length = Thinned(_MOST_FRAMES), 0
     with camera_on(agent) as camera:
-        decisions = play(agent.core.policy, agent.core.with_opponent(camera.driver), 0)
-        for _ in itertools.islice(decisions, _MOST_STEPS):
+        limit, has_opponent = StepLimit(_MOST_STEPS, _MOST_STEPS), bool(agent.core.opponent())
+        decisions = Decisions(agent.core.policy, camera.driver, 0, limit, has_opponent)
+        for _ in decisions:
             frame = camera.picture() if frames.wants_next else None
             frames.offer(None if frame is None else _small(frame))
             length += 1
-        is_cut = next(decisions, None) is not None
     if camera.failed:
         warnings.warn(f"the report has no animation: {camera.problem}", stacklevel=1)
     drawn = [frame for frame in frames.kept if frame is not None]
     return {
         "length": length,
-        "cut": is_cut,
+        "cut": bool(decisions.round.n_cut),
         "animation": _animation(drawn, frames.stride, n_bytes) if drawn else None,
         "no_animation": camera.problem or "even one frame is too large",
     }

@@ -13,8 +13,9 @@ from PIL import Image
 
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
+from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.errors import UsageError
-from trustclip.explain.episodes import play
+from trustclip.explain.episodes import Decisions
 from trustclip.report.camera import Camera, camera_on
 
 
@@ -29,15 +30,16 @@ def film(agent: PPO, seeds: Iterable[int], step_limit: int, suffix: str) -> byte
 
 def _frames(agent: PPO, camera: Camera, seeds: Iterable[int], step_limit: int) -> Iterator[Array]:
     for seed in seeds:
-        for step, _ in enumerate(play(agent.core.policy, camera.driver, seed)):
-            if step == step_limit:
-                message = f"the video cuts an episode at {step:,} steps, before its end"
-                warnings.warn(f"{message}: to film on, raise max_episode_steps", stacklevel=1)
-                break
+        limit = StepLimit(step_limit, step_limit)
+        decisions = Decisions(agent.core.policy, camera.driver, seed, limit)
+        for _ in decisions:
             if (frame := camera.picture()) is None:
                 raise UsageError(camera.problem)
             even = [(0, size % 2) for size in frame.shape[:2]]  # as H.264 requires
             yield np.pad(frame, [*even, (0, 0)][: frame.ndim], mode="edge")
+        if decisions.round.n_cut:
+            message = f"the video cuts an episode at {step_limit:,} steps, before its end"
+            warnings.warn(f"{message}: to film on, raise max_episode_steps", stacklevel=1)
 
 
 def _as_mp4(frames: Iterable[Array], fps: float) -> bytes:

@@ -56,7 +56,7 @@ class Screen(Bundle):
         bounds = [] if driver.masks is None else [*codec.mask_starts, codec.mask_size]
         self.mask_bounds = np.array(bounds, np.int64)
         self.valid, self.is_bad = np.ones(n_envs, bool), np.zeros(n_envs, bool)
-        self._skips, self._locate, self.inspect = skips, locate, self._inspect
+        self.skips, self._locate, self.inspect = skips, locate, self._inspect
         self.on_skip: Callable[[Array], None] = lambda skipped: None
         self.n_skipped = 0
         self.first_problem: str | None = None
@@ -106,7 +106,7 @@ class Screen(Bundle):
             message = f"{name} gave {problem} at its step {step}"
             if not can_skip:
                 raise UsageError(message)
-            if not self._skips:
+            if not self.skips:
                 raise UsageError(f"{message}: correct the env, or set on_bad_step to skip")
             self.first_problem = self.first_problem or message
 

@@ -26,8 +26,8 @@ class StepLimit:
         cut_at = max(_CUT_AT, time_limit if time_limit <= _LONGEST_TIME_LIMIT else 0)
         return cls(cut_at, max(cut_at, _WAIT, _TIMES_THE_USUAL * training_length))
 
-    def follow(self, longest_whole: int, any_cut: bool) -> None:
-        """Call this after each episode, or each round of them."""
+    def record(self, longest_whole: int, any_cut: bool) -> None:
+        """Call this after each round of episodes."""
         self.waiting_has_paid |= longest_whole > self.cut_at
         if any_cut and not self.waiting_has_paid:
             self.wait = self.cut_at
