@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trustclip.cli.main import Parser
+from trustclip.cli.parser import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
 from trustclip.diagnosis.check import check_env
 from trustclip.errors import printable

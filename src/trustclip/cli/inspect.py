@@ -12,7 +12,7 @@ from trustclip.agent.evaluation import Evaluation
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.checkpoints.sb3.files import is_sb3_file
-from trustclip.cli.main import Parser
+from trustclip.cli.parser import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
 from trustclip.errors import printable, require_extra
 from trustclip.explain.ranking import Ranking
@@ -21,6 +21,7 @@ from trustclip.report import write_report, write_saliency, write_video
 from trustclip.runs.records.folder import one_run
 from trustclip.runs.records.paths import Anchored
 from trustclip.runs.records.progress import describe_info
+from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
 
 _RULES = {"epsilon": Epsilon, "gamma": Gamma, "alpha-beta": AlphaBeta}
@@ -95,7 +96,7 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
 def _opponent(agent: PPO, options: argparse.Namespace, run: Path) -> Any:
     if (name := options.opponent) in ("auto", "random", "self"):
         return agent.core.opponent(name)
-    return PPO.load(one_run(run), device="auto", allow_import=options.allow_import)
+    return agent_of(run, options.allow_import)
 
 
 def _as_json(result: Evaluation) -> dict[str, Any]:

@@ -1,8 +1,7 @@
-"""Parses the command line, and turns a user's mistake into one line."""
+"""Runs the chosen command, and turns a user's mistake into one line."""
 
 import argparse
 import contextlib
-import difflib
 import gc
 import importlib
 import io
@@ -11,10 +10,10 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from trustclip import __version__
+from trustclip.cli.parser import Parser
 from trustclip.errors import UsageError, is_from_users_code, needs_traceback, printable
 
 # Command -> (its module in this package, what it does). Only the chosen one is imported.
@@ -31,36 +30,6 @@ _COMMANDS = {
 }
 # At exit, the bindings of these modules print a page about any object of theirs that is left.
 _LISTS_UNCOLLECTED_OBJECTS = {"ale_py", "triton"}
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see {self.prog} --help)")
-
-    def parse_all(self, arguments: Sequence[str]) -> argparse.Namespace:
-        options, unknown = self.parse_known_args(arguments)
-        for word in unknown[:1]:
-            near = difflib.get_close_matches(
-                word.partition("=")[0], self._option_string_actions, 1, 0.7
-            )
-            hint = f"; the nearest is {near[0]}" if near and word.startswith("-") else ""
-            self.error(f"unknown argument {word}{hint}")
-        return options
-
-    def add_run(self, about: str = "a run folder or a checkpoint", **options: Any) -> None:
-        self.add_argument("run", metavar="RUN", type=Path, help=about, **options)
-        self.add_allow_import()
-
-    def add_allow_import(self) -> None:
-        self.add_argument(
-            "--allow-import", action="store_true", help="import the Python modules that files name"
-        )
-
-    def add_no_vec_normalize(self) -> None:
-        self.add_argument(
-            "--no-vec-normalize", dest="vec_normalize", action="store_false", default=None,
-            help="for an SB3 .zip: its VecNormalize did not normalise observations",
-        )  # fmt: skip
 
 
 def run(arguments: Sequence[str]) -> int:

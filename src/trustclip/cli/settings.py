@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trustclip.cli.main import Parser
+from trustclip.cli.parser import Parser
 from trustclip.errors import UsageError
 from trustclip.settings.config import RunConfig
 from trustclip.settings.traits import Trait

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trustclip.cli.main import Parser
+from trustclip.cli.parser import Parser
 from trustclip.cli.settings import add_config_flags, add_setting_flags, parse_seeds, typed_settings
 from trustclip.runs.run import Run, train
 from trustclip.settings.config import RunConfig

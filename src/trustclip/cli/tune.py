@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from pathlib import Path
 
-from trustclip.cli.main import Parser
+from trustclip.cli.parser import Parser
 from trustclip.cli.settings import add_config_flags, add_setting_flags, typed_settings
 from trustclip.tuning.search import SETTINGS, tune
 

@@ -10,7 +10,7 @@ from typing import Any
 from trustclip.agent.core import Core
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
-from trustclip.envs.sources.source import EnvLike
+from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks
@@ -34,6 +34,15 @@ class UserObjects:
     @property
     def shape_the_start(self) -> bool:
         return self.start is not None or self.vec_normalize is not None
+
+    def refuse_sharing(self, among: str) -> None:
+        """Stop if several runs, which are called `among`, would all use one object."""
+        envs = [env for env in (self.env, self.eval_env) if env is not None]
+        if self.policy is not None or any(EnvSource(env).is_ready for env in envs):
+            raise UsageError(
+                f"{among} cannot share a ready env or a torch module: give an id or a function as "
+                "the env, and module:function as the policy"
+            )
 
     def __post_init__(self) -> None:
         Callbacks.of(self.callback).warn_of_unknown_hooks()

@@ -112,6 +112,14 @@ def configure(
     return run_config, origin
 
 
+def as_settings(settings: Settings, steps: int | None, policy: Any) -> Settings:
+    """`settings`, with the arguments `steps` and `policy` if those stand for settings too."""
+    if steps is not None and "n_timesteps" in settings:
+        raise UsageError("give steps or n_timesteps, not both")
+    total = {} if steps is None else {"n_timesteps": steps}
+    return settings | total | ({"policy": policy} if isinstance(policy, str) else {})
+
+
 def _rollout_size(config: RunConfig, env: EnvLike | None) -> int:
     """The env steps of one iteration, over all ranks."""
     if config.env or "n_envs" in config.model_fields_set:

@@ -12,13 +12,13 @@ from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.diagnosis.health import advice
-from trustclip.envs.sources.source import EnvLike, EnvSource
+from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks, launched_ranks
 from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
-from trustclip.runs.configure import DEFAULTS, configure
+from trustclip.runs.configure import DEFAULTS, as_settings, configure
 from trustclip.runs.records.console import quoted
 from trustclip.runs.records.folder import (
     CONFIG,
@@ -92,7 +92,7 @@ def train(
         The `Run`, with its `agent`, `metrics` and `folder`.
     """
     place = Anchored("runs" if out is None else out)
-    keywords = _keywords(settings, steps, policy)
+    keywords = as_settings(settings, steps, policy)
     agent, module = None, None if isinstance(policy, str) else policy
     if isinstance(start_from, PPO):
         agent, env = start_from, env_function_of(start_from) if env is None else env
@@ -201,7 +201,7 @@ class Run:
             refuse_imports(named, self.folder / CONFIG)
         if env is None:
             register_env(saved.env, saved.env_modules, self._allow_import, self.folder / CONFIG)
-        keywords = _keywords(settings, steps, policy)
+        keywords = as_settings(settings, steps, policy)
         if keywords.get("eval_episodes") == 0:
             keywords = {"eval_every": None, "target_return": None} | keywords
         config = saved.replace(**keywords | ({"env": env} if isinstance(env, str) else {}))
@@ -270,13 +270,6 @@ def agent_of(run: str | PathLike[str], allow_import: bool) -> PPO:
     return PPO.load(one_run(Path(run)), device="auto", allow_import=allow_import)
 
 
-def _keywords(settings: dict[str, Any], steps: int | None, policy: Any) -> dict[str, Any]:
-    if steps is not None and "n_timesteps" in settings:
-        raise UsageError("give steps or n_timesteps, not both")
-    total = {} if steps is None else {"n_timesteps": steps}
-    return settings | total | ({"policy": policy} if isinstance(policy, str) else {})
-
-
 def _checked_seeds(seeds: Iterable[int], keywords: dict[str, Any]) -> list[int]:
     if "seed" in keywords:
         raise UsageError("give --seed or --seeds, not both")
@@ -297,11 +290,5 @@ def _check_parallel(
         raise UsageError("--jobs must be from 1 to 10,000")
     if backend not in (None, "loky", "ray"):
         raise UsageError(f"backend must be loky or ray, not {backend!r}")
-    ready = any(
-        env is not None and EnvSource(env).is_ready for env in (objects.env, objects.eval_env)
-    )
-    if many and (ready or objects.policy is not None):
-        raise UsageError(
-            "seeds cannot share a ready env or a torch module: give an id or a function as the "
-            "env, and module:function as the policy"
-        )
+    if many:
+        objects.refuse_sharing("seeds")

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trustclip.checkpoints.imports import modules_named, refuse_imports
-from trustclip.envs.sources.source import EnvLike, EnvSource
+from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.ranks import Ranks
 from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent
-from trustclip.runs.configure import configure
+from trustclip.runs.configure import as_settings, configure
 from trustclip.runs.records.console import quoted
 from trustclip.runs.records.paths import Anchored, new_folder
 from trustclip.runs.records.progress import Progress
@@ -84,14 +84,18 @@ def tune(
         whole("test_seeds", test_seeds, 2, _MOST),
     )
     n_jobs = -1 if jobs is None else whole("jobs", jobs, 1, _MOST)
-    _refuse_what_trials_cannot_use(settings, steps, env, eval_env)
-    keywords = settings | ({} if steps is None else {"n_timesteps": steps})
+    policy = settings.pop("policy", None)
+    keywords = as_settings(settings, steps, policy)
+    usable = {*SETTINGS, *RunConfig.names_with(Trait.STARTS)}
+    for name in settings.keys() & RunConfig.model_fields.keys() - usable:
+        raise UsageError(f"{name} does not apply to tuning, whose trials have no run folders")
+    objects = UserObjects(env, None if isinstance(policy, str) else policy, eval_env)
+    objects.refuse_sharing("trials")
     start, origin = configure(env, config, keywords, section, preset, allow_import)
     reasons: list[str] = []
     if preset == "auto":
         start, reasons = auto_config(env, start, has_the_cores=False)
-    objects = UserObjects(env, eval_env=eval_env)
-    start, searched = _start_and_space(start, objects, space, settings, allow_import)
+    start, searched = _start_and_space(start, objects, space, keywords, allow_import)
 
     with contextlib.ExitStack() as stack:
         if out is None:
@@ -112,22 +116,6 @@ def tune(
         raise
     shown.say(_how_to_train(Path(folder), start.replace(**dict(tuned.config))))
     return tuned
-
-
-def _refuse_what_trials_cannot_use(
-    settings: Mapping[str, Any], steps: int | None, *envs: EnvLike | None
-) -> None:
-    if steps is not None and "n_timesteps" in settings:
-        raise UsageError("give steps or n_timesteps, not both")
-    usable = {*SETTINGS, *RunConfig.names_with(Trait.STARTS)}
-    for name in settings.keys() & RunConfig.model_fields.keys() - usable:
-        raise UsageError(f"{name} does not apply to tuning, whose trials have no run folders")
-    is_ready = any(env is not None and EnvSource(env).is_ready for env in envs)
-    if is_ready or not isinstance(settings.get("policy", ""), str):
-        raise UsageError(
-            "trials cannot share a ready env or a torch module: give an id or a function as the "
-            "env, and module:function as the policy"
-        )
 
 
 def _start_and_space(
