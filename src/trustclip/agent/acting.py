@@ -86,6 +86,7 @@ class AgentPlayer:
         player.act()
 
     def predict(self, observations: Array, action_masks: Any, states: Array | None) -> Prediction:
+        """One step on encoded observations, with its values and probabilities."""
         policy, distribution = self._policy, self._player.distribution
         self._seen.states[...] = 0 if states is None else states
         self._act(observations, action_masks)

@@ -35,7 +35,10 @@ class _Summary:
 
 
 class Evaluation(_Summary):
-    """The arrays, with an entry for each episode, are not fields: `asdict` gives plain numbers."""
+    """What `PPO.evaluate` gives: `mean_return` and other figures, and each episode's results.
+
+    The arrays, with an entry for each episode, are not fields: `asdict` gives plain numbers.
+    """
 
     returns: Array
     lengths: Array
@@ -98,6 +101,7 @@ class Evaluation(_Summary):
 
     @property
     def mean_info(self) -> dict[str, float]:
+        """The mean of each key of `info`, over the episodes that gave it."""
         return {
             key: _mean(values[given], self.weights[given])
             for key, values in self.info.items()

@@ -32,11 +32,12 @@ from trustclip.settings.kinds import whole
 
 
 class PPO:
-    """An agent, and the state of its training.
+    """An agent, and the state of its training: `PPO("CartPole-v1").learn(30_000)`.
 
     Args:
         env: an id, "module:Id", a function that makes a Gymnasium or PettingZoo env, or a ready
             `VectorEnv`.
+        config: its settings. None gives the defaults, which are Stable-Baselines3's.
         seed: of the weights, the sampling and the envs. None draws one.
         policy: a `torch.nn.Module`, or None for the policy that `config` names.
     """
@@ -65,6 +66,7 @@ class PPO:
 
     @property
     def config(self) -> PPOConfig:
+        """The settings now in use, with any that a callback has changed."""
         return self._policy.config
 
     @property
@@ -84,6 +86,9 @@ class PPO:
         Schedules span `total_steps`, or else the longest run asked for so far. With no `steps`,
         this finishes that span. `callback` is a `Callback`, a function or a list of those.
         A function is given each iteration's `Metrics`, and stops training by returning False.
+
+        Returns:
+            This agent.
         """
         source, callbacks = self.core.source(), Callbacks.of(callback)
         self.config.require_schedules()
@@ -117,6 +122,9 @@ class PPO:
                 "observations", "actions" and "rewards".
             epochs: the most passes over them. Cloning ends once the held-out error stops falling.
             warmup_steps: `learn` trains only the critic for this many env steps. None chooses.
+
+        Returns:
+            How close the clone's actions are to the expert's.
         """
         return imitate(self._trainer, episodes, self.core.seed, epochs, learning_rate, warmup_steps)
 
@@ -130,7 +138,10 @@ class PPO:
     ) -> Any:
         """The action for one observation, as `env.step` takes it.
 
-        With `agent_index`, `agent` names the one whose observation this is.
+        Args:
+            deterministic: True gives the likeliest action, and False draws one.
+            action_mask: true for each legal action.
+            agent: with `agent_index`, the one whose observation this is.
         """
         return self._predictor.one(observation, deterministic, action_mask, agent)
 
@@ -142,7 +153,10 @@ class PPO:
         *,
         agents: Any = None,
     ) -> Prediction:
-        """Actions, values and probabilities for a list of observations, or a vector env's batch."""
+        """Actions, values and probabilities for a list of observations, or a vector env's batch.
+
+        The other arguments are those of `predict`, with an entry for each observation.
+        """
         return self._predictor.batch(observations, deterministic, action_masks, agents)
 
     def player(self, deterministic: bool = True, n_envs: int | None = None) -> AgentPlayer:
@@ -173,6 +187,9 @@ class PPO:
         only if they seem endless.
 
         In a PettingZoo env the agent plays every seat or, against an `opponent`, each in turn.
+
+        Returns:
+            `mean_return` and other figures, and each episode's `returns`, `lengths` and `info`.
         """
         if not (opponent is None or opponent == "random" or isinstance(opponent, PPO)):
             raise UsageError(f"opponent must be 'random' or another agent, not {opponent!r:.80}")
@@ -212,6 +229,11 @@ class PPO:
         """Each feature's share of the chosen action or of the value: see `docs/explaining.md`.
 
         An agent with memory or stacked frames takes a list of the episode's observations so far.
+
+        Args:
+            part: which part of the action to explain, if it has several.
+            rule: a relevance rule from `trustclip.nn`, in place of the default.
+            feature_names: of the observation's entries, in place of the config's.
         """
         explainer = Explainer(self._policy, target, part, rule, feature_names)
         return explainer(history_of(self._policy, observation, action_mask, agent))
@@ -230,6 +252,8 @@ class PPO:
         """Each feature's share of relevance in greedy episodes: see `docs/explaining.md`.
 
         The `top` ones also get the return that is lost when they are held at their mean.
+
+        That is measured over `measured_episodes`. The other arguments are those of `explain`.
         """
         episodes = None if episodes is None else whole("episodes", episodes, 1, MOST_EPISODES)
         if measured_episodes:
@@ -257,7 +281,10 @@ class PPO:
     def export(
         self, path: str | PathLike[str], *, probabilities: bool = False, values: bool = False
     ) -> None:
-        """Write deterministic `predict` as an ONNX model: see `docs/explaining.md`."""
+        """Write deterministic `predict` as an ONNX model: see `docs/explaining.md`.
+
+        `path` ends in .onnx. `probabilities` and `values` add those outputs to the model.
+        """
         require_extra("onnx", "Export", "onnx", "onnxscript")
         from trustclip.export.model import to_onnx
 
@@ -265,7 +292,7 @@ class PPO:
         write_output(Path(path), ".onnx", model.SerializeToString())
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one checkpoint file, atomically."""
+        """Write the agent and its training's state to one file, atomically. `PPO.load` opens it."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(Path(path), self.core.state())
 

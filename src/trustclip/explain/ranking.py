@@ -15,7 +15,7 @@ _STEPS_FOR_A_LOSS = 5000
 
 @dataclass(frozen=True)
 class Ranking:
-    """The features in order of relevance, and the return that the first few are worth."""
+    """What `PPO.rank_features` gives: the features, by how much the agent relies on them."""
 
     shares: dict[str, float]
     """Each feature's share of all absolute relevance, the biases' included. Largest first."""
