@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors.numpy
 
+from trustclip import trees
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.layout import check_layout
 from trustclip.checkpoints.migrations import upgrade
@@ -62,19 +63,18 @@ def write_output(path: Path, suffix: str, content: bytes) -> None:
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     tensors: dict[str, Array] = {}
 
-    def extract(value: Any, name: str) -> Any:
+    def stand_in(value: Any, keys: trees.Keys) -> Any:
         if isinstance(value, np.ndarray):
+            name = "/".join(map(str, keys))
             name += "'" * len(tensors) if name in tensors else ""
             tensors[name] = np.asarray(value, order="C")
             return {_TENSOR: name}
-        if isinstance(value, dict):
-            return {key: extract(each, f"{name}/{key}".lstrip("/")) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [extract(each, f"{name}/{index}") for index, each in enumerate(value)]
+        if isinstance(value, tuple):
+            return list(value)
         return value.item() if isinstance(value, np.generic) else value
 
     try:
-        tree = json.dumps(extract(state, ""))
+        tree = json.dumps(trees.encode(state, stand_in))
         metadata = {"format": "trustclip", "format_version": str(FORMAT_VERSION), "state": tree}
         metadata["sha256"] = _NO_CHECKSUM.decode()
         if len(tree) > _LONG_TREE:

@@ -1,10 +1,10 @@
 """What a checkpoint's tree must hold. Files of versions 1 and 2 have no checksum to tell damage."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from trustclip import trees
 from trustclip.backends.cpu.moments import EPSILON
 from trustclip.envs.stepping.normalize import TRIAL
 
@@ -49,7 +49,8 @@ def check_layout(state: dict[str, Any]) -> None:
     adam = state.get("optimizer") or {
         key.removeprefix("adam_"): each for key, each in state["policy"].items() if "adam" in key
     }
-    if adam.get("steps", 0) < 0 or any(np.isnan(each).any() for each in _arrays(adam)):
+    arrays = (leaf for _, leaf in trees.leaves(adam) if isinstance(leaf, np.ndarray))
+    if adam.get("steps", 0) < 0 or any(np.isnan(each).any() for each in arrays):
         raise ValueError("its optimiser's state is impossible")
 
 
@@ -57,11 +58,3 @@ def _require(part: dict[str, Any], types: dict[str, Any]) -> None:
     for name, kind in types.items():
         if name not in part or not isinstance(part[name], kind):
             raise ValueError(f"it has no usable {name}")
-
-
-def _arrays(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, np.ndarray):
-        yield tree
-    elif isinstance(tree, dict):
-        for each in tree.values():
-            yield from _arrays(each)

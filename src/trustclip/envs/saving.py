@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trustclip import trees
 from trustclip.envs.checks import base_of, shown
 from trustclip.envs.spaces.integers import DiscreteAction
 from trustclip.errors import users_code
@@ -35,6 +36,7 @@ _KNOWN_STATE = {
 }
 _TAG = "$type"
 _TAGGED = {kind.__name__: kind for kind in (bytes, tuple, set, dict, DiscreteAction)}
+_EXACT = {type(None), bool, int, float, str, list, np.ndarray, *_TAGGED.values()}
 _STORED_DTYPES = {np.dtype(code).name for code in "?efd" + np.typecodes["AllInteger"]}
 
 
@@ -102,11 +104,25 @@ def load_own_state(layer: Any, stored: Any) -> None:
 
 
 class UnstorableError(Exception):
-    pass
+    """No checkpoint can hold a value. The message names it."""
 
 
-def packed(value: Any) -> Any:
-    """A copy made of arrays and JSON values. Types that JSON would lose or change are tagged."""
+def packed(state: Any, exact: bool = False) -> Any:
+    """A copy made of arrays and JSON values. Types that JSON would lose or change are tagged.
+
+    With `exact`, a type that would come back as another, as a Counter would, is refused.
+    """
+    return trees.encode(state, lambda value, _: _stand_in(value, exact))
+
+
+def unpacked(stored: Any) -> Any:
+    """What `packed` was given."""
+    return trees.decode(stored, _original)
+
+
+def _stand_in(value: Any, exact: bool) -> Any:
+    if exact and not (type(value) in _EXACT or isinstance(value, np.generic)):
+        raise UnstorableError(f"a {type(value).__name__}")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.name in _STORED_DTYPES:
         if isinstance(value, np.ndarray):
             return value.copy()
@@ -116,29 +132,24 @@ def packed(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, bytes | bytearray):
-        return {_TAG: "bytes", "value": np.frombuffer(value, np.uint8).copy()}
+        return {_TAG: "bytes", "value": np.frombuffer(value, np.uint8)}
     if type(value) in (tuple, set):
-        return {_TAG: type(value).__name__, "value": packed([*value])}
+        return {_TAG: type(value).__name__, "value": list(value)}
     if isinstance(value, list | tuple):
-        return [*map(packed, value)]
+        return list(value)
     if not isinstance(value, dict):
         raise UnstorableError(shown(value))
     if all(isinstance(key, str) and not key.startswith("$") for key in value):
-        return {key: packed(each) for key, each in value.items()}
-    return {_TAG: "dict", "value": [packed([*item]) for item in value.items()]}
-
-
-def unpacked(value: Any) -> Any:
-    """What `save_state` gave, from what was stored of it."""
-    if isinstance(value, list):
-        return [*map(unpacked, value)]
-    if not isinstance(value, dict):
         return value
-    if _TAG not in value:
-        return {key: unpacked(each) for key, each in value.items()}
-    if value[_TAG] == "scalar":
-        return np.dtype(value["dtype"]).type(value["value"])
-    return _TAGGED[value[_TAG]](unpacked(value["value"]))
+    return {_TAG: "dict", "value": [*map(list, value.items())]}
+
+
+def _original(stored: dict[str, Any]) -> Any:
+    if _TAG not in stored:
+        return stored
+    if stored[_TAG] == "scalar":
+        return np.dtype(stored["dtype"]).type(stored["value"])
+    return _TAGGED[stored[_TAG]](stored["value"])
 
 
 def all_or_none(states: list[Any]) -> list[Any] | None:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from trustclip import trees
+
 _TUPLE, _NOT_STORED = "$tuple", "$not_stored"
 _MARKS = {_TUPLE, _NOT_STORED, "$tensor"}
 
@@ -18,40 +20,40 @@ class NotStored:
 
 def to_plain(value: Any) -> Any:
     """What JSON and YAML can both hold. Subclasses, such as enums, would come back changed."""
+    return trees.encode(value, _stand_in)
+
+
+def from_plain(value: Any) -> Any:
+    return trees.decode(value, _original)
+
+
+def _stand_in(value: Any, _: trees.Keys) -> Any:
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if value is None or kind in (bool, int, float, str, list):
         return value
     if isinstance(value, np.bool_ | np.integer | np.floating | np.str_):
         return value.item()
-    if kind is list:
-        return [to_plain(each) for each in value]
     if kind is tuple:
-        return {_TUPLE: [to_plain(each) for each in value]}
+        return {_TUPLE: list(value)}
     if kind is dict and all(type(key) is str and key not in _MARKS for key in value):
-        return {key: to_plain(each) for key, each in value.items()}
+        return value
     if isinstance(value, NotStored):
         return {_NOT_STORED: value.what}
     return {_NOT_STORED: "a function" if callable(value) else f"a {kind.__name__}"}
 
 
-def from_plain(value: Any) -> Any:
-    match value:
+def _original(stored: dict[str, Any]) -> Any:
+    match stored:
         case {"$tuple": list(items)}:
-            return tuple(map(from_plain, items))
+            return tuple(items)
         case {"$not_stored": str(what)}:
             return NotStored(what)
-        case dict():
-            return {key: from_plain(each) for key, each in value.items()}
-        case list():
-            return list(map(from_plain, value))
-    return value
+    return stored
 
 
-def first_gap(value: Any, path: str) -> str | None:
+def first_gap(value: Any, name: str) -> str | None:
     """Describes the first place in `value` that holds a `NotStored`."""
-    if isinstance(value, NotStored):
-        return f"{path} was {value.what}"
-    if type(value) not in (dict, list, tuple):
-        return None
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return next(filter(None, (first_gap(each, f"{path}[{key!r}]") for key, each in items)), None)
+    for keys, leaf in trees.leaves(value):
+        if isinstance(leaf, NotStored):
+            return f"{name}{''.join(f'[{key!r}]' for key in keys)} was {leaf.what}"
+    return None

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from trustclip.envs.saving import UnstorableError, packed, unpacked
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import Metrics
@@ -14,7 +12,6 @@ from trustclip.settings.config import PPOConfig
 from trustclip.settings.traits import Trait
 
 _LATEST_CHANGES = 4  # of a setting, which a callback may change in every iteration
-_PLAIN = (type(None), bool, int, float, str, bytes, np.ndarray)
 
 
 class Steered(NamedTuple):
@@ -107,23 +104,10 @@ class Steering:
 
 def _packed(state: dict[Any, Any]) -> Any:
     try:
-        if found := _first_inexact(state):
-            raise UnstorableError(found)
-        return packed(state)
+        return packed(state, exact=True)
     except (UnstorableError, RecursionError) as error:
         what = "itself" if isinstance(error, RecursionError) else error
         raise UsageError(
             f"training.state holds {what}, which a checkpoint cannot give back: use numbers, "
             "text, arrays of numbers, and plain lists, tuples, sets and dicts of those"
         ) from None
-
-
-def _first_inexact(value: Any) -> str | None:
-    """Names a type that would come back as another, as a Counter would."""
-    kind = type(value)
-    if kind in _PLAIN or isinstance(value, np.generic):
-        return None
-    if kind not in (dict, list, tuple, set):
-        return f"a {kind.__name__}"
-    inside = [*value, *value.values()] if kind is dict else value
-    return next(filter(None, map(_first_inexact, inside)), None)
