@@ -7,6 +7,7 @@ from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.policies.kinds.base import ActionArrays
 from trustclip.policies.layout import ActionLayout
+from trustclip.policies.limits import refuse_huge_noise
 
 
 class Distribution(Bundle):
@@ -38,6 +39,14 @@ class Distribution(Bundle):
         self.choosers = [part.choose for part in parts]
         self.scorers = [part.score for part in parts]
         self.differentiators = [part.differentiate for part in parts]
+
+    def allocate_noise(self, n_steps: int, n_rows: int) -> None:
+        """Until this is called with some rows, `choose` takes the likeliest actions."""
+        arrays = self.arrays
+        arrays.noise = np.zeros((n_steps, n_rows, arrays.actions.shape[1]))
+        if arrays.features.shape[1]:
+            refuse_huge_noise(n_rows, arrays.log_std.size)
+            arrays.directions = np.zeros((n_rows, *arrays.log_std.shape), np.float32)
 
     @compiled
     def mask(self, n_rows: int) -> None:

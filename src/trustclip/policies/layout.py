@@ -26,6 +26,10 @@ class ActionLayout:
         self.state_dependent = any(kind.reads_features for kind in kinds)
         self.fused_loss = kinds[0].fused_loss if len(kinds) == 1 else None
 
+    def noise_period(self, config: PPOConfig) -> int:
+        """The steps from one draw of noise to the next, or 0 if any number will do."""
+        return max(int(place.kind.noise_period(config)) for place in self.places)
+
     def draw_noise(self, rng: np.random.Generator, noise: Array) -> None:
         """Fill `noise`, of shape (steps, envs, action), with what each part is sampled from."""
         for place in self.places:

@@ -14,7 +14,6 @@ from trustclip.envs.stepping.normalize import ObservationNormalizer
 from trustclip.policies.base import Policy
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
-from trustclip.policies.limits import refuse_huge_noise
 
 
 class View(Bundle):
@@ -71,8 +70,8 @@ class Player(Bundle):
         horizon: int = 1,
         team: Team | None = None,
     ) -> None:
-        """With no `rng`, it takes the likeliest actions. gSDE has a horizon of its own."""
-        n_envs, config = len(seen.starts), policy.config
+        """With no `rng`, it takes the likeliest actions. A kind may set its own horizon."""
+        n_envs = len(seen.starts)
         self.seen, self.policy, self._rng = seen, policy, rng
         inputs, states = (0, policy.encoder.size), (seen.first_state, seen.states.shape[1])
         normalizer = policy.observation_normalizer
@@ -84,15 +83,9 @@ class Player(Bundle):
         self.envs_ahead, self.next_values = np.zeros(n_envs, np.int64), np.zeros(n_envs, np.float32)
 
         distribution = runner.distribution
-        distribution.arrays.masks, n_drawn = seen.masks, n_envs if rng else 0
-        if policy.layout.state_dependent:
-            period = config.sde_sample_freq if config.sde_sample_freq > 0 else config.n_steps
-            horizon = min(period, config.n_steps)
-            refuse_huge_noise(n_drawn, distribution.arrays.log_std.size)
-            distribution.arrays.directions = np.zeros(
-                (n_drawn, *distribution.arrays.log_std.shape), np.float32
-            )
-        distribution.arrays.noise = np.zeros((horizon, n_drawn, policy.layout.action_size))
+        distribution.arrays.masks = seen.masks
+        horizon = policy.layout.noise_period(policy.config) or horizon
+        distribution.allocate_noise(horizon, n_envs if rng else 0)
         self.distribution, self.actions = distribution, distribution.arrays.actions
         self.horizon = self.age = horizon
         self.draw_noise = self._draw_noise

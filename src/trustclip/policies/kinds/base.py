@@ -114,6 +114,11 @@ class Part(Placed):
         noise[...] = rng.random(noise.shape)
 
     @staticmethod
+    def noise_period(config: PPOConfig) -> int:
+        """The steps from one draw of its noise to the next, or 0 if any number will do."""
+        return 0
+
+    @staticmethod
     def probabilities(outputs: Array) -> Array | None:
         """One for each masked output, or None if the kind has a density instead."""
         return None

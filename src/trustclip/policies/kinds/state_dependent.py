@@ -62,6 +62,11 @@ class StateDependent(Gaussian):
     def draw(rng: np.random.Generator, noise: Array, config: PPOConfig) -> None:
         """It samples by the directions alone."""
 
+    @staticmethod
+    def noise_period(config: PPOConfig) -> int:
+        period = config.sde_sample_freq if config.sde_sample_freq > 0 else config.n_steps
+        return min(period, config.n_steps)
+
     @compiled
     def choose(self, n_rows: int, step: int) -> None:
         arrays, deviations = self.arrays, self.deviations
