@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import shlex
 import signal
 import sys
 from types import SimpleNamespace
@@ -103,35 +104,22 @@ def test_a_film_lasts_as_long_as_its_episode(tmp_path, fps, name):
     assert sum(durations) == pytest.approx(250_000 / fps, abs=20)
 
 
-@pytest.mark.parametrize(
-    ("platform", "folder", "argument"),
-    [
-        ("win32", r"runs\pole", r"runs\pole"),
-        ("win32", r"my runs\a&b", r'"my runs\a&b"'),
-        ("win32", "%OS%", '""^%"OS"^%""'),
-        ("linux", "-1", "./-1"),
-    ],
-)
-def test_the_printed_command_suits_the_shell(
-    tmp_path, monkeypatch, capsys, platform, folder, argument
-):
-    def interrupt(_):
-        monkeypatch.setattr(sys, "platform", platform)
-        signal.raise_signal(signal.SIGINT)
-
+@pytest.mark.parametrize("folder", ["runs/pole", "my runs/a&b", "it's $HOME"])
+def test_the_printed_command_suits_the_shell(tmp_path, monkeypatch, capsys, folder):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        tc.train("CartPole-v1", out=folder, callback=interrupt, **TINY)
-    assert capsys.readouterr().out.endswith(f"trustclip resume {argument}\n")
+        tc.train(
+            "CartPole-v1", out=folder, callback=lambda _: signal.raise_signal(signal.SIGINT), **TINY
+        )
+    command = capsys.readouterr().out.rpartition("trustclip ")[2]
+    assert shlex.split(command) == ["resume", folder]
 
 
 def test_so_does_that_of_a_search(tmp_path, monkeypatch, capsys):
     search = {"steps": 256, "trials": 1, "final_seeds": 1, "test_seeds": 2, "jobs": 1}
     monkeypatch.chdir(tmp_path)
     tc.tune("trustclip/CartPole-v1", out="my study", **search)
-    monkeypatch.setattr(sys, "platform", "win32")
-    tc.tune("trustclip/CartPole-v1", out="my study", **search)
-    assert capsys.readouterr().out.endswith('--config "my study/best.yml"\n')
+    assert capsys.readouterr().out.endswith("--config 'my study/best.yml'\n")
 
 
 class LikeCudnn(torch.nn.LSTM):

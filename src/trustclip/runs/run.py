@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import operator
+import shlex
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -19,7 +20,6 @@ from trustclip.ppo.ranks import Ranks, launched_ranks
 from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
 from trustclip.runs.configure import DEFAULTS, as_settings, configure
-from trustclip.runs.records.console import quoted
 from trustclip.runs.records.folder import (
     CONFIG,
     SEEDS,
@@ -257,7 +257,7 @@ class Run:
         if config.env is None or has_objects or not config.is_storable():
             run = f"Run({str(self.folder)!r}{', allow_import=True' * imports})"
             return f"to carry on: trustclip.{run}.resume(...), with the objects that it was given"
-        command = f"trustclip resume {quoted(self.folder)}"
+        command = f"trustclip resume {shlex.quote(self.folder.as_posix())}"
         return f"to carry on: {command}{' --allow-import' * imports}"
 
 

@@ -1,6 +1,7 @@
 """`tune`: all that the `tune` command does. It imports Optuna only when called."""
 
 import contextlib
+import shlex
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -13,7 +14,6 @@ from trustclip.ppo.ranks import Ranks
 from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.configure import as_settings, configure
-from trustclip.runs.records.console import quoted
 from trustclip.runs.records.paths import Anchored, new_folder
 from trustclip.runs.records.progress import Progress
 from trustclip.runs.signals import StopSignals
@@ -112,7 +112,8 @@ def tune(
                 *counts
             )
     except KeyboardInterrupt:
-        shown.say(f"stopped; to carry on, tune again with --out {quoted(Path(folder))}")
+        path = shlex.quote(Path(folder).as_posix())
+        shown.say(f"stopped; to carry on, tune again with --out {path}")
         raise
     shown.say(_how_to_train(Path(folder), start.replace(**dict(tuned.config))))
     return tuned
@@ -153,8 +154,8 @@ def _start_and_space(
 def _how_to_train(folder: Path, config: RunConfig) -> str:
     from trustclip.tuning.study import BEST_CONFIG
 
-    path = quoted(folder / BEST_CONFIG)
+    path = shlex.quote((folder / BEST_CONFIG).as_posix())
     if config.env is None or not config.is_storable():
         return f"wrote {path}"
     imports = " --allow-import" * bool(modules_named(None, config))
-    return f"to train it: trustclip train {quoted(config.env)} --config {path}{imports}"
+    return f"to train it: trustclip train {shlex.quote(config.env)} --config {path}{imports}"

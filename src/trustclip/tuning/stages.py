@@ -32,8 +32,13 @@ class Tuned:
 
 
 class Stages:
+    """Runs a search's three stages, and shares out their jobs."""
+
     def __init__(self, worker: Worker, jobs: int, progress: Progress) -> None:
-        self._worker, self._study, self._jobs, self._progress = worker, worker.study, jobs, progress
+        self._worker = worker
+        self._study = worker.study
+        self._jobs = jobs
+        self._progress = progress
 
     def run(self, n_trials: int, n_finalists: int, final_seeds: int, test_seeds: int) -> Tuned:
         trials = self._search(n_trials)

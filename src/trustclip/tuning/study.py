@@ -47,6 +47,8 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """How a job ended."""
+
     score: float | None
     """Of the last evaluation. None if the run failed."""
     steps: int = 0
@@ -69,16 +71,18 @@ class Trial(NamedTuple):
 
 
 class Study:
-    """Any number of processes may have it open, on any machines that share the folder."""
+    """A search's folder. Any processes may have it open, on any machines that share it."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._opening = folder.absolute(), uuid.uuid4()
+        self.folder = folder.absolute()
+        self._opening = uuid.uuid4()
         plan = read_mapping(folder / STUDY)
         if type(version := plan.get("format_version")) is int and version > FORMAT_VERSION:
             raise UsageError(f"{folder} has format version {version}: upgrade trustclip")
         if not all(isinstance(plan.get(name), dict) for name in ("start", "space")):
             raise UsageError(f"{folder / STUDY} is not as trustclip wrote it")
-        self.start, self.space = RunConfig.from_stored(plan["start"]), plan["space"]
+        self.start = RunConfig.from_stored(plan["start"])
+        self.space = plan["space"]
 
     @classmethod
     def begin_or_join(cls, folder: Path, start: RunConfig, space: Space) -> "Study":

@@ -48,7 +48,7 @@ def rows_differ(one: Array, other: Array) -> Array:
 
 
 class OverwriteCheck:
-    """Gymnasium does not copy `final_obs`, so a reset that reuses the array destroys it.
+    """Refuses an env whose reset overwrites `final_obs`, which Gymnasium does not copy.
 
     An episode may also end by chance where the next one starts, but not every time.
     """
@@ -57,8 +57,8 @@ class OverwriteCheck:
         self.is_cleared = False
         self._n_coincidences = 0
 
-    def follow(self, before: Array, final: Array, first: Array) -> None:
-        """The last two observations of some truncated episodes, and the first of the next."""
+    def check(self, before: Array, final: Array, first: Array) -> None:
+        """Takes the last two observations of some truncated episodes, and the next ones' first."""
         self.is_cleared = bool(rows_differ(final, first).any())
         self._n_coincidences += int(rows_differ(final, before).sum())
         if not self.is_cleared and self._n_coincidences >= _MOST_COINCIDENCES:

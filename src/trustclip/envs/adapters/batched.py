@@ -48,9 +48,13 @@ class Ends(NamedTuple):
 
 
 class BatchDriver(Driver):
+    """The base of drivers whose envs are one object, which steps them all."""
+
     def __init__(self, env: Any, config: DriverConfig) -> None:
         super().__init__(env.num_envs, config.encoder, config.codec)
-        self.env, self._info_keys, self._evaluating = env, config.info_keys, config.evaluating
+        self.env = env
+        self._info_keys = config.info_keys
+        self._evaluating = config.evaluating
         self._ends: list[Ends] = []
         self._tallies = {
             key: np.zeros((self.n_envs, 2)) for key in config.info_keys if each_step_key(key)

@@ -18,6 +18,8 @@ from trustclip.errors import UsageError
 
 
 class CompiledAdapter(VectorAdapter):
+    """A batch of copies of one `CompiledEnv`."""
+
     is_compiled = True
 
     @staticmethod
@@ -44,7 +46,8 @@ class CompiledDriver(Driver):
 
     def __init__(self, env: CompiledVectorEnv, config: DriverConfig) -> None:
         encoder, codec = config.encoder, config.codec
-        self.env, self._simulator = env, env.new_simulator()
+        self.env = env
+        self._simulator = env.new_simulator()
         simulator, shape = self._simulator, (env.num_envs, *encoder.shape)
         simulator.scales, simulator.offsets = codec.scales, simulator.offsets + codec.centres
         arrays = StepArrays.blank(env.num_envs, encoder, codec)._replace(
@@ -61,10 +64,8 @@ class CompiledDriver(Driver):
         names = list(env.definition.info)
         for key in config.info_keys:
             if key in names:
-                self.final_info, self.final_info_columns[key] = (
-                    simulator.final_info,
-                    names.index(key),
-                )
+                self.final_info = simulator.final_info
+                self.final_info_columns[key] = names.index(key)
             elif each_step_key(key) in names:
                 raise UsageError(
                     f"a compiled env gives info only at an episode's end, so it has no {key!r}: "

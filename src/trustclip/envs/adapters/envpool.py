@@ -34,7 +34,9 @@ class UnseededPool:
             raise ValueError("EnvPool has no such task: see envpool.list_all_envs()")
         for name in _OUR_SETTINGS.keys() & kwargs:
             raise ValueError(f"set {_OUR_SETTINGS[name]}, and leave {name} out of env_kwargs")
-        self.task, self.num_envs, self.kwargs = task, n_envs, {**kwargs, "num_envs": n_envs}
+        self.task = task
+        self.num_envs = n_envs
+        self.kwargs = {**kwargs, "num_envs": n_envs}
         if OPENMP_LIMIT:  # by default, a pool has a thread for each core
             self.kwargs.setdefault("num_threads", min(OPENMP_LIMIT, n_envs))
         try:
@@ -69,6 +71,8 @@ def _with_zero(space: Space) -> Space:
 
 
 class EnvPoolAdapter(Adapter):
+    """A synchronous pool of single-player envs."""
+
     is_batch = True
     has_alike_envs = True
 
@@ -187,7 +191,8 @@ class _FirstEnv:
     """A pool draws a batch of pictures. This draws one, as a Gymnasium env does."""
 
     def __init__(self, driver: EnvPoolDriver) -> None:
-        self._driver, self.unwrapped = driver, self
+        self._driver = driver
+        self.unwrapped = self
         env = driver.env
         is_made = not isinstance(env, UnseededPool)
         self.render_mode = env.render_mode if is_made else env.kwargs.get("render_mode")

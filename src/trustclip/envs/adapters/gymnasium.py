@@ -19,6 +19,8 @@ from trustclip.envs.stepping.info_keys import Tally
 
 
 class GymnasiumAdapter(Adapter):
+    """A single `gymnasium.Env`."""
+
     registries = ("gymnasium:registry",)
 
     @staticmethod
@@ -43,16 +45,21 @@ class GymnasiumAdapter(Adapter):
 
 
 class SerialDriver(Driver):
+    """Steps single envs in turn, and resets each in the step that ends its episode."""
+
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], config: DriverConfig) -> None:
         super().__init__(len(envs), config.encoder, config.codec, config.arrays)
-        self.envs, self._info_keys, self._first = envs, config.info_keys, config.first
+        self.envs = envs
+        self._info_keys = config.info_keys
+        self._first = config.first
         self._tally = Tally(config.info_keys)
         self._steps: list[Callable[[Any], Any]] = [env.step for env in envs]
         self._rows = [row.reshape(self.encoder.plain_shape) for row in self.observations]
         self._reward_view: Any = self.rewards.data  # assigns in a third of NumPy's time
         self._mask_methods = [*map(_mask_method, envs)]
         self._splits_games = envs[0].has_wrapper_attr(SPLITS_GAMES)
-        self._any_ended, self._evaluating = False, config.evaluating
+        self._any_ended = False
+        self._evaluating = config.evaluating
         self._finished: set[int] = set()
         """In an evaluation, the envs that have played their episode."""
         # Gymnasium's cheapest envs would notice the cost of habits that they do not have.
@@ -60,7 +67,9 @@ class SerialDriver(Driver):
         self._decode = self.codec.each if self.may_draw_globally else self.codec.each_plain
 
     def reset(self, seed: int | None) -> None:
-        self._episodes, self._finished, self._any_ended = [], set(), True
+        self._episodes = []
+        self._finished = set()
+        self._any_ended = True
         self._tally.clear()
         for index in range(self.n_envs):
             seeding = {"seed": None if seed is None else int(seed) + self._first + index}
@@ -116,7 +125,9 @@ class SerialDriver(Driver):
         self, index: int, final: Any, terminated: bool, truncated: bool, info: Mapping[str, Any]
     ) -> Any:
         """Note the end of an episode, and start the next. Gives its first observation."""
-        self.terminated[index], self.truncated[index], self._any_ended = terminated, truncated, True
+        self.terminated[index] = terminated
+        self.truncated[index] = truncated
+        self._any_ended = True
         self.encoder.write(final, self.final_observations[index])
         self._episodes.append(
             read_end(

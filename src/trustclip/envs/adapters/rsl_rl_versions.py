@@ -26,6 +26,8 @@ _RESULTS = {
 
 
 class Step(NamedTuple):
+    """What a step gave, in the newest form."""
+
     groups: Groups
     rewards: Any
     dones: Any

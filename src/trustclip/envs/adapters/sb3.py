@@ -37,6 +37,8 @@ def vec_env_layers(vec_env: Any) -> list[Any]:
 
 
 class Sb3Adapter(VectorAdapter):
+    """A `VecEnv`, which is stepped as a Gymnasium `VectorEnv`."""
+
     accepts = staticmethod(is_vec_env)
 
     def __init__(self, env: Any) -> None:
@@ -62,7 +64,8 @@ class Sb3VectorEnv(VectorEnv[Any, Any, Any]):
         own_masks = _own_masks(self.layers)
         self.envs = vec_env.envs if is_plain and not own_masks else None
         """The single envs, if nothing is lost by stepping them directly."""
-        self._vec_env, self.num_envs = vec_env, vec_env.num_envs
+        self._vec_env = vec_env
+        self.num_envs = vec_env.num_envs
         inside = vars(self.layers[-1]).get("venv")
         self._gymnasium_env = inside if isinstance(inside, VectorEnv) else None
         """SuperSuit's `VecEnv` is a thin cover over one of these."""

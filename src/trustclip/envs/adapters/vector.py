@@ -28,6 +28,8 @@ from trustclip.envs.stepping.episodes import SPLITS_GAMES
 
 
 class VectorAdapter(Adapter):
+    """A `gymnasium.vector.VectorEnv`."""
+
     is_batch = True
 
     @staticmethod
@@ -68,6 +70,8 @@ class VectorAdapter(Adapter):
 
 
 class VectorDriver(BatchDriver):
+    """Steps a `VectorEnv`, and reads the ends of episodes as its autoreset mode gives them."""
+
     def __init__(self, env: Any, config: DriverConfig) -> None:
         super().__init__(env, config)
         self._declared = mode = autoreset.declared_mode(env)
@@ -184,7 +188,7 @@ class VectorDriver(BatchDriver):
         is_checked = self._same_step and not (self._evaluating or self._overwrite_check.is_cleared)
         if is_checked and (cut := self.truncated).any():
             last_two = before[cut[ended]], self.final_observations[cut]
-            self._overwrite_check.follow(*last_two, self.observations[cut])
+            self._overwrite_check.check(*last_two, self.observations[cut])
 
     def _write_finals(self, finals: Any, envs: Array) -> None:
         """`finals` has a row or an object for every env, or a row for each of `envs`."""
@@ -206,7 +210,8 @@ class VectorDriver(BatchDriver):
         return self._declared is None and np.array_equal(given, before)
 
     def _use_same_step(self) -> None:
-        self._same_step, self.traits = True, Traits()
+        self._same_step = True
+        self.traits = Traits()
         self.idle[:] = False
 
     def _each(self, batch: Any) -> Sequence[Any]:

@@ -43,7 +43,8 @@ class WorkerDriver(Driver):
             for start, stop in pairwise(edges)
         ]
         self._pool = Pool(make_env, env_name, shares)
-        self._workers, self._call = self._pool.workers, self._pool.call
+        self._workers = self._pool.workers
+        self._call = self._pool.call
         self.on_close.callback(self._pool.close)
         try:
             self._call("open")

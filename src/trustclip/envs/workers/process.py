@@ -107,7 +107,8 @@ class _Server:
     """Makes the worker's envs, and passes the parent's calls on to their driver."""
 
     def __init__(self, job: Job, closing: contextlib.ExitStack) -> None:
-        self._job, self._closing = job, closing
+        self._job = job
+        self._closing = closing
 
     def call(self, method: str, arguments: Sequence[Any]) -> Any:
         if method == "step":
@@ -132,7 +133,8 @@ class _Server:
     def open(self) -> None:
         share = self._job.share
         assert share is not None
-        self._first, self._actions = share.envs.start, share.actions.view()[share.rows]
+        self._first = share.envs.start
+        self._actions = share.actions.view()[share.rows]
         # Forked workers inherit the generators, and their envs would all be made alike.
         inherited = np.random.randint(2**31)  # noqa: NPY002
         seed_global_generators(inherited, self._first, share.config.evaluating)

@@ -37,7 +37,8 @@ class Progress(event.Listener):  # type: ignore[misc]
         try:
             yield
         except OSError as error:
-            self._visible, self.reader_left = False, isinstance(error, BrokenPipeError)
+            self._visible = False
+            self.reader_left = isinstance(error, BrokenPipeError)
 
     def say(self, line: str) -> None:
         if self._visible:
