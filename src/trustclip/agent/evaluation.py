@@ -4,8 +4,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -25,32 +24,26 @@ _MOST_COMPILED_ENVS = 128
 
 
 @dataclass(frozen=True)
-class _Summary:
+class Evaluation:
+    """What `PPO.evaluate` gives: `mean_return` and other figures, and each episode's results."""
+
     mean_return: float
     std_return: float
     episodes: int
     mean_length: float
     cut_episodes: int
     """How many episodes did not end. They count with their returns at the step limit."""
-
-
-class Evaluation(_Summary):
-    """What `PPO.evaluate` gives: `mean_return` and other figures, and each episode's results.
-
-    The arrays, with an entry for each episode, are not fields: `asdict` gives plain numbers.
-    """
-
-    returns: Array
-    lengths: Array
-    info: dict[str, Array]
+    returns: Array = field(repr=False, compare=False)
+    lengths: Array = field(repr=False, compare=False)
+    info: dict[str, Array] = field(repr=False, compare=False)
     """For each chosen key of `info`, its value at each episode's end; NaN where it was missing."""
-    seats: Mapping[str, Record] = MappingProxyType({})
-    """In a PettingZoo env, by the name of the seat's agent."""
-    had_opponent = False
-    is_sound: Array
+    is_sound: Array = field(repr=False, compare=False)
     """For each episode that was played, whether it had no bad step. Only those are counted."""
-    weights: Array
+    weights: Array = field(repr=False, compare=False)
     """Of each episode in the means. They are all 1 unless the envs played unequally often."""
+    seats: Mapping[str, Record] = field(default_factory=dict, repr=False, compare=False)
+    """In a PettingZoo env, by the name of the seat's agent."""
+    had_opponent: bool = field(default=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, played: Sequence[Episode], n_cut: int = 0) -> Self:
@@ -63,18 +56,19 @@ class Evaluation(_Summary):
         n_played = np.bincount(envs)[envs]
         weights = n_played.max(initial=0) / n_played
         mean_return = _mean(returns, weights)
-        result = cls(
+        keys = dict.fromkeys(key for episode in sound for key in episode.info)
+        return cls(
             mean_return=mean_return,
             std_return=math.sqrt(_mean(np.square(returns - mean_return), weights)),
             episodes=len(sound),
             mean_length=_mean(lengths, weights),
             cut_episodes=n_cut,
+            returns=returns,
+            lengths=lengths,
+            info={key: np.array([each.info.get(key, np.nan) for each in sound]) for key in keys},
+            is_sound=is_sound,
+            weights=weights,
         )
-        result.weights = weights
-        result.returns, result.lengths, result.is_sound = returns, lengths, is_sound
-        keys = dict.fromkeys(key for episode in sound for key in episode.info)
-        result.info = {key: np.array([e.info.get(key, np.nan) for e in sound]) for key in keys}
-        return result
 
     @property
     def bad_episodes(self) -> int:
@@ -160,7 +154,7 @@ def evaluate(
     if envs_differ:
         played = [each._replace(env=env) for each, env in zip(played, played_in, strict=True)]
     evaluation = Evaluation.of(played, n_cut)
-    evaluation.seats, evaluation.had_opponent = match.records(), opponent is not None
+    evaluation = replace(evaluation, seats=match.records(), had_opponent=opponent is not None)
     if n_bad := evaluation.bad_episodes:
         message = f"in an evaluation, {n_bad} of {episodes} episodes had a bad step"
         warnings.warn(f"{message}, and are left out", stacklevel=3)

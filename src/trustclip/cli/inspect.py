@@ -99,6 +99,12 @@ def _opponent(agent: PPO, options: argparse.Namespace, run: Path) -> Any:
     return agent_of(run, options.allow_import)
 
 
+def _figures(result: Evaluation | Ranking) -> dict[str, Any]:
+    """The fields that its `repr` shows. The others hold arrays."""
+    shown = [field.name for field in dataclasses.fields(result) if field.repr]
+    return {name: getattr(result, name) for name in shown}
+
+
 def _as_json(result: Evaluation) -> dict[str, Any]:
     info = {
         key: [value if math.isfinite(value) else None for value in values.tolist()]
@@ -106,7 +112,7 @@ def _as_json(result: Evaluation) -> dict[str, Any]:
     }
     each = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "info": info}
     seats = {name: record._asdict() for name, record in result.seats.items() if any(record[:3])}
-    figures = {name: None if math.isnan(x) else x for name, x in dataclasses.asdict(result).items()}
+    figures = {name: None if math.isnan(x) else x for name, x in _figures(result).items()}
     if result.bad_episodes:
         figures["bad_episodes"] = result.bad_episodes
     return figures | each | result.rates | ({"seats": seats} if seats else {})
@@ -150,9 +156,8 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
         measured_episodes=options.measured_episodes,
     )
     if options.json:
-        figures = {x.name: getattr(ranking, x.name) for x in dataclasses.fields(ranking) if x.repr}
         lost = {name: loss._asdict() for name, loss in ranking.lost_return.items()}
-        print(json.dumps(figures | {"lost_return": lost}))
+        print(json.dumps(_figures(ranking) | {"lost_return": lost}))
     else:
         _print_ranking(ranking, options.top)
         if ranking.moments and not options.saliency:
