@@ -115,7 +115,7 @@ class ActionCodec:
 
     def flat_mask(self, mask: Any) -> Array:
         """One env's mask, given flat or nested like the space, as booleans."""
-        flat = mask.ravel() if type(mask) is np.ndarray else np.array(self._entries(mask, ()))
+        flat = mask.ravel() if type(mask) is np.ndarray else self._entries(mask)
         if flat.size != self.mask_size:
             raise InterfaceError(
                 f"the action mask has {flat.size} entries, but {self.space} needs {self.mask_size}"
@@ -135,39 +135,30 @@ class ActionCodec:
         """The masks of `envs`, from a batch in which dicts are batched key by key."""
         if not len(envs):
             return np.zeros((0, self.mask_size), bool)
-        if (parts := self._arrays(batch, ())) is None:  # there is an object for each env
+        pieces = self._pieces(batch, (), opens_lists=False)
+        parts = [to_numpy(None if isinstance(each, tuple | list) else each) for each in pieces]
+        if not (parts and all(part.ndim and part.dtype.kind in "biuf" for part in parts)):
+            # There is an object for each env.
             return np.array([self.flat_mask(row_of(batch, env)) for env in envs.tolist()])
         flat = np.concatenate([part[envs].reshape(len(envs), -1) for part in parts], axis=1)
         self.flat_mask(flat[(flat >= 0).all(axis=1).argmin()])  # it refuses a bad one, if any is
         legal: Array = flat != 0
         return legal
 
-    def _arrays(self, batch: Any, path: tuple[Any, ...]) -> list[Array] | None:
-        """A batch of masks as arrays of numbers, in the order of a flat mask, if it is so."""
-        if not isinstance(batch, Mapping):
-            array = np.array(None) if isinstance(batch, tuple | list) else to_numpy(batch)
-            return [array] if array.ndim and array.dtype.kind in "biuf" else None
-        arrays = []
-        for key in self._keys(path):
-            if batch.get(key) is not None:
-                if (found := self._arrays(batch[key], (*path, key))) is None:
-                    return None
-                arrays += found
-        return arrays or None
-
-    def _keys(self, path: tuple[Any, ...]) -> list[Any]:
-        below = [leaf.path for leaf in self.leaves if leaf.path[: len(path)] == path]
-        return list(dict.fromkeys(each[len(path)] for each in below))
-
-    def _entries(self, mask: Any, path: tuple[Any, ...]) -> list[Any]:
+    def _pieces(self, mask: Any, path: tuple[Any, ...], opens_lists: bool) -> list[Any]:
+        """What a mask that is nested like the space holds, in the order of a flat mask."""
         if isinstance(mask, Mapping):
-            keys = self._keys(path)
-            return [entry for key in keys for entry in self._entries(mask.get(key), (*path, key))]
-        if isinstance(mask, tuple | list):
-            return [
-                entry for at, part in enumerate(mask) for entry in self._entries(part, (*path, at))
-            ]
-        return [] if mask is None else to_numpy(mask).ravel().tolist()
+            below = [leaf.path for leaf in self.leaves if leaf.path[: len(path)] == path]
+            inner = {each[len(path)]: mask.get(each[len(path)]) for each in below}
+        elif opens_lists and isinstance(mask, tuple | list):
+            inner = dict(enumerate(mask))
+        else:
+            return [] if mask is None else [mask]
+        return [x for key in inner for x in self._pieces(inner[key], (*path, key), opens_lists)]
+
+    def _entries(self, mask: Any) -> Array:
+        pieces = self._pieces(mask, (), opens_lists=True)
+        return np.array([entry for piece in pieces for entry in to_numpy(piece).ravel().tolist()])
 
     def allows(self, actions: Array, masks: Array) -> bool:
         """Whether every row's action is legal under its flat mask."""
