@@ -85,7 +85,7 @@ def overhead_row(name, env, rounds):
     whole = statistics.median(env.gaps)
     env.start_timing()
     for _ in range(rounds * N_STEPS):
-        agent.core.trainer.envs.batch.step()
+        agent.core.training.envs.batch.step()
     return [name, *(f"{1e3 * seconds:.2f}" for seconds in (statistics.median(env.gaps), whole))]
 
 
@@ -104,7 +104,7 @@ def our_cheetah(config, seed):
     config = tc.PPOConfig.from_rsl_rl(config, n_envs=CHEETAH_ENVS, env_kwargs={"num_threads": 1})
     agent = tc.PPO(f"envpool/{CHEETAH}", config, seed)
     agent.learn(CHEETAH_ITERATIONS * CHEETAH_ENVS * N_STEPS)
-    returns = [episode.score for episode in agent.core.trainer.envs.collector.episodes]
+    returns = [episode.score for episode in agent.core.training.envs.collector.episodes]
     return returns, lambda observations: agent.predict_batch(observations).actions
 
 

@@ -42,11 +42,11 @@ def sb3_training(make_env, settings, n_processes):
 
 def our_rollout(make_env, config):
     """All of an iteration but its update."""
-    trainer = tc.PPO(make_env, config.replace(learning_rate=0)).learn(1)._trainer
+    envs = tc.PPO(make_env, config.replace(learning_rate=0)).learn(1).core.training.envs
 
     def collect():
-        rollout = trainer.envs.collector.collect()
-        trainer.envs.batch.drain_games()
+        rollout = envs.collector.collect()
+        envs.batch.drain_games()
         return int(rollout.valid.sum())
 
     return collect

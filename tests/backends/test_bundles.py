@@ -268,7 +268,7 @@ def trained(env, settings):
     logged = []
     agent = tc.PPO(env, SMALL.replace(**settings)).learn(96, logged.append)
     times = {"seconds": 0, "steps_per_second": 0}
-    return agent._trainer.save_state()["policy"], [each._asdict() | times for each in logged]
+    return agent.core.training.save_state()["policy"], [each._asdict() | times for each in logged]
 
 
 def compiled_methods():

@@ -47,7 +47,7 @@ def test_an_agent_that_joins_earns_only_from_then_on():
     _, b = columns(agent, "inputs", "starts", "returns")
     assert [each[:2] for each in b] == [([1, 2], True), ([1, 3], False), ([1, 4], False)]
     assert [each[2] for each in b] == pytest.approx([3, 2, 1])
-    assert [(e.env, e.score, e.length) for e in agent._trainer.envs.collector.episodes] == [
+    assert [(e.env, e.score, e.length) for e in agent.core.training.envs.collector.episodes] == [
         (0, 5, 5),
         (1, 3, 3),
     ]

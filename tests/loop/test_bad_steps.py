@@ -105,7 +105,7 @@ def test_an_update_that_diverges_is_undone(module):
 def test_the_point_that_an_undone_update_went_back_to_stays_as_it_was():
     """It may yet be written as the good checkpoint."""
     agent = tc.PPO(Glitching, SKIP, policy=torch.nn.Identity()).learn(96)
-    point = agent.core.trainer.restore_point
+    [point] = agent.core.training.snapshot().groups.values()
     before = point.save_state()["optimizer"]
     point.undo_update()
     agent.learn(1)

@@ -232,7 +232,7 @@ def test_workers_outlast_a_request_that_fails():
 
     agent = tc.PPO(Stairs, CONFIG.replace(n_workers=2)).learn(16, hooks(on_start=start))
     agent.close()
-    assert agent.core.trainer.steering.state == {"answers": [7, 7]}
+    assert agent.core.training.steering.state == {"answers": [7, 7]}
 
 
 def test_a_game_is_reached_and_only_its_valid_steps_take_a_bonus():
@@ -393,9 +393,10 @@ def test_a_mistake_is_refused_at_once_and_leaves_nothing_behind(tmp_path, messag
         MISTAKES[message](training)
 
     agent = tc.PPO(Counter, CONFIG)
+    config = agent.config
     with pytest.raises(ValueError, match=message):
         agent.learn(16, hooks(on_rollout=mistake))
-    assert (agent.steps, agent.core.trainer.steering.state, agent.config) == (0, {}, CONFIG)
+    assert (agent.steps, agent.core.training.steering.state, agent.config) == (0, {}, config)
     agent.save(tmp_path / "agent")
 
 

@@ -15,7 +15,8 @@ from safetensors.numpy import load_file
 
 import trustclip as tc
 from trustclip.cli import main
-from trustclip.loop.recovery import BlowUpCheck, RestorePoint
+from trustclip.loop.checks import BlowUpCheck
+from trustclip.loop.snapshot import GroupSnapshot
 from trustclip.ppo.ranks import Ranks
 
 POLE = "trustclip/CartPole-v1"
@@ -72,13 +73,16 @@ def test_the_rule_for_a_blow_up(updates, blows_up, recwarn):
     """Each update is a KL, and the factor by which the norm grows."""
     norms = [16.0]
     policy = SimpleNamespace(weight_norm=lambda: norms[-1], normalizers={}, brightest=[])
-    check = BlowUpCheck(policy)
+    group = SimpleNamespace(
+        policy=policy, learner=SimpleNamespace(snapshot=dict), adapted_rate=None
+    )
+    check = BlowUpCheck()
     for kl, factor in updates:
         assert not check.blew_up
-        start = RestorePoint(policy, SimpleNamespace(snapshot=dict), None, None)
+        start = GroupSnapshot(group)
         norms.append(norms[-1] * factor)
         metrics = SimpleNamespace(approx_kl=kl, steps=1, learning_rate=0.1)
-        check.follow_update(start, metrics)
+        check.check(start, metrics)
     assert check.blew_up == len(recwarn) == blows_up
 
 

@@ -80,7 +80,7 @@ def test_a_failed_update_leaves_the_last_finished_iteration(fault, use_torch):
     agent.learn(1024, lambda metrics: False)
 
     def trained():
-        state = agent._trainer.save_state()
+        state = agent.core.training.save_state()
         return [state[name] for name in ("policy", "optimizer", "normalizers", "progress")]
 
     before = copy.deepcopy(trained())

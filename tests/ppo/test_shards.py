@@ -81,7 +81,7 @@ def test_any_number_of_threads_gives_the_same_bits(case):
         with thread_count(n_threads):
             agent, history = trained(case, 3)
         np.testing.assert_equal(results(agent, history), expected)
-        assert agent._trainer.envs.collector._n_threads >= min(n_threads, 3)
+        assert agent.core.training.envs.collector._n_threads >= min(n_threads, 3)
         assert agent._trainer.learner._n_threads == min(n_threads, 6 if "CNN" in case else 12)
     if case == "target_kl":
         assert history[0].minibatches < 6

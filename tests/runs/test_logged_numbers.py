@@ -18,13 +18,13 @@ AWKWARD = ["=1+1", "-2", "@x", " =3", "'quoted", 'a,"b"', "<script>x</script>", 
 
 @pytest.fixture
 def adding(monkeypatch):
-    """Has the trainer call a function with itself after each rollout."""
+    """Has the trainer call a function with itself and its collector, before each rollout."""
     collect = Trainer._collect
 
     def install(add):
-        def collect_and_add(trainer, *arguments):
-            add(trainer)
-            return collect(trainer, *arguments)
+        def collect_and_add(trainer, collector):
+            add(trainer, collector)
+            return collect(trainer, collector)
 
         monkeypatch.setattr(Trainer, "_collect", collect_and_add)
 
@@ -44,11 +44,11 @@ def test_means_are_weighted_and_counts_are_summed_over_the_parts():
 
 
 def run_with_late_names(folder, adding, **settings):
-    def add(trainer):
+    def add(trainer, collector):
         iteration = trainer.progress.iteration + 1
-        trainer.numbers.count("always", iteration)
+        trainer.learner.numbers.count("always", iteration)
         if iteration == 2:
-            trainer.envs.batch.driver.numbers.average("env/once", 0.5)
+            collector.envs.driver.numbers.average("env/once", 0.5)
         for name in AWKWARD * (iteration >= 3):
             trainer.learner.numbers.average(name, -iteration)
 
@@ -86,6 +86,6 @@ def test_late_names_reach_tensorboard_and_the_report_as_text(tmp_path, adding):
     [(["steps"], "uses itself"), (list(map(str, range(1001))), "past 1,000 names")],
 )
 def test_names_that_would_spoil_the_log_are_refused(tmp_path, adding, names, message):
-    adding(lambda trainer: [trainer.numbers.count(name) for name in names])
+    adding(lambda trainer, _: [trainer.learner.numbers.count(name) for name in names])
     with pytest.raises(ValueError, match=message):
         tc.train(Counter, steps=8, out=tmp_path, **TINY)

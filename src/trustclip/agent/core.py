@@ -24,11 +24,11 @@ from trustclip.checkpoints.sb3.importing import Sb3Import
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, is_from_users_code
 from trustclip.games.self_play import SelfPlay, Stakes
+from trustclip.loop.state import TrainingState
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import make_policy, policy_kind
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rollout import refuse_if_rollout_too_large
-from trustclip.ppo.trainer import Trainer
 from trustclip.settings.config import MOST_SEED, PPOConfig
 from trustclip.settings.kinds import whole
 from trustclip.settings.traits import Trait
@@ -38,7 +38,8 @@ class Core:
     def __init__(self, env: AgentEnv, policy: Policy, seed: int, ranks: Ranks) -> None:
         """Training starts afresh, from the policy's present weights."""
         self.env, self.policy, self.seed, self.self_play = env, policy, seed, SelfPlay(policy)
-        self.trainer = Trainer(policy, seed, ranks, self.self_play)
+        self.training = TrainingState(policy, seed, ranks, self.self_play)
+        self.trainer = self.training.trainer
         self.predict_rng = np.random.default_rng([seed, 0, 2])
 
     @classmethod
@@ -129,7 +130,7 @@ class Core:
             agent_env = AgentEnv.saved(state, env, config, settings, allow_import)
             policy = blank_policy(state, config, module, allow_import, path)
             core = cls(agent_env, policy, state["seed"], ranks)
-            core.trainer.load_state(name_tensors(state, policy))
+            core.training.load_state(name_tensors(state, policy))
             core.predict_rng.bit_generator.state = state["predict_random"]
             for each in policy, *core.self_play.snapshots:
                 if not math.isfinite(each.weight_norm()):
@@ -140,9 +141,9 @@ class Core:
             if is_from_users_code(error):
                 raise
             raise damaged(path, f"({error!r:.200})") from error
-        core.trainer.envs.may_differ = env is not None and env != state["env"]
+        core.training.envs.may_differ = env is not None and env != state["env"]
         if agent_env.is_known_to_differ:
-            core.trainer.envs.forget()
+            core.training.envs.forget()
             core.self_play.stakes = Stakes()
         return core
 
@@ -157,7 +158,7 @@ class Core:
             "config": self.policy.config.stored(),
             **describe_policy(self.policy),
             "predict_random": self.predict_rng.bit_generator.state,
-            **self.trainer.save_state(),
+            **self.training.save_state(),
         }
 
     def source(self) -> EnvSource:
@@ -165,7 +166,7 @@ class Core:
         return self.env.for_training(self.policy.config)
 
     def close_envs(self) -> None:
-        self.trainer.envs.close(self.trainer.ranks)
+        self.training.envs.close(self.trainer.ranks)
 
     @property
     def plays_a_game(self) -> bool:

@@ -20,11 +20,10 @@ from trustclip.explain.decision import Explainer, Explanation
 from trustclip.explain.history import history_of
 from trustclip.explain.ranking import Ranking, rank_features
 from trustclip.explain.survey import survey
-from trustclip.imitation.cloning import imitate
 from trustclip.imitation.result import Imitation
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
-from trustclip.loop.callbacks.hooks import Hooks
 from trustclip.loop.envs import derived_seed
+from trustclip.loop.loop import Loop
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
 from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, PPOConfig
@@ -90,21 +89,15 @@ class PPO:
         Returns:
             This agent.
         """
+        training = self.core.training
         source, callbacks = self.core.source(), Callbacks.of(callback)
         self.config.require_schedules()
-        goal = self._trainer.schedule.plan(self.steps, steps, total_steps)
+        goal = training.plan(steps, total_steps)
         callbacks.warn_of_unknown_hooks()
-        hooks = Hooks(callbacks.objects, self._trainer, lambda: source, self)
-        hooks.on_start()
-        while self.steps < goal and not hooks.stops:
-            try:
-                metrics = hooks.iterate()
-            finally:
-                self._trainer.envs.close_if_broken()
-            hooks.on_iteration()
-            if callbacks.functions_stop(metrics):
-                break
-        hooks.on_end()
+        try:
+            Loop(training, lambda: source, goal, callbacks, self).run()
+        finally:
+            training.envs.close_if_broken()
         return self
 
     def imitate(
@@ -126,7 +119,7 @@ class PPO:
         Returns:
             How close the clone's actions are to the expert's.
         """
-        return imitate(self._trainer, episodes, self.core.seed, epochs, learning_rate, warmup_steps)
+        return self.core.training.imitate(episodes, epochs, learning_rate, warmup_steps)
 
     def predict(
         self,

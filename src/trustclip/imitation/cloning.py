@@ -20,10 +20,11 @@ from trustclip.imitation.normalizing import add_to_normalizers
 from trustclip.imitation.replay import Played, Replay
 from trustclip.imitation.result import Imitation
 from trustclip.policies.base import Policy
+from trustclip.ppo.group import learner_for
 from trustclip.ppo.minibatches import chunks_in_a_minibatch, shuffled
 from trustclip.ppo.ranks import ALONE
 from trustclip.ppo.rates import Rates
-from trustclip.ppo.trainer import Trainer, learner_for
+from trustclip.ppo.trainer import Trainer
 from trustclip.settings.kinds import whole
 
 _PLAIN_DESCENT: dict[str, Any] = {
@@ -53,8 +54,8 @@ def imitate(
     learning_rate: float = 1e-3,
     warmup_steps: int | None = None,
 ) -> Imitation:
-    """If anything interrupts this, the agent is as it was. Every rank must call it."""
-    policy, config, ranks = trainer.policy, trainer.config, trainer.ranks
+    """Fit the policy to the demonstrations. Every rank must call this."""
+    policy, config, ranks = trainer.policy, trainer.policy.config, trainer.ranks
     epochs = None if epochs is None else whole("epochs", epochs, lowest=1)
     if not (isinstance(learning_rate, Real) and 0 < learning_rate < math.inf):
         raise UsageError(f"learning_rate must be a number above 0, not {learning_rate!r:.80}")
@@ -64,22 +65,17 @@ def imitate(
     warmup_steps = whole("warmup_steps", warmup_steps)
     episodes = read_demonstrations(policy, demonstrations)
 
-    before, student = trainer.present(), _student(policy, episodes)
-    try:
-        for episode in episodes:
-            policy.look_at_images(episode.observations, ALONE.gather)
-        add_to_normalizers(policy, episodes, in_a_rollout)
-        cloning = Cloning(student, trainer.team, episodes, seed, epochs, float(learning_rate))
-        result = cloning.run(warmup_steps)
-        if ranks.size > 1:  # their devices need not round alike
-            policy.load_weights(ranks.gather(policy.weights())[0])
-            policy.set_brightest(ranks.gather(policy.brightest)[0])
-    except BaseException:
-        before.restore()
-        raise
+    student = _student(policy, episodes)
+    for episode in episodes:
+        policy.look_at_images(episode.observations, ALONE.gather)
+    add_to_normalizers(policy, episodes, in_a_rollout)
+    cloning = Cloning(student, trainer.team, episodes, seed, epochs, float(learning_rate))
+    result = cloning.run(warmup_steps)
+    if ranks.size > 1:  # their devices need not round alike
+        policy.load_weights(ranks.gather(policy.weights())[0])
+        policy.set_brightest(ranks.gather(policy.brightest)[0])
     if not trainer.progress.steps:  # later, the env itself has said whether it has masks
         policy.masked |= student.masked
-    trainer.follow_clone(warmup_steps)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Eases trained weights into PPO, by backtracking on the learning rate.
+"""Eases trained weights into PPO: the critic warms up, and then the learning rate backtracks.
 
 Adam moves every weight by about the rate, and the KL of that step grows as (rate / deviation)**2.
 The clip does not bound it. So a rate that suits a new, noisy policy can ruin a clone or a fine-tune
@@ -8,35 +8,52 @@ in one update. Such an update is taken back, and made again on the same rollout 
 import math
 
 from trustclip.backends.tensors import Array
-from trustclip.ppo.learner import Learner
+from trustclip.loop.snapshot import GroupSnapshot
+from trustclip.ppo.group import Group
 from trustclip.ppo.minibatches import Order
-from trustclip.ppo.objective import Losses
-from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rates import Rates
-from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.statistics import mean_kl
+from trustclip.ppo.trainer import Trainer
 
 _MOST_KL = 0.05  # the mean over an update. An ordinary one has 0.01 to 0.03
 _MOST_RETRIES = 5
 
 
-def eased_update(
-    learner: Learner, rollout: Rollout, order: Order, rates: Rates, ranks: Ranks, share: float
-) -> tuple[Array, float | None]:
-    """An update at no more than this `share` of the rate. Gives its losses, and the next share.
+class Easing:
+    """Makes the updates of a clone or a fine-tune gentle, until the whole rate has proved safe."""
 
-    That is None once the whole rate has proved safe.
-    """
-    before = learner.snapshot()
-    for retries_left in reversed(range(_MOST_RETRIES + 1)):
-        lowered = rates._replace(learning_rate=share * rates.learning_rate)
-        losses = learner.update(rollout, order, lowered, ranks)
-        kl = ranks.mean(Losses(*losses.sum(axis=0)).approx_kl / max(1, len(losses)))
-        if kl <= _MOST_KL or not retries_left:
-            break
-        learner.restore(before)
-        learner.numbers.clear()
-        share *= max(math.sqrt(_MOST_KL / 2 / kl), 0.1)
-    # `desired_kl` carries on from the lowered rate by itself.
-    if share == 1 or learner.config.desired_kl:
-        return losses, None
-    return losses, min(2 * share, 1.0) if kl < _MOST_KL / 2 else share
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.warmup_until = 0
+        """An iteration that starts before this many steps trains only the critic."""
+        self.rate_share: float | None = None
+        """The share of the learning rate to try next. None when there is nothing to ease."""
+
+    def begin(self, warmup_steps: int) -> None:
+        self.warmup_until = self._trainer.progress.steps + warmup_steps
+        self.rate_share = 1.0
+
+    @property
+    def warmup_left(self) -> int:
+        return max(0, self.warmup_until - self._trainer.progress.steps)
+
+    def update(self, start: GroupSnapshot, group: Group, order: Order, rates: Rates) -> Array:
+        """The trainer's update, made again from `start` for as long as it goes too far."""
+        share = self.rate_share
+        group.learner.holds_actor = self.warmup_left > 0
+        if share is None or group.learner.holds_actor:
+            return self._trainer.update(group, order, rates)
+        for retries_left in reversed(range(_MOST_RETRIES + 1)):
+            lowered = rates._replace(learning_rate=share * rates.learning_rate)
+            losses = self._trainer.update(group, order, lowered)
+            kl = mean_kl(losses, self._trainer.ranks)
+            if kl <= _MOST_KL or not retries_left:
+                break
+            start.undo_update()
+            share *= max(math.sqrt(_MOST_KL / 2 / kl), 0.1)
+        # `desired_kl` carries on from the lowered rate by itself.
+        if share == 1 or group.policy.config.desired_kl:
+            self.rate_share = None
+        else:
+            self.rate_share = min(2 * share, 1.0) if kl < _MOST_KL / 2 else share
+        return losses

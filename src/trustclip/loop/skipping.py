@@ -4,12 +4,19 @@ import warnings
 
 import numpy as np
 
+from trustclip.backends.tensors import Array
 from trustclip.envs.stepping.numbers import Numbers
 from trustclip.envs.stepping.screen import LARGEST, Screen
 from trustclip.errors import UsageError, diverged
+from trustclip.loop.checks import has_diverged
+from trustclip.loop.snapshot import GroupSnapshot
 from trustclip.ppo.minibatches import Order
+from trustclip.ppo.objective import Losses
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rates import Rates
 from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.statistics import mean_kl
+from trustclip.ppo.trainer import Update
 
 # With few envs and short rollouts, one bad spell can fill a rollout.
 _MOST_BAD_ROLLOUTS, _MOST_UNDONE_UPDATES = 3, 10
@@ -19,8 +26,10 @@ _HUGE = "a reward or a network's output was beyond 1e15"
 class Skipping:
     """Counts what is skipped, warns once of each kind, and stops a run that cannot go on."""
 
-    def __init__(self, numbers: Numbers, ranks: Ranks) -> None:
-        self._numbers, self._ranks = numbers, ranks
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.numbers = Numbers()
+        """For the log."""
         self._bad_rollouts = self._undone_updates = 0  # in a row
         self._warned: set[str] = set()
 
@@ -32,7 +41,7 @@ class Skipping:
         n_bad, screen.n_skipped = screen.n_skipped + int((overflowed & rollout.valid).sum()), 0
         for column in *outputs, rollout.valid:
             column[overflowed] = 0
-        self._numbers.count("bad_steps", n_bad)
+        self.numbers.count("bad_steps", n_bad)
         cause = screen.first_problem or _HUGE
         if n_bad:
             self._warn_once("bad_steps", f"{cause}. Such steps are left out")
@@ -49,20 +58,35 @@ class Skipping:
                 ". An env must end its episode to recover from a NaN"
             )
 
-    def agree_on(self, order: Order) -> Order:
+    def update(self, update: Update, start: GroupSnapshot, order: Order, rates: Rates) -> Array:
+        """Make the `update`. If it diverges, go back to `start`, and give no losses."""
+        group = start.group
+        try:
+            losses = update(group, self._agreed(order), rates)
+            if has_diverged(start, mean_kl(losses, self._ranks)):
+                raise diverged("the weights blew up")
+        except FloatingPointError as error:
+            start.undo_update()
+            group.learner.learning_rate = min(group.learner.learning_rate, rates.learning_rate)
+            self._count_undone(error)
+            return np.zeros((0, len(Losses._fields)))
+        self.numbers.count("undone_updates", 0)
+        self._undone_updates = 0
+        return losses
+
+    def _agreed(self, order: Order) -> Order:
         """Ranks step together, so each takes as many minibatches as the one with the fewest."""
         n_filled = int(np.count_nonzero(np.diff(order.bounds), axis=1).min())
         bounds = order.bounds[:, : min(self._ranks.gather(n_filled)) + 1]
         return order._replace(bounds=np.ascontiguousarray(bounds))
 
-    def count_update(self, undone_for: str | None) -> None:
-        self._numbers.count("undone_updates", undone_for is not None)
-        self._undone_updates = 0 if undone_for is None else self._undone_updates + 1
+    def _count_undone(self, error: FloatingPointError) -> None:
+        self.numbers.count("undone_updates")
+        self._undone_updates += 1
         if self._undone_updates == _MOST_UNDONE_UPDATES:
             self._undone_updates = 0
             raise diverged(f"{_MOST_UNDONE_UPDATES} updates in a row were undone")
-        if undone_for is not None:
-            self._warn_once("undone_updates", f"an update was undone: {undone_for}")
+        self._warn_once("undone_updates", f"an update was undone: {error}")
 
     def _warn_once(self, name: str, message: str) -> None:
         if name not in self._warned:

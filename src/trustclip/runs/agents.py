@@ -56,9 +56,7 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
         start = _starting_agent(env, config, objects, ranks)
         core = Core(start.env, start.policy, config.seed, ranks)
         # A clone's critic gets the steps that it still had to itself.
-        still_due = start.trainer.warmup_until - start.trainer.progress.steps
-        core.trainer.warmup_until = max(0, still_due)
-        core.trainer.rate_share = 1.0
+        core.training.easing.begin(start.training.easing.warmup_left)
         # So that its first evaluation meets the same opponent as the later ones.
         core.self_play.stakes = start.self_play.stakes
     return _checked(core, config)
@@ -90,8 +88,8 @@ def resumed_agent(
     settings = config.replace(**{name: getattr(steered, name) for name in kept})
     env, module = _env_of(config, objects), objects.policy
     core = Core.load(path, env, dict(settings.algorithm()), module, allow_import=True, ranks=ranks)
-    core.trainer.steering.now = core.trainer.steering.now._replace(changed_from=kept)
-    core.trainer.steering.note_changes(steered, core.trainer.progress.steps)
+    core.training.steering.changed_from = kept
+    core.training.steering.note_changes(steered, core.trainer.progress.steps)
     core.env.id = config.env
     return _checked(core, config)
 

@@ -1,5 +1,6 @@
 """When a run is evaluated, against whom, and what is said of the result."""
 
+import contextlib
 from typing import Literal
 
 import numpy as np
@@ -48,7 +49,7 @@ def would_disturb_training(agent: PPO, config: RunConfig, env: EnvLike | None) -
         return False
     if not core.source().describe().can_reset:
         return True
-    return core.trainer.open_envs(core.source()).envs.driver.save_state() is None
+    return core.training.open_envs(core.source()).envs.driver.save_state() is None
 
 
 class TrainingScore(Evaluation):
@@ -67,8 +68,8 @@ class TrainingScore(Evaluation):
 
 def score_of_training(agent: PPO) -> TrainingScore | None:
     """None until every env has finished an episode. Every rank must call this."""
-    trainer = agent.core.trainer
-    ranks = trainer.ranks.gather(trainer.open_envs(agent.core.source()).recent)
+    core = agent.core
+    ranks = core.trainer.ranks.gather(core.training.open_envs(core.source()).recent)
     if not all(each.results.counts.all() for each in ranks):  # the quickest would speak for all
         return None
     episodes = [
@@ -94,15 +95,19 @@ def evaluate_as_set(
 def play(
     agent: PPO, config: RunConfig, env: EnvLike | None, signals: StopSignals
 ) -> Evaluation | None:
-    """None if a signal cuts it short."""
-    try:
-        with signals.at_once():
-            return evaluate_as_set(agent, config, env, config.eval_episodes)
-    except KeyboardInterrupt:
-        return None
-    except Exception as error:
-        error.add_note(_WITHOUT_EVALUATING)
-        raise
+    """Evaluate on rank 0, or give None if a signal cuts that short. Every rank must call this."""
+    ranks, evaluation = agent.core.trainer.ranks, None
+    if takes_training_envs(agent, env):
+        agent.core.close_envs()  # rank 0 cannot do that alone
+    if ranks.rank == 0:
+        try:
+            with contextlib.suppress(KeyboardInterrupt), signals.at_once():
+                evaluation = evaluate_as_set(agent, config, env, config.eval_episodes)
+        except Exception as error:
+            error.add_note(_WITHOUT_EVALUATING)
+            raise
+    of_ranks: list[Evaluation | None] = ranks.gather(evaluation)
+    return of_ranks[0]
 
 
 def shown_info(evaluation: Evaluation) -> dict[str, float]:

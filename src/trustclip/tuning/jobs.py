@@ -12,8 +12,8 @@ import filelock
 import optuna
 
 from trustclip.errors import UsageError, needs_traceback
+from trustclip.loop.checks import BLEW_UP
 from trustclip.loop.envs import derived_seed
-from trustclip.loop.recovery import BLEW_UP
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.evaluations import evaluate_as_set

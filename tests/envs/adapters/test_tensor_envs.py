@@ -199,7 +199,7 @@ def test_a_simulator_that_gives_tensors_gets_tensors(read_actions):
     env = Batch(4, read_actions)
     agent = tc.PPO(env, tc.PPOConfig(n_steps=6, info_keys=["age"])).learn(24)
     assert env.kinds == {torch.Tensor}
-    driver = agent.core.trainer.envs.batch.driver
+    driver = agent.core.training.envs.batch.driver
     assert driver.final_observations[:, :6].argmax(axis=1).tolist() == [2, 3, 4, 5]
     ages = agent.core.trainer.rollout.inputs[..., :6].argmax(axis=2)
     np.testing.assert_array_equal(ages, np.arange(6)[:, None] % [2, 3, 4, 5])
@@ -218,7 +218,7 @@ def test_a_simulator_that_rejects_them_is_not_tried_again():
 def test_a_step_takes_no_more_python_for_more_envs():
     def n_calls(n_envs):
         agent = tc.PPO(Batch(n_envs, torch.clone), tc.PPOConfig(n_steps=6, info_keys=["age"]))
-        envs = agent.learn(1).core.trainer.envs.batch
+        envs = agent.learn(1).core.training.envs.batch
         with cProfile.Profile() as profile:
             for _ in range(6):
                 envs.actions[:, 0] = (envs.driver.env.ages + 1) % 3

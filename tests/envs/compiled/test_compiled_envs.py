@@ -110,7 +110,7 @@ def test_mistakes_raise_instead_of_corrupting_memory():
 
 def test_a_gymnasium_id_is_never_swapped():
     agent = tc.PPO("CartPole-v1", tc.PPOConfig(n_steps=8)).learn(8)
-    assert type(agent._trainer.envs.batch.driver.envs[0].unwrapped).__module__.startswith(
+    assert type(agent.core.training.envs.batch.driver.envs[0].unwrapped).__module__.startswith(
         "gymnasium"
     )
 

@@ -10,6 +10,7 @@ from trustclip.envs.requests import Request
 from trustclip.errors import UsageError
 from trustclip.loop.callbacks.rollout import RolloutView
 from trustclip.loop.callbacks.steering import Steering
+from trustclip.policies.base import Policy
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.metrics import Metrics, check_logged_name
 
@@ -42,49 +43,67 @@ class Envs:
             return driver.ask(request)
 
 
-class Exchange:
-    """What `Controls` and the hooks that call the callbacks both read and write."""
+class CallbackContext:
+    """What the callbacks' `Controls` and the loop both read and write."""
 
     def __init__(self, steering: Steering, open_envs: Callable[[], Collector]) -> None:
-        self.steering, self.open_envs = steering, open_envs
+        self.steering = steering
+        self.open_envs = open_envs
         self.rollout: RolloutView | None = None
         self.evaluation: Any = None
         self.logged: dict[str, float] = {}
         """What is not yet in an iteration's `Metrics`."""
-        self.stops = self.rollout_was_read = self.forgot_episodes = False
+        self.stops = False
+        self.forgot_episodes = False
+        self.reads_rollout_late = False
+        """Whether a hook has read the rollout after its update."""
+
+    def save_rollout(self) -> dict[str, Any] | None:
+        """What a resumed run needs besides the agent, to call an `on_iteration` that is due."""
+        return self.rollout.save_state() if self.rollout and self.reads_rollout_late else None
+
+    def load_rollout(self, policy: Policy, saved: dict[str, Any] | None) -> None:
+        if saved:
+            self.rollout = RolloutView.from_state(policy, saved)
+            self.reads_rollout_late = True
 
 
 class Controls:
     """What a callback can read and do. `docs/steering.md` describes each."""
 
-    __slots__ = ("_exchange", "agent", "envs", "folder", "seed")
+    __slots__ = ("_context", "agent", "envs", "folder", "seed")
 
-    def __init__(self, exchange: Exchange, agent: Any, seed: int, folder: Path | None) -> None:
-        self._exchange, self.envs = exchange, Envs(exchange.open_envs)
-        self.agent, self.seed, self.folder = agent, seed, folder
+    def __init__(
+        self, context: CallbackContext, agent: Any, seed: int, folder: Path | None
+    ) -> None:
+        self._context = context
+        self.envs = Envs(context.open_envs)
+        self.agent = agent
+        self.seed = seed
+        self.folder = folder
 
     @property
     def metrics(self) -> Metrics | None:
-        """Those of the latest update. None before the first."""
-        return self._exchange.steering.now.metrics
+        """The metrics of the latest update, or None before the first."""
+        return self._context.steering.metrics
 
     @property
     def evaluation(self) -> Any:
         """In a run, the `Evaluation` that has just followed the update, or None."""
-        return self._exchange.evaluation
+        return self._context.evaluation
 
     @property
     def rollout(self) -> RolloutView:
         """The latest rollout's observations, actions and rewards."""
-        if (rollout := self._exchange.rollout) is None:
+        if (rollout := self._context.rollout) is None:
             raise UsageError("there is no rollout at this point: read it in on_rollout")
-        self._exchange.rollout_was_read = True
+        self._context.reads_rollout_late |= not rollout.rewards.flags.writeable
         return rollout
 
     @property
     def state(self) -> dict[Any, Any]:
-        """It is saved with the agent. All the callbacks share it."""
-        return self._exchange.steering.state
+        """A dict that is saved with the agent, and that all the callbacks share."""
+        return self._context.steering.state
 
     @state.setter
     def state(self, values: dict[Any, Any]) -> None:
@@ -99,17 +118,17 @@ class Controls:
             number = int(value) if isinstance(value, Integral) else as_reward(value)
         except InterfaceError:
             raise UsageError(f"{name!r} must be logged as one number, not {value!r:.80}") from None
-        self._exchange.logged[name] = number
+        self._context.logged[name] = number
 
     def change(self, **settings: Any) -> None:
         """Use other settings from the next update on, and after a resume too."""
-        self._exchange.steering.change(settings)
+        self._context.steering.change(settings)
 
     def forget_episodes(self) -> None:
         """Leave the episodes so far, and those under way, out of the means in `metrics`."""
-        self._exchange.open_envs().forget_episodes()
-        self._exchange.forgot_episodes = True
+        self._context.open_envs().forget_episodes()
+        self._context.forgot_episodes = True
 
     def stop(self) -> None:
         """End training once this iteration is complete."""
-        self._exchange.stops = True
+        self._context.stops = True

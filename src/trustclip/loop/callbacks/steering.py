@@ -1,11 +1,12 @@
 """What callbacks leave in a checkpoint: their state, and the settings that they have changed."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trustclip.envs.saving import UnstorableError, packed, unpacked
 from trustclip.errors import UsageError
+from trustclip.policies.base import Policy
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
 from trustclip.settings.config import PPOConfig
@@ -14,8 +15,8 @@ from trustclip.settings.traits import Trait
 _LATEST_CHANGES = 4  # of a setting, which a callback may change in every iteration
 
 
-class Steered(NamedTuple):
-    """Where the callbacks stood at one time. Nothing in it is ever changed."""
+class CallbackSnapshot(NamedTuple):
+    """The callbacks' part of a snapshot. Nothing in it is ever changed, so nothing is copied."""
 
     config: PPOConfig
     changed_from: Mapping[str, Any]
@@ -33,15 +34,19 @@ class Steered(NamedTuple):
 
 
 class Steering:
-    def __init__(self, config: PPOConfig, ranks: Ranks, apply: Callable[[PPOConfig], None]) -> None:
-        """`apply` has training use another config."""
-        self._ranks, self._apply = ranks, apply
+    """What the callbacks have done so far. `CallbackSnapshot` describes the fields."""
+
+    def __init__(self, policy: Policy, ranks: Ranks) -> None:
+        self._policy = policy
+        self._ranks = ranks
         self.state: dict[Any, Any] = {}
-        self.now = Steered(config, {}, [], None, {})
-        """Its `states` are as of the last `keep`."""
+        self.changed_from: Mapping[str, Any] = {}
+        self.metrics: Metrics | None = None
+        self._states: list[Any] = []  # as of the last `commit`
+        self._changes: Mapping[str, list[Any]] = {}
 
     def change(self, settings: Mapping[str, Any]) -> None:
-        config = self.now.config.replace(**settings)
+        config = self._policy.config.replace(**settings)
         steerable = config.names_with(Trait.STEERABLE)
         for name, value in settings.items():
             if name not in steerable:
@@ -51,34 +56,39 @@ class Steering:
                     f"{name} cannot change to a function, which no checkpoint can hold: change it "
                     "to a number in each iteration"
                 )
-        before = self.now.config.stored()
-        changed_from = {name: before[name] for name in settings} | dict(self.now.changed_from)
-        self._apply(config)
-        self.now = self.now._replace(config=config, changed_from=changed_from)
+        before = self._policy.config.stored()
+        self.changed_from = {name: before[name] for name in settings} | dict(self.changed_from)
+        self._policy.config = config
 
     def note_changes(self, earlier: PPOConfig, steps: int) -> None:
         """Record, for the report, how the settings differ from `earlier` ones."""
-        if earlier is self.now.config:
+        if earlier is self._policy.config:
             return
-        before, after, changes = earlier.stored(), self.now.config.stored(), dict(self.now.changes)
+        before, after, changes = earlier.stored(), self._policy.config.stored(), dict(self._changes)
         for name in earlier.names_with(Trait.STEERABLE):
             if before[name] != after[name]:
                 past = changes.get(name, [])
                 past = [*past, [past[-1][0] + 1 if past else 1, steps, before[name], after[name]]]
                 changes[name] = [past[0], *past[1:][-_LATEST_CHANGES:]]
-        self.now = self.now._replace(changes=changes)
+        self._changes = changes
 
-    def keep(self) -> None:
+    def commit(self) -> None:
         """Take a copy of the state, or refuse it. Every rank must call this."""
-        changes = {name: getattr(self.now.config, name) for name in self.now.changed_from}
+        changes = {name: getattr(self._policy.config, name) for name in self.changed_from}
         states, all_changes = zip(*self._ranks.gather((_packed(self.state), changes)), strict=True)
         if any(each != changes for each in all_changes):
             raise UsageError(f"every rank must make the same training.change, not {all_changes}")
-        self.now = self.now._replace(states=list(states))
+        self._states = list(states)
 
-    def go_back(self, earlier: Steered) -> None:
-        self._apply(earlier.config)
-        self.now, states = earlier, earlier.states or [{}]
+    def snapshot(self) -> CallbackSnapshot:
+        config = self._policy.config
+        return CallbackSnapshot(
+            config, self.changed_from, self._states, self.metrics, self._changes
+        )
+
+    def restore(self, earlier: CallbackSnapshot) -> None:
+        self._policy.config, self.changed_from, self._states, self.metrics, self._changes = earlier
+        states = earlier.states or [{}]
         self.state.clear()
         # A rank that the run did not have before starts from the first one's state.
         own = states[self._ranks.rank if self._ranks.rank < len(states) else 0]
@@ -86,10 +96,10 @@ class Steering:
 
     def save_state(self) -> dict[str, Any]:
         """A callback may save the agent itself, and then its latest state belongs in the file."""
-        states, rank = list(self.now.states), self._ranks.rank
+        states, rank = list(self._states), self._ranks.rank
         if rank < len(states) or self.state:
             states[rank : rank + 1] = [_packed(self.state)]
-        return self.now._replace(states=states).save_state()
+        return self.snapshot()._replace(states=states).save_state()
 
     def load_state(self, state: dict[str, Any]) -> None:
         if (saved := state.get("callbacks")) is None:
@@ -99,7 +109,8 @@ class Steering:
             metrics = Metrics(**parts["figures"])
             vars(metrics).update({name: parts[name] for name in parts.keys() - {"figures"}})
         changed_from, states = dict(saved["changed_from"]), list(saved["states"])
-        self.go_back(Steered(self.now.config, changed_from, states, metrics, saved["changes"]))
+        config = self._policy.config
+        self.restore(CallbackSnapshot(config, changed_from, states, metrics, saved["changes"]))
 
 
 def _packed(state: dict[Any, Any]) -> Any:

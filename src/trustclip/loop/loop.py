@@ -1,0 +1,167 @@
+"""The one loop under `learn` and `train`: PPO's iterations, with callbacks between their parts."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trustclip.backends.compiling.pool import compiling_on_every_core
+from trustclip.backends.tensors import Array
+from trustclip.envs.sources.source import EnvSource
+from trustclip.loop.callbacks.base import Callback, Callbacks
+from trustclip.loop.callbacks.controls import CallbackContext, Controls
+from trustclip.loop.callbacks.rollout import RolloutView
+from trustclip.loop.snapshot import Snapshot
+from trustclip.loop.state import TrainingState
+from trustclip.ppo.collector import Collector
+from trustclip.ppo.group import Group
+from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.minibatches import Order
+from trustclip.ppo.rates import Rates
+from trustclip.ppo.statistics import take_numbers
+
+
+class Loop:
+    """Trains until `goal` steps, or until a callback stops it. Every rank runs one.
+
+    A run extends the methods that `run` calls, to add its log, evaluations and checkpoints.
+    """
+
+    started_from: Snapshot
+    """Training as the latest iteration found it."""
+
+    def __init__(
+        self,
+        training: TrainingState,
+        source: Callable[[], EnvSource],
+        goal: int,
+        callbacks: Callbacks,
+        agent: Any,
+        folder: Path | None = None,
+        watchers: Sequence[Callback] = (),
+    ) -> None:
+        """`watchers` only read. They come last, and the ranks need not have the same ones."""
+        self.training = training
+        self.trainer = training.trainer
+        self.goal = goal
+        self.callbacks = callbacks
+        self.context = CallbackContext(training.steering, lambda: training.open_envs(source()))
+        self._controls = Controls(self.context, agent, training.seed, folder)
+        self._watchers = watchers
+
+    def run(self) -> None:
+        self.start()
+        while not self.is_over():
+            metrics = self.iterate()
+            self.finish_iteration()
+            if self.callbacks.functions_stop(metrics):
+                self.context.stops = True
+        self.end()
+
+    def start(self) -> None:
+        if self.callbacks.objects:
+            with compiling_on_every_core():
+                self.context.open_envs()
+        self._call("on_start")
+        self._tell_watchers("on_start")
+
+    def is_over(self) -> bool:
+        return self.trainer.progress.steps >= self.goal or self.context.stops
+
+    def iterate(self) -> Metrics:
+        """An iteration counts whole or not at all, whatever interrupts it."""
+        training = self.training
+        training.updated_with = self.context.rollout = self.context.evaluation = None
+        with compiling_on_every_core():
+            collector = self.context.open_envs()
+            if self.callbacks.objects:
+                collector.keep_observations()
+            self.started_from = start = training.snapshot()
+            try:
+                after_rollout = partial(self._after_rollout, collector)
+                metrics = self.trainer.iterate(collector, after_rollout, self._update)
+                metrics.logged = self._take_numbers(collector)
+                training.blow_up_check.check(start.groups[self.trainer.groups[0]], metrics)
+                training.steering.metrics = metrics
+            except BaseException:
+                training.envs.mark_broken()
+                training.restore(start)
+                raise
+        training.updated_with = metrics.clip_range
+        training.absent_keys.check(metrics, start.progress)
+        self._take_logged()
+        return metrics
+
+    def finish_iteration(self) -> None:
+        self.call_on_iteration(evaluation=None)
+
+    def call_on_iteration(self, evaluation: Any) -> None:
+        if (metrics := self.training.steering.metrics) is None:
+            return  # the checkpoint that left it due had no callbacks
+        self.context.evaluation = evaluation
+        if evaluation:
+            metrics.eval_return = evaluation.mean_return
+        self._call("on_iteration")
+        self.log(self._take_logged())
+        self._tell_watchers("on_iteration")
+
+    def end(self) -> None:
+        self.training.absent_keys.warn()
+        self._call("on_end")
+        self.log(self._take_logged())
+        self._tell_watchers("on_end")
+
+    def log(self, values: dict[str, float]) -> None:
+        """Add to the latest iteration's row of the log. Only a run has one."""
+
+    def _after_rollout(self, collector: Collector) -> None:
+        policy, rollout = self.trainer.policy, self.trainer.rollout
+        if policy.config.on_bad_step == "skip":
+            self.training.skipping.leave_out_bad_steps(rollout, collector.envs.screen)
+        self.training.opponents.learn_from(collector.envs.driver)
+        if self.callbacks.objects:
+            view = self.context.rollout = RolloutView.of(policy, rollout)
+            view.unlock_rewards()
+            self._call("on_rollout")
+            view.write_rewards(rollout)
+
+    def _update(self, group: Group, order: Order, rates: Rates) -> Array:
+        """The trainer's update, with what may take it back."""
+        start = self.started_from.groups[group]
+        update = partial(self.training.easing.update, start)
+        if group.policy.config.on_bad_step == "skip":
+            return self.training.skipping.update(update, start, order, rates)
+        return update(group, order, rates)
+
+    def _take_numbers(self, collector: Collector) -> dict[str, float]:
+        parts = collector.envs.driver, self.trainer.learner, self.training.skipping
+        return take_numbers([part.numbers for part in parts], self.trainer.ranks)
+
+    def _call(self, hook: str) -> None:
+        """A hook that fails leaves the state and the settings as it found them."""
+        methods = [getattr(callback, hook) for callback in self.callbacks.objects]
+        if all(getattr(each, "__func__", None) is getattr(Callback, hook) for each in methods):
+            return
+        steering = self.training.steering
+        before = steering.snapshot()  # a hook changes no other part, and this one costs no copy
+        try:
+            for method in methods:
+                if method(self._controls) is False:  # as it would from a plain function
+                    self._controls.stop()
+            steering.note_changes(before.config, self.trainer.progress.steps)
+            steering.commit()
+        except BaseException:
+            steering.restore(before)
+            raise
+
+    def _tell_watchers(self, hook: str) -> None:
+        for watcher in self._watchers:
+            getattr(watcher, hook)(self._controls)
+
+    def _take_logged(self) -> dict[str, float]:
+        """Move what the callbacks have logged into the latest metrics, and give it."""
+        if (metrics := self.training.steering.metrics) is None:
+            return {}
+        logged, self.context.logged = self.context.logged, {}
+        metrics.logged = {**metrics.logged, **logged}
+        return logged

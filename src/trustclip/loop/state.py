@@ -1,0 +1,135 @@
+"""All of an agent's training that lasts from one loop to the next, and in its checkpoints."""
+
+import warnings
+from typing import Any
+
+from trustclip.envs.sources.source import EnvSource
+from trustclip.errors import UsageError
+from trustclip.imitation.cloning import imitate
+from trustclip.imitation.result import Imitation
+from trustclip.loop.callbacks.steering import Steering
+from trustclip.loop.checks import AbsentKeys, BlowUpCheck
+from trustclip.loop.easing import Easing
+from trustclip.loop.envs import Opponents, TrainingEnvs
+from trustclip.loop.ratios import sample_ratios
+from trustclip.loop.skipping import Skipping
+from trustclip.loop.snapshot import GroupSnapshot, Snapshot
+from trustclip.policies.base import Policy
+from trustclip.ppo.collector import Collector
+from trustclip.ppo.metrics import Progress
+from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rates import Rates
+from trustclip.ppo.trainer import Trainer
+from trustclip.settings.kinds import whole
+
+
+class TrainingState:
+    """The trainer, its envs, and what the loop keeps around them."""
+
+    def __init__(self, policy: Policy, seed: int, ranks: Ranks, opponents: Opponents) -> None:
+        self.seed = seed
+        self.trainer = trainer = Trainer(policy, seed, ranks)
+        self.opponents = opponents
+        self.envs = TrainingEnvs(policy, seed, trainer.rng, trainer.team, opponents)
+        self.steering = Steering(policy, ranks)
+        self.easing = Easing(trainer)
+        self.skipping = Skipping(ranks)
+        self.blow_up_check = BlowUpCheck()
+        self.absent_keys = AbsentKeys(policy.config, ranks)
+        self.updated_with: float | None = None
+        """The clip range of the update on the latest rollout. None until that is complete."""
+        self._ratios: dict[str, Any] | None = None
+        self._has_warned_of_schedule = False
+
+    def open_envs(self, source: EnvSource) -> Collector:
+        progress = self.trainer.progress
+        self.opponents.snapshot_if_due(progress.steps)
+        return self.envs.open(source, progress.iteration, self.trainer.ranks)
+
+    def snapshot(self) -> Snapshot:
+        groups = {group: GroupSnapshot(group) for group in self.trainer.groups}
+        callbacks = self.steering.snapshot()
+        return Snapshot(groups, self.trainer.progress, self.easing.rate_share, callbacks)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for group in snapshot.groups.values():
+            group.restore()
+        self.trainer.progress = snapshot.progress
+        self.easing.rate_share = snapshot.rate_share
+        self.steering.restore(snapshot.callbacks)
+        self.skipping.numbers.clear()
+
+    def plan(self, more_steps: int | None, total_steps: int | None) -> int:
+        """Set the schedules' span from `learn`'s arguments, and give the step count to train to."""
+        trainer, steps = self.trainer, self.trainer.progress.steps
+        if total_steps is not None:
+            trainer.total_steps = whole("total_steps", total_steps, lowest=1)
+        elif more_steps is None and not trainer.total_steps:
+            raise UsageError("there is no run to finish: pass the number of steps")
+        goal = trainer.total_steps if more_steps is None else steps + whole("steps", more_steps)
+        if goal > trainer.total_steps and total_steps is None:
+            trainer.total_steps = goal
+            if 0 < steps < goal:
+                self._warn_of_schedule("jumps back up when learn adds steps: pass total_steps=")
+        elif goal > max(trainer.total_steps, steps):
+            self._warn_of_schedule(f"stays at its end after total_steps, {trainer.total_steps:,}")
+        return goal
+
+    def _warn_of_schedule(self, problem: str) -> None:
+        config = self.trainer.policy.config
+        moving = [name for name in Rates._fields if not isinstance(getattr(config, name), float)]
+        if moving and not self._has_warned_of_schedule:
+            self._has_warned_of_schedule = True
+            warnings.warn(f"the schedule of {moving[0]} {problem}", stacklevel=4)
+
+    def imitate(
+        self, episodes: Any, epochs: int | None, learning_rate: float, warmup_steps: int | None
+    ) -> Imitation:
+        """Clone an expert. If anything interrupts that, the agent is as it was."""
+        before = GroupSnapshot(self.trainer.groups[0])
+        try:
+            result = imitate(self.trainer, episodes, self.seed, epochs, learning_rate, warmup_steps)
+        except BaseException:
+            before.restore()
+            raise
+        self.easing.begin(result.warmup_steps)
+        self.updated_with = None
+        for player in self.envs.collector.players if self.envs.batch else ():
+            player.renormalise()
+        return result
+
+    def save_state(self) -> dict[str, Any]:
+        """Every rank must call this."""
+        trainer, [group] = self.trainer, self.trainer.groups
+        self.opponents.snapshot_if_due(trainer.progress.steps)
+        if self.updated_with and group.rollout.valid.any():
+            self._ratios = sample_ratios(group.policy, group.rollout, self.updated_with)
+        return {
+            "progress": trainer.progress._asdict() | {"planned_steps": trainer.total_steps},
+            **group.save_state(),
+            **self.steering.save_state(),
+            "warmup_until": self.easing.warmup_until,
+            "rate_share": self.easing.rate_share,
+            "blow_up_check": self.blow_up_check.save_state(),
+            **self.opponents.save_state(),
+            **self.envs.save_state(trainer.ranks),
+            "last_update": self._ratios,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        trainer, [group] = self.trainer, self.trainer.groups
+        counts = state["progress"]
+        for name, count in counts.items():
+            if not 0 <= count < 2**64:
+                raise ValueError(f"its count of {name} is out of range")
+        trainer.total_steps = counts["planned_steps"]
+        trainer.progress = Progress(*(counts[name] for name in Progress._fields))
+        group.load_state(state)
+        self.steering.load_state(state)
+        self.easing.warmup_until = int(state.get("warmup_until", 0))
+        self.easing.rate_share = state.get("rate_share")
+        if check := state.get("blow_up_check"):
+            self.blow_up_check.load_state(check)
+        self.opponents.load_state(state)
+        self.envs.load_state(state, trainer.ranks)
+        self._ratios = state["last_update"]
