@@ -96,11 +96,11 @@ def torch_target(request, monkeypatch):
 
 @pytest.fixture
 def on_torch(monkeypatch):
-    """Calls a function while CNNs get the engine that they would on a GPU."""
+    """Calls a function while built-in networks get the engine that they would on a GPU."""
 
     def call(function, *arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(choose, "cnn_needs_torch", lambda config: True)
+            patch.setattr(choose, "mlp_needs_torch", lambda config: True)
             agent = function(*arguments)
         assert not isinstance(agent.core.policy, CompiledPolicy)
         return agent

@@ -204,8 +204,8 @@ def test_settings_that_would_be_ignored_are_refused():
         tc.PPO(gym.make_vec("CartPole-v1", 2), tc.PPOConfig(n_envs=8))
     with pytest.raises(ValueError, match="need an env id or a function"):
         tc.PPO(gym.make_vec("CartPole-v1", 2), tc.PPOConfig(async_envs=True))
-    with pytest.raises(ValueError, match="needs a torch policy"):
-        tc.PPO("CartPole-v1", tc.PPOConfig(device="cuda"))
+    with pytest.raises(ValueError, match="torch finds no device cuda:99"):
+        tc.PPO("CartPole-v1", tc.PPOConfig(device="cuda:99"))
     env = Counter()
     with pytest.raises(ValueError, match="a new env each time"):
         tc.PPO(lambda: env, tc.PPOConfig(n_envs=2)).learn(1)

@@ -179,7 +179,7 @@ def test_the_critics_gradient_with_a_state_is_autograds(settings):
 def test_a_truncated_episode_is_valued_with_its_final_state():
     agent = one_rollout(partial(Shifts, truncates=True), 5, critic_state=True)
     (*_, (found,)), _ = columns(agent, "returns")
-    final = agent._policy.critic.forward(np.float32([[0, 2, 20, -1, 2]]))
+    final = torch_twin(agent.core.policy.critic)(torch.tensor([0, 2, 20, -1, 2]).double())
     assert found == pytest.approx(1 + final.item() / 2, abs=1e-5)
 
 

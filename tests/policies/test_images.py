@@ -16,7 +16,6 @@ from toy_envs import FindTheSquare, Sampled
 
 import trustclip as tc
 from trustclip.policies.choose import cnn_needs_torch
-from trustclip.policies.torch.cnn import ImageFeatures
 
 TINY = tc.PPOConfig(n_steps=8, n_epochs=1)
 
@@ -31,11 +30,18 @@ TINY = tc.PPOConfig(n_steps=8, n_epochs=1)
         ((2, 6, 6, 3), 2, lambda x: x.permute(0, 1, 2, 5, 3, 4).reshape(-1, 12, 6, 6)),
     ],
 )
-def test_features_and_gradients_equal_plain_float64_convolutions(shape, n_frames, as_channels):
+def test_features_and_gradients_equal_plain_float64_convolutions(
+    shape, n_frames, as_channels, on_torch
+):
+    env = Sampled(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
+    config = TINY.replace(frame_stack=n_frames, ortho_init=False)
+    whole = on_torch(tc.PPO, env, config).core.policy.network.train()
+    network, seen = whole.body, []
+    whole.heads[0].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     torch.manual_seed(0)
-    network = ImageFeatures(shape, n_frames, ortho_init=False)
     images = torch.randint(0, 256, (77, n_frames, *shape), dtype=torch.uint8)  # two Atari chunks
-    found = network(images)
+    whole(images)
+    (found,) = seen
     (found**2).sum().backward()
 
     own = [each.detach().double().requires_grad_() for each in network.parameters()]
@@ -99,7 +105,7 @@ def test_each_image_of_a_stacked_dict_gets_its_own_frames_scaled(on_torch):
         on_torch(tc.PPO, Sampled(space, spaces.Discrete(2)), TINY.replace(frame_stack=2)),
         [],
     )
-    for entry in agent.learn(8)._policy.network.body.entries[::2]:
+    for entry in agent.learn(8)._policy.network.body.entries.children():
         entry.layers[0].register_forward_pre_hook(lambda _, x: seen.append(x[0][0, :, 0, 0] * 255))
     player = agent.player()
     for frame in 10, 20, 30:
@@ -151,7 +157,7 @@ def test_bfloat16_runs_the_body_in_it_and_stays_near_float32(on_torch):
     def trained(bfloat16):
         agent = on_torch(tc.PPO, FindTheSquare, TINY.replace(bfloat16=bfloat16))
         history, types = [], set()
-        for name in "body", "heads.0":
+        for name in "body.layers.5", "heads.0":
             agent._policy.network.get_submodule(name).register_forward_hook(
                 lambda _, inputs, output, name=name: types.add((name, output.dtype))
             )
@@ -159,7 +165,7 @@ def test_bfloat16_runs_the_body_in_it_and_stays_near_float32(on_torch):
         return agent, history[0], types
 
     (_, expected, _), (agent, found, types) = trained(False), trained(True)
-    assert types == {("body", torch.bfloat16), ("heads.0", torch.float32)}
+    assert types == {("body.layers.5", torch.bfloat16), ("heads.0", torch.float32)}
     assert {each.dtype for each in weights(agent).values()} == {np.dtype(np.float32)}
     assert found.value_loss == pytest.approx(expected.value_loss, rel=0.05)
     assert found.approx_kl < 1e-8  # it learns from the policy that it played

@@ -221,7 +221,7 @@ def test_a_truncation_is_valued_under_the_memory_from_before_the_reset(critic):
     config = SMALL.replace(n_envs=1, n_steps=4, gamma=0.5, learning_rate=0, **CRITICS[critic])
     agent = tc.PPO(partial(Counter, ends=(False, True)), config)
     policy, episode = agent._policy, torch.tensor([[step, 1.0] for step in range(4)]).double()
-    front = policy.critic_network.layers[0]
+    front = policy.critic_network.stages[0]
     randomised(policy.critic)
     features = torch_twin(front)(episode) if critic == "linear" else lstm_twin(front)(episode)[0]
     policy.critic.layers()[-1][1][0] += 10 - torch_twin(policy.critic)(features[-1]).item()

@@ -7,11 +7,13 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Counter, Faulty
+from twins import torch_twin
 
 import trustclip as tc
 
@@ -237,7 +239,7 @@ def test_stacked_frames_equal_stable_baselines3s():
         np.testing.assert_allclose(rollout.inputs[step], observations, atol=1e-5)
         observations, _, ended, infos = theirs.step(np.zeros(2, int))
         following = infos[1]["terminal_observation"] if ended[1] else observations[1]
-        (value,) = agent._policy.critic.forward([following])[0]
+        value = torch_twin(agent.core.policy.critic)(torch.tensor(following).double()).item()
         assert rollout.next_values[step, 1] == pytest.approx(value, abs=1e-5)
     assert rollout.truncated[:, 1].sum() == 2
 

@@ -7,7 +7,7 @@ from trustclip.envs.checks import MASK, shown
 from trustclip.envs.spaces.actions import needs_rescaling
 from trustclip.envs.spaces.tree import Space
 from trustclip.errors import UsageError
-from trustclip.policies.choose import MLP_KINDS
+from trustclip.policies.design import Design
 from trustclip.settings.config import DEFAULT_WIDTHS, PPOConfig
 
 _FEWEST_ROWS, _USUAL_ROWS = 16, 64  # of a minibatch
@@ -56,6 +56,6 @@ def with_action_units(config: PPOConfig, action_space: Space) -> PPOConfig:
 def with_named_widths(config: PPOConfig, policy_kind: str) -> PPOConfig:
     """The default `net_arch` puts no layers on a CNN's or a module's features. A named one does."""
     is_named = "net_arch" in config.model_fields_set
-    if policy_kind in MLP_KINDS or not is_named or config.net_arch != DEFAULT_WIDTHS:
+    if Design.of(policy_kind).is_mlp or not is_named or config.net_arch != DEFAULT_WIDTHS:
         return config
     return config.replace(net_arch={"pi": DEFAULT_WIDTHS, "vf": DEFAULT_WIDTHS})

@@ -8,6 +8,7 @@ from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy
 
 _VERSION_1_ALIGNMENT = 16
+_TORCH_ORDER = ("log_std", "body", "hidden", "heads")
 
 
 def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def name_tensors(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
     """Version 1 kept the weights and Adam's state together, and knew them by position."""
     if "optimizer" in state:
         return state
-    convert = _from_flat_buffers if policy.kind == "mlp" else _from_torch_positions
+    convert = _from_flat_buffers if policy.design.is_mlp else _from_torch_positions
     weights, optimizer = convert(state["policy"], policy)
     return state | {"policy": weights, "optimizer": optimizer}
 
@@ -74,8 +75,8 @@ def _from_flat_buffers(old: dict[str, Any], policy: Any) -> tuple[Any, Any]:
 
 
 def _from_torch_positions(old: dict[str, Any], policy: Any) -> tuple[Any, Any]:
-    if policy.kind == "cnn":  # in either engine
-        trained = list(policy.weights())
+    if policy.design.is_cnn:  # in either engine, in the order of torch's parameters
+        trained = sorted(policy.weights(), key=lambda name: _TORCH_ORDER.index(name.split(".")[0]))
     else:
         trained = [name for name, each in policy.network.named_parameters() if each.requires_grad]
     names = ["log_std", *(name for name in trained if name != "log_std")]

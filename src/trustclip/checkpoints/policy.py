@@ -9,7 +9,8 @@ from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.spaces import tree as spaces
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
-from trustclip.policies.choose import MLP_KINDS, make_policy
+from trustclip.policies.choose import make_policy
+from trustclip.policies.design import Design
 from trustclip.settings.config import PPOConfig
 
 
@@ -32,11 +33,12 @@ def blank_policy(
     """A policy like a checkpoint's, for its weights to be loaded into."""
     if module is None and state["policy_kind"] == "module":
         raise UsageError(f"{path} holds the weights of a torch module: pass one like it as policy=")
-    if module is not None and state["policy_kind"] in MLP_KINDS:
+    if module is not None and Design.of(state["policy_kind"]).is_mlp:
         raise UsageError(f"{path} holds the built-in MLP, so it takes no policy=")
     kind = state["policy_kind"] if module is None else "module"
-    built_in = ("mlp_lstm", "cnn_lstm") if config.policy == "lstm" else ("mlp", "cnn")
-    if kind not in (*built_in, "module", config.policy):
+    design = Design.of(kind)
+    is_as_chosen = design.is_built_in and design.has_lstm == (config.policy == "lstm")
+    if not is_as_chosen and kind not in ("module", config.policy):
         raise ValueError(f"its policy is {config.policy}, but its kind is {kind}")
     if ":" in kind and not allow_import:
         refuse_imports([kind.partition(":")[0]], path)

@@ -29,7 +29,7 @@ def features_of(policy: Policy, names: Sequence[str]) -> list[Feature]:
     bounds = np.searchsorted(entry_of_column, np.arange(len(names) + 1))
     entries = end_to_end(leaf.size for leaf in encoder.leaves)
     for leaf, own, columns in zip(encoder.leaves, entries, encoder.columns, strict=True):
-        if is_image(leaf.space) or (encoder.is_box and policy.kind.startswith("cnn")):
+        if is_image(leaf.space) or (encoder.is_box and policy.design.is_cnn):
             pixels = np.arange(columns.start, columns.stop)
             features.append(Feature(leaf.name or "image", own, pixels, leaf.space.shape))
         else:

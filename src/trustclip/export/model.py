@@ -21,8 +21,8 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
     mask = graph.input("action_mask", bool, [policy.codec.mask_size]) if policy.masked else None
     # The state is the earlier frames, and then the memory.
     n_kept, n_memories, memory = policy.input_size - size, policy.memory_size, ""
-    if isinstance(policy, CompiledPolicy) and policy.critic_encoder:  # its critic stays behind
-        n_memories = sum(layer.memory_size for layer in policy.actor_network.layers)
+    if policy.critic_encoder:  # its critic stays behind
+        n_memories -= policy.critic_memory_size
     if policy.remembers:
         state = graph.input("state", np.float32, [n_kept + n_memories])
         memory = graph.span(state, n_kept, n_memories)
@@ -37,7 +37,7 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
             value, *critic_memories = policy.critic_network.export(graph, features, memory, values)
             memories += critic_memories
     else:
-        outputs, value, *memories = torch_network(graph, policy, inputs, memory)
+        outputs, value, *memories = torch_network(graph, policy, inputs, memory, n_memories)
     _add_actions(graph, policy, outputs, mask, probabilities)
     if values:
         graph.output("value", value, np.float32, [])

@@ -39,9 +39,7 @@ class MLP(Module):
         input_gradient: bool = True,
         rng: np.random.Generator | int | None = None,
         dtype: DTypeLike = np.float32,
-        _is_blank: bool = False,
     ) -> None:
-        """A blank one has no parameters until a policy gives it some."""
         if len(sizes) < 2 or min(sizes) < 1:
             raise ValueError(f"sizes must be two or more positive widths, not {sizes}")
         if activation not in ACTIVATIONS or np.dtype(dtype) not in (np.float32, np.float64):
@@ -53,13 +51,9 @@ class MLP(Module):
         self._activation, self._input_gradient = ACTIVATIONS.index(activation), input_gradient
         self._input: Array | None = None
         self._hidden = self._workspace = np.zeros((0, 0, 0), dtype)
-        size = 0 if _is_blank else n_parameters(self.sizes)
+        size = sum((n_in + 1) * n_out for n_in, n_out in pairwise(self.sizes))
         self._parameters, self._gradients = aligned_zeros(size, dtype), aligned_zeros(size, dtype)
-        if not _is_blank:
-            self.start_orthogonal(output_gain, np.random.default_rng(rng))
-
-    def start_orthogonal(self, output_gain: float, rng: np.random.Generator) -> None:
-        """Draw new orthogonal weights from `rng`. The biases stay as they are."""
+        rng = np.random.default_rng(rng)
         for index, (weight, _) in enumerate(self.layers(), start=2):
             gain = output_gain if index == len(self.sizes) else math.sqrt(2)
             weight[...] = gain * orthogonal(len(weight), weight.shape[1], rng)
@@ -214,7 +208,3 @@ class ReLU(_Activation):
         output: Array = np.maximum(x, 0)
         self._slope = output > 0
         return output
-
-
-def n_parameters(widths: Sequence[int]) -> int:
-    return sum((n_in + 1) * n_out for n_in, n_out in pairwise(widths))

@@ -16,11 +16,15 @@ from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.views import Views
 from trustclip.envs.stepping.normalize import ObservationNormalizer, RewardMoments, RunningMoments
 from trustclip.errors import UsageError
+from trustclip.policies.design import Design
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
+from trustclip.policies.layers.convolution import Cnn
+from trustclip.policies.layers.network import Architecture
 from trustclip.policies.layout import ActionLayout
-from trustclip.policies.limits import refuse_if_too_large
+from trustclip.policies.limits import BYTES_PER_WEIGHT, refuse_if_too_large
 from trustclip.policies.pixels import BRIGHTEST, brightest_so_far, divisor
+from trustclip.policies.stored_names import StoredNames
 from trustclip.settings.config import PPOConfig
 
 
@@ -68,17 +72,21 @@ class Policy(ABC):
             self.training_encoder = encoder.followed_by(critic, views.both)
             self.state_size, is_continuous = config.frame_stack * critic.size, critic.continuous
         self.layout = ActionLayout(codec, config)
+        self.design = Design.of(self.kind)
         self.n_frames = config.frame_stack
         self.input_size = self.n_frames * encoder.size
         self.memory_size = 0
         """The numbers that it carries from step to step. They are 0 when an episode starts."""
+        self.critic_memory_size = 0
+        """How many of those, at their end, only a built-in critic reads."""
+        self.cnns: list[Cnn] = []
         self.n_noise_features = 0
         """The width of the layer that gSDE's noise is a function of."""
         self.work = 0
         """The multiply-adds of a row's forward pass, if a team's threads may run it."""
         self.splits_passes = False
         """Whether nearly all of that is in a CNN, which cuts its own passes into jobs."""
-        self.brightest = [0] * sum(encoder.is_image) if self.kind in ("cnn", "cnn_lstm") else []
+        self.brightest = [0] * sum(encoder.is_image) if self.design.is_cnn else []
         """For each image that a ready CNN reads, the largest value that training has shown it."""
         self.stays_in_eval_mode = False
         """True for a module that would act differently in training mode, as with dropout."""
@@ -102,6 +110,19 @@ class Policy(ABC):
             kind = RewardMoments if config.center_rewards else RunningMoments
             self.reward_normalizer = kind(1, epsilon)
 
+    def adopt(self, architecture: Architecture) -> None:
+        """Take the names and sizes that follow from these networks, before they are allocated."""
+        trunk, actor, critic = architecture
+        self.cnns = trunk.cnns if trunk else []
+        n_weights = sum(layer.size for layer in (*self.cnns, *actor.layers, *critic.layers))
+        settings = "net_arch, frame_stack or lstm_hidden_size"
+        refuse_if_too_large(BYTES_PER_WEIGHT * n_weights, "the networks", settings)
+        self.names = StoredNames(architecture, self.design.is_mlp)
+        self.critic_memory_size = critic.memory_size
+        self.memory_size += actor.memory_size + critic.memory_size
+        if self.config.use_sde:
+            self.n_noise_features = actor.last_stack.sizes[-2]
+
     @abstractmethod
     def runner(self, n_rows: int, team: Team | None = None) -> Runner:
         """With a `team`, a policy may run its networks side by side."""
@@ -117,14 +138,12 @@ class Policy(ABC):
     def weight_norm(self) -> float:
         """The Euclidean norm of all that is trained. It is finite if every weight is."""
 
-    @abstractmethod
-    def _divide_images_by(self, divisors: list[int]) -> None: ...
-
     def set_brightest(self, values: list[int] | None) -> None:
         """None is for weights that were trained with every image divided by 255."""
         self.brightest = [BRIGHTEST] * len(self.brightest) if values is None else list(values)
         if self.brightest:
-            self._divide_images_by([*map(divisor, self.brightest)])
+            for cnn, brightest in zip(self.cnns, self.brightest, strict=True):
+                cnn.plan.set_scale(1 / divisor(brightest))
 
     def look_at_images(self, inputs: Array, gather: Callable[[Any], list[Any]]) -> None:
         """Take note of the images in these encoded observations. Every rank must call this."""
@@ -224,12 +243,6 @@ class Policy(ABC):
         if len(self.codec.rows_without_action(masks)):
             raise UsageError("the action mask leaves no legal action")
         return masks
-
-
-def hidden_widths(config: PPOConfig) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The hidden layers of the actor, and those of the critic."""
-    widths = config.net_arch
-    return (widths["pi"], widths["vf"]) if isinstance(widths, dict) else (widths, widths)
 
 
 def refuse_whole_result(given: Any) -> None:

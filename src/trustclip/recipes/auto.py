@@ -10,7 +10,7 @@ from trustclip.diagnosis.probe import MOST_STEPS, Probe, probe
 from trustclip.envs.sources.source import EnvLike, EnvSource, usable_cores
 from trustclip.envs.spaces.tree import Space, is_image, leaves
 from trustclip.envs.spaces.views import Views
-from trustclip.policies.choose import MLP_KINDS
+from trustclip.policies.design import Design
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.settings.config import RunConfig
 
@@ -87,7 +87,7 @@ def _units(found: Probe) -> Choice:
 def _inputs(found: Probe, given: RunConfig) -> Choice:
     space = Views.of(found.encoder.space, given).actor
     has_images = any(is_image(leaf.space) for leaf in leaves(space, "observation"))
-    if has_images and given.policy not in MLP_KINDS:
+    if has_images and not Design.of(given.policy).is_mlp:
         unscaled = {"norm_obs": False} if is_image(space) else {}
         return Choice("images", {"learning_rate": "lin_0.00025", **unscaled})
     if _is_board(space):

@@ -1,5 +1,6 @@
 """What a kind of layer provides, and the arrays that a network's layers share."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,30 @@ class Batch(Bundle):
         self.next_memory = new_rows(n_sequences, policy.memory_size)
 
 
-class Layer:
-    """A kind of layer. Its passes are bundles with a compiled `run(n_rows)`.
+@dataclass
+class TorchBatch:
+    """What layers read and leave in one pass on torch. Its rows are a grid's cells, if any."""
 
-    Acting binds only forward passes, so it never compiles a backward one.
+    modules: dict[str, Any]
+    """Each layer's `torch_module`, by its name."""
+    states: Any
+    memory: Any = None
+    starts: Any = None
+    """(steps, sequences): where to clear the memory first. None stands for one step."""
+    next_memory: list[Any] = field(default_factory=list)
+    lent: dict[str, Any] = field(default_factory=dict)
+    """The outputs of layers that another network may borrow."""
+
+
+class Layer:
+    """A kind of layer: its compiled passes, its torch form, its relevance and its export.
+
+    A compiled pass is a bundle with a `run(n_rows)`. Acting binds only forward passes, so it
+    never compiles a backward one.
     """
 
+    name = ""
+    """Its place in torch's module. A layer with no name has no module and no parameters."""
     size = 0
     """The number of parameters that it trains."""
     memory_size = 0
@@ -55,11 +74,16 @@ class Layer:
     is_borrowed = False
     """Whether it is another network's. No gradient goes through it."""
 
-    def attach(self, parameters: Array) -> None:
-        """Take its part of the policy's flat buffer."""
+    def parts(self, flat: Array) -> list[tuple["Layer", Array]]:
+        """The layers that it runs, each with its part of an array laid out like its parameters."""
+        return [(self, flat)]
 
-    def named(self, flat: Array) -> dict[str, Array]:
-        """The parts of an array that is laid out like its parameters, as checkpoints hold them."""
+    def attach(self, parameters: Array) -> None:
+        """Take its part of the compiled policy's flat buffer."""
+        self.parameters = parameters
+
+    def tensors(self, flat: Array) -> dict[str, Array]:
+        """An array that is laid out like its parameters, in its torch module's names and shapes."""
         return {}
 
     def initialise(self, rng: np.random.Generator) -> None:
@@ -73,6 +97,16 @@ class Layer:
         """A pass from its `grad_outputs` to `gradients`, and to `grad_inputs` if that has rows."""
         raise NotImplementedError
 
+    def torch_module(self, nn: Any) -> Any:
+        """A module with its parameters. `nn` is `torch.nn`, which the compiled engine lacks."""
+        raise NotImplementedError
+
+    def torch_initialise(self, nn: Any, module: Any) -> None:
+        """Draw the module's first weights, where torch's own are not wanted."""
+
+    def torch_forward(self, batch: TorchBatch, inputs: Any) -> Any:
+        return batch.modules[self.name](inputs)
+
     def relevance(self, forward: Any, relevance: Array, rule: Rule) -> Array:
         """Share the relevance of the first row of a forward pass among that pass's inputs."""
         raise NotImplementedError
@@ -80,11 +114,3 @@ class Layer:
     def export(self, graph: Any, inputs: str, memory: str) -> list[str]:
         """Add one step to an ONNX graph. Gives the output, then the pieces of its next memory."""
         raise NotImplementedError
-
-
-def named_pairs(name: str, pairs: list[tuple[Array, Array]]) -> dict[str, Array]:
-    return {
-        f"{name}.{index}.{part}": array
-        for index, pair in enumerate(pairs)
-        for part, array in zip(("weight", "bias"), pair, strict=True)
-    }

@@ -8,10 +8,12 @@ from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.copying import spread_rows, take_rows
 from trustclip.backends.tensors import Array
 from trustclip.nn.relevance import Rule
-from trustclip.policies.layers.base import Batch, Layer, new_rows
+from trustclip.policies.layers.base import Batch, Layer, TorchBatch, new_rows
 
 
 class CellsForward(Bundle):
+    """Takes the rows from the cells."""
+
     batch: Batch
     inputs: Array
     outputs: Array
@@ -25,6 +27,8 @@ class CellsForward(Bundle):
 
 
 class CellsBackward(Bundle):
+    """Gives the other cells no gradient."""
+
     batch: Batch
     grad_inputs: Array
     grad_outputs: Array
@@ -48,6 +52,9 @@ class TakeCells(Layer):
 
     def backward_pass(self, forward: Any, grad_inputs: Array, gradients: Array) -> CellsBackward:
         return CellsBackward(forward.batch, grad_inputs)
+
+    def torch_forward(self, batch: TorchBatch, inputs: Any) -> Any:
+        return inputs  # on torch, the learner picks its rows from the networks' results
 
     def relevance(self, forward: Any, relevance: Array, rule: Rule) -> Array:
         """All of it belongs to the last step."""

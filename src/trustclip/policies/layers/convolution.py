@@ -9,15 +9,16 @@ from trustclip.backends.cpu.networks.convolution.plan import Features, Filters, 
 from trustclip.backends.tensors import Array
 from trustclip.nn.initial import orthogonal
 from trustclip.nn.relevance import Rule
-from trustclip.policies.layers.base import Layer
+from trustclip.policies.layers.base import Layer, TorchBatch
 
 # The first is that of Mnih et al. 2015, and needs 36 pixels.
 _LARGE = [Filters(32, (8, 8), 4), Filters(64, (4, 4), 2), Filters(64, (3, 3))]
 _SMALL = [Filters(16, (3, 3), 1, 1), Filters(32, (3, 3), 2, 1)]
+_PIXELS_IN_A_CHUNK = 2**21
 
 
 class ReadyCnn(NamedTuple):
-    """How both engines read an image, and the layers that they give it."""
+    """How an image is read, and the layers that it gets."""
 
     frame: tuple[int, int, int, int]
     """(planes, height, width, channels). Channels that come first count as planes."""
@@ -39,18 +40,17 @@ class ReadyCnn(NamedTuple):
 
 
 class Cnn(Layer):
-    """It is a part of a `Trunk`, which binds its passes."""
+    """One image's features. It is a part of a `Trunk`, which binds its compiled passes."""
 
     def __init__(
         self, name: str, image: Image, ready: ReadyCnn, features: Features, ortho_init: bool
     ) -> None:
-        self.name, self._ortho_init = name, ortho_init
+        self.name = name
         self.plan = Plan(image, ready.convolutions, features)
-        self.size, self.bytes_per_row = self.plan.n_parameters, 8 * self.plan.kept_size
+        self.size = self.plan.n_parameters
+        self.bytes_per_row = 8 * self.plan.kept_size
+        self._ortho_init = ortho_init
         self._plane_size = image.height * image.width * image.channels
-
-    def attach(self, parameters: Array) -> None:
-        self.parameters = parameters
 
     def _layers(self, flat: Array) -> list[tuple[Array, Array]]:
         """Each weight, in torch's shape, and its bias. The weights are copies."""
@@ -58,12 +58,12 @@ class Cnn(Layer):
         pairs = zip(self.plan.layers(flat), [*shapes, (n_features, -1)], strict=True)
         return [(weight.reshape(shape), bias) for (weight, bias), shape in pairs]
 
-    def named(self, flat: Array) -> dict[str, Array]:
+    def tensors(self, flat: Array) -> dict[str, Array]:
         """By their places in torch's `Sequential`, which also holds ReLUs and a `Flatten`."""
         arrays: dict[str, Array] = {}
         for index, (weight, bias) in enumerate(self._layers(flat)):
-            name = f"{self.name}.layers.{2 * index + (weight.ndim == 2)}"
-            arrays |= {f"{name}.weight": weight, f"{name}.bias": bias}
+            place = 2 * index + (weight.ndim == 2)
+            arrays |= {f"{place}.weight": weight, f"{place}.bias": bias}
         return arrays
 
     def initialise(self, rng: np.random.Generator) -> None:
@@ -76,6 +76,45 @@ class Cnn(Layer):
                 continue
             for array in weight, bias:
                 array[...] = rng.uniform(-(n_in**-0.5), n_in**-0.5, array.shape)
+
+    def torch_module(self, nn: Any) -> Any:
+        module = nn.Sequential()
+
+        def add(layer: Any) -> None:
+            if self._ortho_init:
+                nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                nn.init.zeros_(layer.bias)
+            module.extend([layer, nn.ReLU(inplace=True)])
+
+        *shapes, (n_features, *patch) = self.plan.weight_shapes
+        for shape, filters in zip(shapes, self.plan.filters, strict=False):
+            add(nn.Conv2d(shape[1], *filters))
+        module.append(nn.Flatten())
+        add(nn.Linear(math.prod(patch), n_features))
+        return module
+
+    def torch_forward(self, batch: TorchBatch, inputs: Any) -> Any:
+        """`inputs` hold this image's frames alone, not yet scaled."""
+        import torch
+
+        *convolutions, dense, activation = module = batch.modules[self.name]
+
+        def convolved(images: Any) -> Any:
+            planes = images.reshape(images.shape[0], *self.plan.shapes[0]).movedim(-1, 2)
+            # Convolutions are fastest with a pixel's channels side by side. Stacking the planes,
+            # while they are still bytes, gets there in half the time that `contiguous` takes.
+            values = torch.stack(planes.flatten(1, 2).unbind(1), dim=-1).movedim(-1, 1)
+            values = values if values.is_floating_point() else values.float()
+            values = values.div_(round(1 / self.plan.image.scale))
+            for layer in convolutions:
+                values = layer(values)
+            return values
+
+        if module.training and inputs.is_cpu:
+            # Smaller tensors stay in the cache, and in memory that the allocator has already.
+            chunks = inputs.chunk(math.ceil(inputs.numel() / _PIXELS_IN_A_CHUNK))
+            return activation(dense(torch.cat([*map(convolved, chunks)])))
+        return activation(dense(convolved(inputs)))
 
     def relevance(self, forward: Any, relevance: Array, rule: Rule) -> Array:
         """Of as many rows as `relevance` has."""

@@ -1,5 +1,6 @@
-"""Dense layers with an activation between them."""
+"""A dense layer. The compiled engine runs a row of them, with their activations, as one pass."""
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,20 @@ from numba.core import types
 from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.calls import FLAT, ROWS, Routine
 from trustclip.backends.cpu.networks import dense
-from trustclip.backends.cpu.networks.activations import ACTIVATIONS, LEAK
+from trustclip.backends.cpu.networks.activations import ACTIVATIONS
 from trustclip.backends.tensors import Array
-from trustclip.nn.layers import MLP, n_parameters
+from trustclip.nn.initial import orthogonal
 from trustclip.nn.relevance import Rule
-from trustclip.policies.layers.base import Batch, Layer, named_pairs, new_rows
+from trustclip.policies.layers.activation import Activation
+from trustclip.policies.layers.base import Batch, Layer, new_rows
 
 # Of the arguments that `mlp_forward` and `mlp_backward` start with.
 _TYPES = (FLAT, types.int64[::1], types.int64, ROWS, types.float32[:, :, ::1], ROWS)
 
 
 class DenseForward(Bundle):
+    """A stack's forward pass, which keeps its hidden outputs."""
+
     parameters: Array
     widths: Array
     activation: int
@@ -27,11 +31,13 @@ class DenseForward(Bundle):
     outputs: Array
     mlp_forward: Routine
 
-    def __init__(self, mlp: MLP, inputs: Array) -> None:
-        self.parameters, self.widths = mlp.parameters, np.array(mlp.sizes, np.int64)
-        self.activation, self.inputs = ACTIVATIONS.index(mlp.activation), inputs
-        self.hidden = dense.new_hidden(mlp.sizes, self.activation, len(inputs), np.float32)
-        self.outputs = new_rows(len(inputs), mlp.sizes[-1])
+    def __init__(self, stack: "DenseStack", inputs: Array) -> None:
+        self.parameters = stack.parameters
+        self.widths = np.array(stack.sizes, np.int64)
+        self.activation = ACTIVATIONS.index(stack.activation)
+        self.inputs = inputs
+        self.hidden = dense.new_hidden(stack.sizes, self.activation, len(inputs), np.float32)
+        self.outputs = new_rows(len(inputs), stack.sizes[-1])
         self.mlp_forward = Routine.of(dense.mlp_forward, *_TYPES)
 
     def layer_inputs(self) -> list[Array]:
@@ -48,6 +54,8 @@ class DenseForward(Bundle):
 
 
 class DenseBackward(Bundle):
+    """A stack's backward pass."""
+
     forward: DenseForward
     grad_outputs: Array
     gradients: Array
@@ -77,26 +85,65 @@ class DenseBackward(Bundle):
         )
 
 
-class Dense(MLP, Layer):
-    def __init__(self, name: str, sizes: list[int], activation: str, gain: float | None) -> None:
-        """Weights start orthogonal, with `gain` in the last layer, or with None as torch's do."""
-        super().__init__(sizes, activation, _is_blank=True)
-        self.name, self._gain = name, gain
-        self.size, self.bytes_per_row = n_parameters(sizes), 4 * sum(sizes[1:-1])
+class Dense(Layer):
+    """x @ weight + bias. Its compiled passes and its relevance are those of its `DenseStack`."""
 
-    def attach(self, parameters: Array) -> None:
-        self._parameters = parameters
+    def __init__(self, name: str, n_inputs: int, n_outputs: int, gain: float | None) -> None:
+        """The weight starts orthogonal, times `gain`. With None it starts as torch's does."""
+        self.name = name
+        self.n_inputs, self.n_outputs = n_inputs, n_outputs
+        self.size = (n_inputs + 1) * n_outputs
+        self._gain = gain
 
-    def named(self, flat: Array) -> dict[str, Array]:
-        return named_pairs(self.name, self.layers(flat))
+    def weight_and_bias(self, flat: Array) -> tuple[Array, Array]:
+        rows = flat.reshape(-1, self.n_outputs)
+        return rows[:-1], rows[-1]
+
+    def tensors(self, flat: Array) -> dict[str, Array]:
+        weight, bias = self.weight_and_bias(flat)
+        return {"weight": weight.T, "bias": bias}
 
     def initialise(self, rng: np.random.Generator) -> None:
+        if self._gain is None:
+            self.parameters[:] = rng.uniform(-(self.n_inputs**-0.5), self.n_inputs**-0.5, self.size)
+        else:
+            weight, _ = self.weight_and_bias(self.parameters)
+            weight[...] = self._gain * orthogonal(self.n_inputs, self.n_outputs, rng)
+
+    def torch_module(self, nn: Any) -> Any:
+        return nn.Linear(self.n_inputs, self.n_outputs)
+
+    def torch_initialise(self, nn: Any, module: Any) -> None:
         if self._gain is not None:
-            self.start_orthogonal(self._gain, rng)
-            return
-        for weight, bias in self.layers():
-            for array in weight, bias:
-                array[...] = rng.uniform(-(len(weight) ** -0.5), len(weight) ** -0.5, array.shape)
+            nn.init.orthogonal_(module.weight, self._gain)
+            nn.init.zeros_(module.bias)
+
+    def export(self, graph: Any, inputs: str, memory: str) -> list[str]:
+        return [graph.op("Gemm", inputs, *self.weight_and_bias(self.parameters))]
+
+
+class DenseStack(Layer):
+    """Dense layers with one activation between them, as one kernel call each way.
+
+    That saves calls, which count in a small network, and keeps blocks of rows in the cache.
+    """
+
+    def __init__(self, denses: list[Dense], activation: str = ACTIVATIONS[0]) -> None:
+        self.denses = denses
+        self.activation = activation
+        self.name = denses[0].name
+        self.sizes = [denses[0].n_inputs, *(each.n_outputs for each in denses)]
+        self.size = sum(each.size for each in denses)
+        self.bytes_per_row = 4 * sum(self.sizes[1:-1])
+
+    def parts(self, flat: Array) -> list[tuple[Layer, Array]]:
+        ends = accumulate(each.size for each in self.denses)
+        pairs = zip(self.denses, ends, strict=True)
+        return [(each, flat[end - each.size : end]) for each, end in pairs]
+
+    def layers(self) -> list[tuple[Array, Array]]:
+        """Views of each (inputs, outputs) weight and its bias."""
+        return [each.weight_and_bias(each.parameters) for each in self.denses]
 
     def forward_pass(self, batch: Batch, inputs: Array) -> DenseForward:
         return DenseForward(self, inputs)
@@ -116,19 +163,16 @@ class Dense(MLP, Layer):
             relevance = rule(x[:1], *layer, relevance)
         return relevance
 
-    def export(self, graph: Any, inputs: str, memory: str) -> list[str]:
-        first, *others = self.layers()
-        value = graph.op("Gemm", inputs, *first)
-        for weight, bias in others:
-            value = graph.op("Gemm", _activated(graph, self.activation, value), weight, bias)
-        return [value]
 
-
-def _activated(graph: Any, activation: str, value: str) -> Any:
-    if activation == "leaky_relu":
-        return graph.op("LeakyRelu", value, alpha=LEAK)
-    if activation != "gelu":
-        return graph.op(activation.capitalize(), value)
-    erf = graph.op("Erf", graph.op("Mul", value, np.float32(0.5**0.5)))
-    half = graph.op("Mul", value, np.float32(0.5))
-    return graph.op("Mul", half, graph.op("Add", erf, np.float32(1)))
+def stacked(layers: list[Layer]) -> list[Layer]:
+    """The layers as the compiled engine runs them: each dense one is in a `DenseStack`."""
+    stages: list[Layer] = []
+    for layer in layers:
+        match [*stages[-2:], layer]:
+            case [DenseStack() as stack, Activation(function=function), Dense() as last] if (
+                len(stack.denses) == 1 or function == stack.activation
+            ):
+                stages[-2:] = [DenseStack([*stack.denses, last], function)]
+            case _:
+                stages.append(DenseStack([layer]) if isinstance(layer, Dense) else layer)
+    return stages

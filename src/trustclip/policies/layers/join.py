@@ -5,10 +5,12 @@ from typing import Any
 from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.tensors import Array
-from trustclip.policies.layers.base import Batch, Layer, new_rows
+from trustclip.policies.layers.base import Batch, Layer, TorchBatch, new_rows
 
 
 class JoinForward(Bundle):
+    """Copies both into one row."""
+
     inputs: Array
     states: Array
     outputs: Array
@@ -25,6 +27,8 @@ class JoinForward(Bundle):
 
 
 class JoinBackward(Bundle):
+    """Passes on the features' part of the gradient."""
+
     grad_inputs: Array
     grad_outputs: Array
 
@@ -45,3 +49,8 @@ class JoinStates(Layer):
 
     def backward_pass(self, forward: Any, grad_inputs: Array, gradients: Array) -> JoinBackward:
         return JoinBackward(forward, grad_inputs)
+
+    def torch_forward(self, batch: TorchBatch, inputs: Any) -> Any:
+        import torch
+
+        return torch.cat([inputs, batch.states.to(inputs)], dim=1)

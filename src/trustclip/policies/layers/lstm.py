@@ -12,13 +12,15 @@ from trustclip.backends.cpu.loops.copying import copy, spread_rows, take_rows
 from trustclip.backends.cpu.networks import lstm
 from trustclip.backends.tensors import Array, aligned_zeros
 from trustclip.nn.relevance import STABILISER, Rule
-from trustclip.policies.layers.base import Batch, Layer, named_pairs, new_rows
+from trustclip.policies.layers.base import Batch, Layer, TorchBatch, new_rows
 
 # Of the arguments that `lstm_forward` and `lstm_backward` start with.
 _TYPES = (FLAT, ROWS, types.boolean[::1], types.int64, ROWS, ROWS)
 
 
 class LstmForward(Bundle):
+    """Steps through the batch's grid, and keeps the gates of every cell."""
+
     batch: Batch
     parameters: Array
     inputs: Array
@@ -55,6 +57,8 @@ class LstmForward(Bundle):
 
 
 class LstmBackward(Bundle):
+    """Backpropagation through time, as far as the start of the grid."""
+
     forward: LstmForward
     grad_outputs: Array
     grad_cells: Array
@@ -89,16 +93,17 @@ class LstmBackward(Bundle):
 
 
 class LSTM(Layer):
+    """Its memory is its output and then its cell state."""
+
     is_recurrent = True
 
     def __init__(self, name: str, n_inputs: int, n_units: int, first_column: int = 0) -> None:
         """Its memory is the policy's from `first_column` on."""
-        self.name, self.n_inputs, self.n_units = name, n_inputs, n_units
-        self.size, self.bytes_per_row = (n_inputs + n_units + 2) * 4 * n_units, 64 * n_units
+        self.name = name
+        self.n_inputs, self.n_units = n_inputs, n_units
+        self.size = (n_inputs + n_units + 2) * 4 * n_units
+        self.bytes_per_row = 64 * n_units
         self.first_column, self.memory_size = first_column, 2 * n_units
-
-    def attach(self, parameters: Array) -> None:
-        self.parameters = parameters
 
     def shared(self) -> Self:
         """The same layer for a second network, which neither trains it nor writes its memory."""
@@ -111,8 +116,9 @@ class LSTM(Layer):
         rows = (self.parameters if flat is None else flat).reshape(-1, 4 * self.n_units)
         return [(part[:-1], part[-1]) for part in np.split(rows, [self.n_inputs + 1])]
 
-    def named(self, flat: Array) -> dict[str, Array]:
-        return named_pairs(self.name, self.layers(flat))
+    def tensors(self, flat: Array) -> dict[str, Array]:
+        (wx, bx), (wh, bh) = self.layers(flat)
+        return {"weight_ih": wx.T, "bias_ih": bx, "weight_hh": wh.T, "bias_hh": bh}
 
     def initialise(self, rng: np.random.Generator) -> None:
         self.parameters[:] = rng.uniform(-(self.n_units**-0.5), self.n_units**-0.5, self.size)
@@ -122,6 +128,25 @@ class LSTM(Layer):
 
     def backward_pass(self, forward: Any, grad_inputs: Array, gradients: Array) -> LstmBackward:
         return LstmBackward(forward, grad_inputs, gradients)
+
+    def torch_module(self, nn: Any) -> Any:
+        return nn.LSTMCell(self.n_inputs, self.n_units)
+
+    def torch_forward(self, batch: TorchBatch, inputs: Any) -> Any:
+        import torch
+
+        if self.is_borrowed:
+            return batch.lent[self.name].detach()
+        cell, starts, outputs = batch.modules[self.name], batch.starts, []
+        state = batch.memory[:, self.first_column :][:, : self.memory_size].chunk(2, dim=1)
+        for step, rows in enumerate([inputs] if starts is None else inputs.chunk(len(starts))):
+            if starts is not None:
+                state = [each.masked_fill(starts[step, :, None], 0) for each in state]
+            state = cell(rows, tuple(state))
+            outputs.append(state[0])
+        batch.next_memory += state
+        batch.lent[self.name] = torch.cat(outputs)
+        return batch.lent[self.name]
 
     def relevance(self, forward: Any, relevance: Array, rule: Rule) -> Array:
         """From the last step of one sequence to the inputs of all its steps.

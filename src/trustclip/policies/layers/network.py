@@ -1,7 +1,7 @@
 """A network is a list of layers. It runs, explains and exports itself by asking each in turn."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -10,20 +10,32 @@ from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.nn.relevance import Rule
 from trustclip.policies.layers.base import Batch, Layer, new_rows
-from trustclip.policies.layers.dense import Dense
-from trustclip.policies.layers.trunk import TrunkPasses
+from trustclip.policies.layers.dense import DenseStack, stacked
+from trustclip.policies.layers.trunk import Trunk, TrunkPasses
 
 
 class Network:
-    def __init__(self, body: list[Layer], head: Dense, view: str = "inputs") -> None:
+    """An actor or a critic. Under `bfloat16`, only its `body` runs in that precision."""
+
+    def __init__(self, body: list[Layer], head: list[Layer], view: str = "inputs") -> None:
         """`view` names the field of a batch, and the column of a rollout, that it starts from."""
-        self.layers, self.head, self.view = [*body, head], head, view
-        self.is_recurrent = self.layers[0].is_recurrent
+        self.body, self.head = body, head
+        self.layers = [*body, *head]
+        self.stages = stacked(self.layers)
+        """What the compiled engine has a pass for."""
+        self.view = view
+        self.is_recurrent = any(layer.is_recurrent for layer in body)
+        self.memory_size = sum(layer.memory_size for layer in body)
+
+    @property
+    def last_stack(self) -> DenseStack:
+        """The stage that gives the outputs. That is the whole of a plain MLP."""
+        return cast(DenseStack, self.stages[-1])
 
     def relevance(self, passes: "Passes", contrast: Array, output: float, rule: Rule) -> Array:
         """Share `output`, which is the first row's outputs times `contrast`, among the inputs."""
-        *body, (_, head_pass) = zip(self.layers, passes.of_layers, strict=True)
-        relevance = self.head.relevance(head_pass, np.array([[output]]), rule, contrast)
+        *body, (_, last_pass) = zip(self.stages, passes.of_layers, strict=True)
+        relevance = self.last_stack.relevance(last_pass, np.array([[output]]), rule, contrast)
         for layer, forward in reversed(body):
             relevance = layer.relevance(forward, relevance, rule)
         return relevance
@@ -36,6 +48,14 @@ class Network:
                 inputs, *pieces = layer.export(graph, inputs, memory)
                 next_memory += pieces
         return [inputs, *next_memory]
+
+
+class Architecture(NamedTuple):
+    """An actor and a critic, and the trunk that they share."""
+
+    trunk: Trunk | None
+    actor: Network
+    critic: Network
 
 
 class Passes(Bundle):
@@ -57,13 +77,14 @@ class Passes(Bundle):
         After a `trunk`, it starts from that one's outputs. The caller runs the trunk's passes.
         """
         trunk = trunk if network.view == "inputs" else None
-        self.network, self.batch, self.trunk, self.of_layers = network, batch, trunk, list[Any]()
+        self.network, self.batch, self.trunk = network, batch, trunk
+        self.of_layers: list[Any] = []
         values, grads, backwards = getattr(batch, network.view), new_rows(0, 0), list[Task]()
         if trunk:
             values = trunk.outputs
             if gradients_of and not network.layers[0].is_borrowed:
                 grads = trunk.grad_for_a_network()
-        for layer in network.layers:
+        for layer in network.stages:
             self.of_layers.append(forward := layer.forward_pass(batch, values))
             values = forward.outputs
             if gradients_of and (layer.size or len(grads)):  # it learns, or an earlier one does

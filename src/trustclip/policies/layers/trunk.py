@@ -16,7 +16,7 @@ from trustclip.backends.cpu.networks.sums import weighted_sum_routine
 from trustclip.backends.tensors import Array
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.nn.relevance import Rule
-from trustclip.policies.layers.base import Batch, Layer, new_rows
+from trustclip.policies.layers.base import Batch, Layer, TorchBatch, new_rows
 from trustclip.policies.layers.convolution import Cnn, ReadyCnn
 
 
@@ -27,6 +27,7 @@ class Trunk:
         self, name: str, encoder: ObservationEncoder, n_frames: int, ortho_init: bool
     ) -> None:
         is_alone = encoder.is_box
+        self._sizes = encoder.sizes
         readies = [
             ReadyCnn.for_image(leaf.space.shape, is_alone) if is_image or is_alone else None
             for leaf, is_image in zip(encoder.leaves, encoder.is_image, strict=True)
@@ -52,11 +53,21 @@ class Trunk:
             scale = 1 / 255 if encoder.is_image[index] else 1.0
             image = Image(planes.tolist(), height, width, channels, scale)
             features = Features(ready.n_features, first_columns[index], self.n_features)
-            cnn_name = name if is_alone else f"{name}.entries.{index}"
+            cnn_name = f"{name}.layers" if is_alone else f"{name}.entries.{index}.layers"
             self.entries.append(Cnn(cnn_name, image, ready, features, ortho_init))
         self.cnns = [entry for entry in self.entries if isinstance(entry, Cnn)]
         self.work = sum(sum(cnn.plan.work) for cnn in self.cnns)
         """The multiply-adds of a row's forward pass."""
+
+    def torch_forward(self, batch: TorchBatch, inputs: Any) -> Any:
+        import torch
+
+        parts = inputs.reshape(inputs.shape[0], -1, sum(self._sizes)).split(self._sizes, dim=2)
+        features = [
+            entry.torch_forward(batch, part) if isinstance(entry, Cnn) else part.flatten(1)
+            for entry, part in zip(self.entries, parts, strict=True)
+        ]
+        return torch.cat(features, dim=1)
 
     def export(self, graph: Any, inputs: str) -> Any:
         inputs = graph.cast(inputs, np.float32)

@@ -1,8 +1,6 @@
-"""Any `torch.nn.Module` as the policy, on its own device."""
+"""The torch engine's policy: a user's module or a built-in network, on its own device."""
 
 import contextlib
-import ctypes
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,14 +12,12 @@ from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.on_device import widest_float
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.errors import UsageError, users_code
+from trustclip.policies.architecture import Architect
 from trustclip.policies.base import Policy, PolicySpec, Runner
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
-from trustclip.policies.torch.cnn import ImageFeatures
+from trustclip.policies.torch.module import ModuleActorCritic
 from trustclip.policies.torch.network import ActorCritic, Outputs, Past
-
-_LOADED = ctypes.CDLL(None) if sys.platform == "linux" else None
-_pause_openmp, _SOFT_PAUSE = getattr(_LOADED, "omp_pause_resource_all", None), 1
 
 
 @contextlib.contextmanager
@@ -41,29 +37,34 @@ class TorchPolicy(Policy):
     def __init__(
         self,
         spec: PolicySpec,
-        make_body: Callable[[tuple[int, ...], int], Any],
+        make_body: Callable[[tuple[int, ...], int], Any] | None,
         device: str | None,
         seed: int | None,
     ) -> None:
-        """`device=None` leaves the module where it is. No `seed` means that weights are to come."""
+        """With no `make_body`, the network is a built-in one.
+
+        `device=None` leaves the module where it is. No `seed` means that weights are to come.
+        """
         super().__init__(spec)
-        encoder, config = spec.encoder, spec.config
+        encoder, architect = spec.encoder, Architect(self, seed)
         self.input_shape = encoder.shape if self.n_frames == 1 else (self.n_frames, *encoder.shape)
         with seeded(seed or 0, torch.device("cpu")), users_code():
-            body = make_body(self.input_shape, self.layout.n_outputs)
-            if not isinstance(body, nn.Module):
-                raise UsageError(f"the policy must be a torch.nn.Module, not {type(body).__name__}")
-            body = body if device is None else body.to(_available(device))
-            self.device = next(body.parameters(), torch.zeros(0)).device
-            example = self.as_tensor(np.zeros((2, self.input_size), encoder.dtype))
-            ortho_init = config.ortho_init and seed is not None
-            critic = self.state_size, self.critic_encoder is not None
-            self.network = ActorCritic(
-                body, example, self.layout, config, ortho_init, *critic
-            ).eval()
-        self.memory_size = self.network.memory_size
-        self.n_noise_features = self.network.log_std.shape[1] if config.use_sde else 0
-        self.stays_in_eval_mode = self.network.changes_in_training
+            if make_body is None:
+                self.network = ActorCritic(nn.Module())
+                self.network.build(self, architect.built_in())
+                self.device = self.network.to(_available(device or "auto")).log_std.device
+            else:
+                body = make_body(self.input_shape, self.layout.n_outputs)
+                self.network = self._around(body, device, architect)
+        self.network.eval()
+
+    def _around(self, body: Any, device: str | None, architect: Architect) -> ActorCritic:
+        if not isinstance(body, nn.Module):
+            raise UsageError(f"the policy must be a torch.nn.Module, not {type(body).__name__}")
+        body = body if device is None else body.to(_available(device))
+        self.device = next(body.parameters(), torch.zeros(0)).device
+        example = self.as_tensor(np.zeros((2, self.input_size), self.encoder.dtype))
+        return ModuleActorCritic(body, example, self, architect)
 
     def as_tensor(self, inputs: Array) -> torch.Tensor:
         """A copy, since the module may work in place."""
@@ -106,8 +107,6 @@ class TorchPolicy(Policy):
             values[...] = to_numpy(found.values)
             if self.memory_size:
                 batch.next_memory[...] = to_numpy(found.memory)
-            if self.config.n_workers or self.config.async_envs:
-                _release_cores()
 
         def run_critic() -> None:
             values[: batch.n_rows] = to_numpy(self._infer(batch).values)
@@ -115,12 +114,8 @@ class TorchPolicy(Policy):
         return Runner(batch, run, run_critic, distribution, values)
 
     def weights(self) -> dict[str, Array]:
-        return {name: to_numpy(tensor) for name, tensor in self.network.state_dict().items()}
-
-    def _divide_images_by(self, divisors: list[int]) -> None:
-        cnns = [each for each in self.network.modules() if isinstance(each, ImageFeatures)]
-        for cnn, divisor in zip(cnns, divisors, strict=True):
-            cnn.gain = 255 / divisor
+        tensors = self.network.state_dict()
+        return self.names.to_stored({name: to_numpy(each) for name, each in tensors.items()})
 
     def weight_norm(self) -> float:
         trained = [each.detach() for each in self.network.parameters() if each.requires_grad]
@@ -128,18 +123,13 @@ class TorchPolicy(Policy):
         return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
 
     def load_weights(self, weights: dict[str, Any]) -> None:
-        tensors = {name: torch.tensor(each) for name, each in weights.items()}
+        arrays = self.names.from_stored(weights)
+        tensors = {name: torch.tensor(each) for name, each in arrays.items()}
         try:
             with users_code():
                 self.network.load_state_dict(tensors)
         except RuntimeError as error:
             raise UsageError(f"the policy does not fit the checkpoint: {error}") from error
-
-
-def _release_cores() -> None:
-    """Torch's threads spin for milliseconds after their work, on cores that env workers need."""
-    if _pause_openmp is not None:
-        _pause_openmp(_SOFT_PAUSE)
 
 
 def _available(device: str) -> str:

@@ -53,6 +53,8 @@ class Differentiation(Bundle):
 
 
 class Epochs(Bundle):
+    """The loop over an update's minibatches."""
+
     minibatch: Minibatch
     optimizer: Optimizer
     differentiate: Job
@@ -106,6 +108,8 @@ class Epochs(Bundle):
 
 
 class CompiledLearner(Learner):
+    """Updates a `CompiledPolicy`. Its gradients and Adam's moments are flat buffers."""
+
     def __init__(self, policy: CompiledPolicy, team: Team) -> None:
         self.policy, self.config, self._team = policy, policy.config, team
         self.gradients, self.mean, self.square = (
@@ -221,13 +225,13 @@ class CompiledLearner(Learner):
         named = self.policy.named
         mean = named(self.mean)
         state = {"steps": self.steps, "mean": mean, "square": named(self.square)}
-        if self.policy.trunk:  # torch, which may train it next, counts steps for each tensor
+        if self.policy.trunk:  # a CNN is stored as torch stores it, with a count for each tensor
             state["steps_of"] = {name: np.array(self.steps, np.float32) for name in mean}
         return state
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.steps = int(state["steps"])
         # Torch has no moments for a tensor until that gets a gradient.
-        zeros = self.policy.named(np.zeros_like(self.mean)) if self.policy.trunk else {}
+        zeros = self.policy.named(np.zeros_like(self.mean)) if "steps_of" in state else {}
         self.policy.fill(self.mean, zeros | state["mean"])
         self.policy.fill(self.square, zeros | state["square"])

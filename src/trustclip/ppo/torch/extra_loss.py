@@ -23,7 +23,7 @@ class LossBatch:
         """As the module's `forward` takes them."""
         policy, inputs = self._policy, self._columns["inputs"]
         rows = inputs[self._columns["cells"]] if policy.memory_size else inputs.clone()
-        return policy.network.for_body(rows.view(-1, *policy.input_shape))
+        return policy.network.as_input(rows.view(-1, *policy.input_shape))
 
     @cached_property
     def actions(self) -> torch.Tensor:

@@ -56,13 +56,17 @@ class _HostDivergence:
 
 
 class TorchLearner(Learner):
+    """Updates a `TorchPolicy` with autograd and torch's Adam."""
+
     def __init__(self, policy: TorchPolicy, seed: int) -> None:
         """`seed` is that of any random numbers that the module draws."""
-        self.policy, self.config, self._seed, self.steps = policy, policy.config, seed, 0
+        self.policy, self.config = policy, policy.config
+        self._seed = seed
+        self.steps = 0
         # Frozen ones too: Adam skips them for as long as they get no gradient.
         self._parameters = dict(policy.network.named_parameters())
-        # Fused Adam is four times as fast, but needs tensors as plain as those of our own CNN.
-        fused = (policy.kind in ("cnn", "cnn_lstm") and policy.device.type == "cpu") or None
+        # Fused Adam is four times as fast, but needs tensors as plain as those of our own layers.
+        fused = (policy.design.is_built_in and policy.device.type == "cpu") or None
         self.optimizer = torch.optim.Adam(
             self._parameters.values(), 0.0, ADAM_BETAS, ADAM_EPSILON, fused=fused
         )
@@ -194,16 +198,22 @@ class TorchLearner(Learner):
             ours: {name: to_numpy(state[theirs]) for name, state in states.items() if state}
             for ours, theirs in _MOMENTS.items()
         }
-        return {"steps": self.steps, **moments}
+        stored = {key: self.policy.names.to_stored(each) for key, each in moments.items()}
+        return {"steps": self.steps, **stored}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.steps, moments = int(state["steps"]), {}
+        self.steps = int(state["steps"])
+        # The compiled engine has one count of steps for all of an MLP's tensors.
+        state = {"steps_of": dict.fromkeys(state["mean"], np.float32(self.steps))} | state
+        state = {key: self.policy.names.from_stored(state[key]) for key in _MOMENTS}
+        moments = {}
         for index, (name, parameter) in enumerate(self._parameters.items()):
             if name not in state["mean"]:
                 continue
             if not state["mean"][name].shape == state["square"][name].shape == parameter.shape:
                 raise UsageError(f"the checkpoint's optimiser does not fit the policy's {name}")
-            moments[index] = {
-                theirs: torch.tensor(state[ours][name]) for ours, theirs in _MOMENTS.items()
+            moments[index] = {  # fused Adam reads them in the order of their memory
+                theirs: torch.tensor(state[ours][name]).contiguous()
+                for ours, theirs in _MOMENTS.items()
             }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

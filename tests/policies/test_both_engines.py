@@ -1,4 +1,4 @@
-"""The ready CNNs in the compiled engine, held equal to torch's, and moved between the two."""
+"""The built-in networks, held equal in the two engines, and moved between them."""
 
 from functools import partial
 
@@ -17,6 +17,7 @@ import trustclip as tc
 from trustclip import nn
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.policies.compiled import CompiledPolicy
+from trustclip.policies.layers.dense import stacked
 
 
 def image(*shape):
@@ -63,6 +64,24 @@ CASES = {
     ),
     "linear critic": (partial(Slides, image(4, 5), CHOICE), LSTM | {"enable_critic_lstm": False}),
 }
+FLAT = Box(-1, 1, (3,))
+SENSED = partial(Slides, spaces.Dict(sensor=FLAT, truth=Box(2, 4, (5,))), REALS)
+PRIVILEGED = {"actor_keys": ["sensor"], "critic_keys": ["truth"], "normalize": True}
+LINEAR_CRITIC = LSTM | {"enable_critic_lstm": False}
+MLP_CASES = {
+    "mlp, masked": (lambda: Masked(Slides(FLAT, CHOICE)), {"activation": "gelu"}),
+    "mlp, gSDE": (partial(Slides, FLAT, REALS), {"use_sde": True, "frame_stack": 2}),
+    "mlp, flat image": (partial(Slides, image(3, 2), CHOICE), {"policy": "mlp", "normalize": True}),
+    "mlp, privileged": (SENSED, PRIVILEGED | {"net_arch": {"pi": [], "vf": [5, 6]}}),
+    "mlp, critic_state": (Shifts, {"critic_state": True}),
+    "mlp lstm": (partial(Slides, FLAT, CHOICE), LSTM),
+    "mlp lstm, shared": (partial(Slides, FLAT, REALS), LINEAR_CRITIC | {"shared_lstm": True}),
+    "mlp lstm, linear critic": (partial(Slides, FLAT, CHOICE), LINEAR_CRITIC),
+    "mlp lstm, privileged": (SENSED, LSTM | PRIVILEGED),
+    "mlp lstm, privileged, no critic's": (SENSED, LINEAR_CRITIC | PRIVILEGED),
+    "mlp lstm, critic_state": (Shifts, LSTM | {"critic_state": True}),
+}
+CASES |= MLP_CASES
 SMALL = tc.PPOConfig(n_envs=2, n_steps=12, batch_size=10, n_epochs=2, ent_coef=0.01)
 
 
@@ -83,7 +102,9 @@ def test_from_one_checkpoint_both_engines_take_the_same_steps(case, tmp_path, on
         load(tmp_path / "agent", env).learn(1, history.append).save(tmp_path / "next")
         states.append(read_checkpoint(tmp_path / "next"))
     timeless = [metrics._replace(seconds=0, steps_per_second=0) for metrics in history]
-    np.testing.assert_allclose(*timeless, rtol=1e-3, atol=1e-5)
+    # A CNN's ReLUs, which round to either side of 0, make its updates differ more.
+    share = 1e-4 if case in MLP_CASES else 1e-3
+    np.testing.assert_allclose(*timeless, rtol=share, atol=1e-5)
 
     def assert_near(found, expected, share):
         assert found.shape == expected.shape
@@ -94,9 +115,10 @@ def test_from_one_checkpoint_both_engines_take_the_same_steps(case, tmp_path, on
     for name, before in weights(agent).items():
         if before.size:
             assert (ours["policy"][name] != before).any()
-            assert_near(ours["policy"][name] - before, theirs["policy"][name] - before, 2e-3)
-            for moment in "mean", "square", "steps_of":
-                assert_near(*(each["optimizer"][moment][name] for each in states), 1e-3)
+            assert_near(ours["policy"][name] - before, theirs["policy"][name] - before, 2 * share)
+            for moment in ours["optimizer"].keys() - {"steps"}:
+                assert_near(*(each["optimizer"][moment][name] for each in states), share)
+            assert theirs["optimizer"]["steps_of"][name] == ours["optimizer"]["steps"]
 
     back = tc.PPO.load(tmp_path / "next", env).core.state()  # torch's file, in the compiled engine
     np.testing.assert_equal(back["policy"], theirs["policy"])
@@ -104,9 +126,69 @@ def test_from_one_checkpoint_both_engines_take_the_same_steps(case, tmp_path, on
         np.testing.assert_array_equal(back["optimizer"]["square"][name], expected)
 
 
-def test_an_untrained_cnn_of_torchs_trains_in_the_compiled_engine(tmp_path, on_torch):
-    on_torch(tc.PPO, FindTheSquare, SMALL).save(tmp_path / "agent")  # Adam has no moments yet
-    assert tc.PPO.load(tmp_path / "agent", FindTheSquare).learn(24).steps == 24
+@pytest.mark.parametrize("env", [FindTheSquare, "CartPole-v1"])
+def test_an_untrained_agent_of_torchs_trains_in_the_compiled_engine(env, tmp_path, on_torch):
+    on_torch(tc.PPO, env, SMALL).save(tmp_path / "agent")  # Adam has no moments yet
+    assert tc.PPO.load(tmp_path / "agent", env).learn(24).steps == 24
+
+
+def test_an_lstm_on_torch_resumes_bit_for_bit(tmp_path, on_torch):
+    agent = on_torch(tc.PPO, "CartPole-v1", SMALL.replace(**LSTM)).learn(24)
+    agent.save(tmp_path / "agent")
+    resumed = on_torch(tc.PPO.load, tmp_path / "agent")
+    np.testing.assert_equal(weights(resumed.learn(24)), weights(agent.learn(24)))
+
+
+@pytest.mark.parametrize("case", ["mlp, gSDE", "mlp lstm, shared", "mlp lstm, privileged"])
+def test_an_mlp_on_torch_acts_and_is_exported_as_the_compiled_one(case, tmp_path, on_torch):
+    agent, env = trained(case, tmp_path)
+    twin, space = on_torch(tc.PPO.load, tmp_path / "agent"), env().observation_space
+    twin.export(tmp_path / "twin.onnx")
+    agent.export(tmp_path / "agent.onnx")
+    sessions = [onnxruntime.InferenceSession(tmp_path / f"{n}.onnx") for n in ("twin", "agent")]
+    name, state = sessions[1].get_inputs()
+    state, players = np.zeros((1, state.shape[1]), np.float32), (twin.player(), agent.player())
+    space.seed(0)
+    for _ in range(3):
+        observation = space.sample()
+        seen = observation["sensor"] if isinstance(observation, dict) else observation
+        feed = {name.name: seen[None], "state": state}
+        (action, state), (_, expected_state) = (each.run(None, feed) for each in sessions)
+        np.testing.assert_allclose(state, expected_state, atol=1e-6)
+        for player in players:
+            np.testing.assert_allclose(player(observation), action[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("case", ["mlp lstm", "mlp lstm, linear critic"])
+@pytest.mark.parametrize("target", ["action", "value"])
+def test_an_mlp_on_torch_is_explained_by_integrated_gradients(case, target, tmp_path, on_torch):
+    agent, _ = trained(case, tmp_path)
+    twin = on_torch(tc.PPO.load, tmp_path / "agent")
+    episode = np.random.default_rng(0).uniform(-1, 1, (3, 3)).astype(np.float32)
+    found, expected = twin.explain([*episode], target), agent.explain([*episode], target)
+    assert found.output == pytest.approx(expected.output, rel=1e-4)
+    assert found.relevance.any()
+    if target == "value":  # the rest is the value of an episode of zeros
+        at_zero = agent.explain([*0 * episode], target).output
+        assert found.absorbed == pytest.approx(at_zero, abs=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "gelu"])
+def test_layers_run_one_by_one_give_their_stacks_numbers(activation, monkeypatch):
+    config = SMALL.replace(activation=activation, net_arch=[7, 5])
+    expected = tc.PPO("CartPole-v1", config)
+    monkeypatch.setattr(
+        "trustclip.policies.layers.network.stacked",
+        lambda layers: [stacked([x])[0] for x in layers],
+    )
+    found = tc.PPO("CartPole-v1", config)
+    assert len(found.core.policy.actor_network.stages) == 5
+    found.core.policy.load_weights(weights(expected))
+    found.learn(24), expected.learn(24)
+    for name, tensor in weights(expected).items():
+        np.testing.assert_allclose(weights(found)[name], tensor, atol=1e-7)
+    shares = [each.explain([0.1, -0.2, 0.3, 0.4]).relevance for each in (found, expected)]
+    np.testing.assert_allclose(*shares, rtol=1e-3)
 
 
 def test_weights_start_orthogonal_or_as_torchs_do():
@@ -157,14 +239,15 @@ def test_relevance_matches_zennit(case, rule, zennit_rules, tmp_path, on_torch):
     space.seed(0)
     observation = space.sample()
     inputs = np.zeros((twin.n_frames, twin.encoder.size))
-    inputs[-1] = twin.encoded(observation)[0] / (255 if twin.encoder.is_box else 1)
+    inputs[-1] = twin.encoded(observation)[0]
     leaf = torch.tensor(inputs, requires_grad=True)
-    features = network.body(leaf.view(1, *twin.input_shape))
-    value = network.heads[1](network.hidden[1](features))
+    seen = []
+    network.heads[1].register_forward_hook(lambda _, inputs, output: seen.append(output))
+    network(leaf.view(1, *twin.input_shape))
+    (value,) = seen  # in float64
     # Zennit's hooks turn gradients into relevance, which dividing pixels by 255 must not shrink.
     (expected,) = torch.autograd.grad(value, leaf, value.detach())
-    if not twin.encoder.is_box:
-        expected[:, np.repeat(twin.encoder.is_image, twin.encoder.sizes)] *= 255
+    expected[:, np.repeat(twin.encoder.is_image, twin.encoder.sizes)] *= 255
     expected = np.bincount(twin.encoder.features(None)[1], expected[-1])
     found = agent.explain([observation] if twin.remembers else observation, "value", rule=rule)
     assert found.output == pytest.approx(value.item(), rel=1e-4)
