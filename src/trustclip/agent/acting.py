@@ -1,7 +1,7 @@
 """A policy's actions on observations that the user supplies."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ class Prediction:
     actions: Any
     """As a vector env's `step` takes them."""
     values: Array | None
-    """None without the entries in `critic_keys`. NaN if the critic reads a game's state."""
+    """None without the entries in `critic_keys`. NaN if the critic reads the env's `state()`."""
     log_probs: Array
     """A continuous action counts as it was before it was clipped to its bounds."""
     probabilities: Array | None
@@ -60,7 +60,7 @@ class AgentPlayer:
         """The action, as `env.step` takes it. With `agent_index`, `agent` says whose it is."""
         policy = self._policy
         if self._is_batch:
-            observation, action_mask = _batch_as_seen(policy, observation, action_mask, agent)
+            observation, action_mask = policy.roster.batch_as_seen(observation, action_mask, agent)
             self._act(encoded_batch(policy, observation), action_mask)
             return policy.codec.batch(self._player.actions)
         observation, action_mask = policy.as_seen(observation, action_mask, agent)
@@ -128,8 +128,8 @@ class Predictor:
     def batch(
         self, observations: Any, deterministic: bool, action_masks: Any, agents: Any
     ) -> Prediction:
-        observations, action_masks = _batch_as_seen(
-            self._policy, observations, action_masks, agents
+        observations, action_masks = self._policy.roster.batch_as_seen(
+            observations, action_masks, agents
         )
         if isinstance(observations, Iterator):
             observations = list(observations)
@@ -138,25 +138,6 @@ class Predictor:
             states = encoded_batch(self._policy, observations, critic)
         with self._lock:
             return self._player(deterministic, len(rows)).predict(rows, action_masks, states)
-
-
-def _batch_as_seen(
-    policy: Policy, observations: Any, action_masks: Any, agents: Any
-) -> tuple[Any, Any]:
-    """`Policy.as_seen` for a list of a game's observations, with a name for each in `agents`."""
-    if policy.seating is None:
-        return observations, action_masks
-    if isinstance(observations, Mapping) or not isinstance(observations, Sized):
-        raise UsageError("expected a list of observations, such as list(observations.values())")
-    n_rows = len(observations)
-    masks, names = ([None] * n_rows if x is None else x for x in (action_masks, agents))
-    if isinstance(names, str) or not n_rows == len(masks) == len(names):
-        raise UsageError(
-            f"action masks and agents must be lists of {n_rows}, like the observations"
-        )
-    shown = [*map(policy.as_seen, observations, masks, names)]  # type: ignore[call-overload]
-    has_masks = any(mask is not None for _, mask in shown)
-    return [each for each, _ in shown], [mask for _, mask in shown] if has_masks else None
 
 
 def _holds(observations: Any, view: ObservationEncoder) -> bool:

@@ -75,13 +75,14 @@ class Core:
             config = with_usual_views(config, source.describe())
         config = with_action_units(config, action_space)
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
-        if (seating := source.seating(config.critic_state)) is None:
+        roster = source.roster(config.critic_state)
+        if not roster.agents:
             config.refuse(config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
         else:
             config.refuse(("actor_keys", "critic_keys"), "an env of one agent: see critic_state")
         kind = policy_kind(observation_space, config, module)
         config = with_named_widths(config, kind)
-        policy = make_policy(kind, observation_space, action_space, config, module, seed, seating)
+        policy = make_policy(kind, observation_space, action_space, config, module, seed, roster)
         refuse_if_rollout_too_large(policy, config.n_envs)
         if ranks.size > 1:
             policy.load_weights(ranks.gather(policy.weights())[0])
@@ -170,7 +171,7 @@ class Core:
 
     @property
     def plays_a_game(self) -> bool:
-        return self.policy.seating is not None
+        return bool(self.policy.roster.agents)
 
     def opponent(self, choice: str = "auto") -> Literal["random"] | None:
         """Whom a value of `eval_opponent` stands for."""

@@ -21,7 +21,7 @@ def with_usual_views(config: PPOConfig, env: Description) -> PPOConfig:
     usual = {name: keys for name, keys in env.views.items() if getattr(config, name) is None}
     if not usual:
         return config
-    if env.seating:
+    if env.roster.agents:
         raise UsageError(
             f"the actor would read the critic's entry {shown(env.views['critic_keys'][0])}: have "
             "the game give that from state() instead, and set critic_state"

@@ -195,7 +195,7 @@ class PPO:
         source = self.core.env.for_evaluation(self.config, env, env_kwargs)
         if self.core.env.is_taken_by(source):
             self.core.close_envs()
-        if opponent is not None and source.seating() is None:
+        if opponent is not None and not source.roster().agents:
             raise UsageError("an opponent needs a PettingZoo env")
         other = opponent._policy if isinstance(opponent, PPO) else opponent
         step_limit = self._step_limit(source, max_episode_steps)

@@ -1,11 +1,11 @@
 """What a checkpoint says of its policy besides the weights, and a policy built from that."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 from trustclip.checkpoints.imports import refuse_imports
 from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.roster import ONE_AGENT
 from trustclip.envs.spaces import tree as spaces
 from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
@@ -20,7 +20,7 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
         "observation_space": spaces.describe(policy.observation_space),
         "action_space": spaces.describe(policy.codec.space),
         "mask_in_observation": bool(policy.codec.mask_columns),
-        "seating": policy.seating and dataclasses.asdict(policy.seating),
+        "seating": policy.roster.stored(),
         "ignores_env_masks": policy.codec.ignores_env_masks,
         "rescales_open_ranges": policy.codec.rescales_open_ranges,
         "stays_in_eval_mode": policy.stays_in_eval_mode,
@@ -43,8 +43,8 @@ def blank_policy(
     if ":" in kind and not allow_import:
         refuse_imports([kind.partition(":")[0]], path)
     both = [spaces.rebuild(state[name]) for name in ("observation_space", "action_space")]
-    seating = Seating.from_stored(state["seating"]) if state.get("seating") else None
-    policy = make_policy(kind, both[0], both[1], config, module, None, seating)
+    roster = Seating.from_stored(state["seating"]) if state.get("seating") else ONE_AGENT
+    policy = make_policy(kind, both[0], both[1], config, module, None, roster)
     policy.codec.ignores_env_masks = bool(state.get("ignores_env_masks"))
     # An agent from before format 4 goes on as it began, in both of these.
     policy.stays_in_eval_mode &= bool(state.get("stays_in_eval_mode"))

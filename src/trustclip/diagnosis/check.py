@@ -171,7 +171,7 @@ class _AsInTraining(gym.ActionWrapper[Any, Any, Any]):
 
 
 def _gymnasiums_error(source: EnvSource) -> Iterator[str]:
-    if source.in_workers or source.describe().batch_size or source.seating():
+    if source.in_workers or source.describe().batch_size or source.roster().agents:
         return
     with contextlib.ExitStack() as stack:
         env = source.env

@@ -80,14 +80,13 @@ def probe(source: EnvSource, steps: int, seconds: float = math.inf) -> Probe:
     refuse_huge_spaces(observation_space, action_space)
     about, codec = source.describe(), ActionCodec(action_space, rescale=True)
     encoder = ObservationEncoder(observation_space, nested_images=True)
-    if about.seating is None:
-        codec.mask_columns = encoder.mask_columns(codec.mask_size)
+    codec.mask_columns = about.roster.mask_columns(encoder, codec)
     found = Probe(
         encoder,
         codec,
         about.time_limit,
         can_use_workers=not (source.is_ready or source.in_workers or about.batch_size),
-        is_game=about.seating is not None,
+        is_game=bool(about.roster.agents),
         lowest=np.full(encoder.size, np.inf),
         highest=np.full(encoder.size, -np.inf),
     )

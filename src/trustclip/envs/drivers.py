@@ -9,72 +9,24 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
-from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.generators import GlobalGenerators
 from trustclip.envs.requests import Request
+from trustclip.envs.roster import ONE_AGENT, Roster
 from trustclip.envs.saving import packed, unpacked
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space
+from trustclip.envs.stepping.arrays import StepArrays
 from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd, drained
 from trustclip.envs.stepping.numbers import Numbers
 from trustclip.errors import UsageError
-
-
-class StepArrays(NamedTuple):
-    """A row for each env."""
-
-    observations: Array
-    final_observations: Array
-    rewards: Array
-    terminated: Array
-    truncated: Array
-    masks: Array
-    valid: Array
-    """The step completed a transition. It does not if it only resets an env in next-step mode."""
-    # Only games write the rest.
-    deciding: Array
-    """The next step takes this row's action."""
-    waiting: Array
-    """The row has decided, and what comes of that is not known yet."""
-    game_numbers: Array
-    states: Array
-    """For the critic. It has no columns unless that was asked for."""
-    final_states: Array
-
-    @classmethod
-    def blank(
-        cls,
-        n_envs: int,
-        encoder: ObservationEncoder,
-        codec: ActionCodec,
-        seating: Seating | None = None,
-    ) -> Self:
-        state_size = seating.state_size if seating else 0
-        return cls(
-            observations=np.zeros((n_envs, *encoder.shape), encoder.dtype),
-            final_observations=np.zeros((n_envs, *encoder.shape), encoder.dtype),
-            rewards=np.zeros(n_envs),
-            terminated=np.zeros(n_envs, bool),
-            truncated=np.zeros(n_envs, bool),
-            masks=np.ones((n_envs, codec.mask_size), bool),
-            valid=np.ones(n_envs, bool),
-            deciding=np.ones(n_envs, bool),
-            waiting=np.zeros(n_envs, bool),
-            game_numbers=np.zeros(n_envs, np.int64),
-            states=np.zeros((n_envs, state_size), np.float32),
-            final_states=np.zeros((n_envs, state_size), np.float32),
-        )
-
-    def of_rows(self, rows: slice) -> "StepArrays":
-        return StepArrays(*(each[rows] for each in self))
 
 
 class Traits(NamedTuple):
@@ -94,7 +46,7 @@ class DriverConfig(NamedTuple):
     encoder: ObservationEncoder
     codec: ActionCodec
     info_keys: Sequence[str]
-    seating: Seating | None = None
+    roster: Roster = ONE_AGENT
     arrays: StepArrays | None = None
     """In a worker, its rows of the shared arrays."""
     first: int = 0
@@ -104,6 +56,8 @@ class DriverConfig(NamedTuple):
 
 
 class Driver(ABC):
+    """Steps the envs of one interface. An adapter makes it."""
+
     envs: Sequence[Any] = ()
     """The single envs that it steps in this process, if any."""
     may_draw_globally = True
@@ -115,10 +69,10 @@ class Driver(ABC):
         encoder: ObservationEncoder,
         codec: ActionCodec,
         arrays: StepArrays | None = None,
-        seating: Seating | None = None,
+        roster: Roster = ONE_AGENT,
     ) -> None:
-        self.n_envs, self.encoder, self.codec, self.seating = n_envs, encoder, codec, seating
-        self.arrays = arrays = arrays or StepArrays.blank(n_envs, encoder, codec, seating)
+        self.n_envs, self.encoder, self.codec, self.roster = n_envs, encoder, codec, roster
+        self.arrays = arrays = arrays or roster.blank_arrays(n_envs, encoder, codec)
         self.observations, self.final_observations = arrays.observations, arrays.final_observations
         self.rewards = arrays.rewards
         self.terminated, self.truncated = arrays.terminated, arrays.truncated
@@ -126,7 +80,7 @@ class Driver(ABC):
         self.idle = np.zeros(n_envs, bool)
         """The next step only resets this env."""
         self.generators = GlobalGenerators()
-        self.traits = Traits(rows_per_env=len(seating.agents)) if seating else Traits()
+        self.traits = Traits(rows_per_env=roster.rows_per_env)
         self.masks: Array | None = None
         """None unless the first reset gave masks."""
         self.final_info, self.final_info_columns = np.zeros((n_envs, 0)), dict[str, int]()
@@ -137,8 +91,8 @@ class Driver(ABC):
         """Closes the envs that were made for this driver."""
         self._masks_if_any: Array | None = arrays.masks
         self._episodes: list[EpisodeEnd] = []
-        self._game_ends: list[GameEnd] = []
-        self._n_steps, self._warned_of_bounds = 0, False
+        self._n_steps = 0
+        self._warned_of_bounds = False
 
     @contextlib.contextmanager
     def playing(self) -> Iterator[None]:
@@ -209,7 +163,7 @@ class Driver(ABC):
 
     def drain_games(self) -> list[GameEnd]:
         """The same for whole games, if the envs have several agents."""
-        return drained(self._game_ends)
+        return []
 
     def recorded_scores(self) -> dict[int, float]:
         """By env, the true score so far, where a wrapper records one for `info["episode"]`."""
@@ -223,18 +177,11 @@ class Driver(ABC):
         """Names the function in an error of compiled code, which has no traceback."""
         return contextlib.nullcontext()
 
-    def name_of(self, row: int) -> str:
-        if self.seating is None:
-            return f"env {row}"
-        env, seat = divmod(row, len(self.seating.agents))
-        return f"env {env}, for {checks.shown(self.seating.agents[seat])},"
-
     def close(self) -> None:
         self.on_close.close()
 
     def _forget_ends(self) -> None:
         self._episodes.clear()
-        self._game_ends.clear()
 
     def _check_bounds(self, method: str, observation: Any, space: Space) -> None:
         if not self._warned_of_bounds:

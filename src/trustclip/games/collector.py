@@ -6,6 +6,7 @@ import numpy as np
 
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
+from trustclip.envs.adapters.pettingzoo.seating import GameArrays
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.envs.stepping.episodes import return_key
 from trustclip.games.player import GamePlayer
@@ -28,17 +29,18 @@ class GameCollector(Collector):
     def __init__(
         self, policy: Policy, envs: EnvBatch, rng: np.random.Generator, team: Team
     ) -> None:
-        config, seating = policy.config, envs.driver.seating
-        assert seating
+        config = policy.config
         # Any step may turn out to start a chunk, so the window keeps the memory before each.
         window = Rollout(policy, min(config.n_steps, _WINDOW_STEPS), envs.n_envs, chunk_steps=1)
         super().__init__(policy, envs, rng, team, window)
         self.rollout = Rollout(policy, config.n_steps, envs.n_envs)
         self.rollout.depth = 1
-        self.recent = _RecentBySeat(envs.n_envs, config.info_keys, seating.agents)
+        self.recent = _RecentBySeat(envs.n_envs, config.info_keys, envs.driver.roster.agents)
 
     def _new_player(self, policy: Policy, rows: slice, team: Team | None) -> Player:
-        seen, waiting = self.envs.seen.of_rows(rows), self.envs.driver.arrays.waiting[rows]
+        arrays = self.envs.driver.arrays
+        assert isinstance(arrays, GameArrays)
+        seen, waiting = self.envs.seen.of_rows(rows), arrays.waiting[rows]
         return GamePlayer(policy, seen, waiting, self._rng, policy.config.n_steps, team)
 
     def _fill_rollout(self) -> None:

@@ -11,7 +11,7 @@ from trustclip.envs.spaces.tree import Space, leaves, same_layout
 from trustclip.envs.stepping.batch import Episode
 from trustclip.envs.stepping.episodes import SeatResult
 from trustclip.errors import UsageError
-from trustclip.games.opponents import AGENT, OpponentDriver
+from trustclip.games.opponents import AGENT, OpponentDriver, seats_shown
 from trustclip.policies.base import Policy
 
 Results: TypeAlias = dict[int, SeatResult]
@@ -35,7 +35,7 @@ class Match:
 
     def __init__(self, games: Driver, agent: Policy, opponent: Opponent, greedy: bool) -> None:
         self._n_seats, self._has_opponent = games.traits.rows_per_env, opponent is not None
-        self._names = games.seating.agents if games.seating else ()
+        self._names = games.roster.agents
         self.played: list[Results] = []
         self.driver = games
         if opponent is not None:
@@ -102,14 +102,10 @@ def _refuse_misfit(opponent: Policy, policy: Policy, n_seats: int) -> None:
     ]
     if units[0] != units[1]:
         raise UsageError("the opponent and the agent must agree on rescale_actions")
-    if (
-        opponent.seating
-        and opponent.seating.agent_index
-        and len(opponent.seating.agents) != n_seats
-    ):
-        raise UsageError(f"the opponent knows {len(opponent.seating.agents)} seats, not {n_seats}")
+    if (n_known := seats_shown(opponent.roster)) not in (0, n_seats):
+        raise UsageError(f"the opponent knows {n_known} seats, not {n_seats}")
 
 
 def _space_without_index(policy: Policy) -> Space:
-    has_index = policy.seating and policy.seating.agent_index
+    has_index = seats_shown(policy.roster)
     return policy.encoder.space["observation"] if has_index else policy.encoder.space  # type: ignore[index]

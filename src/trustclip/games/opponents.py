@@ -1,6 +1,7 @@
 """Seats that other policies play. To the agent they are part of the env."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, TypeAlias
@@ -8,8 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trustclip.backends.tensors import Array
+from trustclip.envs.adapters.pettingzoo.seating import GameArrays, Seating
 from trustclip.envs.drivers import Driver
 from trustclip.envs.requests import Request
+from trustclip.envs.roster import Roster
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.stepping.batch import Observed
 from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd
@@ -37,13 +40,16 @@ class OpponentDriver(Driver):
         deterministic: bool = False,
     ) -> None:
         """An opponent that is None makes random legal moves. More may be appended at any time."""
+        assert isinstance(games.arrays, GameArrays)
         copies = {name: getattr(games.arrays, name).copy() for name in _OUTCOMES + _TURNS}
-        arrays = games.arrays._replace(**copies)
-        super().__init__(games.n_envs, games.encoder, games.codec, arrays, games.seating)
+        arrays = dataclasses.replace(games.arrays, **copies)
+        super().__init__(games.n_envs, games.encoder, games.codec, arrays, games.roster)
         self.on_close.callback(games.close)
         self.generators, self.may_draw_globally = games.generators, games.may_draw_globally
         self._games, self._opponents, self._line_up = games, opponents, line_up
-        self._n_seats, self._deterministic = games.traits.rows_per_env, deterministic
+        self._deterministic = deterministic
+        self._n_seats = games.roster.rows_per_env
+        self._game_numbers = games.arrays.game_numbers[:: self._n_seats]
         self._rng = np.random.default_rng(0)
         self._players: dict[tuple[int, int], Player] = {}
         """By opponent and row."""
@@ -74,10 +80,10 @@ class OpponentDriver(Driver):
         self._seat_new_games()
 
     def _seat_new_games(self) -> None:
-        numbers = self._games.arrays.game_numbers[:: self._n_seats]
-        for env in np.flatnonzero(numbers != self._numbers).tolist():
+        for env in np.flatnonzero(self._game_numbers != self._numbers).tolist():
             self._owners.reshape(-1, self._n_seats)[env] = self._line_up(env, self._rng)
-        self._numbers[:], is_agents = numbers, self._owners == AGENT
+        self._numbers[:] = self._game_numbers
+        is_agents = self._owners == AGENT
         for name in _TURNS:
             np.multiply(
                 getattr(self._games.arrays, name), is_agents, out=getattr(self.arrays, name)
@@ -89,7 +95,7 @@ class OpponentDriver(Driver):
             return random_action(self.codec, mask, self._rng)
         seen, observation = player.seen, self.observations[row].reshape(-1)
         # Either side may be shown the seat, after the observation itself.
-        size = len(observation) - self._n_seats * bool(self.seating and self.seating.agent_index)
+        size = len(observation) - seats_shown(self.roster)
         seen.observations[0, :size], seen.observations[0, size:] = observation[:size], 0
         if size < seen.observations.shape[1]:
             seen.observations[0, size + row % self._n_seats] = 1
@@ -148,12 +154,17 @@ class OpponentDriver(Driver):
         if not (fits and self._games.load_state(state["games"])):
             return False
         self._owners[:], self._starts[:] = state["owners"], state["starts"]
-        self._numbers[:] = self._games.arrays.game_numbers[:: self._n_seats]
+        self._numbers[:] = self._game_numbers
         self._seat_new_games()
         for player, saved in zip(self._players_under_way(), state["players"], strict=True):
             player.batch.inputs[...], player.batch.memory[...] = saved
         self._rng.bit_generator.state = state["random"]
         return True
+
+
+def seats_shown(roster: Roster) -> int:
+    """How many columns after an observation say whose it is."""
+    return len(roster.agents) if isinstance(roster, Seating) and roster.agent_index else 0
 
 
 def against_random(games: Driver) -> Driver:

@@ -6,6 +6,7 @@ from trustclip.backends.cpu.loops.bundles import compiled
 from trustclip.backends.cpu.loops.copying import copy
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
+from trustclip.envs.adapters.pettingzoo.seating import GameArrays
 from trustclip.envs.stepping.batch import EnvBatch, Observed
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player, decide, observe_env
@@ -69,6 +70,6 @@ class GamePlayer(Player):
 
 def player_for(policy: Policy, envs: EnvBatch, rng: np.random.Generator | None) -> Player:
     """A player for all of these envs, whether or not they are games."""
-    if envs.driver.seating:
+    if isinstance(envs.driver.arrays, GameArrays):
         return GamePlayer(policy, envs.seen, envs.driver.arrays.waiting, rng)
     return Player(policy, envs.seen, rng)

@@ -41,7 +41,7 @@ class SelfPlay:
 
     def join(self, driver: Driver, ranks: Ranks) -> Driver:
         """The driver to train on."""
-        if driver.seating is None:
+        if not driver.roster.agents:
             self._config.refuse(self._config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
         elif ranks.size > 1:
             raise UsageError("a PettingZoo env trains on one rank: use n_workers for more cores")
@@ -49,7 +49,8 @@ class SelfPlay:
             raise UsageError(
                 "on_bad_step='skip' is not for PettingZoo envs, whose agents share steps"
             )
-        self._policy.seating, n_seats = driver.seating, driver.traits.rows_per_env
+        self._policy.roster = driver.roster
+        n_seats = driver.roster.rows_per_env
         if not self._config.snapshot_share:
             return driver
         if not self.snapshots:
@@ -65,12 +66,12 @@ class SelfPlay:
 
     def collector(self, envs: EnvBatch, rng: np.random.Generator, team: Team) -> Collector:
         """The collector for the envs of a driver that `join` gave."""
-        kind = GameCollector if envs.driver.seating else Collector
+        kind = GameCollector if envs.driver.roster.agents else Collector
         return kind(self._policy, envs, rng, team)
 
     def learn_from(self, driver: Driver) -> None:
         """Take note of the games that have ended."""
-        for game in driver.drain_games():
+        for game in driver.drain_games() if driver.roster.agents else ():
             scores = [each.score for each in game.results.values()]
             at_stake = sum(map(abs, scores))
             self.stakes = Stakes(

@@ -127,7 +127,7 @@ def _encoded_observations(
 ) -> tuple[Array, Array | None]:
     encoder, n_steps = policy.encoder, len(observations)
     is_plain = isinstance(observations, np.ndarray) and encoder.is_plain(observations[0])
-    if is_plain and masks is None and policy.seating is None:  # most large datasets are
+    if is_plain and masks is None and not policy.roster.agents:  # most large datasets are
         with np.errstate(over="ignore"):
             rows = observations.reshape(n_steps, -1).astype(encoder.dtype)
         if np.isfinite(rows).all():

@@ -10,7 +10,7 @@ from gymnasium.spaces import Tuple
 from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
-from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.roster import Roster
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.views import Views
@@ -35,7 +35,7 @@ class PolicySpec(NamedTuple):
     codec: ActionCodec
     config: PPOConfig
     kind: str
-    seating: Seating | None
+    roster: Roster
     views: Views
 
 
@@ -55,16 +55,15 @@ class Policy(ABC):
     """Weights, and no optimiser.
 
     It has two views of an env. `inputs` are the last `n_frames` observations, end to end.
-    `states` are the critic's: a game's state, which it reads beside the inputs, or the entries
-    in `critic_keys`, which it reads in their place. Otherwise they have no columns.
+    `states` are the critic's: the env's `state()`, which it reads beside the inputs, or the
+    entries in `critic_keys`, which it reads in their place. Otherwise they have no columns.
     """
 
     def __init__(self, spec: PolicySpec) -> None:
-        encoder, codec, config, self.kind, self.seating, views = spec
+        encoder, codec, config, self.kind, self.roster, views = spec
         self.encoder, self.codec, self.config = encoder, codec, config
-        if spec.seating is None:
-            codec.mask_columns = encoder.mask_columns(codec.mask_size)
-        self.state_size = spec.seating.state_size if spec.seating else 0
+        codec.mask_columns = self.roster.mask_columns(encoder, codec)
+        self.state_size = self.roster.state_size
         self.observation_space, self.training_encoder = views.both, encoder
         self.critic_encoder, is_continuous = None, np.ones(self.state_size, bool)
         if views.critic is not None:
@@ -173,7 +172,7 @@ class Policy(ABC):
 
     @property
     def rows_per_env(self) -> int:
-        return len(self.seating.agents) if self.seating else 1
+        return self.roster.rows_per_env
 
     def activation_bytes(self) -> int:
         """What a pass keeps for each row, as far as that is known."""
@@ -199,13 +198,12 @@ class Policy(ABC):
 
     def as_seen(self, observation: Any, action_mask: Any, agent: Any) -> tuple[Any, Any]:
         """An observation as the env gives it, as one of `encoder.space` and its mask."""
-        if self.seating is None:
-            if action_mask is None and self.codec.mask_columns:
-                action_mask = self.encoded(observation)[0, self.codec.mask_columns]
-            return observation, action_mask
-        if not isinstance(self.encoder.space, Tuple):
+        if isinstance(observation, tuple) and not isinstance(self.encoder.space, Tuple):
             refuse_whole_result(observation)
-        return self.seating.for_policy(observation, action_mask, agent)
+        observation, action_mask = self.roster.as_seen(observation, action_mask, agent)
+        if action_mask is None and self.codec.mask_columns:
+            action_mask = self.encoded(observation)[0, self.codec.mask_columns]
+        return observation, action_mask
 
     def refuse_values_without_state(self) -> None:
         if self.critic_encoder:

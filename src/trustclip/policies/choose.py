@@ -4,7 +4,7 @@ import copy
 import importlib.util
 from typing import Any
 
-from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.roster import Roster
 from trustclip.envs.sources.making import import_named
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
@@ -57,7 +57,7 @@ def make_policy(
     config: PPOConfig,
     module: Any,
     seed: int | None,
-    seating: Seating | None = None,
+    roster: Roster,
 ) -> Policy:
     """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
     refuse_huge_spaces(observation_space, action_space)
@@ -66,7 +66,7 @@ def make_policy(
     views = Views.of(observation_space, config)
     encoder = ObservationEncoder(views.actor, not is_mlp, is_cnn, config.chooses_entries)
     codec = ActionCodec(action_space, bool(config.rescale_actions))
-    spec = PolicySpec(encoder, codec, config, kind, seating, views)
+    spec = PolicySpec(encoder, codec, config, kind, roster, views)
     if views.critic is not None:
         config.refuse(["shared_lstm"], "a critic that sees what the actor does: see critic_keys")
     if not has_lstm:
@@ -95,6 +95,6 @@ def blank_twin(policy: Any) -> Policy:
     """A policy that can take this one's weights, and shares nothing with it."""
     module = copy.deepcopy(policy.network.body) if policy.kind == "module" else None
     both = policy.observation_space, policy.codec.space
-    twin = make_policy(policy.kind, *both, policy.config, module, None, policy.seating)
+    twin = make_policy(policy.kind, *both, policy.config, module, None, policy.roster)
     twin.codec.mask_columns = policy.codec.mask_columns
     return twin

@@ -110,11 +110,11 @@ class RunLoop(Loop):
         self.finish_iteration()
 
     def _open_log(self) -> MetricsLog:
-        config, seating = self._config, self.trainer.policy.seating
+        config, agents = self._config, self.trainer.policy.roster.agents
         return MetricsLog(
             self._folder,
             self.trainer.progress.iteration,
-            [*config.info_keys, *map(return_key, seating.agents if seating else ())],
+            [*config.info_keys, *map(return_key, agents)],
             config.tensorboard,
             RATES if self._agent.core.plays_a_game else (),
         )

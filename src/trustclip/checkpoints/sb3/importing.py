@@ -96,7 +96,7 @@ class Sb3Import:
         policy.set_brightest(None)
         policy.masked = file.masked
         # SB3 cannot play a PettingZoo env as it is, and a random opponent needs its masks.
-        policy.codec.ignores_env_masks = not (file.masked or policy.seating)
+        policy.codec.ignores_env_masks = not (file.masked or policy.roster.agents)
         if normalizer := policy.observation_normalizer:
             normalizer.load(observation_moments(statistics, encoder, views, normalizer.moments))
         if policy.reward_normalizer and statistics.rewards:

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.identity import identity_of
+from trustclip.envs.roster import ONE_AGENT, Roster
 from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.tree import Space
 from trustclip.envs.spaces.views import usual_views
@@ -24,7 +24,7 @@ class Description(NamedTuple):
     batch_size: int | None
     """None for a single env."""
     is_compiled: bool
-    seating: Seating | None
+    roster: Roster
     identity: dict[str, str]
     normalises_itself: bool
     render_modes: list[str]
@@ -81,9 +81,8 @@ class Adapter(ABC):
     def identity(self) -> dict[str, str]:
         return identity_of(self.env)
 
-    def seating(self, agent_index: bool, critic_state: bool) -> Seating | None:
-        """Who plays, if the env has several agents."""
-        return None
+    def roster(self, agent_index: bool, critic_state: bool) -> Roster:
+        return ONE_AGENT
 
     def render_modes(self) -> list[str]:
         return list(getattr(self.env, "metadata", {}).get("render_modes", []))
@@ -107,7 +106,7 @@ class Adapter(ABC):
             action_space=action_space,
             batch_size=self.env.num_envs if self.is_batch else None,
             is_compiled=self.is_compiled,
-            seating=self.seating(agent_index, critic_state),
+            roster=self.roster(agent_index, critic_state),
             identity=identity,
             normalises_itself=self.normalises_itself(),
             render_modes=self.render_modes(),

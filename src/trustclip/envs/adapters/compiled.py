@@ -1,5 +1,6 @@
 """Compiled envs, which step without Python."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.envs.compiled.kernel import naming_errors
 from trustclip.envs.compiled.vector import CompiledEnv, CompiledVectorEnv
-from trustclip.envs.drivers import Driver, DriverConfig, StepArrays, Traits
+from trustclip.envs.drivers import Driver, DriverConfig, Traits
 from trustclip.envs.requests import Request
+from trustclip.envs.stepping.arrays import StepArrays
 from trustclip.envs.stepping.info_keys import each_step_key
 from trustclip.errors import UsageError
 
@@ -50,7 +52,8 @@ class CompiledDriver(Driver):
         self._simulator = env.new_simulator()
         simulator, shape = self._simulator, (env.num_envs, *encoder.shape)
         simulator.scales, simulator.offsets = codec.scales, simulator.offsets + codec.centres
-        arrays = StepArrays.blank(env.num_envs, encoder, codec)._replace(
+        arrays = dataclasses.replace(
+            StepArrays.blank(env.num_envs, encoder, codec),
             observations=simulator.observations.reshape(shape),
             final_observations=simulator.final_observations.reshape(shape),
             rewards=simulator.rewards,

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
@@ -14,9 +14,9 @@ from gymnasium.vector import VectorEnv
 
 from trustclip.backends.cpu.threads import thread_count
 from trustclip.envs.adapters.base import Adapter, Description
-from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.checks import base_of, given_twice, refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig
+from trustclip.envs.roster import Roster
 from trustclip.envs.sources.making import WrapperSpec, adapted, import_for, is_env, make_env
 from trustclip.envs.sources.sizing import size_argument
 from trustclip.envs.sources.training_files import TrainingFiles
@@ -108,12 +108,11 @@ class EnvSource:
                 self._description = self._probe.describe(*arguments)
         return self._description
 
-    def seating(self, critic_state: bool = False) -> Seating | None:
-        """None unless the envs have several agents."""
-        seating = self.describe(critic_state).seating
+    def roster(self, critic_state: bool = False) -> Roster:
+        roster = self.describe(critic_state).roster
         if critic_state:
             self.close_probe()  # it was reset for its state, and so is no longer like a new one
-        return seating
+        return roster
 
     def refuse_self_normalising(self) -> None:
         if self.describe().normalises_itself and not self.may_normalise:
@@ -132,9 +131,7 @@ class EnvSource:
     def probe(self) -> tuple[Space, Space, int | None]:
         """The policy's observation and action spaces, and the number of envs if that is fixed."""
         found = self.describe()
-        observation_space = found.observation_space
-        if found.seating:
-            observation_space = found.seating.policy_space(observation_space)
+        observation_space = found.roster.policy_space(found.observation_space)
         n_envs = None if isinstance(self.env, str) or self.size_argument else found.batch_size
         return observation_space, found.action_space, n_envs or (1 if self.is_ready else None)
 
@@ -162,8 +159,8 @@ class EnvSource:
         _refuse_other_space("observation", encoder.part_of(observation_space), encoder.space)
         _refuse_other_space("action", action_space, codec.space)
         self.refuse_self_normalising()
-        seating = replace(found.seating, state_size=state_size) if found.seating else None
-        config = DriverConfig(encoder, codec, self.info_keys, seating, evaluating=evaluating)
+        roster = found.roster.with_state_size(state_size)
+        config = DriverConfig(encoder, codec, self.info_keys, roster, evaluating=evaluating)
         is_later = self.files.exist and not training
         if training and self.files.exist:
             self.close_probe()  # those envs write to no file

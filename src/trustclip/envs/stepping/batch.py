@@ -180,7 +180,7 @@ class EnvBatch(Bundle):
         self.running[skipped, 0] = math.nan
 
     def _locate(self, env: int) -> tuple[str, int]:
-        return self.driver.name_of(env), self.calls
+        return self.driver.roster.name_of(env), self.calls
 
     @compiled
     def _update_observation_moments(self) -> None:
@@ -237,7 +237,7 @@ class EnvBatch(Bundle):
     def drain_games(self) -> list[GameEnd]:
         """The same for whole games. One agent's episode counts as a game with one seat."""
         episodes = self.drain_episodes()
-        if self.driver.seating:
+        if self.driver.roster.agents:
             return self.driver.drain_games()
         return [GameEnd(self.calls, each.env, {0: SeatResult(*each[1:])}) for each in episodes]
 

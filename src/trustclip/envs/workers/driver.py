@@ -11,7 +11,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError
-from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
+from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.requests import Request
 from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd, drained
 from trustclip.envs.workers.pool import Pool
@@ -27,18 +27,17 @@ class WorkerDriver(Driver):
     def __init__(
         self, make_env: Any, env_name: str, n_envs: int, n_workers: int, config: DriverConfig
     ) -> None:
-        encoder, codec, seating = config.encoder, config.codec, config.seating
-        n_seats = len(seating.agents) if seating else 1
-        n_rows = n_envs * n_seats
-        results = [_shared_copy(each) for each in StepArrays.blank(n_rows, encoder, codec, seating)]
-        arrays = StepArrays(*(each.view() for each in results))
-        super().__init__(n_rows, encoder, codec, arrays, seating)
+        encoder, codec, roster = config.encoder, config.codec, config.roster
+        per_env = roster.rows_per_env
+        n_rows = n_envs * per_env
+        results = roster.blank_arrays(n_rows, encoder, codec).map(_shared_copy)
+        super().__init__(n_rows, encoder, codec, results.map(SharedArray.view), roster)
         actions = _shared_copy(np.zeros((n_rows, codec.action_size), np.float32))
         self._actions = actions.view()
         edges = [n_envs * index // n_workers for index in range(n_workers + 1)]
         shares = [
             Share(
-                range(start, stop), slice(start * n_seats, stop * n_seats), config, actions, results
+                range(start, stop), slice(start * per_env, stop * per_env), config, actions, results
             )
             for start, stop in pairwise(edges)
         ]
@@ -67,7 +66,7 @@ class WorkerDriver(Driver):
         return drained([*chain(*self._call("drain_episodes"))])
 
     def drain_games(self) -> list[GameEnd]:
-        return drained([*chain(*self._call("drain_games"))]) if self.seating else []
+        return drained([*chain(*self._call("drain_games"))])
 
     def recorded_scores(self) -> dict[int, float]:
         return {env: score for each in self._call("recorded_scores") for env, score in each.items()}

@@ -24,9 +24,10 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.checks import base_of, refuse_repeats
-from trustclip.envs.drivers import Driver, DriverConfig, StepArrays
+from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.generators import seed_global_generators
 from trustclip.envs.sources.registrations import Registrations
+from trustclip.envs.stepping.arrays import StepArrays
 
 STEP, DONE, MESSAGE = b"s", b"d", b"m"
 # Waking a sleeping core costs as much as a few steps of a cheap env, so after a step a worker stays
@@ -54,8 +55,8 @@ class Share(NamedTuple):
     """Their rows in the arrays."""
     config: DriverConfig
     actions: SharedArray
-    results: Sequence[SharedArray]
-    """The fields of `StepArrays`."""
+    results: StepArrays
+    """Each of them as a `SharedArray`."""
 
 
 class Job(NamedTuple):
@@ -140,7 +141,7 @@ class _Server:
         seed_global_generators(inherited, self._first, share.config.evaluating)
         adapters = [self._make() for _ in share.envs]
         refuse_repeats(envs := [adapter.env for adapter in adapters])
-        arrays = StepArrays(*(each.view()[share.rows] for each in share.results))
+        arrays = share.results.map(lambda each: each.view()[share.rows])
         config = share.config._replace(arrays=arrays, first=self._first)
         self._driver: Driver = adapters[0].driver(envs, config)
         self._driver.generators.first_env = self._first

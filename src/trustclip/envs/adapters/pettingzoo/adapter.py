@@ -3,6 +3,7 @@
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +19,7 @@ from trustclip.envs.identity import identity_of
 from trustclip.envs.saving import all_or_none
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space
+from trustclip.envs.stepping.episodes import GameEnd, drained
 from trustclip.errors import UsageError
 
 GAME_PACKAGES = ("pettingzoo", "mpe2")
@@ -25,6 +27,8 @@ _REGISTRIES = "pettingzoo.env_registry.registration"
 
 
 class PettingZooAdapter(Adapter):
+    """An `AECEnv` or a `ParallelEnv`."""
+
     registries = (f"{_REGISTRIES}:aec_registry", f"{_REGISTRIES}:parallel_registry")
 
     @staticmethod
@@ -45,7 +49,7 @@ class PettingZooAdapter(Adapter):
     def identity(self) -> dict[str, str]:
         return identity_of(self.env.unwrapped)
 
-    def seating(self, agent_index: bool, critic_state: bool) -> Seating:
+    def roster(self, agent_index: bool, critic_state: bool) -> Seating:
         return Seating.of(self.env, agent_index, critic_state)
 
     def time_limit(self) -> int:
@@ -79,11 +83,11 @@ def _make(spec: Any, /, **kwargs: Any) -> Any:
 
 
 class GameDriver(Driver):
-    """Seat s of env i has row i * n_seats + s."""
+    """Steps a runner for each env."""
 
     def __init__(self, envs: Sequence[Any], config: DriverConfig) -> None:
-        encoder, seating = config.encoder, config.seating
-        assert seating is not None
+        encoder, seating = config.encoder, config.roster
+        assert isinstance(seating, Seating)
         n_seats = len(seating.agents)
         super().__init__(len(envs) * n_seats, encoder, config.codec, config.arrays, seating)
         self.envs = envs
@@ -94,8 +98,10 @@ class GameDriver(Driver):
         kind = AecRunner if takes_turns(envs[0]) else ParallelRunner
         self._rows = [slice(at, at + n_seats) for at in range(0, self.n_envs, n_seats)]
         self._runners: list[GameRunner] = []
+        self._game_ends: list[GameEnd] = []
         for number, (env, rows) in enumerate(zip(envs, self._rows, strict=True), config.first):
-            part = config._replace(encoder=encoder, arrays=self.arrays.of_rows(rows), first=number)
+            arrays = self.arrays.map(itemgetter(rows))
+            part = config._replace(encoder=encoder, arrays=arrays, first=number)
             self._runners.append(kind(env, part, self._episodes, self._game_ends))
 
     def reset(self, seed: int | None) -> None:
@@ -118,6 +124,13 @@ class GameDriver(Driver):
             except BaseException:  # a `with` around every move would cost too much
                 with calling("step", runner.number):
                     raise
+
+    def drain_games(self) -> list[GameEnd]:
+        return drained(self._game_ends)
+
+    def _forget_ends(self) -> None:
+        super()._forget_ends()
+        self._game_ends.clear()
 
     def save_state(self) -> Any:
         return all_or_none([runner.save_state() for runner in self._runners])

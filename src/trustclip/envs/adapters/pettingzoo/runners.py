@@ -14,9 +14,9 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
-from trustclip.envs.adapters.pettingzoo.seating import state_of
+from trustclip.envs.adapters.pettingzoo.seating import GameArrays, Seating, state_of
 from trustclip.envs.checks import MASK, InterfaceError, shown
-from trustclip.envs.drivers import DriverConfig, StepArrays
+from trustclip.envs.drivers import DriverConfig
 from trustclip.envs.saving import (
     has_protocol,
     load_np_random,
@@ -36,17 +36,17 @@ _NO_INFO: Mapping[str, Any] = {}
 
 
 class GameRunner(ABC):
-    """Each game has a seed of its own, so that its moves are enough to play it again."""
+    """Plays one env. Each game has a seed of its own, so its moves are enough to replay it."""
 
     def __init__(
         self, env: Any, config: DriverConfig, episodes: list[EpisodeEnd], games: list[GameEnd]
     ) -> None:
         """`config` has this env's number and rows. What ends is appended to the two lists."""
-        assert config.seating
-        assert config.arrays
+        assert isinstance(config.roster, Seating)
+        assert isinstance(config.arrays, GameArrays)
         encoder, arrays = config.encoder, config.arrays
         self.env, self.number, self.arrays = env, config.first, arrays
-        self._seating, self._encoder, self._codec = config.seating, encoder, config.codec
+        self._seating, self._encoder, self._codec = config.roster, encoder, config.codec
         self._info_keys, self._episode_ends, self._game_ends = config.info_keys, episodes, games
         self._tally = Tally(config.info_keys)
         self._seats = {agent: seat for seat, agent in enumerate(env.possible_agents)}
@@ -57,7 +57,7 @@ class GameRunner(ABC):
         self._plain_rows = [row.reshape(encoder.plain_shape) for row in self._observations]
         self._masks = list(arrays.masks)
         # Memory views assign in a third of NumPy's time.
-        self._views: Any = StepArrays._make(each.data for each in arrays)
+        self._views: Any = arrays.map(memoryview)
         self._evaluating = config.evaluating
         self.has_masks: bool | None = None
         self.n_steps = self.seed = self.games = 0

@@ -1,8 +1,8 @@
 """Who plays a PettingZoo env, and what the policy that they share is shown of it."""
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sized
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,11 @@ from gymnasium import spaces
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.generators import GlobalGenerators
+from trustclip.envs.roster import Roster
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space, same_layout, stored_key
+from trustclip.envs.stepping.arrays import StepArrays
 from trustclip.errors import UsageError
 
 _PADDING = {"observation": "PadObservations", "action": "PadActionSpace"}
@@ -21,8 +25,19 @@ def takes_turns(game: Any) -> bool:
     return isinstance(game, sys.modules["pettingzoo"].AECEnv)
 
 
+@dataclass
+class GameArrays(StepArrays):
+    """A row for each seat of each env."""
+
+    waiting: Array
+    """The seat has decided, and what comes of that is not known yet."""
+    game_numbers: Array
+
+
 @dataclass(frozen=True)
-class Seating:
+class Seating(Roster):
+    """The agents of a PettingZoo env. Seat s of env i has row i * n_seats + s."""
+
     agents: tuple[str, ...]
     """The names of `possible_agents`. An agent's place here is its seat."""
     beside_mask: tuple[str, ...]
@@ -30,7 +45,6 @@ class Seating:
     agent_index: bool
     """Whether the policy is shown the seat."""
     state_size: int
-    """How many numbers of `state()` the critic is shown."""
 
     @classmethod
     def of(cls, game: Any, agent_index: bool, critic_state: bool) -> Self:
@@ -49,8 +63,29 @@ class Seating:
         agents, beside_mask = tuple(stored["agents"]), stored_key(list(stored["beside_mask"]))
         return cls(agents, beside_mask, bool(stored["agent_index"]), int(stored["state_size"]))
 
+    def stored(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def with_state_size(self, size: int) -> Self:
+        return replace(self, state_size=size)
+
+    def blank_arrays(
+        self, n_rows: int, encoder: ObservationEncoder, codec: ActionCodec
+    ) -> GameArrays:
+        return GameArrays(
+            **vars(StepArrays.blank(n_rows, encoder, codec, self.state_size)),
+            waiting=np.zeros(n_rows, bool),
+            game_numbers=np.zeros(n_rows, np.int64),
+        )
+
+    def name_of(self, row: int) -> str:
+        env, seat = divmod(row, len(self.agents))
+        return f"env {env}, for {shown(self.agents[seat])},"
+
+    def mask_columns(self, encoder: ObservationEncoder, codec: ActionCodec) -> list[int]:
+        return []  # `split` has taken the mask out
+
     def policy_space(self, space: Any) -> Space:
-        """From the env's observation space to the policy's."""
         kept = self.split(space)[0]
         inner: Space = spaces.Dict(list(kept.items())) if isinstance(kept, dict) else kept
         if not self.agent_index:
@@ -71,8 +106,7 @@ class Seating:
                 f"of {', '.join(map(str, [*self.beside_mask, MASK]))}"
             ) from error
 
-    def for_policy(self, observation: Any, action_mask: Any, agent: Any) -> tuple[Any, Any]:
-        """What a user passes for one agent, as a value of `policy_space` and a mask."""
+    def as_seen(self, observation: Any, action_mask: Any, agent: Any) -> tuple[Any, Any]:
         keys = {*map(str, observation)} if isinstance(observation, Mapping) else set()
         if keys and keys <= {*self.agents}:
             raise UsageError(
@@ -88,6 +122,19 @@ class Seating:
                 f"is: agent must be one of {shown(self.agents)}, not {shown(agent)}"
             )
         return {"observation": inner, "agent": self.agents.index(str(agent))}, mask
+
+    def batch_as_seen(self, observations: Any, action_masks: Any, agents: Any) -> tuple[Any, Any]:
+        if isinstance(observations, Mapping) or not isinstance(observations, Sized):
+            raise UsageError("expected a list of observations, such as list(observations.values())")
+        n_rows = len(observations)
+        masks, names = ([None] * n_rows if x is None else x for x in (action_masks, agents))
+        if isinstance(names, str) or not n_rows == len(masks) == len(names):
+            raise UsageError(
+                f"action masks and agents must be lists of {n_rows}, like the observations"
+            )
+        seen = [*map(self.as_seen, observations, masks, names)]  # type: ignore[call-overload]
+        has_masks = any(mask is not None for _, mask in seen)
+        return [each for each, _ in seen], [mask for _, mask in seen] if has_masks else None
 
 
 def shared_space(game: Any, role: str) -> Space:
