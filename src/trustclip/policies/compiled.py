@@ -30,7 +30,7 @@ class CompiledPolicy(Policy):
         self.adopt(architecture)
         self.trunk, self.actor_network, self.critic_network = architecture
         self.actor, self.critic = self.actor_network.last_stack, self.critic_network.last_stack
-        self._log_std_shape = (self.layout.n_reals, self.n_noise_features or 1)
+        self._log_std_shape = self.layout.log_std_shape(self.n_noise_features)
 
         # These orders fix how a seed's weights are drawn, and how the gradient's norm rounds.
         actor_rest, critic_rest = (
@@ -113,7 +113,7 @@ class CompiledPolicy(Policy):
 
     def distribution(self, actor: Passes) -> Distribution:
         features = actor.of_layers[-1].layer_inputs()[-1]
-        if not self.layout.state_dependent:
+        if not self.layout.reads_features:
             features = features[:, :0]
         return Distribution(self.layout, actor.outputs, features, self.log_std)
 

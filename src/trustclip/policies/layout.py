@@ -22,9 +22,13 @@ class ActionLayout:
             spans = [slice(at, at + n) for at, n in zip(ends, kind.sizes(width), strict=True)]
             self.places.append(Place(kind, width, *spans))
             ends = [span.stop for span in spans]
-        self.n_outputs, self.action_size, self.mask_size, self.n_reals = ends
-        self.state_dependent = any(kind.reads_features for kind in kinds)
-        self.fused_loss = kinds[0].fused_loss if len(kinds) == 1 else None
+        self.n_outputs, self.action_size, self.mask_size, self._n_log_stds = ends
+        self.reads_features = any(kind.reads_features for kind in kinds)
+        self.fused_loss: Any = kinds[0].fused_loss if len(kinds) == 1 else None
+
+    def log_std_shape(self, n_features: int) -> tuple[int, int]:
+        """The rows that the kinds ask for, with a column for each feature that noise reads."""
+        return self._n_log_stds, n_features or 1
 
     def noise_period(self, config: PPOConfig) -> int:
         """The steps from one draw of noise to the next, or 0 if any number will do."""

@@ -83,7 +83,7 @@ class Rollout(Columns):
         self.rows, self.n_envs = flat, n_envs
         self.raw_columns = np.zeros(0, np.int64)
         self.depth = n_steps
-        self.log_std = np.zeros((policy.layout.n_reals, policy.n_noise_features or 1), np.float32)
+        self.log_std = np.zeros(policy.layout.log_std_shape(policy.n_noise_features), np.float32)
         """The policy's, while it played."""
         length = chunk_length(policy.config, n_steps, n_envs) if policy.memory_size else 1
         self._cut_into_chunks(chunk_steps or length, policy.memory_size)
@@ -139,8 +139,8 @@ def refuse_if_rollout_too_large(policy: Policy, n_envs: int) -> None:
     row += layout.mask_size + 8 * layout.action_size + 12 * config.n_epochs + 52
     n_envs *= policy.rows_per_env
     n_rows, length = config.n_steps * n_envs, chunk_length(config, config.n_steps, n_envs)
-    if layout.state_dependent:
-        refuse_huge_noise(n_envs, layout.n_reals * policy.n_noise_features)
+    if layout.reads_features:
+        refuse_huge_noise(n_envs, math.prod(layout.log_std_shape(policy.n_noise_features)))
     in_pass = 4 * row + 12 * layout.n_outputs + policy.activation_bytes()
     if policy.memory_size:
         row += 40 * config.n_epochs + math.ceil(4 * policy.memory_size / length)

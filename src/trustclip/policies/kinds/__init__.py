@@ -15,7 +15,7 @@ def kinds_for(codec: ActionCodec, config: PPOConfig) -> list[type[Part]]:
     if config.use_sde and not codec.is_real.any():
         raise UsageError(f"use_sde needs continuous actions, not {codec.space}")
     for_reals: type[Part] = StateDependent if config.use_sde else Reals
-    by_name = {"choice": Choice, "bits": Bits, "reals": for_reals}
+    by_name: dict[str, type[Part]] = {"choice": Choice, "bits": Bits, "reals": for_reals}
     kinds = [by_name[part.kind] for part in codec.parts]
     if Reals not in kinds:
         config.refuse(["noise_correlation"], "continuous actions, without use_sde")

@@ -51,7 +51,7 @@ class ActorCritic(nn.Module):
                 self._register(layer.name, layer.torch_module(nn))
             for layer in own:
                 layer.torch_initialise(nn, self._of_layers[layer.name])
-        shape = policy.layout.n_reals, policy.n_noise_features or 1
+        shape = policy.layout.log_std_shape(policy.n_noise_features)
         self.log_std = nn.Parameter(torch.full(shape, policy.config.log_std_init))
 
     def _register(self, name: str, module: nn.Module) -> None:
