@@ -119,7 +119,7 @@ class Policy(ABC):
         self.names = StoredNames(architecture, self.design.is_mlp)
         self.critic_memory_size = critic.memory_size
         self.memory_size += actor.memory_size + critic.memory_size
-        if self.config.use_sde:
+        if self.layout.reads_features:
             self.n_noise_features = actor.last_stack.sizes[-2]
 
     @abstractmethod
