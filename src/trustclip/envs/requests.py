@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from trustclip.errors import UsageError
+from trustclip.errors import UsageError, users_code
 
 # Where the wrappers of Gymnasium, PettingZoo and SB3 keep what they wrap.
 _INNER = ("env", "aec_env", "venv", "_vec_env")
@@ -32,7 +32,8 @@ class Request(NamedTuple):
             return found
         if not callable(found):
             raise UsageError(f"the env's {self.name!r} is not a method: use get_attr or set_attr")
-        return found(*self.arguments, **self.keywords)
+        with users_code():
+            return found(*self.arguments, **self.keywords)
 
     def put_to_batch(self, batch: Any) -> list[Any]:
         """A vector env's answers: each env's if those have the name, and else its own."""

@@ -135,7 +135,8 @@ def _wrapped(env: Any, spec: WrapperSpec) -> Any:
         if key in ("shape", "screen_size") and isinstance(value, list)
     }
     try:
-        return wrapper(env, **_copied({**kwargs, **shapes}))
+        with users_code():
+            return wrapper(env, **_copied({**kwargs, **shapes}))
     except (TypeError, ValueError, AssertionError, gym.error.Error) as error:
         raise UsageError(f"cannot apply the wrapper {name}: {error}") from error
 
