@@ -1,4 +1,4 @@
-"""What training's envs wrote stays as it is, and an env that the user holds stays open."""
+"""What training's envs wrote stays as it is, and an env is never used once it is closed."""
 
 from functools import partial
 from pathlib import Path
@@ -117,12 +117,29 @@ class Closable(Errand):
         self.is_closed = True
 
 
-def test_an_env_that_a_function_only_hands_over_is_never_closed(tmp_path):
+def test_an_env_that_a_function_hands_over_is_refused_once_it_is_closed():
     env = Closable()
     agent = tc.PPO(lambda: env, CONFIG)
     assert agent.evaluate(1).mean_return == 1
+    with pytest.raises(ValueError, match=r"Closable that was closed .* pass the env itself"):
+        agent.learn(24)
+
+
+@pytest.mark.parametrize("env", [Closable(), lambda env=Errand(): env])  # noqa: B008
+def test_a_ready_env_and_one_with_nothing_to_close_serve_again(env, tmp_path):
+    agent = tc.PPO(env, CONFIG)
+    assert agent.evaluate(1).mean_return == 1
     agent.learn(24).close()
-    assert tc.train(lambda: env, steps=24, out=tmp_path, **TINY).metrics["eval_return"] == [1]
+    assert tc.train(env, steps=24, out=tmp_path, **TINY).metrics["eval_return"] == [1]
+
+
+def test_a_loaded_agent_spares_the_log_of_its_run(tmp_path):
+    env = partial(logged, Logged, tmp_path / "log")
+    tc.train(env, steps=72, out=tmp_path / "run", **TINY)
+    agent = tc.PPO.load(tmp_path / "run", env)
+    agent.evaluate(3)
+    agent.close()
+    assert (tmp_path / "log").read_text() == "row\n" * 18
 
 
 def test_one_env_inside_each_new_batch_is_not_evaluated_under_trainings_feet():

@@ -238,7 +238,14 @@ def test_info_may_hold_anything(n_workers):
     agent.close()
 
 
-@pytest.mark.parametrize("settings", [{}, {"async_envs": True}, {"n_workers": 2}])
+def test_a_worker_for_each_env_gets_its_own_copy_of_one_env():
+    env = Counter()
+    agent = tc.PPO(lambda: env, tc.PPOConfig(n_envs=2, n_steps=8, async_envs=True)).learn(1)
+    assert agent.evaluate(2).returns.tolist() == [3, 3]
+    agent.close()
+
+
+@pytest.mark.parametrize("settings", [{}, {"n_workers": 2}])
 def test_one_env_given_again_and_again_is_refused(settings):
     env = Counter()
     with pytest.raises(UsageError, match="gave the same Counter twice"):
@@ -248,10 +255,13 @@ def test_one_env_given_again_and_again_is_refused(settings):
 
 
 def test_too_many_envs_or_workers_are_refused_before_any_is_made():
-    with pytest.raises(UsageError, match="more than 16,384"):
-        opened(Counter, 20_000)
-    with pytest.raises(UsageError, match="2,000 worker processes"):
-        opened(Counter, 2000, async_envs=True)
+    with pytest.raises(UsageError, match="more than 16,384"), opened(Counter, 20_000):
+        pass
+    with (
+        pytest.raises(UsageError, match="2,000 worker processes"),
+        opened(Counter, 2000, async_envs=True),
+    ):
+        pass
 
 
 def test_a_board_of_bytes_is_learned_like_the_signed_one():

@@ -1,20 +1,18 @@
 """Opens the driver that training would use, to step it by hand."""
 
-import contextlib
-
 import numpy as np
 
 import trustclip as tc
-from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.loop.envs import EnvOwner
 
 
 def opened(env, n_envs=2, **settings):
-    source = EnvSource.from_config(env, tc.PPOConfig(**settings))
-    observation_space, action_space, _ = source.probe()
-    encoder = ObservationEncoder(observation_space, keep_shape=True)
-    return contextlib.closing(source.open(n_envs, encoder, ActionCodec(action_space)))
+    envs = EnvOwner.of(env, tc.PPOConfig(**settings))
+    found = envs.describe(envs.source)
+    encoder = ObservationEncoder(found.policy_space, keep_shape=True)
+    return envs.lend(envs.source, n_envs, encoder, ActionCodec(found.action_space))
 
 
 def play(driver, n_steps, seed=0):

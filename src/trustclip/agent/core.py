@@ -8,22 +8,25 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from trustclip.agent.env import AgentEnv
 from trustclip.agent.fitting import (
     with_action_units,
     with_enough_envs,
     with_named_widths,
     with_usual_views,
 )
-from trustclip.checkpoints.changes import changed_config, kwargs_for
+from trustclip.checkpoints.changes import changed_config, differences, kwargs_for
+from trustclip.checkpoints.env import EnvRecord
 from trustclip.checkpoints.files import damaged, read_checkpoint
 from trustclip.checkpoints.migrations import name_tensors
 from trustclip.checkpoints.policy import blank_policy, describe_policy
 from trustclip.checkpoints.sb3.files import is_sb3_file
 from trustclip.checkpoints.sb3.importing import Sb3Import
+from trustclip.checkpoints.sb3.wrappers import without_vec_normalize
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, is_from_users_code
 from trustclip.games.self_play import SelfPlay, Stakes
+from trustclip.loop.envs import EnvOwner
+from trustclip.loop.paused import Paused
 from trustclip.loop.state import TrainingState
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import make_policy, policy_kind
@@ -35,10 +38,15 @@ from trustclip.settings.traits import Trait
 
 
 class Core:
-    def __init__(self, env: AgentEnv, policy: Policy, seed: int, ranks: Ranks) -> None:
+    """An agent's policy, its envs and its training."""
+
+    def __init__(self, envs: EnvOwner, policy: Policy, seed: int, ranks: Ranks) -> None:
         """Training starts afresh, from the policy's present weights."""
-        self.env, self.policy, self.seed, self.self_play = env, policy, seed, SelfPlay(policy)
-        self.training = TrainingState(policy, seed, ranks, self.self_play)
+        self.envs = envs
+        self.policy = policy
+        self.seed = seed
+        self.self_play = SelfPlay(policy)
+        self.training = TrainingState(envs, policy, seed, ranks, self.self_play)
         self.trainer = self.training.trainer
         self.predict_rng = np.random.default_rng([seed, 0, 2])
 
@@ -57,9 +65,11 @@ class Core:
             raise UsageError(
                 f"give a policy module or the setting policy={config.policy!r}, not both"
             )
-        agent_env = AgentEnv.given(env, config)
-        source = agent_env.for_training(config)
-        observation_space, action_space, n_envs = source.probe()
+        envs = EnvOwner.of(env, config)
+        source = envs.source_for(config)
+        found = envs.describe(source)
+        observation_space, action_space = found.policy_space, found.action_space
+        n_envs = found.fixed_size
         if n_envs is None:
             config = with_enough_envs(config)
         elif n_envs != config.n_envs:
@@ -69,13 +79,13 @@ class Core:
                 )
             config = config.model_copy(update={"n_envs": n_envs})
         if is_imported:
-            agent_env.may_normalise = source.describe().normalises_itself
+            envs.record.may_normalise = found.normalises_itself
         else:
-            source.refuse_self_normalising()
-            config = with_usual_views(config, source.describe())
+            envs.record.refuse_self_normalising(found)
+            config = with_usual_views(config, found)
         config = with_action_units(config, action_space)
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
-        roster = source.roster(config.critic_state)
+        roster = envs.describe(source, config.critic_state).roster
         if not roster.agents:
             config.refuse(config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
         else:
@@ -86,7 +96,7 @@ class Core:
         refuse_if_rollout_too_large(policy, config.n_envs)
         if ranks.size > 1:
             policy.load_weights(ranks.gather(policy.weights())[0])
-        return cls(agent_env, policy, seed, ranks)
+        return cls(envs, policy, seed, ranks)
 
     @classmethod
     def load(
@@ -105,7 +115,7 @@ class Core:
             core = cls.new(imported.env, imported.config, 0, None, ranks, is_imported=True)
             core.policy.codec.mask_columns = []  # to SB3, that entry is a plain input
             imported.fill(core.policy)
-            core.env.replaces_vec_normalize = imported.replaces_vec_normalize
+            core.envs.record.replaces_vec_normalize = imported.replaces_vec_normalize
             return core
         state = read_checkpoint(path)
         if vec_normalize is not None:
@@ -128,9 +138,9 @@ class Core:
             config = changed_config(state, settings)
             if "env_kwargs" not in settings:
                 config = config.replace(env_kwargs=kwargs_for(env, state["env"], config.env_kwargs))
-            agent_env = AgentEnv.saved(state, env, config, settings, allow_import)
+            envs, are_others = _saved_envs(state, env, config, settings, allow_import)
             policy = blank_policy(state, config, module, allow_import, path)
-            core = cls(agent_env, policy, state["seed"], ranks)
+            core = cls(envs, policy, state["seed"], ranks)
             core.training.load_state(name_tensors(state, policy))
             core.predict_rng.bit_generator.state = state["predict_random"]
             for each in policy, *core.self_play.snapshots:
@@ -142,19 +152,15 @@ class Core:
             if is_from_users_code(error):
                 raise
             raise damaged(path, f"({error!r:.200})") from error
-        core.training.envs.may_differ = env is not None and env != state["env"]
-        if agent_env.is_known_to_differ:
-            core.training.envs.forget()
+        envs.paused.may_differ = env is not None and env != state["env"]
+        if are_others:
+            envs.paused = Paused()
             core.self_play.stakes = Stakes()
         return core
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""
         return {
-            "env": self.env.id,
-            "replaces_vec_normalize": self.env.replaces_vec_normalize,
-            "env_may_normalise": self.env.may_normalise,
-            "env_modules": self.env.modules(),
             "seed": self.seed,
             "config": self.policy.config.stored(),
             **describe_policy(self.policy),
@@ -164,10 +170,7 @@ class Core:
 
     def source(self) -> EnvSource:
         """Where the training envs come from."""
-        return self.env.for_training(self.policy.config)
-
-    def close_envs(self) -> None:
-        self.training.envs.close(self.trainer.ranks)
+        return self.envs.source_for(self.policy.config)
 
     @property
     def plays_a_game(self) -> bool:
@@ -177,3 +180,26 @@ class Core:
         """Whom a value of `eval_opponent` stands for."""
         is_contest = choice == "auto" and self.self_play.is_zero_sum
         return "random" if choice == "random" or is_contest else None
+
+
+def _saved_envs(
+    state: Mapping[str, Any],
+    replacement: EnvLike | None,
+    config: PPOConfig,
+    settings: Mapping[str, Any],
+    allow_import: bool,
+) -> tuple[EnvOwner, bool]:
+    """A checkpoint's envs, and whether they are known to differ from those whose state it holds.
+
+    `config` is the checkpoint's, with the user's `settings` on top.
+    """
+    saved_wrappers = () if "env_wrapper" in settings else config.env_wrapper
+    record = EnvRecord.load(state, replacement, saved_wrappers, allow_import)
+    changed = differences(PPOConfig.from_stored(state["config"]).stored(), config)
+    is_remade = "env_kwargs" in changed or "env_wrapper" in changed
+    env = state["env"] if replacement is None else replacement
+    if record.replaces_vec_normalize:
+        env = without_vec_normalize(env)
+    source = None if env is None else EnvSource.from_config(env, config, loading=not is_remade)
+    has_other_id = None not in (record.id, state["env"]) and record.id != state["env"]
+    return EnvOwner(source, record), has_other_id or is_remade or "n_envs" in changed

@@ -1,6 +1,5 @@
 """Plays whole episodes without learning from them."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +15,7 @@ from trustclip.envs.stepping.playing import Actor, Round
 from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.games.actor import PolicyActor
 from trustclip.games.matches import Match, Opponent, Record
+from trustclip.loop.envs import EnvOwner
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks
 
@@ -109,6 +109,7 @@ def _mean(values: Array, weights: Array) -> float:
 
 def evaluate(
     policy: Policy,
+    owner: EnvOwner,
     source: EnvSource,
     episodes: int,
     seed: int,
@@ -121,16 +122,16 @@ def evaluate(
 
     `actor_for` makes an actor that plays the same episodes in the policy's place.
     """
-    is_plain_compiled = source.is_compiled and isinstance(source.env, str)
+    found = owner.describe(source)
+    is_plain_compiled = found.is_compiled and isinstance(source.env, str)
     # A batch may lay out its tasks by index, so no env of it can stand for another.
-    envs_differ = source.describe().envs_may_differ and not is_plain_compiled
-    n_envs = source.probe()[2] or policy.config.n_envs
+    envs_differ = found.envs_may_differ and not is_plain_compiled
+    n_envs = found.fixed_size or policy.config.n_envs
     if envs_differ:
         episodes = max(episodes, n_envs)
     n_envs = min(episodes, _MOST_COMPILED_ENVS if is_plain_compiled else n_envs)
     played_in: list[int] = []
-    games = source.open(n_envs, policy.encoder, policy.codec, evaluating=True)
-    with source.files.kept(), contextlib.closing(games), games.playing():
+    with owner.lend(source, n_envs, policy.encoder, policy.codec, evaluating=True) as games:
         match, n_cut = Match(games, policy, opponent, deterministic), 0
         envs = EnvBatch(match.driver, seed, on_bad_step=policy.config.on_bad_step)
         envs.begin()

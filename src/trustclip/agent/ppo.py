@@ -1,6 +1,5 @@
 """`PPO`, the public face of training."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -90,12 +89,13 @@ class PPO:
             This agent.
         """
         training = self.core.training
-        source, callbacks = self.core.source(), Callbacks.of(callback)
+        self.core.source()  # an env that may not be made is refused before anything changes
+        callbacks = Callbacks.of(callback)
         self.config.require_schedules()
         goal = training.plan(steps, total_steps)
         callbacks.warn_of_unknown_hooks()
         try:
-            Loop(training, lambda: source, goal, callbacks, self).run()
+            Loop(training, goal, callbacks, self).run()
         finally:
             training.envs.close_if_broken()
         return self
@@ -192,21 +192,22 @@ class PPO:
         seed = (
             derived_seed(self.core.seed) if seed is None else whole("seed", seed, highest=MOST_SEED)
         )
-        source = self.core.env.for_evaluation(self.config, env, env_kwargs)
-        if self.core.env.is_taken_by(source):
-            self.core.close_envs()
-        if opponent is not None and not source.roster().agents:
+        envs = self.core.envs
+        source = envs.source_for(self.config, env, env_kwargs)
+        if opponent is not None and not envs.describe(source).roster.agents:
             raise UsageError("an opponent needs a PettingZoo env")
         other = opponent._policy if isinstance(opponent, PPO) else opponent
         step_limit = self._step_limit(source, max_episode_steps)
-        return evaluate(self._policy, source, episodes, seed, step_limit, other, deterministic)
+        return evaluate(
+            self._policy, envs, source, episodes, seed, step_limit, other, deterministic
+        )
 
     def _step_limit(self, source: EnvSource, given: int | None = None) -> StepLimit:
         if given is not None:
             return StepLimit(cut_at=given, wait=given)
         progress = self._trainer.progress
         mean_length = progress.steps // progress.episodes if progress.episodes else 0
-        return StepLimit.usual(source.describe().time_limit, mean_length)
+        return StepLimit.usual(self.core.envs.describe(source).time_limit, mean_length)
 
     def explain(
         self,
@@ -252,21 +253,18 @@ class PPO:
         if measured_episodes:
             measured_episodes = whole("measured_episodes", measured_episodes, 2, MOST_EPISODES)
         explainer = Explainer(self._policy, target, part, rule, feature_names)
-        if (source := self.core.source()).is_ready:
-            self.core.close_envs()
-
+        envs, source = self.core.envs, self.core.source()
         step_limit = self._step_limit(source)
 
         def returns_of(player: Policy, n_episodes: int) -> Array:
             seed, opponent = derived_seed(self.core.seed), self.core.opponent()
-            played = evaluate(player, source, n_episodes, seed, step_limit, opponent)
+            played = evaluate(player, envs, source, n_episodes, seed, step_limit, opponent)
             returns = np.full(len(played.is_sound), np.nan)  # so that the episodes stay paired
             returns[played.is_sound] = played.returns
             return returns
 
         policy, top = self._policy, whole("top", top)
-        driver = source.open(1, policy.encoder, policy.codec, evaluating=True)
-        with contextlib.closing(driver), driver.playing():
+        with envs.lend(source, 1, policy.encoder, policy.codec, evaluating=True) as driver:
             has_opponent = bool(self.core.opponent())
             found = survey(policy, driver, explainer, episodes, step_limit, has_opponent)
         return rank_features(found, returns_of, top, measured_episodes)
@@ -322,6 +320,4 @@ class PPO:
 
     def close(self) -> None:
         """Close the envs that the agent made. It can still predict, be saved, or train again."""
-        if self.core.env.source is not None:
-            self.core.close_envs()
-            self.core.env.close()
+        self.core.envs.close()

@@ -11,11 +11,13 @@ import numpy as np
 from gymnasium.utils import env_checker
 
 from trustclip.diagnosis.probe import MOST_STEPS, Probe, probe
+from trustclip.envs.adapters.base import Description
 from trustclip.envs.generators import GlobalGenerators
 from trustclip.envs.sources.making import make_env
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.envs.spaces.integers import DiscreteAction
 from trustclip.errors import UsageError
+from trustclip.loop.envs import EnvOwner
 from trustclip.settings.config import PPOConfig
 
 _SECONDS, _STEPS_REPLAYED = 2.0, 300
@@ -41,16 +43,18 @@ def check_env(env: EnvLike, config: PPOConfig | None = None, **settings: Any) ->
         The findings, in words. The list is empty if there are none.
     """
     config = (config or PPOConfig()).replace(**settings)
-    source = EnvSource.from_config(env, config)
-    source.describe()  # an env that cannot be made is an error, not a finding
+    envs = EnvOwner.of(env, config)
+    envs.describe(
+        source := envs.source_for(config)
+    )  # an env that cannot be made is an error, not a finding
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            findings = _play_and_judge(source, config)
+            findings = _play_and_judge(envs, source, config)
         except UsageError as error:
             findings = [f"training would stop: {error}"]
         finally:
-            source.close_probe()
+            envs.close()
     said = [_plain(each.message) for each in caught if issubclass(each.category, UserWarning)]
     ours = [each for each in said if not each.startswith("WARN: ")]
     gymnasiums = [
@@ -65,10 +69,11 @@ def _plain(message: object) -> str:
     return " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(message)).split())
 
 
-def _play_and_judge(source: EnvSource, config: PPOConfig) -> list[str]:
-    n_envs = source.probe()[2] or 1
-    found = probe(source, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS)
-    again = probe(source, _STEPS_REPLAYED * n_envs, _SECONDS / 2)
+def _play_and_judge(envs: EnvOwner, source: EnvSource, config: PPOConfig) -> list[str]:
+    about = envs.describe(source)
+    n_envs = about.fixed_size or 1
+    found = probe(envs, source, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS)
+    again = probe(envs, source, _STEPS_REPLAYED * n_envs, _SECONDS / 2)
     unrepeatable = [*_seeding(found, again)]
     return [
         *_observations(found, config),
@@ -76,7 +81,7 @@ def _play_and_judge(source: EnvSource, config: PPOConfig) -> list[str]:
         *_episodes(found),
         *unrepeatable,
         # That checker ignores masks, and stops at its first error.
-        *(() if found.has_masks or unrepeatable else _gymnasiums_error(source)),
+        *(() if found.has_masks or unrepeatable else _gymnasiums_error(source, about)),
         *_speed(found),
     ]
 
@@ -170,8 +175,8 @@ class _AsInTraining(gym.ActionWrapper[Any, Any, Any]):
         return DiscreteAction(action) if is_plain_choice else action
 
 
-def _gymnasiums_error(source: EnvSource) -> Iterator[str]:
-    if source.in_workers or source.describe().batch_size or source.roster().agents:
+def _gymnasiums_error(source: EnvSource, about: Description) -> Iterator[str]:
+    if source.in_workers or about.batch_size or about.roster.agents:
         return
     with contextlib.ExitStack() as stack:
         env = source.env

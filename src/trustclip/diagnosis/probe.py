@@ -1,6 +1,5 @@
 """Plays one env at random, and keeps what that shows."""
 
-import contextlib
 import math
 import time
 import zlib
@@ -13,6 +12,7 @@ from trustclip.envs.drivers import Driver
 from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.loop.envs import EnvOwner
 from trustclip.policies.limits import refuse_huge_spaces
 
 MOST_STEPS = 4000
@@ -74,11 +74,12 @@ class Probe:
         return self.can_use_workers and self.step_seconds > _SLOW_STEP
 
 
-def probe(source: EnvSource, steps: int, seconds: float = math.inf) -> Probe:
+def probe(envs: EnvOwner, source: EnvSource, steps: int, seconds: float = math.inf) -> Probe:
     """About `steps` steps, or as many as fit in `seconds`. The seed is always the same."""
-    observation_space, action_space, n_envs = source.probe()
+    about = envs.describe(source)
+    observation_space, action_space = about.policy_space, about.action_space
     refuse_huge_spaces(observation_space, action_space)
-    about, codec = source.describe(), ActionCodec(action_space, rescale=True)
+    codec = ActionCodec(action_space, rescale=True)
     encoder = ObservationEncoder(observation_space, nested_images=True)
     codec.mask_columns = about.roster.mask_columns(encoder, codec)
     found = Probe(
@@ -90,7 +91,7 @@ def probe(source: EnvSource, steps: int, seconds: float = math.inf) -> Probe:
         lowest=np.full(encoder.size, np.inf),
         highest=np.full(encoder.size, -np.inf),
     )
-    with contextlib.closing(source.open(n_envs or 1, encoder, codec)) as driver, driver.playing():
+    with envs.lend(source, 1, encoder, codec) as driver:
         driver.start(0)
         _play(driver, found, steps // driver.n_envs, time.monotonic() + seconds)
     return found

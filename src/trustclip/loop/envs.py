@@ -1,23 +1,31 @@
-"""The life of the training envs: they are opened, paused, saved, and carried on with."""
+"""The life of an agent's envs: they are made, lent, paused, saved and closed here alone."""
 
 import contextlib
 import warnings
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from trustclip.backends.cpu.loops.team import Team
-from trustclip.envs.drivers import Driver
-from trustclip.envs.identity import first_difference
-from trustclip.envs.sources.source import EnvSource
+from trustclip.checkpoints.changes import kwargs_for
+from trustclip.checkpoints.env import EnvRecord, id_of
+from trustclip.checkpoints.sb3.wrappers import without_vec_normalize
+from trustclip.envs.adapters.base import Adapter, Description, Logs
+from trustclip.envs.checks import refuse_repeats
+from trustclip.envs.drivers import Driver, DriverConfig
+from trustclip.envs.sources.logs import kept, make_first_env, make_later_env
+from trustclip.envs.sources.sharing import close_env, parts_of, refuse_if_taken
+from trustclip.envs.sources.source import EnvLike, EnvSource
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.stepping.batch import EnvBatch
-from trustclip.errors import UsageError, is_from_users_code
-from trustclip.policies.base import Policy
-from trustclip.policies.masks import refuse_unused_mask, require_env_masks
+from trustclip.errors import UsageError
+from trustclip.loop.paused import Paused, Trainee
 from trustclip.ppo.collector import Collector
-from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rollout import refuse_if_rollout_too_large
+from trustclip.settings.config import PPOConfig
 
 
 def derived_seed(*keys: int) -> int:
@@ -25,109 +33,151 @@ def derived_seed(*keys: int) -> int:
     return int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0] >> 1)
 
 
-class Opponents(Protocol):
-    """Whoever else plays in the training envs. `games.self_play` explains the methods."""
+class EnvOwner:
+    """Owns every env that is made for one agent. It never closes a user's ready env."""
 
-    def join(self, driver: Driver, ranks: Ranks) -> Driver: ...
-    def collector(self, envs: EnvBatch, rng: np.random.Generator, team: Team) -> Collector: ...
-    def learn_from(self, driver: Driver) -> None: ...
-    def snapshot_if_due(self, steps: int) -> None: ...
-    def save_state(self) -> dict[str, Any]: ...
-    def load_state(self, state: dict[str, Any]) -> None: ...
-
-
-class TrainingEnvs:
     collector: Collector
-    """It outlasts the envs, since the report samples its rollout."""
+    """Training's. It outlasts the envs, since the report samples its rollout."""
+    _trainee: Trainee
 
-    def __init__(
-        self,
-        policy: Policy,
-        seed: int,
-        rng: np.random.Generator,
-        team: Team,
-        opponents: Opponents,
-    ) -> None:
-        self._policy, self._seed, self._rng = policy, seed, rng
-        self._team, self._opponents = team, opponents
+    def __init__(self, source: EnvSource | None, record: EnvRecord) -> None:
+        self.source = source
+        """Of the training envs. None after loading an agent whose env had no id."""
+        self.record = record
+        self.reuses_envs = False
+        """True in a run. Otherwise each evaluation calls an env function anew, as it may change."""
         self.batch: EnvBatch | None = None
-        """None while the envs are closed."""
+        """The training envs, or None while they are closed."""
         self.is_broken = False
-        self._paused: list[dict[str, Any]] = []
-        """Each rank's saved envs, player and generator, while the envs are closed."""
-        self._identity: dict[str, str] | None = None
-        """Tells the envs that training was last on from others."""
-        self.may_differ = False
-        """Whether the next envs must be compared with the saved ones."""
+        self.paused = Paused()
+        self._in_training: set[int] = set()
+        self._descriptions = WeakKeyDictionary[EnvSource, Description]()
+        self._idle: dict[EnvSource, list[Adapter]] = {}
+        """Envs that were made for a description, or kept from the last evaluation."""
+        self._other: tuple[EnvLike, EnvSource] | None = None
+        """The last other env that an evaluation was given, and its source."""
 
-    def open(self, source: EnvSource, iteration: int, ranks: Ranks) -> Collector:
-        """Start the envs, or carry on with open or saved ones."""
+    @classmethod
+    def of(cls, env: EnvLike, config: PPOConfig) -> Self:
+        return cls(EnvSource.from_config(env, config), EnvRecord(id_of(env)))
+
+    def source_for(
+        self, config: PPOConfig, env: EnvLike | None = None, kwargs: Mapping[str, Any] | None = None
+    ) -> EnvSource:
+        """The training env, with whichever of `env` and its `kwargs` is given in its place."""
+        given = env
+        if env is None:
+            if self.source is None:
+                raise UsageError("this agent's env had no id to save: pass env= to PPO.load")
+            self.record.import_env()
+            if kwargs is None:
+                return self.record.approved(self.source, config)
+            env = self.source.env
+        elif self.record.replaces_vec_normalize:
+            env = without_vec_normalize(env)
+        if given is None or kwargs is not None:
+            config = config.replace(env_kwargs=kwargs)
+            return self.record.approved(EnvSource.from_config(env, config, not kwargs), config)
+        if self._other and self._other[0] is given and self._is_reused(self._other[1]):
+            return self._other[1]
+        config = config.replace(env_kwargs=kwargs_for(env, self.record.id, config.env_kwargs))
+        source = self.record.approved(EnvSource.from_config(env, config, loading=True), config)
+        if self._other:
+            self.close_idle(self._other[1])
+        self._other = given, source
+        return source
+
+    def describe(self, source: EnvSource, critic_state: bool = False) -> Description:
+        """It takes one env to learn this. With workers, that env is made in a worker too."""
+        if source in self._descriptions and not critic_state:
+            return self._descriptions[source]
+        make = partial(make_first_env, source.maker(source.first_size))
+        with self._making(source, make, is_training=False) as guarded:
+            if source.in_workers:
+                from trustclip.envs.workers.pool import describe_in_worker
+
+                found = describe_in_worker(guarded, source.agent_index, critic_state)
+            else:
+                self._idle[source] = self._idle.get(source) or [self._checked(guarded())]
+                found = self._idle[source][0].describe(source.agent_index, critic_state)
+        if source is self.source and not source.is_ready:
+            self.record.logs = found.logs
+        if critic_state:
+            self.close_idle(source)  # it was reset for its state, and is no longer like a new one
+        self._descriptions[source] = found._replace(fixed_size=source.fixed_size(found))
+        return self._descriptions[source]
+
+    def is_training_env(self, source: EnvSource) -> bool:
+        """Whether lending this would take the very envs that training steps."""
+        return source.is_ready and self._is_own(source)
+
+    @contextlib.contextmanager
+    def lend(
+        self,
+        source: EnvSource,
+        n_envs: int,
+        encoder: ObservationEncoder,
+        codec: ActionCodec,
+        evaluating: bool = False,
+    ) -> Iterator[Driver]:
+        """Envs to play in outside training: `n_envs`, or as many as a ready vector env has."""
+        if self.is_training_env(source):
+            self.close()
+        config = DriverConfig(encoder, codec, source.info_keys, evaluating=evaluating)
+        with (
+            kept(self._guarded_logs(source).reopened),
+            contextlib.closing(self._open(source, n_envs, config)) as driver,
+            driver.playing(),
+        ):
+            yield driver
+
+    def serve(self, trainee: Trainee) -> None:
+        """From now on the training envs are for this trainee, and they start afresh."""
+        self._trainee = trainee
+        self.paused = Paused()
+
+    def open_training(self, seed: int) -> Collector:
+        """Start the training envs, or carry on with open or saved ones."""
         self.close_if_broken()
         if self.batch is not None:
             return self.collector
-        if self._identity is None or self.may_differ:
-            self._recognise(source.identity())
-        policy, n_envs = self._policy, source.probe()[2] or self._policy.config.n_envs
+        policy = self._trainee.policy
+        found = self.describe(source := self.source_for(policy.config))
+        self.paused.recognise(found.identity)
+        n_envs = found.fixed_size or policy.config.n_envs
         refuse_if_rollout_too_large(policy, n_envs)
         policy.codec.ignores_env_masks = False
-        driver = source.open(
-            n_envs, policy.training_encoder, policy.codec, policy.state_size, training=True
-        )
+        if self.record.has_trained:
+            self.close_idle(source)  # those write to no log
+        self.record.has_trained = True
+        config = DriverConfig(policy.training_encoder, policy.codec, source.info_keys)
+        driver = self._open(source, n_envs, config, policy.state_size, is_training=True)
         try:
-            driver = self._opponents.join(driver, ranks)
-            is_exact = self._start(driver, derived_seed(self._seed, ranks.rank, iteration), ranks)
+            self.collector, is_exact = self.paused.resume(driver, self._trainee, seed)
         except BaseException:
             driver.close()
             raise
-        self.batch, self._paused = self.collector.envs, []
+        self.batch = self.collector.envs
+        self.paused.ranks = []
         if not is_exact:
-            warnings.warn(
-                "the envs' state could not be restored, so their episodes restart", stacklevel=4
-            )
+            message = "the envs' state could not be restored, so their episodes restart"
+            warnings.warn(message, stacklevel=4)
         return self.collector
 
-    def _recognise(self, identity: dict[str, str]) -> None:
-        difference = self._identity and first_difference(self._identity, identity)
-        if difference and self._paused:
-            message = f"the env differs from the saved one in {difference}, so episodes restart"
-            self._paused = []
-            warnings.warn(message, stacklevel=5)
-        self._identity, self.may_differ = identity, False
+    def close(self) -> None:
+        """Close every env. Training's leave their state, where they can give it."""
+        self.paused.ranks = self._rank_states()
+        with contextlib.ExitStack() as closing:  # all of them, even if one fails
+            for source in self._idle:
+                closing.callback(self.close_idle, source)
+            if self.batch is not None:
+                closing.callback(self.batch.driver.close)
+            self.batch = None
+            self.is_broken = False
 
-    def _start(self, driver: Driver, seed: int, ranks: Ranks) -> bool:
-        """Gives whether the envs carry on exactly where training stopped."""
-        policy, config = self._policy, self._policy.config
-        if driver.traits.skips_steps and ranks.size > 1:
-            raise UsageError("several ranks need envs that reset in the step that ends an episode")
-        envs = EnvBatch(driver, seed, policy.normalizers, config.gamma, config.on_bad_step)
-        saved: dict[str, Any] = {"envs": None}
-        if len(self._paused) == ranks.size:
-            saved = self._paused[ranks.rank]
-        if saved["envs"] is None:
-            envs.begin()
-        with _restoring():
-            is_restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
-
-        require_env_masks(policy, driver)
-        if not self._paused:  # a stored run goes on as it began
-            refuse_unused_mask(policy, driver)
-        policy.masked = driver.masks is not None
-        collector = self._opponents.collector(envs, self._rng, self._team)
-        if "recent" in saved:
-            with _restoring():
-                collector.recent.load_state(saved["recent"])
-        if is_restored and saved["player"]:
-            with _restoring():
-                collector.load_players(saved["player"])
-        self.collector, collector.stale = collector, set(saved.get("stale", ()))
-        return is_restored or not self._paused
-
-    def close(self, ranks: Ranks) -> None:
-        """Close the envs, keeping their state where they can give it."""
-        self._paused = self._rank_states(ranks)
-        if self.batch is not None:
-            driver, self.batch, self.is_broken = self.batch.driver, None, False
-            driver.close()
+    def close_idle(self, source: EnvSource) -> None:
+        with kept(self._guarded_logs(source).reopened):
+            _close(source, self._idle.pop(source, []))
 
     def mark_broken(self) -> None:
         """The envs stopped in the middle of a step, or cannot answer: never ask for their state."""
@@ -135,41 +185,111 @@ class TrainingEnvs:
 
     def close_if_broken(self) -> None:
         if self.is_broken:
-            self.close(ALONE)
+            self.close()
 
-    def forget(self) -> None:
-        """The next envs are known to be others, so they start new episodes."""
-        self._paused, self._identity = [], None
+    def save_state(self) -> dict[str, Any]:
+        """Every rank must call this."""
+        paused = {"env_identity": self.paused.identity, "ranks": self._rank_states()}
+        return self.record.save_state() | paused
 
-    def _rank_states(self, ranks: Ranks) -> list[dict[str, Any]]:
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.paused = Paused(state["ranks"], state.get("env_identity"))
+        if (rank := self._trainee.ranks.rank) < len(state["ranks"]):
+            self._trainee.rng.bit_generator.state = state["ranks"][rank]["random"]
+
+    def _rank_states(self) -> list[dict[str, Any]]:
         if self.batch is None:
-            return self._paused
-        state = {"envs": None, "player": None, "random": self._rng.bit_generator.state}
+            return self.paused.ranks
+        state = {"envs": None, "player": None, "random": self._trainee.rng.bit_generator.state}
         if self.is_broken:
             return [state]  # other ranks may be gone, so there is no asking them
-        return ranks.gather(state | self.collector.save_state())
+        return self._trainee.ranks.gather(state | self.collector.save_state())
 
-    def save_state(self, ranks: Ranks) -> dict[str, Any]:
-        return {"env_identity": self._identity, "ranks": self._rank_states(ranks)}
+    def _is_own(self, source: EnvSource) -> bool:
+        return self.source is not None and source.env is self.source.env
 
-    def load_state(self, state: dict[str, Any], ranks: Ranks) -> None:
-        self._identity, self._paused = state.get("env_identity"), state["ranks"]
-        if ranks.rank < len(self._paused):
-            self._rng.bit_generator.state = self._paused[ranks.rank]["random"]
+    def _is_reused(self, source: EnvSource) -> bool:
+        is_known = source is self.source or (self._other is not None and source is self._other[1])
+        return is_known and (self.reuses_envs or isinstance(source.env, str | type))
+
+    def _is_later(self, source: EnvSource) -> bool:
+        """Whether this makes envs as training did before, and so may write where those did."""
+        return self.record.has_trained and self._is_own(source) and not source.is_ready
+
+    def _guarded_logs(self, source: EnvSource) -> Logs:
+        return self.record.logs if self._is_later(source) else Logs()
+
+    @contextlib.contextmanager
+    def _making(
+        self, source: EnvSource, make: Callable[[], Adapter], is_training: bool
+    ) -> Iterator[Callable[[], Adapter]]:
+        """Gives what to call in the place of `make`, here or in workers, to spare the logs."""
+        if is_training or not self._is_later(source):
+            yield make
+            return
+        logs = self.record.logs
+        with kept([*logs.held, *logs.reopened]):
+            yield partial(make_later_env, make, logs)
+
+    def _checked(self, adapter: Adapter) -> Adapter:
+        refuse_if_taken(adapter.env, self._in_training)
+        return adapter
+
+    def _open(
+        self,
+        source: EnvSource,
+        n_envs: int,
+        config: DriverConfig,
+        state_size: int = 0,
+        is_training: bool = False,
+    ) -> Driver:
+        found = self.describe(source)
+        found.refuse_other_spaces(config.encoder, config.codec)
+        self.record.refuse_self_normalising(found)
+        config = config._replace(roster=found.roster.with_state_size(state_size))
+        n_envs = found.fixed_size or n_envs
+        n_workers = source.count_workers(found, n_envs)
+        batch_size = n_envs if found.batch_size else 1
+        with self._making(source, source.maker(batch_size), is_training) as make:
+            if n_workers:
+                from trustclip.envs.workers.driver import WorkerDriver
+
+                return WorkerDriver(make, found.name, n_envs, n_workers, config)
+            adapters: list[Adapter] = []
+            with contextlib.ExitStack() as made:
+                made.callback(self._take_back, source, adapters, is_training)
+                for _ in range(n_envs // batch_size):
+                    adapters.append(self._take_idle(source, batch_size) or self._checked(make()))
+                refuse_repeats(envs := [adapter.env for adapter in adapters])
+                driver = adapters[0].driver(envs, config)
+                if is_training:
+                    self._in_training = {key for env in envs for key in parts_of(env)}
+                driver.on_close.push(made.pop_all())
+            return driver
+
+    def _take_idle(self, source: EnvSource, batch_size: int) -> Adapter | None:
+        """An env that is already there, if it is of the right size."""
+        while idle := self._idle.get(source):
+            adapter = idle.pop(0)
+            if not idle:
+                del self._idle[source]
+            if not adapter.is_batch or adapter.env.num_envs == batch_size:
+                return adapter
+            _close(source, [adapter])
+        return None
+
+    def _take_back(self, source: EnvSource, adapters: list[Adapter], is_training: bool) -> None:
+        """Closing an env may shut down a library that training's need, as `pygame.quit` does."""
+        if is_training:
+            self._in_training = set()
+        if self._in_training and self._is_reused(source):
+            self._idle[source] = adapters + self._idle.get(source, [])
+        else:
+            _close(source, adapters)
 
 
-@contextlib.contextmanager
-def _restoring() -> Iterator[None]:
-    """Damage to this part of a file without a checksum shows only once the envs are open."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        cure = "start a new run with train --from (in Python, start_from=)"
-        if is_from_users_code(error):
-            error.add_note(f"The env was being given its saved state. To do without it, {cure}.")
-            raise
-        raise UsageError(
-            f"the envs' saved state is damaged ({error!r:.200}): to do without it, {cure}"
-        ) from error
+def _close(source: EnvSource, adapters: list[Adapter]) -> None:
+    if not source.is_ready:
+        with contextlib.ExitStack() as closing:  # all of them, even if one fails
+            for adapter in adapters:
+                closing.callback(close_env, adapter)

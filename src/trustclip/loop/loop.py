@@ -1,13 +1,12 @@
 """The one loop under `learn` and `train`: PPO's iterations, with callbacks between their parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trustclip.backends.compiling.pool import compiling_on_every_core
 from trustclip.backends.tensors import Array
-from trustclip.envs.sources.source import EnvSource
 from trustclip.loop.callbacks.base import Callback, Callbacks
 from trustclip.loop.callbacks.controls import CallbackContext, Controls
 from trustclip.loop.callbacks.rollout import RolloutView
@@ -33,7 +32,6 @@ class Loop:
     def __init__(
         self,
         training: TrainingState,
-        source: Callable[[], EnvSource],
         goal: int,
         callbacks: Callbacks,
         agent: Any,
@@ -45,7 +43,7 @@ class Loop:
         self.trainer = training.trainer
         self.goal = goal
         self.callbacks = callbacks
-        self.context = CallbackContext(training.steering, lambda: training.open_envs(source()))
+        self.context = CallbackContext(training.steering, training.open_envs)
         self._controls = Controls(self.context, agent, training.seed, folder)
         self._watchers = watchers
 

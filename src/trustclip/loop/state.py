@@ -3,14 +3,15 @@
 import warnings
 from typing import Any
 
-from trustclip.envs.sources.source import EnvSource
 from trustclip.errors import UsageError
+from trustclip.games.self_play import SelfPlay
 from trustclip.imitation.cloning import imitate
 from trustclip.imitation.result import Imitation
 from trustclip.loop.callbacks.steering import Steering
 from trustclip.loop.checks import AbsentKeys, BlowUpCheck
 from trustclip.loop.easing import Easing
-from trustclip.loop.envs import Opponents, TrainingEnvs
+from trustclip.loop.envs import EnvOwner, derived_seed
+from trustclip.loop.paused import Trainee
 from trustclip.loop.ratios import sample_ratios
 from trustclip.loop.skipping import Skipping
 from trustclip.loop.snapshot import GroupSnapshot, Snapshot
@@ -26,11 +27,14 @@ from trustclip.settings.kinds import whole
 class TrainingState:
     """The trainer, its envs, and what the loop keeps around them."""
 
-    def __init__(self, policy: Policy, seed: int, ranks: Ranks, opponents: Opponents) -> None:
+    def __init__(
+        self, envs: EnvOwner, policy: Policy, seed: int, ranks: Ranks, opponents: SelfPlay
+    ) -> None:
         self.seed = seed
         self.trainer = trainer = Trainer(policy, seed, ranks)
         self.opponents = opponents
-        self.envs = TrainingEnvs(policy, seed, trainer.rng, trainer.team, opponents)
+        self.envs = envs
+        envs.serve(Trainee(policy, opponents, trainer.rng, trainer.team, ranks))
         self.steering = Steering(policy, ranks)
         self.easing = Easing(trainer)
         self.skipping = Skipping(ranks)
@@ -41,10 +45,10 @@ class TrainingState:
         self._ratios: dict[str, Any] | None = None
         self._has_warned_of_schedule = False
 
-    def open_envs(self, source: EnvSource) -> Collector:
-        progress = self.trainer.progress
+    def open_envs(self) -> Collector:
+        progress, rank = self.trainer.progress, self.trainer.ranks.rank
         self.opponents.snapshot_if_due(progress.steps)
-        return self.envs.open(source, progress.iteration, self.trainer.ranks)
+        return self.envs.open_training(derived_seed(self.seed, rank, progress.iteration))
 
     def snapshot(self) -> Snapshot:
         groups = {group: GroupSnapshot(group) for group in self.trainer.groups}
@@ -112,7 +116,7 @@ class TrainingState:
             "rate_share": self.easing.rate_share,
             "blow_up_check": self.blow_up_check.save_state(),
             **self.opponents.save_state(),
-            **self.envs.save_state(trainer.ranks),
+            **self.envs.save_state(),
             "last_update": self._ratios,
         }
 
@@ -131,5 +135,5 @@ class TrainingState:
         if check := state.get("blow_up_check"):
             self.blow_up_check.load_state(check)
         self.opponents.load_state(state)
-        self.envs.load_state(state, trainer.ranks)
+        self.envs.load_state(state)
         self._ratios = state["last_update"]

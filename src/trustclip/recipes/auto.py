@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from gymnasium import spaces
 
 from trustclip.diagnosis.probe import MOST_STEPS, Probe, probe
-from trustclip.envs.sources.source import EnvLike, EnvSource, usable_cores
+from trustclip.envs.sources.source import EnvLike, usable_cores
 from trustclip.envs.spaces.tree import Space, is_image, leaves
 from trustclip.envs.spaces.views import Views
+from trustclip.loop.envs import EnvOwner
 from trustclip.policies.design import Design
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.settings.config import RunConfig
@@ -40,12 +41,14 @@ def auto_config(
 def _choose(
     env: EnvLike, given: RunConfig, n_ranks: int, may_start_workers: bool
 ) -> tuple[dict[str, Any], list[str]]:
-    source = EnvSource.from_config(env, given)
+    envs = EnvOwner.of(env, given)
+    source = envs.source_for(given)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # training will give them
-        found = probe(source, min(MOST_STEPS, int(_PROBES_SHARE * given.n_timesteps)))
+        found = probe(envs, source, min(MOST_STEPS, int(_PROBES_SHARE * given.n_timesteps)))
     own, budget = given.explicit(), given.n_timesteps - found.steps
-    updates = _updates(found, given, own.get("n_envs") or source.probe()[2], budget // n_ranks)
+    n_envs = own.get("n_envs") or envs.describe(source).fixed_size
+    updates = _updates(found, given, n_envs, budget // n_ranks)
     choices = [
         _units(found),
         _inputs(found, given),

@@ -14,6 +14,7 @@ from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import base_of
 from trustclip.envs.sources.source import EnvSource
+from trustclip.loop.envs import EnvOwner
 
 _NO_FRAMES = "this env gives no frames: it must be made with render_mode='rgb_array'"
 _NO_SCREEN = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
@@ -21,6 +22,8 @@ _BATCH_OF_IMAGES = 4  # dimensions
 
 
 class Camera:
+    """Takes pictures of a driver's first env."""
+
     def __init__(self, driver: Any) -> None:
         self.driver = driver
         self._env = driver.env_to_draw()
@@ -56,23 +59,18 @@ def camera_on(agent: PPO) -> Iterator[Camera]:
         for name in unset:
             os.environ[name] = "dummy"
             stack.callback(os.environ.pop, name)
-        source, policy = _drawing(agent.core.source()), agent.core.policy
-        if source.is_ready:
-            agent.close()  # training's episodes cannot go on in an env that has been borrowed
-        driver = source.open(1, policy.encoder, policy.codec)
-        stack.callback(driver.close)
-        stack.enter_context(driver.playing())
-        yield Camera(driver)
+        envs, policy = agent.core.envs, agent.core.policy
+        source = _drawing(envs, agent.core.source())
+        yield Camera(stack.enter_context(envs.lend(source, 1, policy.encoder, policy.codec)))
 
 
-def _drawing(source: EnvSource) -> EnvSource:
+def _drawing(envs: EnvOwner, source: EnvSource) -> EnvSource:
     """The same envs in this process, asked to draw if there is a way to ask."""
-    here = dataclasses.replace(source, in_workers=False)
-    described = source if source.in_workers else here  # it may start only once in a process
     asks = isinstance(source.env, str) or (
         callable(source.env) and "render_mode" in inspect.signature(source.env).parameters
     )
-    if not (asks and "rgb_array" in described.render_modes()):
-        return here
-    here.close_probe()
-    return dataclasses.replace(here, kwargs={**source.kwargs, "render_mode": "rgb_array"})
+    if asks and "rgb_array" in envs.describe(source).render_modes:
+        envs.close_idle(source)  # a simulator may serve one client at a time
+        kwargs = {**source.kwargs, "render_mode": "rgb_array"}
+        return dataclasses.replace(source, in_workers=False, kwargs=kwargs)
+    return dataclasses.replace(source, in_workers=False) if source.in_workers else source

@@ -54,7 +54,7 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
         core = Core.new(env, config.algorithm(), config.seed, objects.policy, ranks)
     else:
         start = _starting_agent(env, config, objects, ranks)
-        core = Core(start.env, start.policy, config.seed, ranks)
+        core = Core(start.envs, start.policy, config.seed, ranks)
         # A clone's critic gets the steps that it still had to itself.
         core.training.easing.begin(start.training.easing.warmup_left)
         # So that its first evaluation meets the same opponent as the later ones.
@@ -90,7 +90,7 @@ def resumed_agent(
     core = Core.load(path, env, dict(settings.algorithm()), module, allow_import=True, ranks=ranks)
     core.training.steering.changed_from = kept
     core.training.steering.note_changes(steered, core.trainer.progress.steps)
-    core.env.id = config.env
+    core.envs.record.id = config.env
     return _checked(core, config)
 
 

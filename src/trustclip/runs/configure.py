@@ -47,7 +47,7 @@ def configure(
     start: Path | str | None = None
     trusts_start = allow_import
     if agent:
-        start, own = "the agent", agent.core.env
+        start, own = "the agent", agent.core.envs.record
         source_id, base = own.id, dict(agent.config) | {"env_modules": own.modules()}
         trusts_start |= not (own.untrusted_env or own.untrusted_wrappers)
     elif keywords.get("start_from"):

@@ -34,10 +34,8 @@ def steps_between_evaluations(agent: PPO, config: RunConfig) -> int | None:
 
 def takes_training_envs(agent: PPO, env: EnvLike | None) -> bool:
     """Whether an evaluation on `env` would play in the ready env that training is using."""
-    own = agent.core.env
-    return agent.core.source().is_ready and own.is_taken_by(
-        own.for_evaluation(agent.config, env, None)
-    )
+    envs = agent.core.envs
+    return agent.core.source().is_ready and envs.is_training_env(envs.source_for(agent.config, env))
 
 
 def would_disturb_training(agent: PPO, config: RunConfig, env: EnvLike | None) -> bool:
@@ -47,9 +45,9 @@ def would_disturb_training(agent: PPO, config: RunConfig, env: EnvLike | None) -
         return False
     if not (steps_between_evaluations(agent, config) and takes_training_envs(agent, env)):
         return False
-    if not core.source().describe().can_reset:
+    if not core.envs.describe(core.source()).can_reset:
         return True
-    return core.training.open_envs(core.source()).envs.driver.save_state() is None
+    return core.training.open_envs().envs.driver.save_state() is None
 
 
 class TrainingScore(Evaluation):
@@ -69,7 +67,7 @@ class TrainingScore(Evaluation):
 def score_of_training(agent: PPO) -> TrainingScore | None:
     """None until every env has finished an episode. Every rank must call this."""
     core = agent.core
-    ranks = core.trainer.ranks.gather(core.training.open_envs(core.source()).recent)
+    ranks = core.trainer.ranks.gather(core.training.open_envs().recent)
     if not all(each.results.counts.all() for each in ranks):  # the quickest would speak for all
         return None
     episodes = [
@@ -98,7 +96,7 @@ def play(
     """Evaluate on rank 0, or give None if a signal cuts that short. Every rank must call this."""
     ranks, evaluation = agent.core.trainer.ranks, None
     if takes_training_envs(agent, env):
-        agent.core.close_envs()  # rank 0 cannot do that alone
+        agent.close()  # rank 0 cannot do that alone
     if ranks.rank == 0:
         try:
             with contextlib.suppress(KeyboardInterrupt), signals.at_once():

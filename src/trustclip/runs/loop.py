@@ -50,7 +50,7 @@ class RunLoop(Loop):
         core, callbacks = agent.core, Callbacks.of(objects.callback)
         self._trackers = trackers_of(folder, config) if core.trainer.ranks.rank == 0 else []
         super().__init__(
-            core.training, core.source, config.n_timesteps, callbacks, agent, folder, self._trackers
+            core.training, config.n_timesteps, callbacks, agent, folder, self._trackers
         )
         self._agent = agent
         self._folder = folder
@@ -94,7 +94,9 @@ class RunLoop(Loop):
                 "use Run(folder).resume(callback=...). To go on without it, give callback=[], or "
                 "--no-callback"
             )
-        core.env.join_run(config.env_modules)
+        core.envs.reuses_envs = True
+        if config.env_modules:  # this process may not be the one that imported them
+            core.envs.record.known_modules = config.env_modules
         self.trainer.total_steps = config.n_timesteps
         self.checkpoints.save()
         if self.trainer.ranks.rank == 0:

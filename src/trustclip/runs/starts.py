@@ -17,8 +17,8 @@ START = "start.safetensors"
 
 def env_function_of(agent: PPO) -> EnvLike | None:
     """An id is among the agent's settings, and a ready env may be in the middle of its episodes."""
-    env = agent.core.env
-    return None if env.id or env.source is None or env.source.is_ready else env.source.env
+    envs = agent.core.envs
+    return None if envs.record.id or not envs.source or envs.source.is_ready else envs.source.env
 
 
 def copy_of_module(agent: PPO) -> Any:

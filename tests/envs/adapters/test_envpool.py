@@ -6,12 +6,10 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
+from driving import opened
 
 import trustclip as tc
 from trustclip.cli.main import run as command
-from trustclip.envs.sources.source import EnvSource
-from trustclip.envs.spaces.actions import ActionCodec
-from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError
 
@@ -21,17 +19,19 @@ SMALL = {"n_envs": 4, "n_steps": 32, "batch_size": 64, "n_epochs": 1}
 GO1 = "envpool/Go1JoystickFlatTerrain-v1"
 
 
-def opened(env, n_envs, seed=7, **options):
-    source = EnvSource(env, **options)
-    observation_space, action_space, _ = source.probe()
-    encoder = ObservationEncoder(observation_space, keep_shape=True)
-    envs = EnvBatch(source.open(n_envs, encoder, ActionCodec(action_space)), seed)
-    envs.begin()
-    return envs
+@pytest.fixture
+def started():
+    def start(env, n_envs, kwargs):
+        envs = EnvBatch(stack.enter_context(opened(env, n_envs, env_kwargs=kwargs)), seed=7)
+        envs.begin()
+        return envs
+
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
-def test_transitions_are_the_pools_own_without_its_idle_steps():
-    envs = opened("envpool/CartPole-v1", 5, kwargs={"max_episode_steps": 9})
+def test_transitions_are_the_pools_own_without_its_idle_steps(started):
+    envs = started("envpool/CartPole-v1", 5, kwargs={"max_episode_steps": 9})
     driver, ours = envs.driver, []
     for _ in range(40):
         before = driver.observations.copy()
@@ -70,9 +70,9 @@ def test_a_ready_pool_trains_and_is_evaluated(wrap):
 
 
 @pytest.mark.slow
-def test_an_atari_game_is_scored_whole_and_unclipped():
+def test_an_atari_game_is_scored_whole_and_unclipped(started):
     kwargs = {"episodic_life": True, "reward_clip": True}
-    envs, lives = opened("envpool/SpaceInvaders-v5", 1, kwargs=kwargs), 0
+    envs, lives = started("envpool/SpaceInvaders-v5", 1, kwargs=kwargs), 0
     envs.actions[:], clipped = 1, 0
     while not (episodes := envs.drain_episodes()) and lives < 5:
         envs.step()

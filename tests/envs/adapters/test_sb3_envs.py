@@ -204,5 +204,8 @@ def test_zoos_atari_wrapper_needs_no_sb3(monkeypatch):
     assert imports_named(BREAKOUT, [ZOO_WRAPPER]) == []
     with opened(BREAKOUT, 1, env_wrapper={ZOO_WRAPPER: {"screen_size": 40}}) as driver:
         assert play(driver, 1)[0]["observations"].shape == (1, 40, 40, 1)
-    with pytest.raises(ValueError, match="AtariWrapper: it needs an Atari game"):
-        opened("CartPole-v1", env_wrapper="AtariWrapper")
+    with (
+        pytest.raises(ValueError, match="AtariWrapper: it needs an Atari game"),
+        opened("CartPole-v1", env_wrapper="AtariWrapper"),
+    ):
+        pass

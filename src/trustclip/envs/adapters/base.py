@@ -8,11 +8,23 @@ from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.identity import identity_of
 from trustclip.envs.roster import ONE_AGENT, Roster
 from trustclip.envs.saving import layers_of
-from trustclip.envs.spaces.tree import Space
+from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.tree import Space, same_layout
 from trustclip.envs.spaces.views import usual_views
+from trustclip.errors import UsageError
 
 NORMALISER_MARK = "update_running_mean"
 """Gymnasium's NormalizeObservation and NormalizeReward have this, and so do their vector forms."""
+
+
+class Logs(NamedTuple):
+    """The files that an env starts to write when it is made."""
+
+    held: Sequence[str] = ()
+    """It keeps these open."""
+    reopened: Sequence[str] = ()
+    """It keeps only their paths."""
 
 
 class Description(NamedTuple):
@@ -32,8 +44,22 @@ class Description(NamedTuple):
     views: dict[str, tuple[str, ...]]
     envs_may_differ: bool
     can_reset: bool
-    is_only_one: bool = False
-    """The env function gives one existing env every time. Only a worker looks for this."""
+    logs: Logs
+    fixed_size: int | None = None
+    """The number of envs, if the way in which the env was given leaves no choice."""
+
+    @property
+    def policy_space(self) -> Space:
+        """What a policy is shown of the env."""
+        return self.roster.policy_space(self.observation_space)
+
+    def refuse_other_spaces(self, encoder: ObservationEncoder, codec: ActionCodec) -> None:
+        for role, found, wanted in (
+            ("observation", encoder.part_of(self.policy_space), encoder.space),
+            ("action", self.action_space, codec.space),
+        ):
+            if not same_layout(found, wanted, role):
+                raise UsageError(f"the env's {role} space is {found}, but the agent's is {wanted}")
 
 
 class Adapter(ABC):
@@ -51,6 +77,7 @@ class Adapter(ABC):
 
     def __init__(self, env: Any) -> None:
         self.env = env
+        self.logs = Logs()
 
     @staticmethod
     @abstractmethod
@@ -114,4 +141,5 @@ class Adapter(ABC):
             views=self.views(observation_space),
             envs_may_differ=self.is_batch and not self.has_alike_envs,
             can_reset=self.can_reset,
+            logs=self.logs,
         )

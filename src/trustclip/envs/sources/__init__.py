@@ -1,1 +1,1 @@
-"""Makes envs from an id, a function or a ready one, and closes them."""
+"""How envs are made from an id, a function or a ready one."""

@@ -1,6 +1,5 @@
 """Gives another process the env ids that this one knows: a child of it now, or a command later."""
 
-import ast
 import contextlib
 import pickle
 import pkgutil
@@ -79,15 +78,11 @@ def modules_that_register(env_id: str | None) -> list[str]:
 
 
 def _importable_script(env_id: str) -> list[str]:
-    """The running script, if it registers the id, and a main guard keeps it from training."""
+    """The running script, if it registers the id above a main guard. Without one it would train."""
     main = sys.modules["__main__"]
-    try:
-        path = Path(main.__file__ or "")
-        statements = [ast.unparse(each) for each in ast.parse(path.read_bytes()).body]
-    except (AttributeError, OSError, SyntaxError, ValueError):  # a notebook, or a frozen program
-        return []
-    unguarded = [each for each in statements if not each.startswith("if __name__ == '__main__'")]
-    text = "".join(unguarded)
-    if len(unguarded) == len(statements) or "register(" not in text or repr(env_id) not in text:
+    path = Path(getattr(main, "__file__", None) or "")  # a notebook has none
+    text = path.read_text(errors="replace") if path.is_file() else ""
+    imported, guard, _ = text.partition("\nif __name__ ==")
+    if not (guard and "register(" in imported and env_id in imported):
         return []
     return [main.__spec__.name if main.__spec__ else path.stem]

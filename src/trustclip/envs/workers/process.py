@@ -6,7 +6,6 @@ needs. Anything else is rare, and is a MESSAGE whose pickled content follows on 
 
 import contextlib
 import functools
-import gc
 import multiprocessing.connection
 import os
 import pickle
@@ -23,7 +22,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.base import Adapter
-from trustclip.envs.checks import base_of, refuse_repeats
+from trustclip.envs.checks import refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.generators import seed_global_generators
 from trustclip.envs.sources.registrations import Registrations
@@ -122,12 +121,7 @@ class _Server:
         return adapter
 
     def describe(self, agent_index: bool, critic_state: bool) -> Any:
-        gc.freeze()  # so that `get_objects` lists only what is made from here on
-        adapter = self._make()
-        env, found = base_of(adapter.env), adapter.describe(agent_index, critic_state)
-        # Making a second env could start a simulator twice, so do that only if this one is old.
-        if not any(each is env for each in gc.get_objects()):
-            found = found._replace(is_only_one=base_of(self._make().env) is env)
+        found = self._make().describe(agent_index, critic_state)
         # Its spaces may be of a local class.
         return CloudpickleWrapper(found)  # type: ignore[arg-type]
 

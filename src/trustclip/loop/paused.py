@@ -1,0 +1,99 @@
+"""What is kept of training's envs while they are closed, and how training carries on from it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trustclip.backends.cpu.loops.team import Team
+from trustclip.envs.drivers import Driver
+from trustclip.envs.identity import first_difference
+from trustclip.envs.stepping.batch import EnvBatch
+from trustclip.errors import UsageError, is_from_users_code
+from trustclip.games.self_play import SelfPlay
+from trustclip.policies.base import Policy
+from trustclip.policies.masks import refuse_unused_mask, require_env_masks
+from trustclip.ppo.collector import Collector
+from trustclip.ppo.ranks import Ranks
+
+
+class Trainee(NamedTuple):
+    """Whom the training envs are for."""
+
+    policy: Policy
+    opponents: SelfPlay
+    rng: np.random.Generator
+    team: Team
+    ranks: Ranks
+
+
+@dataclass
+class Paused:
+    """The saved state of training's envs. With none, they start new episodes."""
+
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    """Each rank's envs, players and generator."""
+    identity: dict[str, str] | None = None
+    """Tells the envs that training was last on from others."""
+    may_differ: bool = False
+    """Whether the next envs must be compared with the saved ones."""
+
+    def recognise(self, identity: dict[str, str]) -> None:
+        """Drop the state, if it is of other envs than these."""
+        if self.identity is not None and not self.may_differ:
+            return
+        difference = self.identity and first_difference(self.identity, identity)
+        if difference and self.ranks:
+            message = f"the env differs from the saved one in {difference}, so episodes restart"
+            self.ranks = []
+            warnings.warn(message, stacklevel=5)
+        self.identity = identity
+        self.may_differ = False
+
+    def resume(self, driver: Driver, trainee: Trainee, seed: int) -> tuple[Collector, bool]:
+        """Start the envs. Also gives whether they carry on exactly where training stopped."""
+        policy, config, ranks = trainee.policy, trainee.policy.config, trainee.ranks
+        driver = trainee.opponents.join(driver, ranks)
+        if driver.traits.skips_steps and ranks.size > 1:
+            raise UsageError("several ranks need envs that reset in the step that ends an episode")
+        envs = EnvBatch(driver, seed, policy.normalizers, config.gamma, config.on_bad_step)
+        saved: dict[str, Any] = {"envs": None}
+        if len(self.ranks) == ranks.size:
+            saved = self.ranks[ranks.rank]
+        if saved["envs"] is None:
+            envs.begin()
+        with _restoring():
+            is_restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
+
+        require_env_masks(policy, driver)
+        if not self.ranks:  # a stored run goes on as it began
+            refuse_unused_mask(policy, driver)
+        policy.masked = driver.masks is not None
+        collector = trainee.opponents.collector(envs, trainee.rng, trainee.team)
+        with _restoring():
+            if "recent" in saved:
+                collector.recent.load_state(saved["recent"])
+            if is_restored and saved["player"]:
+                collector.load_players(saved["player"])
+        collector.stale = set(saved.get("stale", ()))
+        return collector, is_restored or not self.ranks
+
+
+@contextlib.contextmanager
+def _restoring() -> Iterator[None]:
+    """Damage to this part of a file without a checksum shows only once the envs are open."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        cure = "start a new run with train --from (in Python, start_from=)"
+        if is_from_users_code(error):
+            error.add_note(f"The env was being given its saved state. To do without it, {cure}.")
+            raise
+        raise UsageError(
+            f"the envs' saved state is damaged ({error!r:.200}): to do without it, {cure}"
+        ) from error
