@@ -46,7 +46,7 @@ def our_rollout(make_env, config):
 
     def collect():
         rollout = envs.collector.collect()
-        envs.batch.drain_games()
+        envs.batch.driver.drain_games()
         return int(rollout.valid.sum())
 
     return collect

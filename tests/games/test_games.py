@@ -114,7 +114,7 @@ class Logged(BaseWrapper):
                 self.log[agent][-1][3] = self.terminations[agent]
 
 
-@pytest.mark.parametrize("n_steps", [1, 2, 7])
+@pytest.mark.parametrize("n_steps", [1, 2, 7, 35])
 def test_every_decision_is_trained_on_once_wherever_rollouts_end(n_steps):
     logs, found, played_with = [], [[] for _ in range(6)], [[] for _ in range(6)]
     config = tc.PPOConfig(n_envs=3, n_steps=n_steps, learning_rate=0.01, n_epochs=2)
@@ -156,6 +156,18 @@ def test_a_players_memory_holds_its_own_turns_alone(settings):
     assert len(decisions) == 22
     for inputs, value in decisions:
         assert value == pytest.approx(values[tuple(inputs[-2:])], abs=1e-6)
+
+
+def test_a_long_rollout_keeps_the_memory_before_each_chunk_and_the_value_after_each_turn():
+    history, config = [], FROZEN.replace(n_envs=2, n_steps=75, chunk_length=3, **LSTM)
+    agent = tc.PPO(partial(Turns, "ABB" * 60, [(0, 0)] * 180), config)
+    randomised(agent.core.policy.actor)
+    agent.learn(200, history.append)
+    assert [metrics.approx_kl for metrics in history] == pytest.approx([0, 0], abs=1e-12)
+    for column in columns(agent, "values", "next_values"):
+        values, next_values = np.transpose(column)
+        assert len(values) >= 25
+        np.testing.assert_array_equal(next_values[:-1], values[1:])
 
 
 def test_the_normalisers_count_decisions_and_not_waiting():

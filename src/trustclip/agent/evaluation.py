@@ -11,10 +11,10 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.stepping.batch import EnvBatch, Episode
-from trustclip.envs.stepping.playing import Actor, Round
 from trustclip.envs.stepping.step_limit import StepLimit
-from trustclip.games.actor import PolicyActor
 from trustclip.games.matches import Match, Opponent, Record
+from trustclip.games.player import PolicyActor
+from trustclip.games.rounds import Actor, Round
 from trustclip.loop.envs import EnvOwner
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks
@@ -142,7 +142,7 @@ def evaluate(
         while len(match.played) < episodes:
             if match.played:
                 envs.reset(seed + len(match.played))
-            n_games = games.n_envs // games.traits.rows_per_env
+            n_games = games.n_envs // games.roster.rows_per_env
             n_playing = min(n_games, episodes - len(match.played))
             spread_over = n_games if envs_differ else n_playing
             playing = [at * spread_over // n_playing for at in range(n_playing)]

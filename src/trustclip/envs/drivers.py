@@ -36,8 +36,6 @@ class Traits(NamedTuple):
     """An env spends a step on each reset."""
     is_compiled: bool = False
     """A step needs no Python."""
-    rows_per_env: int = 1
-    """One for each agent."""
 
 
 class DriverConfig(NamedTuple):
@@ -80,7 +78,7 @@ class Driver(ABC):
         self.idle = np.zeros(n_envs, bool)
         """The next step only resets this env."""
         self.generators = GlobalGenerators()
-        self.traits = Traits(rows_per_env=roster.rows_per_env)
+        self.traits = Traits()
         self.masks: Array | None = None
         """None unless the first reset gave masks."""
         self.final_info, self.final_info_columns = np.zeros((n_envs, 0)), dict[str, int]()

@@ -8,11 +8,11 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.envs.stepping.batch import EnvBatch
-from trustclip.envs.stepping.playing import Round
 from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.explain.history import History
-from trustclip.games.actor import PolicyActor
 from trustclip.games.opponents import against_random
+from trustclip.games.player import PolicyActor
+from trustclip.games.rounds import Round
 from trustclip.policies.base import Policy
 
 _STEPS_BACK = 32  # so that an episode takes a time in proportion to its length
@@ -32,7 +32,7 @@ class Decisions(PolicyActor):
         self._envs.begin()
         super().__init__(policy, self._envs)
         self.round = Round(self._envs, games, [0], limit)
-        length, seats = _STEPS_BACK if policy.memory_size else 1, range(games.traits.rows_per_env)
+        length, seats = _STEPS_BACK if policy.memory_size else 1, range(games.roster.rows_per_env)
         self._recent = [deque[tuple[Array, Array]](maxlen=length) for _ in seats]
         """Each seat's latest inputs, with the memory that they met."""
 

@@ -1,1 +1,1 @@
-"""Opponents in PettingZoo envs: self-play against snapshots, and matches."""
+"""Seats and turns: a game's rollout, its opponents and self-play, and rounds of play."""

@@ -169,7 +169,7 @@ def seats_shown(roster: Roster) -> int:
 
 def against_random(games: Driver) -> Driver:
     """The agent draws a seat for each game, and the others make random moves."""
-    n_seats = games.traits.rows_per_env
+    n_seats = games.roster.rows_per_env
 
     def line_up(_: int, rng: np.random.Generator) -> list[int]:
         agent_seat = rng.integers(n_seats)

@@ -1,4 +1,4 @@
-"""Acting for seats that take turns."""
+"""Lets a policy play seats that take turns."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.pettingzoo.seating import GameArrays
 from trustclip.envs.stepping.batch import EnvBatch, Observed
 from trustclip.policies.base import Policy
+from trustclip.policies.masks import require_env_masks
 from trustclip.policies.player import Player, decide, observe_env
 
 
@@ -68,8 +69,22 @@ class GamePlayer(Player):
         }
 
 
-def player_for(policy: Policy, envs: EnvBatch, rng: np.random.Generator | None) -> Player:
-    """A player for all of these envs, whether or not they are games."""
-    if isinstance(envs.driver.arrays, GameArrays):
-        return GamePlayer(policy, envs.seen, envs.driver.arrays.waiting, rng)
-    return Player(policy, envs.seen, rng)
+class PolicyActor:
+    """The `Actor` of a policy, in envs that have been reset. With no `rng` it is greedy."""
+
+    def __init__(
+        self, policy: Policy, envs: EnvBatch, rng: np.random.Generator | None = None
+    ) -> None:
+        require_env_masks(policy, envs.driver)
+        if isinstance(arrays := envs.driver.arrays, GameArrays):
+            self.player: Player = GamePlayer(policy, envs.seen, arrays.waiting, rng)
+        else:
+            self.player = Player(policy, envs.seen, rng)
+
+    def observe(self) -> None:
+        self.player.observe()
+
+    def __call__(self) -> Array:
+        self.observe()
+        self.player.act()
+        return self.player.actions

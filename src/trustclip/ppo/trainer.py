@@ -60,7 +60,7 @@ class Trainer:
     def _collect(self, collector: Collector) -> None:
         [group] = self.groups
         collector.envs.statistics.gamma = group.policy.config.gamma  # it may have changed
-        with collector.envs.watching():
+        with collector.envs.driver.playing():
             group.rollout = rollout = collector.collect()
         group.policy.look_at_images(rollout.inputs[: rollout.depth], self.ranks.gather)
         self._settle_normalizers(group.policy, collector)

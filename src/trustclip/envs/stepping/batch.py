@@ -1,7 +1,6 @@
 """Clean batched transitions from a driver: checked, counted and, in training, normalised."""
 
 import math
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.calls import Task
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
-from trustclip.envs.stepping.episodes import GameEnd, SeatResult
 from trustclip.envs.stepping.normalize import (
     RunningMoments,
     Statistics,
@@ -122,10 +120,6 @@ class EnvBatch(Bundle):
         self.take_ended = self._take_ended
         self._undrained: list[Episode] = []
 
-    def watching(self) -> AbstractContextManager[None]:
-        """Collect a rollout inside this."""
-        return self.driver.playing()
-
     def reset(self, seed: int | None) -> None:
         self.driver.start(seed)
         self._seed = seed
@@ -233,13 +227,6 @@ class EnvBatch(Bundle):
             self._take_ended()
         episodes, self._undrained = self._undrained, []
         return episodes
-
-    def drain_games(self) -> list[GameEnd]:
-        """The same for whole games. One agent's episode counts as a game with one seat."""
-        episodes = self.drain_episodes()
-        if self.driver.roster.agents:
-            return self.driver.drain_games()
-        return [GameEnd(self.calls, each.env, {0: SeatResult(*each[1:])}) for each in episodes]
 
     def save_state(self) -> dict[str, Any]:
         driver = self.driver

@@ -9,7 +9,7 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.envs.drivers import Driver
 from trustclip.envs.stepping.batch import EnvBatch
-from trustclip.envs.stepping.episodes import SeatResult
+from trustclip.envs.stepping.episodes import GameEnd, SeatResult
 from trustclip.envs.stepping.screen import LARGEST
 from trustclip.envs.stepping.step_limit import StepLimit
 
@@ -40,7 +40,7 @@ class Round:
     def steps(self, actor: Actor) -> Iterator[None]:
         """Pauses each time the actor has chosen, before the envs take the step."""
         envs, games, step_limit = self._envs, self._games, self._step_limit
-        n_seats = games.traits.rows_per_env
+        n_seats = games.roster.rows_per_env
         waited_for, spoiled = set(self._playing), set[int]()
         ended: dict[int, dict[int, SeatResult]] = {}
 
@@ -61,7 +61,7 @@ class Round:
             if envs.screen.skips:  # a simulator that blows up gives huge numbers before NaN
                 spoil(abs(games.rewards) >= LARGEST)
             if (games.terminated | games.truncated).any():
-                for end in envs.drain_games():
+                for end in _drain_games(envs):
                     if end.env in waited_for:
                         waited_for.remove(end.env)
                         ended[end.env], last_end = end.results, step
@@ -76,9 +76,17 @@ class Round:
         step_limit.record(last_end, self.n_cut > 0)
 
 
+def _drain_games(envs: EnvBatch) -> list[GameEnd]:
+    """One agent's episode counts as a game with one seat."""
+    episodes = envs.drain_episodes()
+    if envs.driver.roster.agents:
+        return envs.driver.drain_games()
+    return [GameEnd(envs.calls, each.env, {0: SeatResult(*each[1:])}) for each in episodes]
+
+
 def _results_so_far(games: Driver, scores: Array, decisions: Array) -> list[dict[int, SeatResult]]:
     scores = scores.copy()
     for env, score in games.recorded_scores().items():  # the rewards may be clipped, as in Atari
         scores[env] = score
-    seats = np.reshape([*map(SeatResult, scores, decisions)], (-1, games.traits.rows_per_env))
+    seats = np.reshape([*map(SeatResult, scores, decisions)], (-1, games.roster.rows_per_env))
     return [dict(enumerate(each)) for each in seats]
