@@ -157,11 +157,8 @@ def base_of(env: Any) -> Any:
 def refuse_repeats(envs: Sequence[Any]) -> None:
     bases = [*map(base_of, envs)]
     if len({*map(id, bases)}) < len(bases):
-        raise given_twice(type(bases[0]).__name__)
-
-
-def given_twice(kind: str) -> UsageError:
-    return UsageError(
-        f"the env function gave the same {kind} twice: it must make a new env each time it is "
-        "called"
-    )
+        kind = type(bases[0]).__name__
+        raise UsageError(
+            f"the env function gave the same {kind} twice: it must make a new env each time it is "
+            "called"
+        )
