@@ -109,7 +109,7 @@ def test_snapshots_play_their_share_with_their_own_weights_and_are_not_trained_o
     assert len(transitions) == agent.steps - before
     assert all(action == [1] for action, _ in transitions)
     # Each move pays its action to both, so a game pays 1 against a snapshot and 2 otherwise.
-    scores = [episode.score for episode in agent._trainer.envs.collector.episodes]
+    scores = [episode.score for episode in agent.core.training.envs.collector.episodes]
     n_against = 800 - len(transitions)
     assert n_against == pytest.approx(100, abs=30)
     assert sum(scores) < 2 * len(transitions) - n_against + 1

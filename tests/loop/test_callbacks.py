@@ -429,3 +429,11 @@ def test_a_key_that_never_appears_gets_one_warning(recwarn):
     (warning,) = [str(each.message) for each in recwarn if "info_keys" in str(each.message)]
     assert "names 'is_sucess', which" in warning
     assert agent.steps == 176
+
+
+def test_metrics_are_those_of_the_latest_update_though_it_had_no_callback(tmp_path):
+    tc.PPO("trustclip/CartPole-v1", CONFIG).learn(32).save(tmp_path / "agent")
+    seen = []
+    callback = hooks(on_start=lambda training: seen.append(training.metrics.steps))
+    tc.PPO.load(tmp_path / "agent").learn(0, callback)
+    assert seen == [32]

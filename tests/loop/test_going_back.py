@@ -14,6 +14,7 @@ from processes import assert_same_run
 from safetensors.numpy import load_file
 
 import trustclip as tc
+from trustclip.checkpoints.files import read_checkpoint
 from trustclip.cli import main
 from trustclip.loop.checks import BlowUpCheck
 from trustclip.loop.snapshot import GroupSnapshot
@@ -173,6 +174,17 @@ def test_the_good_checkpoint_is_that_of_its_step_and_keeping_it_changes_nothing(
     learned = [name for name in wanted if name.startswith(("policy", "optimizer", "normalizers"))]
     assert 0 < steps < 1600
     np.testing.assert_equal(*([each[name] for name in learned] for each in (found, wanted)))
+
+
+def test_the_good_checkpoint_has_the_adapted_rate_of_its_step(tmp_path):
+    """With one minibatch to an update, the rate rises by half in each."""
+    settings = SMALL | {"n_steps": 128, "n_epochs": 1, "batch_size": 256, "learning_rate": 1e-5}
+    run = tc.train(POLE, steps=4096, desired_kl=1.0, out=tmp_path, **settings)
+    good = read_checkpoint(tmp_path / "good.safetensors")
+    rates = run.metrics["learning_rate"]
+    its_rate = rates[good["progress"]["iteration"] - 1]
+    assert its_rate != pytest.approx(rates[-1])
+    assert good["adapted_rate"][1] == pytest.approx(its_rate)
 
 
 @pytest.mark.filterwarnings("ignore:the weights blew up")

@@ -9,11 +9,11 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.pettingzoo.seating import GameArrays
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.envs.stepping.episodes import return_key
+from trustclip.envs.stepping.recent import RecentEpisodes
 from trustclip.games.player import GamePlayer
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 from trustclip.ppo.collector import Collector
-from trustclip.ppo.recent import RecentEpisodes
 from trustclip.ppo.rollout import COLUMNS, Rollout
 
 _WINDOW_STEPS = 32

@@ -154,7 +154,7 @@ class Cloning:
         rollout, config = self._replay.rollout, self._policy.config
         learner = learner_for(self._policy, self._team, self._seed)  # PPO's Adam is left alone
         learner.imitates, learner.holds_actor = True, of_critic
-        learner.config = config.model_copy(update={"vf_coef": float(of_critic)})
+        self._policy.config = config.model_copy(update={"vf_coef": float(of_critic)})
         minibatches = len(rollout.chunk_rows) / chunks_in_a_minibatch(rollout, config)
         in_a_round = math.ceil(_MINIBATCHES_IN_A_ROUND / minibatches)
         most_epochs = self._most_epochs or _MOST_ROUNDS * in_a_round

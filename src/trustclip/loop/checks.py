@@ -4,10 +4,10 @@ import warnings
 from collections import deque
 from typing import Any
 
+from trustclip.envs.stepping.recent import RECENT_EPISODES
 from trustclip.loop.snapshot import GroupSnapshot
 from trustclip.ppo.metrics import Metrics, Progress
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.recent import RECENT_EPISODES
 from trustclip.settings.config import PPOConfig
 
 BLEW_UP = "the weights blew up"

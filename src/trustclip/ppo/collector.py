@@ -17,11 +17,11 @@ from trustclip.backends.cpu.loops.heartbeat import Heartbeat
 from trustclip.backends.cpu.loops.team import Team, all_of, threads_for
 from trustclip.backends.tensors import Array
 from trustclip.envs.stepping.batch import EnvBatch, Episode
+from trustclip.envs.stepping.recent import RecentEpisodes
 from trustclip.envs.stepping.screen import LARGEST
 from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
-from trustclip.ppo.recent import RecentEpisodes
 from trustclip.ppo.rollout import Rollout
 
 # A thread costs a step this many times what it costs a minibatch: the envs' results cross between

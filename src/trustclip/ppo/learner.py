@@ -8,6 +8,7 @@ from typing import Any
 from trustclip.backends.tensors import Array
 from trustclip.envs.stepping.numbers import Numbers
 from trustclip.errors import diverged
+from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import standardise_advantages
 from trustclip.ppo.minibatches import Order
 from trustclip.ppo.objective import Objective
@@ -20,7 +21,9 @@ ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
 
 
 class Learner(ABC):
-    config: PPOConfig
+    """Updates one policy."""
+
+    policy: Policy
     learning_rate: float
     """With `desired_kl`, an update changes it."""
     objective: Objective
@@ -29,6 +32,10 @@ class Learner(ABC):
     holds_actor = False
     """Only the critic's own weights move. Adam still follows the actor's gradients, or its first
     steps after the hold would be several times too long."""
+
+    @property
+    def config(self) -> PPOConfig:
+        return self.policy.config
 
     @cached_property
     def numbers(self) -> Numbers:

@@ -73,7 +73,6 @@ class Trainer:
 
     def update(self, group: Group, order: Order, rates: Rates) -> Array:
         """Take a step for each minibatch of `order`. Gives a row of `Losses` for each."""
-        group.learner.config = group.policy.config
         return group.learner.update(group.rollout, order, rates, self.ranks)
 
     def _settle_normalizers(self, policy: Policy, collector: Collector) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from trustclip.errors import UsageError, printable
 from trustclip.loop.callbacks.base import Callbacks
 from trustclip.loop.loop import Loop
 from trustclip.ppo.metrics import Metrics
+from trustclip.ppo.ranks import Ranks
 from trustclip.runs import evaluations
 from trustclip.runs.agents import UserObjects
 from trustclip.runs.records.checkpoints import CheckpointWriter
@@ -31,35 +33,36 @@ _AFTER_DIVERGING = "To go on from good weights, resume the run with a lower --le
 Status = Literal["finished", "reached its target", "stopped", "interrupted"]
 
 
+@dataclass
+class RunSetup:
+    """Where a run trains, with what, and who is told of it. Every rank has one."""
+
+    folder: Path
+    config: RunConfig
+    objects: UserObjects
+    ranks: Ranks
+    progress: Progress
+    should_stop: Callable[[], bool] = lambda: False
+    signals: StopSignals = field(default_factory=StopSignals)
+    stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """Closes what the run opens, such as its log."""
+
+
 class RunLoop(Loop):
     """The loop of a run. Every rank has one; only rank 0 evaluates and writes."""
 
-    def __init__(
-        self,
-        agent: PPO,
-        folder: Path,
-        config: RunConfig,
-        objects: UserObjects,
-        progress: Progress,
-        signals: StopSignals,
-        should_stop: Callable[[], bool],
-        stack: contextlib.ExitStack,
-        saved: dict[str, Any],
-    ) -> None:
-        """`saved` is the checkpoint that the run goes on from, or empty. `stack` closes the log."""
-        core, callbacks = agent.core, Callbacks.of(objects.callback)
-        self._trackers = trackers_of(folder, config) if core.trainer.ranks.rank == 0 else []
+    def __init__(self, setup: RunSetup, agent: PPO, saved: dict[str, Any]) -> None:
+        """`saved` is the checkpoint that the run goes on from, or empty."""
+        core, folder, config = agent.core, setup.folder, setup.config
+        callbacks = Callbacks.of(setup.objects.callback)
+        self._trackers = trackers_of(folder, config) if setup.ranks.rank == 0 else []
         super().__init__(
             core.training, config.n_timesteps, callbacks, agent, folder, self._trackers
         )
-        self._agent = agent
-        self._folder = folder
+        self._setup = setup
         self._config = config
-        self._objects = objects
-        self._progress = progress
-        self._signals = signals
-        self._should_stop = should_stop
-        self._stack = stack
+        self._progress = setup.progress
+        self.agent = agent
         self._log: MetricsLog | None = None
         self.checkpoints = CheckpointWriter(folder, core, saved, self._prepare_checkpoint)
 
@@ -74,18 +77,21 @@ class RunLoop(Loop):
         """Whether training's own returns stand in for evaluations."""
 
         # What is cut short stays due, for a resumed run.
-        self.evaluation_due = bool(saved.get("evaluation_due") and config.eval_episodes)
+        self._evaluation_due = bool(saved.get("evaluation_due") and config.eval_episodes)
+        # A fine-tune has to beat the agent that it starts from.
+        if not saved and (config.start_from or setup.objects.start or config.demonstrations):
+            self._evaluation_due = config.eval_episodes > 0
         self._on_iteration_due = bool(saved.get("unfinished"))
         if self._on_iteration_due:
             self.context.load_rollout(core.policy, saved["unfinished"]["rollout"])
         self._checkpoint_due = False
         self._first_iteration = self.trainer.progress.iteration
         self._interrupted = False
-        has_none = not callbacks.objects and objects.callback != []
+        has_none = not callbacks.objects and setup.objects.callback != []
         self._missing_callbacks = list(saved.get("callback_names") or ()) if has_none else []
 
     def start(self) -> None:
-        config, core = self._config, self._agent.core
+        setup, config, core = self._setup, self._config, self.agent.core
         config.require_schedules()
         # Without its curriculum or its bonus, a run would go on with another task unnoticed.
         if names := ", ".join(map(str, self._missing_callbacks)):
@@ -100,35 +106,36 @@ class RunLoop(Loop):
         self.trainer.total_steps = config.n_timesteps
         self.checkpoints.save()
         if self.trainer.ranks.rank == 0:
-            if read_config(self._folder, allow_import=True).stored() != config.stored():
-                write_config(self._folder, config)
-            self._log = self._stack.enter_context(self._open_log())
+            if read_config(setup.folder, allow_import=True).stored() != config.stored():
+                write_config(setup.folder, config)
+            self._log = setup.stack.enter_context(self._open_log())
         for tracker in self._trackers:
-            self._stack.enter_context(tracker)
+            setup.stack.enter_context(tracker)
         super().start()
         self._scores_training = evaluations.would_disturb_training(
-            self._agent, config, self._objects.eval_env
+            self.agent, config, setup.objects.eval_env
         )
         self.finish_iteration()
 
     def _open_log(self) -> MetricsLog:
         config, agents = self._config, self.trainer.policy.roster.agents
         return MetricsLog(
-            self._folder,
+            self._setup.folder,
             self.trainer.progress.iteration,
             [*config.info_keys, *map(return_key, agents)],
             config.tensorboard,
-            RATES if self._agent.core.plays_a_game else (),
+            RATES if self.agent.core.plays_a_game else (),
         )
 
     def is_over(self) -> bool:
         """A signal, the clock or a callback may speak to only one rank, so all agree here."""
-        is_asked = self._signals.received or self._progress.reader_left or self._should_stop()
+        setup = self._setup
+        is_asked = setup.signals.received or setup.progress.reader_left or setup.should_stop()
         has_iterated = self.trainer.progress.iteration > self._first_iteration
         wishes = is_asked and has_iterated, self.context.stops, self.checkpoints.is_overdue
         self.trainer.ranks.add_up(votes := np.array(wishes, float))
         interrupted, self.context.stops, is_overdue = (votes > 0).tolist()
-        self._interrupted = interrupted or self.evaluation_due
+        self._interrupted = interrupted or self._evaluation_due
         if is_overdue:
             self.checkpoints.save_if_allowed()
         return self.status is not None
@@ -136,18 +143,18 @@ class RunLoop(Loop):
     @property
     def status(self) -> Status | None:
         """Why the run is over, or None if it is not."""
-        steps, target = self._agent.steps, self._config.target_return
+        steps, target = self.agent.steps, self._config.target_return
         # A fine-tune trains at least once.
         if steps and self.score is not None and target is not None and self.score >= target:
             return "reached its target"
-        if steps >= self.goal and not (self.evaluation_due or self._on_iteration_due):
+        if steps >= self.goal and not (self._evaluation_due or self._on_iteration_due):
             return "finished"
         if self._interrupted:
             return "interrupted"
         return "stopped" if self.context.stops else None
 
     def iterate(self) -> Metrics:
-        agent, config, before = self._agent, self._config, self._agent.steps
+        agent, config, before = self.agent, self._config, self.agent.steps
         try:
             metrics = super().iterate()
         except FloatingPointError as error:
@@ -160,7 +167,7 @@ class RunLoop(Loop):
         self.score = None
         self.checkpoints.is_behind = self._on_iteration_due = True
         self._checkpoint_due = passed(config.checkpoint_every)
-        self.evaluation_due = config.eval_episodes > 0 and (
+        self._evaluation_due = config.eval_episodes > 0 and (
             metrics.steps >= self.goal
             or passed(evaluations.steps_between_evaluations(agent, config))
         )
@@ -173,12 +180,12 @@ class RunLoop(Loop):
         return metrics
 
     def finish_iteration(self) -> None:
-        evaluation = self._evaluate() if self.evaluation_due else None
-        if evaluation or not self.evaluation_due:  # otherwise a signal has cut it short
+        evaluation = self._evaluate() if self._evaluation_due else None
+        if evaluation or not self._evaluation_due:  # otherwise a signal has cut it short
             self._catch_callbacks_up(evaluation)
         if evaluation:
             self.score = evaluation.mean_return
-            self.evaluation_due = False
+            self._evaluation_due = False
             self.checkpoints.add_score(self.score)
         if self._checkpoint_due:
             self.checkpoints.save_if_allowed(keep=self._config.keep_checkpoints)
@@ -193,16 +200,18 @@ class RunLoop(Loop):
             self.context.forgot_episodes = False
 
     def _evaluate(self) -> Evaluation | None:
-        agent, config = self._agent, self._config
+        agent, setup = self.agent, self._setup
         if self._scores_training:
             evaluation: Evaluation | None = evaluations.score_of_training(agent)
-            self.evaluation_due = evaluation is not None
+            self._evaluation_due = evaluation is not None
         else:
             self.checkpoints.save_if_allowed()  # an evaluation's envs can crash too
             # Some simulators serve one client at a time. But callbacks may still want the envs.
             if not (0 < agent.steps < self.goal or self.callbacks.objects):
                 agent.close()
-            evaluation = evaluations.play(agent, config, self._objects.eval_env, self._signals)
+            evaluation = evaluations.play(
+                agent, setup.config, setup.objects.eval_env, setup.signals
+            )
         if evaluation:
             self._report(evaluation)
         return evaluation
@@ -212,7 +221,7 @@ class RunLoop(Loop):
         self._basis = evaluation.basis
         self._info = evaluations.shown_info(evaluation)
         self._progress.rates = evaluation.rates or None
-        if (steps := self._agent.steps) < self.goal:
+        if (steps := self.agent.steps) < self.goal:
             figures = f"{evaluation.mean_return:.2f}"
             if self._scores_training or evaluation.cut_episodes or evaluation.bad_episodes:
                 figures += f" {evaluation.basis}"
@@ -226,11 +235,7 @@ class RunLoop(Loop):
 
     def log(self, values: dict[str, float]) -> None:
         if self._log:
-            self._log.add(values, self._agent.steps)
-
-    @property
-    def has_log(self) -> bool:
-        return self._log is not None
+            self._log.add(values, self.agent.steps)
 
     def _prepare_checkpoint(self) -> dict[str, Any]:
         """Gives the run's own keys of a checkpoint, which must never be ahead of the log."""
@@ -241,20 +246,20 @@ class RunLoop(Loop):
         return {
             "eval_return": self.score,
             "eval_basis": self._basis,
-            "evaluation_due": self.evaluation_due,
+            "evaluation_due": self._evaluation_due,
             "callback_names": names or self._missing_callbacks,
             "unfinished": {"rollout": self.context.save_rollout()} if is_unfinished else None,
         }
 
     def summary(self, status: Status) -> str:
         """The run's closing line."""
-        summary = f"{status} at {self._agent.steps:,} steps"
+        summary = f"{status} at {self.agent.steps:,} steps"
         if self.score is None:
             if status == "finished" and self._scores_training:
                 summary += ", with no score: not every env has finished a sound episode"
             return summary
         summary += f": mean return {self.score:.2f} {self._basis}"
-        if evaluations.opponent_of(self._agent, self._config):
+        if evaluations.opponent_of(self.agent, self._config):
             summary += " against random moves"
         summary += describe_info(self._info)
         best = self.checkpoints.best_score

@@ -20,6 +20,7 @@ from trustclip.ppo.ranks import Ranks, launched_ranks
 from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
 from trustclip.runs.configure import DEFAULTS, as_settings, configure
+from trustclip.runs.loop import RunSetup
 from trustclip.runs.records.folder import (
     CONFIG,
     SEEDS,
@@ -39,7 +40,7 @@ from trustclip.runs.starts import (
     copy_of_module,
     env_function_of,
 )
-from trustclip.runs.training import Training
+from trustclip.runs.training import train_to_the_end
 from trustclip.settings.config import PPOConfig, RunConfig
 
 Backend = Literal["loky", "ray"]
@@ -220,8 +221,8 @@ class Run:
     def _train_one(
         self, config: RunConfig, objects: UserObjects, ranks: Ranks, shown: Progress, new: bool
     ) -> Self:
-        training = Training(self.folder, config, objects, ranks, shown)
-        outcome, self._agent = training.run(new), training.agent
+        setup = RunSetup(self.folder, config, objects, ranks, shown)
+        self._agent, outcome = train_to_the_end(setup, new)
         for line in [*advice([outcome.findings]), outcome.summary]:
             shown.say(line)
         if outcome.status == "interrupted":

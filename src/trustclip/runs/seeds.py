@@ -14,12 +14,13 @@ from trustclip.errors import needs_traceback
 from trustclip.loop.callbacks.base import Callback, Callbacks, Function
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects
+from trustclip.runs.loop import RunSetup
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.records.folder import is_free, seed_folder, seed_folders
 from trustclip.runs.records.progress import Progress
 from trustclip.runs.records.trackers import variables_for_seeds, with_variables
 from trustclip.runs.signals import StopSignals
-from trustclip.runs.training import Outcome, Training
+from trustclip.runs.training import Outcome, train_to_the_end
 from trustclip.settings.config import RunConfig
 
 
@@ -81,9 +82,9 @@ def _train_seed(
             # With one job, seeds share a process. Each gets its own copies, as it would with more.
             own: list[Callback | Function] = [*copy.deepcopy(given.objects), *given.functions]
             objects = dataclasses.replace(objects, callback=own)
-        training = Training(folder, config, objects, Ranks(), Progress(visible=False), stop.exists)
+        setup = RunSetup(folder, config, objects, Ranks(), Progress(visible=False), stop.exists)
         with with_variables(variables):
-            outcome = training.run(new=is_free(folder))
+            _, outcome = train_to_the_end(setup, new=is_free(folder))
         if outcome.status == "interrupted" or outcome.signalled:
             stop.touch()  # with one job, the run has taken the signal that was meant for all
         return outcome

@@ -1,6 +1,7 @@
 """Settings of the algorithm and of a run. Names, defaults and meanings are Stable-Baselines3's."""
 
 import difflib
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -268,9 +269,10 @@ class PPOConfig(BaseModel):
         return Trait(extra["traits"])
 
     @classmethod
-    def names_with(cls, traits: Trait) -> list[str]:
+    @functools.cache
+    def names_with(cls, traits: Trait) -> tuple[str, ...]:
         """The names of the settings that have any of `traits`."""
-        return [name for name in cls.model_fields if cls.traits_of(name) & traits]
+        return tuple(name for name in cls.model_fields if cls.traits_of(name) & traits)
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy, with `changes` on top."""

@@ -111,7 +111,8 @@ class CompiledLearner(Learner):
     """Updates a `CompiledPolicy`. Its gradients and Adam's moments are flat buffers."""
 
     def __init__(self, policy: CompiledPolicy, team: Team) -> None:
-        self.policy, self.config, self._team = policy, policy.config, team
+        self.policy: CompiledPolicy = policy
+        self._team = team
         self.gradients, self.mean, self.square = (
             aligned_zeros(policy.parameters.size, np.float32) for _ in range(3)
         )

@@ -60,7 +60,7 @@ class TorchLearner(Learner):
 
     def __init__(self, policy: TorchPolicy, seed: int) -> None:
         """`seed` is that of any random numbers that the module draws."""
-        self.policy, self.config = policy, policy.config
+        self.policy: TorchPolicy = policy
         self._seed = seed
         self.steps = 0
         # Frozen ones too: Adam skips them for as long as they get no gradient.
