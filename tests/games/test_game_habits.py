@@ -115,7 +115,7 @@ def test_a_long_rollout_holds_each_seats_decisions_end_to_end(n_steps):
     agent = tc.PPO(partial(Table, 3, 999), CONFIG.replace(n_steps=n_steps, learning_rate=1e-30))
     moves = []
     for _ in range(3):
-        rollout = agent.learn(1)._trainer.rollout
+        rollout = agent.learn(1).core.trainer.rollout
         valid = rollout.valid[:, 1]
         moves += (own := rollout.inputs[valid, 1]).ravel().tolist()
         assert valid[: len(own)].all()

@@ -19,7 +19,7 @@ LSTM = {"policy": "lstm", "lstm_hidden_size": 6}
 
 def columns(agent, *names):
     """For each column of the last rollout, the named values of its transitions."""
-    rollout = agent._trainer.rollout
+    rollout = agent.core.trainer.rollout
     return [
         list(zip(*(getattr(rollout, name)[valid, at].tolist() for name in names), strict=True))
         for at, valid in enumerate(rollout.valid.T)
@@ -75,8 +75,8 @@ def test_two_moves_in_a_row_are_two_decisions_and_rewards_in_between_are_summed(
     a, b = columns(agent, "inputs", "rewards", "terminated")
     assert a == [([0, 0], 1, False), ([0, 1], 2 + 4 + 8, False), ([0, 4], 16, True)]
     assert b == [([1, 2], 10, False), ([1, 3], 20 + 40, True)]
-    assert agent._trainer.rollout.valid.T.tolist() == [[1, 1, 1, 0, 0], [1, 1, 0, 0, 0]]
-    returns = agent._trainer.rollout.returns[:3, 0]
+    assert agent.core.trainer.rollout.valid.T.tolist() == [[1, 1, 1, 0, 0], [1, 1, 0, 0, 0]]
+    returns = agent.core.trainer.rollout.returns[:3, 0]
     assert returns == pytest.approx([1 + 14 / 2 + 16 / 4, 14 + 16 / 2, 16])
 
 
@@ -142,7 +142,7 @@ def test_every_decision_is_trained_on_once_wherever_rollouts_end(n_steps):
 def test_a_players_memory_holds_its_own_turns_alone(settings):
     history, config = [], FROZEN.replace(n_envs=2, n_steps=11, batch_size=11, **settings)
     agent = tc.PPO(partial(Turns, "ABBABBBA", [(0, 0)] * 8), config)
-    randomised(agent._policy.actor)
+    randomised(agent.core.policy.actor)
     agent.learn(40, history.append)
     assert [metrics.approx_kl for metrics in history] == pytest.approx([0, 0], abs=1e-12)
 
@@ -172,7 +172,7 @@ def test_a_long_rollout_keeps_the_memory_before_each_chunk_and_the_value_after_e
 
 def test_the_normalisers_count_decisions_and_not_waiting():
     env = partial(Turns, "ABBB", [(0, 0), (0, 1), (0, 1), (4, 1)])
-    policy = one_rollout(env, 4, normalize=True, critic_state=True)._policy
+    policy = one_rollout(env, 4, normalize=True, critic_state=True).core.policy
     decided_on = [[0, 0], [1, 1], [1, 2], [1, 3], [0, 0]]
     assert policy.observation_normalizer.mean == pytest.approx(np.mean(decided_on, 0), rel=1e-3)
     assert policy.state_normalizer.mean == pytest.approx([12, -1, 2], rel=1e-3)

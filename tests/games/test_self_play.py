@@ -100,7 +100,7 @@ def test_snapshots_play_their_share_with_their_own_weights_and_are_not_trained_o
     paid = changed(Turns, _play=lambda self, x: ((x, x), "B" if self.time == 1 else None))
     config = FROZEN.replace(n_envs=8, n_steps=100, snapshot_share=0.25)
     agent = tc.PPO(paid, config)
-    bias = agent._policy.weights()["actor.1.bias"]
+    bias = agent.core.policy.weights()["actor.1.bias"]
     bias[:] = 50, 0
     agent.learn(1)
     bias[:], before = (0, 50), agent.steps
@@ -121,7 +121,7 @@ def test_snapshots_play_their_share_with_their_own_weights_and_are_not_trained_o
 def test_the_latest_snapshots_are_kept_and_saved(tmp_path):
     config, history = QUICK.replace(snapshot_share=0.3, snapshot_every=1, n_snapshots=3), []
     agent = tc.PPO(Nim, config)
-    agent.learn(300, lambda _: history.append(agent._policy.parameters.tolist()))
+    agent.learn(300, lambda _: history.append(agent.core.policy.parameters.tolist()))
     agent.save(tmp_path / "agent")
     kept = tc.PPO.load(tmp_path / "agent").core.self_play.snapshots
     assert sorted(each.parameters.tolist() for each in kept) == sorted(history[-3:])
@@ -151,7 +151,7 @@ def test_only_the_agent_index_lets_one_policy_play_two_roles(tmp_path):
 def test_the_critics_gradient_with_a_state_is_autograds(settings):
     config = FROZEN.replace(n_steps=12, batch_size=24, critic_state=True, max_grad_norm=1e9)
     agent = tc.PPO(Nim, config.replace(**settings))
-    policy, rollout = agent._policy, agent.learn(1)._trainer.rollout
+    policy, rollout = agent.core.policy, agent.learn(1).core.trainer.rollout
     critic, features = torch_twin(policy.critic), torch.tensor(rollout.inputs).double()
     if settings:
         front, memory, steps = (
@@ -168,7 +168,7 @@ def test_the_critics_gradient_with_a_state_is_autograds(settings):
     values = critic(torch.cat([features, torch.tensor(rollout.states)], 2))[..., 0][rollout.valid]
     np.testing.assert_allclose(values.detach(), rollout.values[rollout.valid], atol=1e-5)
     (0.5 * (values - torch.tensor(rollout.returns[rollout.valid])).square().mean()).backward()
-    found = policy.named(agent._trainer.learner.gradients)
+    found = policy.named(agent.core.trainer.learner.gradients)
     np.testing.assert_allclose(found["critic.0.weight"], critic[0].weight.grad.T, atol=1e-5)
     if settings:
         np.testing.assert_allclose(
@@ -202,7 +202,7 @@ def test_a_torch_critic_learns_from_the_state_and_its_snapshots_are_copies():
 
 def test_the_actor_and_its_export_need_no_state(tmp_path):
     agent = tc.PPO(Nim, QUICK.replace(critic_state=True, normalize=True)).learn(100)
-    randomised(agent._policy.actor)
+    randomised(agent.core.policy.actor)
     assert agent.evaluate(4, env=changed(Nim, state=None), opponent="random").episodes == 4
     observations, masks = np.eye(12, dtype=np.float32)[1:], np.tri(11, 3, dtype=bool)
     found = agent.predict_batch(observations, True, masks)

@@ -46,7 +46,8 @@ class GameCollector(Collector):
     def _fill_rollout(self) -> None:
         rollout, window = self.rollout, self.record
         rollout.valid[...] = False
-        n_steps, lengths = len(rollout.valid), np.zeros(rollout.n_envs, np.int64)
+        n_steps = len(rollout.valid)
+        lengths = np.zeros(rollout.n_envs, np.int64)
         for first in range(0, n_steps, _WINDOW_STEPS):
             window.depth = min(_WINDOW_STEPS, n_steps - first)
             super()._fill_rollout()

@@ -34,7 +34,8 @@ class Match:
     """
 
     def __init__(self, games: Driver, agent: Policy, opponent: Opponent, greedy: bool) -> None:
-        self._n_seats, self._has_opponent = games.roster.rows_per_env, opponent is not None
+        self._n_seats = games.roster.rows_per_env
+        self._has_opponent = opponent is not None
         self._names = games.roster.agents
         self.played: list[Results] = []
         self.driver = games

@@ -53,7 +53,8 @@ class OpponentDriver(Driver):
         self._rng = np.random.default_rng(0)
         self._players: dict[tuple[int, int], Player] = {}
         """By opponent and row."""
-        self._owners, self._starts = np.full(self.n_envs, AGENT), np.ones(self.n_envs, bool)
+        self._owners = np.full(self.n_envs, AGENT)
+        self._starts = np.ones(self.n_envs, bool)
         self._numbers = np.zeros(self.n_envs // self._n_seats, np.int64)
         """For each env, the number of the game that its line-up was drawn for."""
         self._ends_are_agents: list[bool] = []
@@ -63,12 +64,15 @@ class OpponentDriver(Driver):
         self._games.reset(seed)
         self._expect_masks(self._games.masks is not None)
         self._rng.bit_generator.state = np.random.default_rng([seed or 0, 3]).bit_generator.state
-        self._numbers[:], self._starts[:] = -1, True
+        self._numbers[:] = -1
+        self._starts[:] = True
         self._ends_are_agents.clear()
         self._seat_new_games()
 
     def step(self, actions: Array) -> None:
-        games, actions, is_agents = self._games, actions.copy(), self._owners == AGENT
+        games = self._games
+        actions = actions.copy()
+        is_agents = self._owners == AGENT
         for row in np.flatnonzero(games.deciding & ~is_agents).tolist():
             actions[row] = self._move_of(row)
         games.step(actions)
@@ -99,7 +103,9 @@ class OpponentDriver(Driver):
         seen.observations[0, :size], seen.observations[0, size:] = observation[:size], 0
         if size < seen.observations.shape[1]:
             seen.observations[0, size + row % self._n_seats] = 1
-        seen.masks[0], seen.starts[0], self._starts[row] = mask, self._starts[row], False
+        seen.masks[0] = mask
+        seen.starts[0] = self._starts[row]
+        self._starts[row] = False
         player.forget_noise()
         player.observe()
         player.act()

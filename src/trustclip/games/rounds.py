@@ -64,7 +64,8 @@ class Round:
                 for end in _drain_games(envs):
                     if end.env in waited_for:
                         waited_for.remove(end.env)
-                        ended[end.env], last_end = end.results, step
+                        ended[end.env] = end.results
+                        last_end = step
             if step == step_limit.cut_at:
                 at_limit = _results_so_far(games, scores, decisions)
                 waited_for -= spoiled  # an env may never recover

@@ -80,7 +80,8 @@ class Player(Bundle):
         runner = policy.runner(n_envs, team)
         self.batch, self.run_networks, self.values = runner.batch, runner.run, runner.values
         self.ahead, _, self.run_critic, _, self.values_ahead = policy.runner(n_envs, team)
-        self.envs_ahead, self.next_values = np.zeros(n_envs, np.int64), np.zeros(n_envs, np.float32)
+        self.envs_ahead = np.zeros(n_envs, np.int64)
+        self.next_values = np.zeros(n_envs, np.float32)
 
         distribution = runner.distribution
         distribution.arrays.masks = seen.masks

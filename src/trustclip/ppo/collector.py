@@ -172,7 +172,8 @@ class Collector(Bundle):
         """The numbers that one player would draw for all the envs."""
         self.players[0].policy.layout.draw_noise(self._rng, self._noise)
         for player, rows in zip(self.players, self._rows, strict=True):
-            arrays, player.age = player.distribution.arrays, 0
+            arrays = player.distribution.arrays
+            player.age = 0
             arrays.noise[...] = self._noise[:, rows]
             self._rng.standard_normal(dtype=np.float32, out=arrays.directions)
 

@@ -80,7 +80,8 @@ class Rollout(Columns):
         for name, column in COLUMNS.items():
             setattr(flat, name, rows := column.zeros(policy, n_steps * n_envs))
             setattr(self, name, rows.reshape(n_steps, n_envs, *rows.shape[1:]))
-        self.rows, self.n_envs = flat, n_envs
+        self.rows = flat
+        self.n_envs = n_envs
         self.raw_columns = np.zeros(0, np.int64)
         self.depth = n_steps
         self.log_std = np.zeros(policy.layout.log_std_shape(policy.n_noise_features), np.float32)

@@ -97,7 +97,8 @@ class EnvBatch(Bundle):
         """Resets the driver. Only training has `normalizers`, which every step updates."""
         driver.start(seed)
         self._seed = seed
-        self.driver, self.n_envs = driver, (n_envs := driver.n_envs)
+        self.driver = driver
+        self.n_envs = n_envs = driver.n_envs
         self.actions = np.zeros((n_envs, driver.codec.action_size), np.float32)
         self.step_driver = driver.stepper(self.actions)
         self.idle = driver.idle
@@ -115,7 +116,8 @@ class EnvBatch(Bundle):
             seen.first_state = driver.encoder.first_state
         self.statistics = Statistics(normalizers or {}, n_envs, gamma)
 
-        self.running, self.final_info = np.zeros((n_envs, 2)), driver.final_info
+        self.running = np.zeros((n_envs, 2))
+        self.final_info = driver.final_info
         self.ended = np.zeros((n_envs + 1024, 3 + self.final_info.shape[1]))
         self.take_ended = self._take_ended
         self._undrained: list[Episode] = []
@@ -128,7 +130,8 @@ class EnvBatch(Bundle):
     def begin(self) -> None:
         """Take the observations of a reset."""
         self.terminated[:] = self.truncated[:] = self.seen.cut[:] = False
-        self.seen.starts[:], self.driver.valid[:] = True, False  # a reset is no step to skip
+        self.seen.starts[:] = True
+        self.driver.valid[:] = False  # a reset is no step to skip
         self.running[:] = self.statistics.discounted[:] = self.raw_rewards[:] = self.n_ended = 0
         self.screen.mark_bad(False)
         self.screen.run()
@@ -255,7 +258,8 @@ class EnvBatch(Bundle):
             return False
         self._seed = state.get("seed", seed)
         self.driver.load_generators(self._seed, state.get("generators", {}))
-        self.running[:], self.statistics.discounted[:] = state["running"], state["discounted"][:, 0]
+        self.running[:] = state["running"]
+        self.statistics.discounted[:] = state["discounted"][:, 0]
         self.seen.starts[:] = state.get("starts", self.running[:, 1] == 0)
         self.screen.mark_bad(state.get("is_bad", False))
         self.driver.observations[...] = state["observations"]

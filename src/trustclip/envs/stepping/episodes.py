@@ -17,6 +17,8 @@ SPLITS_GAMES = "was_real_done"
 
 
 class EpisodeEnd(NamedTuple):
+    """What a driver knows of an episode that has ended."""
+
     step: int
     """Calls of the driver's `step` so far."""
     env: int
@@ -31,6 +33,8 @@ class EpisodeEnd(NamedTuple):
 
 @dataclass(slots=True)
 class SeatResult:
+    """How one seat did in one game."""
+
     score: float = 0.0
     decisions: int = 0
     info: dict[str, float] = field(default_factory=dict)

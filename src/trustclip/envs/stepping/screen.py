@@ -56,7 +56,9 @@ class Screen(Bundle):
         bounds = [] if driver.masks is None else [*codec.mask_starts, codec.mask_size]
         self.mask_bounds = np.array(bounds, np.int64)
         self.valid, self.is_bad = np.ones(n_envs, bool), np.zeros(n_envs, bool)
-        self.skips, self._locate, self.inspect = skips, locate, self._inspect
+        self.skips = skips
+        self._locate = locate
+        self.inspect = self._inspect
         self.on_skip: Callable[[Array], None] = lambda skipped: None
         self.n_skipped = 0
         self.first_problem: str | None = None
@@ -65,7 +67,8 @@ class Screen(Bundle):
     @compiled
     def run(self) -> None:
         copy(self.valid, self.completed)
-        is_sound, bounds = self.n_bad == 0, self.mask_bounds
+        is_sound = self.n_bad == 0
+        bounds = self.mask_bounds
         is_sound &= _is_finite(self.all_readings)
         for env in range(len(self.valid)):
             is_sound &= abs(self.rewards[env]) <= _LARGEST_REWARD
@@ -96,7 +99,8 @@ class Screen(Bundle):
         self.observations[is_bad] = self.final_observations[has_bad_final] = 0
         self.rewards[skipped] = 0
         skipped &= self.valid
-        self.valid[skipped], self.n_skipped = False, self.n_skipped + int(skipped.sum())
+        self.valid[skipped] = False
+        self.n_skipped += int(skipped.sum())
         self.mark_bad(is_bad)
         self.on_skip(skipped)
 

@@ -28,7 +28,8 @@ from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd, SeatResult, re
 from trustclip.envs.stepping.info_keys import Tally
 from trustclip.errors import users_code
 
-_MOST_EMPTY_GAMES, _MOST_MOVES_KEPT = 1000, 10_000
+_MOST_EMPTY_GAMES = 1000
+_MOST_MOVES_KEPT = 10_000
 _SHOWN = ("observations", "masks", "states")
 _TURNS = ("deciding", "waiting", "game_numbers")
 _STATELESS = ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "ClipOutOfBoundsWrapper")
@@ -47,7 +48,9 @@ class GameRunner(ABC):
         encoder, arrays = config.encoder, config.arrays
         self.env, self.number, self.arrays = env, config.first, arrays
         self._seating, self._encoder, self._codec = config.roster, encoder, config.codec
-        self._info_keys, self._episode_ends, self._game_ends = config.info_keys, episodes, games
+        self._info_keys = config.info_keys
+        self._episode_ends = episodes
+        self._game_ends = games
         self._tally = Tally(config.info_keys)
         self._seats = {agent: seat for seat, agent in enumerate(env.possible_agents)}
         self._observations, self._finals = (
@@ -83,7 +86,8 @@ class GameRunner(ABC):
         self.arrays.waiting.fill(False)
         self.arrays.deciding.fill(False)
         for _ in range(_MOST_EMPTY_GAMES):
-            self.results, self._state = {}, None
+            self.results = {}
+            self._state = None
             self._reset(zlib.crc32(b"%d %d" % (seed, self.games)) >> 1 if self.games else seed)
             if self.to_move:
                 self.arrays.game_numbers.fill(self.games)
@@ -93,7 +97,9 @@ class GameRunner(ABC):
 
     def move(self, actions: Sequence[Any], sampled: Array) -> None:
         """`actions` has one for each seat. Only those of the seats to move are used."""
-        seats, self.to_move, self._state = self.to_move, [], None
+        seats = self.to_move
+        self.to_move = []
+        self._state = None
         self.n_steps += 1
         if not seats:  # it has played its game of an evaluation
             return
@@ -286,7 +292,8 @@ class ParallelRunner(GameRunner):
             flags = terminations.get(agent, False), truncations.get(agent, False)
             terminated, truncated = checks.as_flags(*flags)
             terminated = terminated or not (truncated or agent in staying)
-            last, info = observations.get(agent), checks.as_info("step", infos.get(agent, _NO_INFO))
+            last = observations.get(agent)
+            info = checks.as_info("step", infos.get(agent, _NO_INFO))
             self._complete(seat, rewards[agent], terminated, truncated, last, info)
         self._show_all(staying, observations, infos)
 
