@@ -67,7 +67,9 @@ def test_a_vector_envs_batch_given_to_predict_is_named():
 
 def test_a_player_keeps_each_envs_frames_and_predict_refuses():
     wide = spaces.Box(-99, 99, (1,))
-    agent = tc.PPO(Sampled(wide, wide), tc.PPOConfig(frame_stack=2, net_arch=[]))
+    agent = tc.PPO(
+        Sampled(wide, wide), tc.PPOConfig(frame_stack=2, net_arch=[], rescale_actions=False)
+    )
     agent._policy.actor.parameters[:] = [10, 1, 0]  # ten times the older frame, plus the newer
     player = agent.player()
     assert [player([x])[0] for x in (1, 2, 3)] == [1, 12, 23]

@@ -59,7 +59,7 @@ def test_any_range_is_learned(space, target, unit, settings):
     "bounds", [(-2, 2), (-0.4, 0.4), (-3, 3), (0, 1), (-np.inf, np.inf), (0, np.inf), (7, 7)]
 )
 def test_ordinary_ranges_are_left_alone(bounds):
-    assert tc.PPO(partial(Aim, box(*bounds))).config.rescale_actions is False
+    assert not tc.PPO(partial(Aim, box(*bounds))).config.rescale_actions
 
 
 def test_a_pettingzoo_env_is_given_actions_all_over_its_range():
@@ -79,7 +79,7 @@ def test_a_pettingzoo_env_is_given_actions_all_over_its_range():
 def test_the_users_own_choice_wins():
     wide = partial(Aim, box(-50, 50))
     assert tc.PPO(wide, tc.PPOConfig(rescale_actions=False)).config.rescale_actions is False
-    assert tc.PPO(wide, tc.PPOConfig(log_std_init=3)).config.rescale_actions is False
+    assert not tc.PPO(wide, tc.PPOConfig(log_std_init=3)).config.rescale_actions
     assert tc.PPO("Pendulum-v1", tc.PPOConfig(rescale_actions=True)).config.rescale_actions
 
 

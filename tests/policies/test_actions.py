@@ -142,7 +142,7 @@ def test_extreme_draws_stay_legal(draw, expected):
 
 
 def test_gsde_samples_have_the_variance_that_it_scores_them_by():
-    agent = with_outputs(spaces.Box(-99, 99, (2,)), [1, -1], use_sde=True, net_arch=[11])
+    agent = with_outputs(spaces.Box(-np.inf, np.inf, (2,)), [1, -1], use_sde=True, net_arch=[11])
     agent._policy.log_std[...] = np.linspace(-2, 1, 22).reshape(2, 11)
     features = np.tanh(0.7 * agent._policy.actor.layers()[0][0][0])
     expected = np.sqrt(np.exp(2 * agent._policy.log_std) @ features**2)

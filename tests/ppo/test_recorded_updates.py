@@ -7,6 +7,8 @@ from processes import TESTS
 from recorded import CASES, three_updates
 from safetensors.numpy import load_file
 
+import trustclip as tc
+
 
 def flat(tensors):
     return np.concatenate([tensor.ravel() for tensor in tensors.values()])
@@ -27,4 +29,7 @@ def test_three_updates_give_the_recorded_gradients_and_weights(case):
     recorded, found = load_file(TESTS / "fixtures" / "updates.safetensors"), figures(case)
     assert relative_error(found["weights"], recorded[f"{case}/weights"]) <= 1e-5
     assert relative_error(found["gradients"], recorded[f"{case}/gradients"]) <= 1e-4
-    np.testing.assert_allclose(found["metrics"], recorded[f"{case}/metrics"], rtol=1e-4, atol=1e-6)
+    # That release averaged over episodes, where each env now weighs the same.
+    same = [name not in ("mean_return", "mean_length") for name in tc.Metrics._fields]
+    metrics = found["metrics"][:, same], recorded[f"{case}/metrics"][:, same]
+    np.testing.assert_allclose(*metrics, rtol=1e-4, atol=1e-6)

@@ -90,6 +90,8 @@ def logged(**columns):
         "run",
         RunConfig(),
         {name: np.array(values, float) for name, values in columns.items()},
+        first_config=RunConfig(),
+        changes={},
     )
 
 

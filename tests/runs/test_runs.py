@@ -37,7 +37,7 @@ def test_a_config_object_is_taken_as_it_is_and_the_folder_is_named_after_the_env
 ):
     monkeypatch.chdir(tmp_path)
     run = tc.train("CartPole-v1", tc.PPOConfig(**TINY), steps=8)
-    wanted = tc.PPOConfig(**TINY, rescale_actions=False)  # that one is chosen for the env
+    wanted = tc.PPOConfig(**TINY)
     assert (str(run.folder), run.agent.config) == ("runs/CartPole-v1-1", wanted)
     assert str(tc.train(Counter, steps=8, **TINY).folder) == "runs/Counter-1"
 

@@ -47,10 +47,10 @@ def with_enough_envs(config: PPOConfig) -> PPOConfig:
 
 
 def with_action_units(config: PPOConfig, action_space: Space) -> PPOConfig:
-    """This is decided once. From here on the config, and so every file, holds true or false."""
-    if config.rescale_actions is not None:
-        return config
-    return config.replace(rescale_actions=needs_rescaling(action_space, config.log_std_init))
+    """This is decided once, for a new agent. In a stored config, none means false."""
+    if config.rescale_actions is None and needs_rescaling(action_space, config.log_std_init):
+        return config.replace(rescale_actions=True)
+    return config
 
 
 def with_named_widths(config: PPOConfig, policy_kind: str) -> PPOConfig:

@@ -50,6 +50,7 @@ def _in_one_spelling(config: PPOConfig) -> dict[str, Any]:
         "net_arch": list(both["pi"]) if both["pi"] == both["vf"] else both,
         "actor_keys": list(config.actor_keys or ()),
         "critic_keys": list(config.critic_keys or ()),
+        "rescale_actions": bool(config.rescale_actions),
         "norm_obs": config.normalizes_observations,
     }
 
