@@ -305,7 +305,7 @@ class PPO:
             env: replaces the saved env id. Needed to train or evaluate if there was none.
             settings: replace saved ones. A change that cannot fit the weights is refused.
             policy: a module like the one that was trained, if that was passed as `policy`.
-            device: replaces the saved device of a CNN or torch policy.
+            device: replaces the saved device, as for an agent that trained on a GPU.
             allow_import: whether modules that the file names may be imported.
             vec_normalize: for a `.zip`, its `VecNormalize`, or {"mean": ..., "var": ...}.
                 False says that its observations were not normalised.

@@ -192,7 +192,9 @@ class PPOConfig(BaseModel):
         10, "how many of the latest snapshots to play against", Trait.NEEDS_GAME
     )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = _about(
-        "auto", "of a CNN or torch policy: auto, cpu, mps, cuda or cuda:N", Trait.NEW_ON_RESUME
+        "auto",
+        "auto, cpu, mps, cuda or cuda:N; under auto, an MLP or LSTM stays on the CPU",
+        Trait.NEW_ON_RESUME,
     )
     bfloat16: bool = _about(
         False, "run a CNN or torch policy in bfloat16; slow where hardware lacks it"
