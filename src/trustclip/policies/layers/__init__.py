@@ -1,1 +1,1 @@
-"""One file for each kind of layer in the compiled engine: its passes, relevance and export."""
+"""One file for each kind of layer: its compiled passes, torch form, relevance and export."""

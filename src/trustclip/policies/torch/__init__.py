@@ -1,1 +1,1 @@
-"""Policies whose network is a `torch.nn.Module`."""
+"""The torch engine's policies: the built-in layers as a module, or a user's own."""
