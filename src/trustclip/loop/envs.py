@@ -136,11 +136,12 @@ class EnvOwner:
         self._trainee = trainee
         self.paused = Paused()
 
-    def open_training(self, seed: int) -> Collector:
+    def open_training(self, *seed_keys: int) -> Collector:
         """Start the training envs, or carry on with open or saved ones."""
         self.close_if_broken()
         if self.batch is not None:
             return self.collector
+        seed = derived_seed(*seed_keys)  # only now, since every iteration calls this
         policy = self._trainee.policy
         found = self.describe(source := self.source_for(policy.config))
         self.paused.recognise(found.identity)

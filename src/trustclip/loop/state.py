@@ -10,7 +10,7 @@ from trustclip.imitation.result import Imitation
 from trustclip.loop.callbacks.steering import Steering
 from trustclip.loop.checks import AbsentKeys, BlowUpCheck
 from trustclip.loop.easing import Easing
-from trustclip.loop.envs import EnvOwner, derived_seed
+from trustclip.loop.envs import EnvOwner
 from trustclip.loop.paused import Trainee
 from trustclip.loop.ratios import sample_ratios
 from trustclip.loop.skipping import Skipping
@@ -48,7 +48,7 @@ class TrainingState:
     def open_envs(self) -> Collector:
         progress, rank = self.trainer.progress, self.trainer.ranks.rank
         self.opponents.snapshot_if_due(progress.steps)
-        return self.envs.open_training(derived_seed(self.seed, rank, progress.iteration))
+        return self.envs.open_training(self.seed, rank, progress.iteration)
 
     def snapshot(self) -> Snapshot:
         groups = {group: GroupSnapshot(group) for group in self.trainer.groups}
