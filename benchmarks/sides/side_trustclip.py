@@ -6,7 +6,7 @@ import trustclip as tc
 
 env, steps, values = protocol.settings()
 agent, watch = tc.PPO(sys.argv[2] + env, tc.PPOConfig(**values)), protocol.Stopwatch()
-learner = agent._trainer.learner
+learner = agent.core.trainer.learner
 learner.update = watch.timing(learner.update)
 agent.learn(steps)
 figures = watch.figures(values)

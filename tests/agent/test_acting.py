@@ -17,7 +17,7 @@ import trustclip as tc
 def test_a_batch_gives_torchs_values_and_probabilities():
     agent, rng = tc.PPO("CartPole-v1"), np.random.default_rng(0)
     actor, critic = (
-        torch_twin(randomised(each)) for each in (agent._policy.actor, agent._policy.critic)
+        torch_twin(randomised(each)) for each in (agent.core.policy.actor, agent.core.policy.critic)
     )
     observations, masks = rng.standard_normal((9, 4)), np.array([[1, 1], [0, 1], [1, 0]] * 3)
     found = agent.predict_batch(observations, deterministic=False, action_masks=masks)
@@ -34,7 +34,7 @@ def test_a_batch_gives_torchs_values_and_probabilities():
 def test_a_batch_may_be_a_list_or_a_vector_envs(name):
     space = ACTION_SPACES[name]
     agent = tc.PPO(Sampled(NESTED_OBSERVATIONS, space), tc.PPOConfig(n_steps=64, normalize=True))
-    randomised(agent.learn(64)._policy.actor)
+    randomised(agent.learn(64).core.policy.actor)
     batched = batch_space(copy.deepcopy(NESTED_OBSERVATIONS), 5)
     batched.seed(0)
     rows = list(iterate(batched, batch := batched.sample()))
@@ -70,7 +70,7 @@ def test_a_player_keeps_each_envs_frames_and_predict_refuses():
     agent = tc.PPO(
         Sampled(wide, wide), tc.PPOConfig(frame_stack=2, net_arch=[], rescale_actions=False)
     )
-    agent._policy.actor.parameters[:] = [10, 1, 0]  # ten times the older frame, plus the newer
+    agent.core.policy.actor.parameters[:] = [10, 1, 0]  # ten times the older frame, plus the newer
     player = agent.player()
     assert [player([x])[0] for x in (1, 2, 3)] == [1, 12, 23]
     player.reset()
@@ -89,7 +89,7 @@ def test_stacked_frames_and_gsde_resume_exactly(tmp_path):
     whole = tc.PPO("Pendulum-v1", config).learn(120)
     tc.PPO("Pendulum-v1", config).learn(60).save(tmp_path / "half")
     resumed = tc.PPO.load(tmp_path / "half").learn(60)
-    np.testing.assert_array_equal(resumed._policy.parameters, whole._policy.parameters)
+    np.testing.assert_array_equal(resumed.core.policy.parameters, whole.core.policy.parameters)
 
 
 def test_threads_may_predict_at_once():

@@ -24,7 +24,7 @@ SCHEDULED = {
 
 
 def weights(agent):
-    return agent._policy.parameters.tolist()
+    return agent.core.policy.parameters.tolist()
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ import hashlib, sys, trustclip as tc
 config = tc.PPOConfig(n_envs=16, n_steps=128, batch_size=2048, n_epochs=2, net_arch=[128, 128])
 for seed in 0, 1:
     agent = tc.PPO("CartPole-v1", config, seed).learn(4096)
-    print(hashlib.sha1(agent._policy.parameters).hexdigest())
+    print(hashlib.sha1(agent.core.policy.parameters).hexdigest())
 assert "torch" not in sys.modules
 """
     first, second = (
@@ -104,10 +104,10 @@ def test_an_env_resumes_if_it_has_the_protocol_and_otherwise_says_so(tmp_path):
     for env in SavedCounter, Counter:
         tc.PPO(env, tc.PPOConfig(n_steps=4)).learn(4).save(tmp_path / env.__name__)
     agent = tc.PPO.load(tmp_path / "SavedCounter", SavedCounter).learn(4)
-    assert agent._trainer.rollout.inputs[0].tolist() == [[1, 2]]
+    assert agent.core.trainer.rollout.inputs[0].tolist() == [[1, 2]]
     with pytest.warns(UserWarning, match="episodes restart"):
         agent = tc.PPO.load(tmp_path / "Counter", Counter).learn(4)
-    assert (agent.steps, agent._trainer.learner.steps) == (8, 20)
+    assert (agent.steps, agent.core.trainer.learner.steps) == (8, 20)
     with pytest.raises(ValueError, match="pass env="):
         tc.PPO.load(tmp_path / "Counter").learn(4)
     with pytest.raises(ValueError, match="the env's observation space is"):
@@ -119,7 +119,7 @@ def test_evaluating_on_the_agents_only_env_does_not_disturb_training(named):
     env = SavedCounter()
     agent = tc.PPO(env, tc.PPOConfig(n_steps=4)).learn(4)
     agent.evaluate(1, env=env if named else None)
-    assert agent.learn(4)._trainer.rollout.inputs[:, 0].tolist() == [
+    assert agent.learn(4).core.trainer.rollout.inputs[:, 0].tolist() == [
         [1, 2],
         [2, 2],
         [0, 3],
@@ -155,9 +155,9 @@ def test_normalisation_is_saved_and_frozen_outside_training(tmp_path):
         )
 
     agent = tc.PPO(make, tc.PPOConfig(n_steps=256, normalize=True)).learn(2048)
-    before = agent._policy.observation_normalizer.moments.copy()
+    before = agent.core.policy.observation_normalizer.moments.copy()
     assert agent.evaluate(100).mean_return > 0.85
-    np.testing.assert_array_equal(agent._policy.observation_normalizer.moments, before)
+    np.testing.assert_array_equal(agent.core.policy.observation_normalizer.moments, before)
     agent.save(tmp_path / "agent")
     code = f"import trustclip as tc; a = tc.PPO.load({str(tmp_path / 'agent')!r})\n"
     assert python(code + "print([a.predict([x]) for x in (999.2, 1000.8)])").strip() == "[0, 1]"

@@ -59,7 +59,7 @@ def test_a_discrete_start_is_honoured():
 def test_box_actions_are_clipped_for_the_env_and_stored_whole():
     env = Sampled(POINT, spaces.Box(-0.1, 0.1, (1,)))
     config = tc.PPOConfig(n_steps=64, rescale_actions=False)
-    stored = tc.PPO(env, config).learn(64)._trainer.rollout.actions[:, 0]
+    stored = tc.PPO(env, config).learn(64).core.trainer.rollout.actions[:, 0]
     assert np.abs(stored).max() > 1
     np.testing.assert_array_equal(env.seen, stored.clip(-0.1, 0.1))
 
@@ -81,7 +81,7 @@ def test_the_order_of_dict_keys_is_saved_with_the_model(tmp_path):
     loaded = tc.PPO.load(tmp_path / "agent", SyncVectorEnv([lambda: reordered]))
     loaded.evaluate(1, seed=7)
     observation = {"a": [5.5], "b": [0.25]}
-    assert loaded._policy.encoded(observation).tolist() == [[0.25, 5.5]]
+    assert loaded.core.policy.encoded(observation).tolist() == [[0.25, 5.5]]
     assert reordered.seen[0] == agent.predict(reordered.reset(seed=7)[0])
 
 
@@ -106,7 +106,7 @@ def test_masks_are_found_and_honoured(space, driver, by_method):
 
 def test_taxi_never_takes_an_illegal_action():
     agent, env = tc.PPO("Taxi-v4", SHORT).learn(512), gym.make("Taxi-v4")
-    assert set(agent._trainer.rollout.rewards.flat) <= {-1, 20}  # an illegal pick-up costs 10
+    assert set(agent.core.trainer.rollout.rewards.flat) <= {-1, 20}  # an illegal pick-up costs 10
     assert agent.evaluate(2).mean_return >= -200
     for seed in range(30):
         observation, info = env.reset(seed=seed)

@@ -54,7 +54,7 @@ def test_rules_match_zennit(zennit_rules, rule, activation):
 def test_relevance_is_conserved_and_only_biases_absorb(rule, target):
     # With 30 inputs every unit has contributions of both signs, which alpha-beta needs.
     agent = tc.PPO(Sampled(Box(-1, 1, (30,)), ACTION_SPACES["discrete"]))
-    policy, observation = agent._policy, np.linspace(-1, 1, 30)
+    policy, observation = agent.core.policy, np.linspace(-1, 1, 30)
     policy.actor.layers()[-1][0][...] *= 100
     found = agent.explain(observation, target, rule=rule)
     assert found.relevance.sum() == pytest.approx(found.output, rel=1e-4)
@@ -66,7 +66,7 @@ def test_relevance_is_conserved_and_only_biases_absorb(rule, target):
 def test_what_is_absorbed_is_each_bias_times_its_gradient():
     """Through ReLUs, the epsilon rule gives gradient times input, and so it does for biases."""
     agent = tc.PPO("CartPole-v1", tc.PPOConfig(activation="relu"))
-    twin, observation = torch_twin(randomised(agent._policy.critic)), [0.5, -1.0, 0.2, 0.7]
+    twin, observation = torch_twin(randomised(agent.core.policy.critic)), [0.5, -1.0, 0.2, 0.7]
     twin(torch.tensor(observation).double()).backward()
     expected = sum((layer.bias * layer.bias.grad).sum().item() for layer in twin[::2])
     found = agent.explain(observation, "value", rule=nn.Epsilon(1e-12))
@@ -76,8 +76,8 @@ def test_what_is_absorbed_is_each_bias_times_its_gradient():
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_the_margin_is_over_legal_actions_and_ignores_a_shared_shift(rule):
     agent, mask = tc.PPO("Taxi-v4"), np.array([1, 0, 1, 1, 0, 0])
-    actor = randomised(agent._policy.actor)
-    legal = np.sort(actor.forward(agent._policy.encoded(7))[0, mask == 1])
+    actor = randomised(agent.core.policy.actor)
+    legal = np.sort(actor.forward(agent.core.policy.encoded(7))[0, mask == 1])
     before = agent.explain(7, action_mask=mask, rule=rule)
     assert before.output == pytest.approx(legal[2] - legal[:2].mean())
     assert before.action == agent.predict(7, action_mask=mask)
@@ -117,7 +117,7 @@ def noisy_agent():
 
 @pytest.fixture(scope="module")
 def observations(noisy_agent):
-    return noisy_agent._trainer.rollout.rows.inputs
+    return noisy_agent.core.trainer.rollout.rows.inputs
 
 
 def test_a_noise_feature_ranks_last_and_is_worth_nothing(noisy_agent):
@@ -135,7 +135,7 @@ def test_the_lost_return_is_that_of_an_env_that_shows_the_mean(settings):
         return gym.make("Pendulum-v1", max_episode_steps=20)
 
     agent = tc.PPO(make, tc.PPOConfig(n_steps=64, feature_names=list("abc"), **settings)).learn(64)
-    randomised(agent._policy.actor)
+    randomised(agent.core.policy.actor)
     env, player, seen, actions = make(), agent.player(), [], []
     observation, _ = env.reset(seed=0)
     for _ in range(20):
@@ -184,7 +184,7 @@ def test_an_images_axes_are_told_apart(shape, axes):
 
 def test_random_weights_change_the_explanation(noisy_agent, observations):
     scrambled = tc.PPO(WithNoise)
-    randomised(scrambled._policy.actor)
+    randomised(scrambled.core.policy.actor)
     both = [
         np.ravel([agent.explain(each).relevance for each in observations])
         for agent in (noisy_agent, scrambled)
@@ -204,7 +204,7 @@ def test_removing_the_top_feature_changes_more_decisions_than_a_random_one(
 
 
 def test_torch_policies_get_integrated_gradients(on_torch):
-    module = TwoNetworks(tc.PPO("CartPole-v1")._policy)
+    module = TwoNetworks(tc.PPO("CartPole-v1").core.policy)
     found = tc.PPO("CartPole-v1", policy=module).explain([0.1, -0.5, 0.0, 0.3], "value")
     assert found.method == "integrated gradients (Captum)"
     assert found.relevance.sum() == pytest.approx(found.output, rel=1e-4)  # no biases: f(0) = 0

@@ -16,7 +16,7 @@ from trustclip.export.model import to_onnx
 
 
 def assert_same_actions(agent, model_bytes):
-    model, session = agent._policy, onnxruntime.InferenceSession(model_bytes)
+    model, session = agent.core.policy, onnxruntime.InferenceSession(model_bytes)
     space, rng = copy.deepcopy(model.encoder.space), np.random.default_rng(0)
     space.seed(0)
     observations, masks = [space.sample() for _ in range(1000)], [None] * 1000
@@ -49,9 +49,9 @@ def assert_same_actions(agent, model_bytes):
 def test_each_action_space(name, masked):
     config = tc.PPOConfig(n_steps=64, normalize=True, activation="relu" if masked else "tanh")
     agent = tc.PPO(Sampled(NESTED_OBSERVATIONS, ACTION_SPACES[name]), config).learn(64)
-    randomised(agent._policy.actor)
-    agent._policy.masked = masked
-    assert_same_actions(agent, to_onnx(agent._policy).SerializeToString())
+    randomised(agent.core.policy.actor)
+    agent.core.policy.masked = masked
+    assert_same_actions(agent, to_onnx(agent.core.policy).SerializeToString())
 
 
 @pytest.mark.parametrize("env", ["Taxi-v4", "Blackjack-v1", "Pendulum-v1"])
@@ -59,13 +59,13 @@ def test_the_command(tmp_path, env):
     main.run(["train", env, "--steps", "1", "--eval-episodes", "0", "--out", str(tmp_path)])
     main.run(["export", str(tmp_path), "--out", str(tmp_path / "agent.onnx")])
     agent = tc.PPO.load(tmp_path)
-    assert agent._policy.masked == (env == "Taxi-v4")
+    assert agent.core.policy.masked == (env == "Taxi-v4")
     assert_same_actions(agent, (tmp_path / "agent.onnx").read_bytes())
 
 
 def test_a_torch_policy(on_torch):
     agent = on_torch(tc.PPO, Sampled(FindTheSquare.observation_space, spaces.Box(-1, 1, (2,))))
-    assert_same_actions(agent, to_onnx(agent._policy).SerializeToString())
+    assert_same_actions(agent, to_onnx(agent.core.policy).SerializeToString())
 
 
 def exported(agent, folder, **options):
@@ -78,8 +78,8 @@ def exported(agent, folder, **options):
 def test_probabilities_and_values(tmp_path, activation):
     space = spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([3, 2])])
     agent = tc.PPO(Sampled(spaces.Box(-3, 3, (4,)), space), tc.PPOConfig(activation=activation))
-    randomised(agent._policy.actor), randomised(agent._policy.critic)
-    agent._policy.masked = True
+    randomised(agent.core.policy.actor), randomised(agent.core.policy.critic)
+    agent.core.policy.masked = True
     observations = np.random.default_rng(0).standard_normal((6, 4), np.float32)
     masks = np.resize([[1, 0, 1, 1, 1, 0, 1, 1, 1], [1, 1, 0, 1, 1, 1, 1, 0, 1]], (6, 9)) == 1
     found = exported(agent, tmp_path, probabilities=True, values=True).run(

@@ -37,7 +37,7 @@ def joined(policy, updates, batch_size):
 
 
 def weights(agent):
-    return np.concatenate([tensor.ravel() for tensor in agent._policy.weights().values()])
+    return np.concatenate([tensor.ravel() for tensor in agent.core.policy.weights().values()])
 
 
 def recording(raw, env):
@@ -62,27 +62,27 @@ def check(ranks, env, use_torch, **settings):
         config = tc.PPOConfig(
             n_envs=2, n_steps=40, n_epochs=4, batch_size=batch_size, normalize=True, **settings
         )
-        module = TwoNetworks(tc.PPO(env, seed=torch_seed)._policy) if use_torch else None
+        module = TwoNetworks(tc.PPO(env, seed=torch_seed).core.policy) if use_torch else None
         return tc.PPO.from_core(Core.new(recording(raw, env), config, 0, module, ranks))
 
     updates, history, raw = [], [], []
     agent = make(32, ranks, torch_seed=ranks.rank)
-    update = agent._trainer.learner.update
+    update = agent.core.trainer.learner.update
 
     def recorded(rollout, order, *rest):
         rows = {name: getattr(rollout.rows, name).copy() for name in COLUMNS}
         updates.append((rows, order.rows))
         return update(rollout, order, *rest)
 
-    agent._trainer.learner.update = recorded
+    agent.core.trainer.learner.update = recorded
     agent.learn(160, history.append)
 
     alone, both = make(64, Ranks()), ranks.gather(updates[0])
     assert not np.array_equal(*(rows["inputs"] for rows, _ in both))
     start, rates = weights(alone), Rates.at(alone.config, 1.0)
-    losses = alone._trainer.learner.update(*joined(alone._policy, both, 32), rates, Ranks())
+    losses = alone.core.trainer.learner.update(*joined(alone.core.policy, both, 32), rates, Ranks())
     assert len(losses) == history[0].minibatches
-    assert history[0].learning_rate == alone._trainer.learner.learning_rate
+    assert history[0].learning_rate == alone.core.trainer.learner.learning_rate
     assert (len(losses) < 12) == ("target_kl" in settings)
     assert np.abs(weights(alone) - start).max() > 1e-3
     np.testing.assert_allclose(weights(agent), weights(alone), rtol=0, atol=1e-5)
@@ -90,7 +90,7 @@ def check(ranks, env, use_torch, **settings):
     agent.learn(480)
     assert agent.steps == 640
     normalizer, seen = (
-        agent._policy.observation_normalizer,
+        agent.core.policy.observation_normalizer,
         np.concatenate(ranks.gather(raw)),
     )
     np.testing.assert_allclose(normalizer.mean, seen.mean(0, dtype=float), rtol=1e-5)
@@ -98,7 +98,9 @@ def check(ranks, env, use_torch, **settings):
         normalizer.moments[2] / len(seen), seen.var(0, dtype=float), rtol=1e-3
     )
     np.testing.assert_equal(
-        *ranks.gather([weights(agent), normalizer.moments, agent._policy.reward_normalizer.moments])
+        *ranks.gather(
+            [weights(agent), normalizer.moments, agent.core.policy.reward_normalizer.moments]
+        )
     )
 
 

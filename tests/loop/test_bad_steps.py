@@ -35,21 +35,27 @@ def test_bad_steps_are_left_out_of_everything(mode, value):
         agent, metrics = one_iteration(envs, SKIP.replace(normalize=True))
 
     # Steps 3 and 4 lead to a bad reading, step 5 acts on one, and step 12 has a bad reward.
-    valid = agent._trainer.rollout.valid
+    valid = agent.core.trainer.rollout.valid
     assert (np.flatnonzero(~valid[valid[:, 1], 0]) + 1).tolist() == [3, 4, 5, 12]
     assert metrics.logged == {"bad_steps": 4, "undone_updates": 0}
     assert (metrics.steps, metrics.mean_return, metrics.mean_length) == (valid.sum(), 8, 8)
     assert np.isfinite(metrics).all()
     assert [not action.any() for action in envs.envs[0].actions[2:6]] == [False, True, True, False]
     assert all(action.any() for action in envs.envs[1].actions)
-    readings, rewards = agent._policy.observation_normalizer, agent._policy.reward_normalizer
+    readings, rewards = (
+        agent.core.policy.observation_normalizer,
+        agent.core.policy.reward_normalizer,
+    )
     np.testing.assert_allclose(readings.mean[1], 1, rtol=1e-5)
     np.testing.assert_allclose(rewards.moments[0], valid.sum(), rtol=1e-5)
 
 
 def test_the_step_before_a_bad_one_is_bootstrapped():
     agent, _ = one_iteration(partial(Glitching, {4}), SKIP.replace(gamma=0.9, gae_lambda=0.5))
-    values, found = agent._trainer.rollout.values[:, 0], agent._trainer.rollout.advantages[:, 0]
+    values, found = (
+        agent.core.trainer.rollout.values[:, 0],
+        agent.core.trainer.rollout.advantages[:, 0],
+    )
     errors = 1 + 0.9 * values[1:4] - values[:3]
     expected = [errors @ [1, 0.45, 0.45**2], errors[1:] @ [1, 0.45], errors[2]]
     np.testing.assert_allclose(found[:3], expected, rtol=1e-5)

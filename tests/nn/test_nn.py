@@ -206,7 +206,9 @@ def test_a_copy_made_between_the_passes_trains_as_the_original(fused, duplicate)
 
 
 def test_without_ortho_init_weights_start_as_torchs_do():
-    weight, bias = tc.PPO("CartPole-v1", tc.PPOConfig(ortho_init=False))._policy.actor.layers()[1]
+    weight, bias = tc.PPO("CartPole-v1", tc.PPOConfig(ortho_init=False)).core.policy.actor.layers()[
+        1
+    ]
     theirs = torch.nn.Linear(64, 64).weight.detach().numpy()
     assert (weight.max(), weight.std()) == pytest.approx((theirs.max(), theirs.std()), rel=0.05)
     assert 0.1 < np.abs(bias).max() <= 1 / 8

@@ -55,16 +55,16 @@ def test_a_minibatchs_gradient_is_that_of_float64_autograd(case, n_shards, monke
     config = tc.PPOConfig(n_envs=3, n_steps=40, batch_size=120, net_arch=[21, 19], **settings)
     config = config.replace(learning_rate=0, normalize_advantage=False, clip_range_vf=0.3)
     agent, rng = tc.PPO(partial(Drift, space, mask_size), config), np.random.default_rng(0)
-    policy = agent._policy
+    policy = agent.core.policy
     randomised(policy.actor), randomised(policy.critic, seed=1)
     policy.log_std[...] = rng.uniform(-1, 0, policy.log_std.shape)
-    rollout = agent.learn(1)._trainer.rollout
+    rollout = agent.learn(1).core.trainer.rollout
     rows, played = rollout.rows, rollout.rows.log_probs.copy()
     rows.log_probs[...] -= np.log(np.resize([0.5, 0.9, 1.1, 1.25, 2.0, 4.0], 120))
     rows.advantages[::5] *= -1
     rows.values[...] += np.resize([-1, 0.1, 1], 120)
     order = Order.in_batches(rng.permutation(120)[None], 120)
-    (found,) = agent._trainer.learner.update(rollout, order, Rates(0.0, 0.2, 0.1), Ranks())
+    (found,) = agent.core.trainer.learner.update(rollout, order, Rates(0.0, 0.2, 0.1), Ranks())
 
     actor, critic = torch_twin(policy.actor), torch_twin(policy.critic)
     inputs, actions, old, advantages, old_values, returns = (
@@ -94,7 +94,7 @@ def test_a_minibatchs_gradient_is_that_of_float64_autograd(case, n_shards, monke
     assert oracle.relative_error(played, log_probs) <= 1e-5
     assert found[:3] == pytest.approx([surrogate.item(), value_loss.item(), entropy.item()], 1e-5)
     assert Losses(*found).clip_fraction == pytest.approx(3 / 6 if config.dual_clip else 4 / 6)
-    gradients = agent._trainer.learner.gradients
+    gradients = agent.core.trainer.learner.gradients
     for ours, twin in (policy.actor, actor), (policy.critic, critic):
         expected = torch.cat([each.grad.t().flatten() for each in twin.parameters()])
         assert oracle.relative_error(policy.part_of(gradients, ours), expected) <= 1e-5
@@ -108,14 +108,14 @@ def test_every_ratio_starts_at_exactly_1(case):
     space, mask_size, settings = GRADIENT_CASES[case]
     config, history = tc.PPOConfig(n_envs=7, n_steps=9, batch_size=10, **settings), []
     agent = tc.PPO(partial(Drift, space, mask_size), config.replace(learning_rate=0))
-    randomised(agent._policy.actor)
+    randomised(agent.core.policy.actor)
     agent.learn(1, history.append)
     assert history[0].approx_kl == 0
 
 
 def with_outputs(space, outputs, **settings):
     agent = tc.PPO(Sampled(POINT, space), tc.PPOConfig(**settings))
-    weight, bias = agent._policy.actor.layers()[-1]
+    weight, bias = agent.core.policy.actor.layers()[-1]
     weight[...], bias[...] = 0, outputs
     return agent
 
@@ -143,9 +143,9 @@ def test_extreme_draws_stay_legal(draw, expected):
 
 def test_gsde_samples_have_the_variance_that_it_scores_them_by():
     agent = with_outputs(spaces.Box(-np.inf, np.inf, (2,)), [1, -1], use_sde=True, net_arch=[11])
-    agent._policy.log_std[...] = np.linspace(-2, 1, 22).reshape(2, 11)
-    features = np.tanh(0.7 * agent._policy.actor.layers()[0][0][0])
-    expected = np.sqrt(np.exp(2 * agent._policy.log_std) @ features**2)
+    agent.core.policy.log_std[...] = np.linspace(-2, 1, 22).reshape(2, 11)
+    features = np.tanh(0.7 * agent.core.policy.actor.layers()[0][0][0])
+    expected = np.sqrt(np.exp(2 * agent.core.policy.log_std) @ features**2)
     actions = agent.predict_batch(np.full((40_000, 1), 0.7), deterministic=False).actions
     np.testing.assert_allclose(actions.mean(0), [1, -1], atol=0.04)
     np.testing.assert_allclose(actions.std(0), expected, rtol=0.02)
@@ -156,7 +156,7 @@ def test_gsde_keeps_each_envs_noise_for_its_period(frequency, changes):
     env = partial(Sampled, spaces.Box(1, 1, (1,)), POINT)
     config = tc.PPOConfig(n_envs=2, n_steps=10, use_sde=True, sde_sample_freq=frequency)
     agent = tc.PPO(env, config.replace(learning_rate=0))
-    first, second = (agent.learn(1)._trainer.rollout.actions[..., 0].copy() for _ in range(2))
+    first, second = (agent.learn(1).core.trainer.rollout.actions[..., 0].copy() for _ in range(2))
     assert (np.flatnonzero(np.diff(first[:, 0])) + 1).tolist() == changes
     assert len({*first[-1], *second[0]}) == 4
 
@@ -166,6 +166,6 @@ def test_gsde_is_finite_where_all_features_are_0_and_needs_real_actions():
     agent = tc.PPO(env, tc.PPOConfig(n_steps=16, use_sde=True, activation="relu"))
     agent.learn(16, history.append)
     assert history[0].entropy == pytest.approx(0.5 * np.log(2 * np.pi * np.e * 1e-6))
-    assert np.isfinite(agent._trainer.learner.gradients).all()
+    assert np.isfinite(agent.core.trainer.learner.gradients).all()
     with pytest.raises(ValueError, match="use_sde needs continuous actions"):
         tc.PPO("CartPole-v1", tc.PPOConfig(use_sde=True))

@@ -105,7 +105,7 @@ def test_each_image_of_a_stacked_dict_gets_its_own_frames_scaled(on_torch):
         on_torch(tc.PPO, Sampled(space, spaces.Discrete(2)), TINY.replace(frame_stack=2)),
         [],
     )
-    for entry in agent.learn(8)._policy.network.body.entries.children():
+    for entry in agent.learn(8).core.policy.network.body.entries.children():
         entry.layers[0].register_forward_pre_hook(lambda _, x: seen.append(x[0][0, :, 0, 0] * 255))
     player = agent.player()
     for frame in 10, 20, 30:
@@ -158,7 +158,7 @@ def test_bfloat16_runs_the_body_in_it_and_stays_near_float32(on_torch):
         agent = on_torch(tc.PPO, FindTheSquare, TINY.replace(bfloat16=bfloat16))
         history, types = [], set()
         for name in "body.layers.5", "heads.0":
-            agent._policy.network.get_submodule(name).register_forward_hook(
+            agent.core.policy.network.get_submodule(name).register_forward_hook(
                 lambda _, inputs, output, name=name: types.add((name, output.dtype))
             )
         agent.learn(8, history.append)

@@ -123,7 +123,7 @@ def test_a_whole_rollout_update_equals_recurrent_ppos(critic, monkeypatch):
         model.collect_rollouts(model.env, callback, played := model.rollout_buffer, 40)
 
     config = SMALL.replace(chunk_length=40, **settings, **networks)
-    trainer = tc.PPO("CartPole-v1", config)._trainer
+    trainer = tc.PPO("CartPole-v1", config).core.trainer
     for theirs, ours in sb3_pairs(model.policy, trainer.policy):
         ours[...] = theirs.detach().numpy()
     rollout = Rollout(trainer.policy, 40, 3)
@@ -159,8 +159,8 @@ def test_a_replayed_rollout_gives_every_ratio_as_1_and_each_row_once(case, chunk
     config = SMALL.replace(learning_rate=0, batch_size=11, chunk_length=chunk_length, **settings)
     config, history = config.replace(use_sde="mixed" in case), []
     agent = tc.PPO(partial(Drift, space, mask_size), config)
-    randomised(agent._policy.actor)
-    rollout = agent.learn(2 * 69, history.append)._trainer.rollout
+    randomised(agent.core.policy.actor)
+    rollout = agent.learn(2 * 69, history.append).core.trainer.rollout
     assert [metrics.approx_kl for metrics in history] == [0, 0]
     assert not agent.core.state()["last_update"]["log_ratios"].any()
     order = shuffled(rollout, config, np.random.default_rng(0))
@@ -194,17 +194,17 @@ def test_a_users_recurrent_module_takes_the_compiled_learners_steps():
     space, mask_size, _ = CASES["mixed, varied"]
     config = SMALL.replace(batch_size=20, chunk_length=5, n_epochs=2, ent_coef=0.01)
     ours = tc.PPO(idling(partial(Drift, space, mask_size)), config)
-    module, plain = TwoLstms(ours._policy), {"policy": "auto", "net_arch": [64, 64]}
+    module, plain = TwoLstms(ours.core.policy), {"policy": "auto", "net_arch": [64, 64]}
     config = config.replace(lstm_hidden_size=256, **plain)
     tc.PPO(idling(partial(Drift, space, mask_size)), config, policy=module).learn(100)
-    trained = TwoLstms(ours.learn(100)._policy)
+    trained = TwoLstms(ours.learn(100).core.policy)
     for found, expected in zip(module.parameters(), trained.parameters(), strict=True):
         np.testing.assert_allclose(found.detach(), expected.detach(), atol=1e-5)
 
 
 def test_padding_changes_no_gradient_and_no_figure():
     config = SMALL.replace(learning_rate=0, batch_size=69, chunk_length=10, n_epochs=1)
-    trainer = tc.PPO(idling(Counter), config).learn(1)._trainer
+    trainer = tc.PPO(idling(Counter), config).learn(1).core.trainer
     rollout, results = trainer.rollout, []
     assert not rollout.valid.all()
     for padding in 0, 1000:
@@ -220,17 +220,19 @@ def test_padding_changes_no_gradient_and_no_figure():
 def test_a_truncation_is_valued_under_the_memory_from_before_the_reset(critic):
     config = SMALL.replace(n_envs=1, n_steps=4, gamma=0.5, learning_rate=0, **CRITICS[critic])
     agent = tc.PPO(partial(Counter, ends=(False, True)), config)
-    policy, episode = agent._policy, torch.tensor([[step, 1.0] for step in range(4)]).double()
+    policy, episode = agent.core.policy, torch.tensor([[step, 1.0] for step in range(4)]).double()
     front = policy.critic_network.stages[0]
     randomised(policy.critic)
     features = torch_twin(front)(episode) if critic == "linear" else lstm_twin(front)(episode)[0]
     policy.critic.layers()[-1][1][0] += 10 - torch_twin(policy.critic)(features[-1]).item()
-    assert agent.learn(4)._trainer.rollout.returns[2, 0] == pytest.approx(1 + 0.5 * 10, abs=1e-5)
+    assert agent.learn(4).core.trainer.rollout.returns[2, 0] == pytest.approx(
+        1 + 0.5 * 10, abs=1e-5
+    )
 
 
 def test_one_envs_new_episode_clears_its_memory_alone():
     agent, x = tc.PPO("Pendulum-v1", SMALL), np.ones((2, 3), np.float32)
-    randomised(agent._policy.actor)
+    randomised(agent.core.policy.actor)
     steady, reset = agent.player(n_envs=2), agent.player(n_envs=2)
     fresh, _ = steady(x), reset(x)
     reset.reset([True, False])
@@ -247,7 +249,7 @@ def test_a_mask_with_one_legal_action_gives_log_probability_0():
             return [False, True]
 
     agent, history = tc.PPO(OneWay, SMALL), []
-    rollout = agent.learn(1, history.append)._trainer.rollout
+    rollout = agent.learn(1, history.append).core.trainer.rollout
     assert rollout.actions.all()
     assert not rollout.log_probs.any()
     assert np.isfinite(history[0].policy_loss)
@@ -269,7 +271,7 @@ def recalling(request, example_agents):
 
 
 def test_every_way_of_acting_carries_the_cue_to_the_question(recalling, tmp_path):
-    policy = recalling._policy
+    policy = recalling.core.policy
     recalling.export(tmp_path / "agent.onnx", values=True)
     session, player = onnxruntime.InferenceSession(tmp_path / "agent.onnx"), recalling.player()
     for cue in 0, 1:
@@ -303,7 +305,7 @@ def test_every_way_of_acting_carries_the_cue_to_the_question(recalling, tmp_path
 def test_the_reports_episode_is_explained_as_the_user_would_explain_it(recalling):
     from trustclip.explain.decision import Explainer
 
-    policy = recalling._policy
+    policy = recalling.core.policy
     with camera_on(recalling) as camera:
         *_, last = Decisions(policy, camera.driver, 0, StepLimit(10, 10))
     expected = recalling.explain(list(last.inputs))
@@ -314,7 +316,7 @@ def test_the_reports_episode_is_explained_as_the_user_would_explain_it(recalling
 
 
 def test_relevance_through_time_is_conserved_where_there_are_no_biases():
-    policy = tc.PPO("CartPole-v1", SMALL)._policy
+    policy = tc.PPO("CartPole-v1", SMALL).core.policy
     layer, batch = randomised(policy.actor_network.layers[0]), Batch(policy, 1, n_steps=9)
     for _, bias in layer.layers():
         bias[...] = 0
@@ -339,7 +341,7 @@ def test_a_run_with_memory_resumes_exactly(tmp_path, env, changes):
     whole, half = tc.PPO(env, config).learn(138), tc.PPO(env, config).learn(69)
     half.save(tmp_path / "half")
     resumed = tc.PPO.load(tmp_path / "half").learn(69)
-    np.testing.assert_array_equal(resumed._policy.parameters, whole._policy.parameters)
+    np.testing.assert_array_equal(resumed.core.policy.parameters, whole.core.policy.parameters)
     for agent in whole, half, resumed:
         agent.close()
 
@@ -356,9 +358,9 @@ class Squares(FindTheSquare):
 def test_images_get_a_cnn_before_their_lstm(tmp_path, critic):
     config, history = SMALL.replace(n_steps=7, batch_size=21, n_epochs=1, **CRITICS[critic]), []
     agent = tc.PPO(Squares, config)
-    before = copy.deepcopy(agent._policy.weights())
+    before = copy.deepcopy(agent.core.policy.weights())
     agent.learn(42, history.append).save(tmp_path / "agent")
-    after = tc.PPO.load(tmp_path / "agent")._policy.weights()
+    after = tc.PPO.load(tmp_path / "agent").core.policy.weights()
     assert max(metrics.approx_kl for metrics in history) < 1e-10
     unchanged = [name for name in after if np.array_equal(after[name], before[name])]
     assert unchanged == ["log_std"]

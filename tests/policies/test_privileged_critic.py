@@ -71,8 +71,8 @@ def only_actors(observation):
 def test_each_network_gets_its_entries_in_the_order_that_they_were_named():
     env = Sensed()
     agent = tc.PPO(env, SMALL.replace(n_envs=1, n_steps=6, learning_rate=0))
-    critic = torch_twin(randomised(agent._policy.critic))
-    rollout = agent.learn(1)._trainer.rollout
+    critic = torch_twin(randomised(agent.core.policy.critic))
+    rollout = agent.learn(1).core.trainer.rollout
 
     inputs, states = views(env.shown)
     acted_on = [0, 1, 2, 3, 4, 6]  # the sixth is an episode's last
@@ -88,9 +88,9 @@ def test_each_view_has_its_own_normaliser_and_frames():
     env = Sensed()
     agent = tc.PPO(env, SMALL.replace(n_envs=1, n_steps=6, normalize=True, frame_stack=2)).learn(1)
     inputs, states = (each[[0, 1, 2, 3, 4, 6, 7]] for each in views(env.shown))
-    np.testing.assert_allclose(agent._policy.observation_normalizer.mean, inputs.mean(0), 1e-4)
-    np.testing.assert_allclose(agent._policy.state_normalizer.mean, states.mean(0), 1e-4)
-    older, newer = np.split(agent._trainer.rollout.states[:, 0], 2, axis=1)
+    np.testing.assert_allclose(agent.core.policy.observation_normalizer.mean, inputs.mean(0), 1e-4)
+    np.testing.assert_allclose(agent.core.policy.state_normalizer.mean, states.mean(0), 1e-4)
+    older, newer = np.split(agent.core.trainer.rollout.states[:, 0], 2, axis=1)
     np.testing.assert_array_equal(older[1:5], newer[:4])
     assert newer.all()
     assert not older[[0, 5]].any()
@@ -102,7 +102,7 @@ def test_both_engines_take_the_same_steps():
         tc.PPO(Sensed, config),
         tc.PPO(Sensed, config, policy=torch.nn.Identity()),
     )
-    with_torch._policy.load_weights(before := copy.deepcopy(as_torchs(compiled)))
+    with_torch.core.policy.load_weights(before := copy.deepcopy(as_torchs(compiled)))
     compiled.learn(64), with_torch.learn(64)
     for name, tensor in as_torchs(compiled).items():
         np.testing.assert_allclose(weights(with_torch)[name], tensor, atol=1e-5)
@@ -119,7 +119,7 @@ def test_a_critic_with_memory_learns_as_it_would_if_it_saw_those_entries_alone()
     privileged = tc.PPO(paid, config)
     plain = tc.PPO(paid, config.replace(actor_keys=KEYS["critic_keys"]))
     critics = {name: each for name, each in weights(plain).items() if name.startswith("critic")}
-    privileged._policy.load_weights(weights(privileged) | critics)
+    privileged.core.policy.load_weights(weights(privileged) | critics)
     start = critics["critic_lstm.0.weight"].copy()
     privileged.learn(64), plain.learn(64)
     for name in critics:
@@ -136,7 +136,7 @@ def test_a_camera_on_the_actor_trains_alike_in_both_engines(settings, monkeypatc
     compiled = tc.PPO(env, config)
     monkeypatch.setattr(choose, "cnn_needs_torch", lambda _: True)
     with_torch = tc.PPO(env, config)
-    with_torch._policy.load_weights(weights(compiled))
+    with_torch.core.policy.load_weights(weights(compiled))
     compiled.learn(1), with_torch.learn(1)
     for name, tensor in weights(compiled).items():
         np.testing.assert_allclose(weights(with_torch)[name], tensor, atol=1e-5)
@@ -153,7 +153,7 @@ def test_it_resumes_exactly_and_is_deployed_with_the_actors_entries_alone(settin
             np.testing.assert_equal(weights(loaded.learn(1)), weights(agent.learn(1)))
     assert agent.evaluate(1, env=Sensed(only_actors(ENTRIES))).mean_length == 5
 
-    randomised(agent._policy.actor)
+    randomised(agent.core.policy.actor)
     agent.export(tmp_path / "actor.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "actor.onnx")
     shapes = {each.name: each.shape[1:] for each in session.get_inputs()}
@@ -200,7 +200,9 @@ def test_a_mask_in_the_observation_is_honoured_even_if_it_is_not_named():
             return super().step(action)
 
     mask = spaces.Box(np.int8([0, 1, 0]), np.int8([0, 1, 0]), dtype=np.int8)
-    assert tc.PPO(lambda: Choosing(ENTRIES | {"action_mask": mask}), SMALL).learn(1)._policy.masked
+    assert (
+        tc.PPO(lambda: Choosing(ENTRIES | {"action_mask": mask}), SMALL).learn(1).core.policy.masked
+    )
 
 
 @pytest.mark.parametrize(

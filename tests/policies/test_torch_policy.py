@@ -38,13 +38,13 @@ def test_the_torch_learner_takes_the_compiled_learners_steps(case, device):
     config = tc.PPOConfig(n_envs=2, n_steps=32, batch_size=24, n_epochs=2, **settings)
     env, expected, found = partial(Drift, space, mask_size), [], []
     ours = tc.PPO(env, config)
-    module = TwoNetworks(ours._policy).to(device)
+    module = TwoNetworks(ours.core.policy).to(device)
     adapted = tc.PPO(env, config.replace(activation="tanh"), policy=module).learn(128, found.append)
-    trained = TwoNetworks(ours.learn(128, expected.append)._policy)
+    trained = TwoNetworks(ours.learn(128, expected.append).core.policy)
     for one, other in zip(module.parameters(), trained.parameters(), strict=True):
         np.testing.assert_allclose(one.detach().cpu(), other.detach(), atol=1e-5)
-    log_std = adapted._policy.weights()["log_std"]
-    np.testing.assert_allclose(log_std, ours._policy.log_std, atol=1e-5)
+    log_std = adapted.core.policy.weights()["log_std"]
+    np.testing.assert_allclose(log_std, ours.core.policy.log_std, atol=1e-5)
     timeless = ([m._replace(seconds=0, steps_per_second=0) for m in ms] for ms in (found, expected))
     np.testing.assert_allclose(*timeless, rtol=1e-4, atol=1e-5)
 
@@ -62,7 +62,7 @@ def test_an_update_reads_nothing_back_until_its_end(monkeypatch):
     agent = tc.PPO(
         "Pendulum-v1", tc.PPOConfig(n_steps=64, batch_size=8), policy=torch.nn.Linear(3, 8)
     )
-    learner, reads = agent.learn(64)._trainer.learner, []
+    learner, reads = agent.learn(64).core.trainer.learner, []
     steps_of_adam = {id(state["step"]) for state in learner.optimizer.state.values()}
     for name in "item", "tolist", "__float__", "__bool__", "cpu":
         original = getattr(torch.Tensor, name)
@@ -155,7 +155,7 @@ def test_the_cnn_takes_hidden_layers_gsde_and_stacked_frames(tmp_path):
     ).replace(frame_stack=2, n_steps=8)
     env = partial(Sampled, FindTheSquare.observation_space, Box(-1, 1, (3,)))
     tc.PPO(env, config).learn(8).save(tmp_path / "agent")
-    weights = tc.PPO.load(tmp_path / "agent")._policy.weights()
+    weights = tc.PPO.load(tmp_path / "agent").core.policy.weights()
     assert [weights[f"heads.{n}.weight"].shape for n in "01"] == [(3, 7), (1, 5)]
     assert weights["log_std"].shape == (3, 7)
     assert weights["log_std"].any()
@@ -165,7 +165,7 @@ def test_the_cnn_takes_hidden_layers_gsde_and_stacked_frames(tmp_path):
 def test_the_cnn_learns_from_images_kept_as_bytes(tmp_path, device):
     config = tc.PPOConfig(n_envs=8, n_steps=32, n_epochs=4, learning_rate=1e-3, device=device)
     agent = tc.PPO(FindTheSquare, config).learn(4096)
-    assert agent._trainer.rollout.inputs.dtype == np.uint8
+    assert agent.core.trainer.rollout.inputs.dtype == np.uint8
     agent.save(tmp_path / "agent")
     assert tc.PPO.load(tmp_path / "agent", FindTheSquare).evaluate(200).mean_return > 0.9
 
@@ -173,7 +173,7 @@ def test_the_cnn_learns_from_images_kept_as_bytes(tmp_path, device):
 def test_atari_runs_with_the_standard_wrappers():
     config, history = tc.PPOConfig.preset("ALE/Breakout-v5", n_envs=2, n_steps=16, n_epochs=1), []
     agent = tc.PPO("ALE/Breakout-v5", config).learn(64, history.append)
-    observations = agent._trainer.rollout.inputs
+    observations = agent.core.trainer.rollout.inputs
     assert (observations.shape, observations.dtype) == ((16, 2, 4 * 84 * 84), np.uint8)
     assert history[-1].entropy == pytest.approx(np.log(4), abs=0.05)
 
@@ -231,4 +231,4 @@ def test_a_users_module_is_needed_to_load_and_must_fit(tmp_path):
     with pytest.raises(ValueError, match="does not fit"):
         tc.PPO.load(tmp_path / "agent", policy=torch.nn.Linear(3, 5))
     with pytest.raises(ValueError, match=r"\(N, 3\) outputs"):
-        tc.PPO("MountainCar-v0", policy=TwoNetworks(tc.PPO("MountainCarContinuous-v0")._policy))
+        tc.PPO("MountainCar-v0", policy=TwoNetworks(tc.PPO("MountainCarContinuous-v0").core.policy))

@@ -60,9 +60,9 @@ def test_the_rate_turns_where_the_exact_kl_crosses_twice_and_half_the_target(
 ):
     env, config = partial(Drift, ACTION_SPACES[actions], mask_size), ONE_BATCH.replace(**settings)
     before, after = tc.PPO(env, config), tc.PPO(env, config.replace(n_epochs=1)).learn(1)
-    rows = after._trainer.rollout.rows
-    before._policy.masked = after._policy.masked
-    pairs = zip(*(distributions(each._policy, rows) for each in (before, after)), strict=True)
+    rows = after.core.trainer.rollout.rows
+    before.core.policy.masked = after.core.policy.masked
+    pairs = zip(*(distributions(each.core.policy, rows) for each in (before, after)), strict=True)
     kl = sum(kl_divergence(*pair).sum().item() for pair in pairs) / len(rows.inputs)
 
     # The first minibatch has not moved, so it raises the rate. The second has the KL above.

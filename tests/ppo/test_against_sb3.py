@@ -64,7 +64,7 @@ def test_one_update_gives_the_same_parameters(env, use_sde, settings):
     rollout = model.rollout_buffer
 
     config = tc.PPOConfig(n_envs=4, **settings)
-    trainer = tc.PPO(env, config)._trainer
+    trainer = tc.PPO(env, config).core.trainer
     policy = trainer.policy
     for theirs, ours in paired_parameters(model.policy, policy):
         ours[...] = theirs.detach().numpy()

@@ -43,12 +43,13 @@ def test_ctrl_c_comes_out_of_a_long_compiled_call(settings):
 import sys, traceback, trustclip as tc
 tc.PPO("trustclip/CartPole-v1", tc.PPOConfig(n_steps=8)).learn(8)
 agent = tc.PPO("trustclip/CartPole-v1", tc.PPOConfig(net_arch=[1024, 1024], {settings}))
-before = agent._policy.parameters.copy()
+before = agent.core.policy.parameters.copy()
 print("ready", flush=True)
 try:
     agent.learn(1)
 except KeyboardInterrupt:
-    print("_plan_next_beat" in traceback.format_exc(), (agent._policy.parameters == before).all())
+    is_unchanged = (agent.core.policy.parameters == before).all()
+    print("_plan_next_beat" in traceback.format_exc(), is_unchanged)
 """
     with started(sys.executable, "-c", code) as process:
         assert process.stdout.readline() == "ready\n"
@@ -76,7 +77,7 @@ def test_a_failed_update_leaves_the_last_finished_iteration(fault, use_torch):
         learning_rate=lambda left: 1e30 if fault == "diverged" and left < 1 else 0.01
     )
     agent = tc.PPO("Pendulum-v1", config, policy=module)
-    agent._trainer.ranks = FailingRanks() if fault == "interrupted" else Ranks()
+    agent.core.trainer.ranks = FailingRanks() if fault == "interrupted" else Ranks()
     agent.learn(1024, lambda metrics: False)
 
     def trained():
@@ -91,6 +92,6 @@ def test_a_failed_update_leaves_the_last_finished_iteration(fault, use_torch):
 
 def test_actions_that_overflow_are_not_blamed_on_the_env():
     agent = tc.PPO("trustclip/Pendulum-v1", SMALL.replace(activation="relu"))
-    agent._policy.parameters[:] *= 1e30
+    agent.core.policy.parameters[:] *= 1e30
     with pytest.raises(FloatingPointError, match=r"diverged.*the actions are not finite"):
         agent.learn(1)

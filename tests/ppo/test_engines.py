@@ -38,7 +38,7 @@ def test_both_engines_follow_the_objective(actions, settings):
     env, config = partial(Drift, ACTION_SPACES[actions]), SMALL.replace(net_arch=[9])
     compiled, plain = tc.PPO(env, config.replace(**settings)), tc.PPO(env, config)
     with_torch = tc.PPO(env, config.replace(**settings), policy=torch.nn.Identity())
-    with_torch._policy.load_weights(as_torchs(compiled))
+    with_torch.core.policy.load_weights(as_torchs(compiled))
     expected, found = [], []
     compiled.learn(128, expected.append), with_torch.learn(128, found.append)
 
@@ -115,7 +115,7 @@ def test_an_iteration_counts_whole_or_not_at_all_wherever_it_is_interrupted():
     games = {"snapshot_share": 0.5, "snapshot_every": 1, "normalize": True}
     config = tc.PPOConfig(n_steps=6, n_epochs=1, net_arch=[4], n_snapshots=2, **games)
     agent, outcomes = tc.PPO(Nim, config), set()
-    randomised(agent._policy.actor)
+    randomised(agent.core.policy.actor)
 
     def trained():
         state = agent.core.state()

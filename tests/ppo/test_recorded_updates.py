@@ -16,10 +16,10 @@ def flat(tensors):
 
 def figures(case):
     agent, history = three_updates(case)
-    policy = agent._policy
+    policy = agent.core.policy
     return {
         "weights": flat(policy.named(policy.parameters)),
-        "gradients": flat(policy.named(agent._trainer.learner.gradients)),
+        "gradients": flat(policy.named(agent.core.trainer.learner.gradients)),
         "metrics": np.array([m._replace(seconds=0, steps_per_second=0) for m in history]),
     }
 

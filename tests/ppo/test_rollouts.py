@@ -107,9 +107,11 @@ def test_every_autoreset_mode_gives_the_same_transitions(mode, vector, ends):
     env = vector([make] * 2, autoreset_mode=mode)
     agent, history = trained(env, 24, n_steps=6)
     env.close()
-    assert agent._trainer.rollout.inputs[:, 0].tolist() == [[n % 3, 3 + n // 3] for n in range(6)]
+    assert agent.core.trainer.rollout.inputs[:, 0].tolist() == [
+        [n % 3, 3 + n // 3] for n in range(6)
+    ]
     assert [(m.steps, m.episodes, m.mean_return) for m in history] == [(12, 4, 3.0), (24, 8, 3.0)]
-    np.testing.assert_array_equal(agent._policy.parameters, expected._policy.parameters)
+    np.testing.assert_array_equal(agent.core.policy.parameters, expected.core.policy.parameters)
 
 
 @pytest.mark.parametrize(
@@ -123,10 +125,10 @@ def test_the_idle_step_of_next_step_mode_reaches_nothing(make):
     env = make()
     agent, history = trained(env, 12, n_steps=7, normalize=True, norm_obs=False)
     env.close()
-    rollout = agent._trainer.rollout
+    rollout = agent.core.trainer.rollout
     assert rollout.inputs[rollout.valid][::2].tolist() == [[n % 3, 1 + n // 3] for n in range(6)]
     assert [(m.steps, m.episodes, m.mean_return, m.mean_length) for m in history] == [(12, 4, 3, 3)]
-    assert agent._policy.reward_normalizer.moments[0] == pytest.approx(12, abs=1e-3)
+    assert agent.core.policy.reward_normalizer.moments[0] == pytest.approx(12, abs=1e-3)
 
 
 @pytest.mark.parametrize("driver", ["serial", "workers", "NextStep", "SameStep"])
@@ -137,7 +139,7 @@ def test_truncation_bootstraps_from_the_final_observation_of_a_mutated_array(dri
     agent, _ = trained(env, 4, n_steps=4, async_envs=driver == "workers", **settings)
     next_observations = np.array([[1, 1], [2, 1], [3, 1], [1, 2]], np.float32)
     expected = 1 + 0.9 * agent.predict_batch(next_observations).values
-    np.testing.assert_allclose(agent._trainer.rollout.rows.returns, expected, atol=1e-6)
+    np.testing.assert_allclose(agent.core.trainer.rollout.rows.returns, expected, atol=1e-6)
 
 
 def test_what_a_users_vector_env_spoils_is_pointed_out():
@@ -162,7 +164,7 @@ def test_gymnasiums_numpy_cartpole_learns():
 
 def test_no_row_of_gymnasiums_numpy_cartpole_is_a_fallen_pole():
     agent, _ = trained(gym.make_vec("CartPole-v1", 8), 1, n_steps=64)
-    rollout = agent._trainer.rollout
+    rollout = agent.core.trainer.rollout
     fallen = np.abs(rollout.inputs[..., 2]) > np.radians(12)
     assert fallen.sum() > 8
     np.testing.assert_array_equal(rollout.valid, ~fallen)
@@ -173,7 +175,7 @@ def test_a_minibatch_of_one_row_or_of_equal_advantages_stays_finite(length):
     constant = lambda: gym.wrappers.TransformObservation(Counter(length), np.zeros_like, None)  # noqa: E731
     agent, history = trained(constant, 65, n_steps=65)
     assert history[0].minibatches == 20
-    assert np.isfinite(agent._policy.parameters).all()
+    assert np.isfinite(agent.core.policy.parameters).all()
 
 
 @pytest.mark.parametrize("fault", ["nan", "inf", "-inf", "observation"])
@@ -202,7 +204,7 @@ def test_a_failing_env_gives_its_error_and_leaves_no_process(fault, in_workers, 
 
 def test_evaluation_cuts_an_endless_episode_and_says_so():
     agent = tc.PPO("CliffWalking-v1")
-    agent._policy.actor.layers()[-1][1][0] = 100.0  # always up
+    agent.core.policy.actor.layers()[-1][1][0] = 100.0  # always up
     with pytest.warns(UserWarning, match="cut 2 of 2 episodes"):
         result = agent.evaluate(2)
     assert (result.cut_episodes, result.mean_return) == (2, -10_000)
@@ -220,7 +222,7 @@ def test_normalisation_equals_stable_baselines3s():
     makers = [partial(Counter, 3), partial(Counter, 5)]
     theirs, ours = VecNormalize(DummyVecEnv(makers), gamma=0.9), iter(makers)
     agent = tc.PPO(lambda: next(ours)(), tc.PPOConfig(n_envs=2, gamma=0.9, normalize=True))
-    rollout, observations = agent.learn(1)._trainer.rollout, theirs.reset()
+    rollout, observations = agent.learn(1).core.trainer.rollout, theirs.reset()
     for step in range(20):
         np.testing.assert_allclose(rollout.inputs[step], observations, atol=1e-5)
         observations, rewards, *_ = theirs.step(np.zeros(2, int))
@@ -234,7 +236,7 @@ def test_stacked_frames_equal_stable_baselines3s():
     theirs, ours = VecFrameStack(VecNormalize(DummyVecEnv(makers)), 3), iter(makers)
     config = tc.PPOConfig(n_envs=2, n_steps=12, normalize=True, frame_stack=3, learning_rate=0)
     agent = tc.PPO(lambda: next(ours)(), config).learn(1)
-    rollout, observations = agent._trainer.rollout, theirs.reset()
+    rollout, observations = agent.core.trainer.rollout, theirs.reset()
     for step in range(12):
         np.testing.assert_allclose(rollout.inputs[step], observations, atol=1e-5)
         observations, _, ended, infos = theirs.step(np.zeros(2, int))
@@ -256,7 +258,7 @@ def test_a_stack_holds_whole_colour_frames():
             return np.full((8, 8, 3), 1 + count, np.uint8), *rest
 
     agent, _ = trained(Brightening, 4, n_steps=4, frame_stack=2)
-    stacks = agent._trainer.rollout.inputs.reshape(4, 2, -1)
+    stacks = agent.core.trainer.rollout.inputs.reshape(4, 2, -1)
     assert (stacks == np.reshape([0, 1, 1, 2, 2, 3, 0, 1], (4, 2, 1))).all()
 
 

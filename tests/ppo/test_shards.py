@@ -67,7 +67,7 @@ def results(agent, history):
 def trained(case, n_iterations):
     make, settings = CASES[case]
     agent, history = tc.PPO(make(), CONFIG.replace(**settings)), []
-    agent._trainer.ranks = TwoRanks() if case == "two ranks" else Ranks()
+    agent.core.trainer.ranks = TwoRanks() if case == "two ranks" else Ranks()
     for _ in range(n_iterations):
         agent.learn(1, history.append)
     return agent, history
@@ -82,7 +82,7 @@ def test_any_number_of_threads_gives_the_same_bits(case):
             agent, history = trained(case, 3)
         np.testing.assert_equal(results(agent, history), expected)
         assert agent.core.training.envs.collector._n_threads >= min(n_threads, 3)
-        assert agent._trainer.learner._n_threads == min(n_threads, 6 if "CNN" in case else 12)
+        assert agent.core.trainer.learner._n_threads == min(n_threads, 6 if "CNN" in case else 12)
     if case == "target_kl":
         assert history[0].minibatches < 6
 
@@ -95,7 +95,7 @@ def test_all_the_threads_share_a_cnns_lone_shard_and_change_no_bit(case, monkeyp
     with thread_count(7):
         agent, history = trained(case, 2)
     np.testing.assert_equal(results(agent, history), expected)
-    assert agent._trainer.learner._n_threads == 7
+    assert agent.core.trainer.learner._n_threads == 7
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -103,7 +103,7 @@ def test_several_shards_take_the_steps_of_one(case, monkeypatch):
     found = trained(case, 1)
     monkeypatch.setattr(shards, "count_shards", lambda *_: 1)
     expected = trained(case, 1)
-    ours, theirs = (agent._trainer.learner for agent, _ in (found, expected))
+    ours, theirs = (agent.core.trainer.learner for agent, _ in (found, expected))
     assert not np.array_equal(ours.mean, theirs.mean)
     assert np.linalg.norm(ours.mean - theirs.mean) < 1e-5 * np.linalg.norm(theirs.mean)
     np.testing.assert_allclose(ours.policy.parameters, theirs.policy.parameters, atol=1e-6)
@@ -135,7 +135,7 @@ def test_the_cut_follows_from_the_shapes(settings, n_shards, monkeypatch):
     """Another cut would round differently, so a stored run would not resume exactly."""
     monkeypatch.undo()
     config = tc.PPOConfig(n_envs=64, n_steps=64, n_epochs=1, net_arch=[4], **settings)
-    learner = tc.PPO("trustclip/CartPole-v1", config).learn(1)._trainer.learner
+    learner = tc.PPO("trustclip/CartPole-v1", config).learn(1).core.trainer.learner
     assert len(learner._epochs.minibatch.shares) == n_shards
 
 

@@ -138,6 +138,6 @@ CartPole-v1:
 """
     config = read("CartPole-v1", text).algorithm()
     assert (config.n_steps, config.batch_size) == (128, 128)
-    weights = tc.PPO("CartPole-v1", config)._policy.weights()
+    weights = tc.PPO("CartPole-v1", config).core.policy.weights()
     assert weights["critic_linear.0.weight"].shape == (4, 8)
     assert weights["actor.0.weight"].shape == (8, 2)

@@ -176,9 +176,9 @@ def test_a_users_env_gets_decoded_actions_and_compiles_only_itself(space):
         agent = tc.PPO(dataclasses.replace(env, max_episode_steps=7).make_vec(1), config).learn(1)
     compiled = {each.data["dispatcher"].py_func.__name__ for _, each in recorder.buffer}
     assert compiled == {"remember"}
-    rows = agent._trainer.rollout.rows
-    decoded = np.reshape(agent._policy.codec.batch(rows.actions), (50, -1))
-    np.testing.assert_array_equal(agent._trainer.rollout.rewards[:, 0], decoded.sum(1))
+    rows = agent.core.trainer.rollout.rows
+    decoded = np.reshape(agent.core.policy.codec.batch(rows.actions), (50, -1))
+    np.testing.assert_array_equal(agent.core.trainer.rollout.rewards[:, 0], decoded.sum(1))
 
 
 def test_a_vector_env_draws_each_env():
