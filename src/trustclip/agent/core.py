@@ -45,6 +45,8 @@ class Core:
         self.envs = envs
         self.policy = policy
         self.seed = seed
+        self.eval_seed = 0
+        """Chooses the episodes of evaluations. Agents share it, so that their scores compare."""
         self.self_play = SelfPlay(policy)
         self.training = TrainingState(envs, policy, seed, ranks, self.self_play)
         self.trainer = self.training.trainer
@@ -142,6 +144,7 @@ class Core:
             policy = blank_policy(state, config, module, allow_import, path)
             core = cls(envs, policy, state["seed"], ranks)
             core.training.load_state(name_tensors(state, policy))
+            core.eval_seed = whole("eval_seed", state["eval_seed"])
             core.predict_rng.bit_generator.state = state["predict_random"]
             for each in policy, *core.self_play.snapshots:
                 if not math.isfinite(each.weight_norm()):
@@ -162,6 +165,7 @@ class Core:
         """What a checkpoint holds."""
         return {
             "seed": self.seed,
+            "eval_seed": self.eval_seed,
             "config": self.policy.config.stored(),
             **describe_policy(self.policy),
             "predict_random": self.predict_rng.bit_generator.state,

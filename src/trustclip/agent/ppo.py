@@ -177,7 +177,7 @@ class PPO:
         training goes on from the env's saved state or, failing that, from new episodes.
         `env_kwargs` replaces the agent's own. In a batch of your own, every env plays at least
         once, and weighs the same. Episodes are cut at `max_episode_steps`: by default,
-        only if they seem endless.
+        only if they seem endless. With no `seed`, all agents play the same episodes.
 
         In a PettingZoo env the agent plays every seat or, against an `opponent`, each in turn.
 
@@ -189,9 +189,9 @@ class PPO:
         episodes = whole("episodes", episodes, 1, MOST_EPISODES)
         if max_episode_steps is not None:
             max_episode_steps = whole("max_episode_steps", max_episode_steps, lowest=1)
-        seed = (
-            derived_seed(self.core.seed) if seed is None else whole("seed", seed, highest=MOST_SEED)
-        )
+        if seed is None:
+            seed = derived_seed(self.core.eval_seed)
+        seed = whole("seed", seed, highest=MOST_SEED)
         envs = self.core.envs
         source = envs.source_for(self.config, env, env_kwargs)
         if opponent is not None and not envs.describe(source).roster.agents:
@@ -257,7 +257,7 @@ class PPO:
         step_limit = self._step_limit(source)
 
         def returns_of(player: Policy, n_episodes: int) -> Array:
-            seed, opponent = derived_seed(self.core.seed), self.core.opponent()
+            seed, opponent = derived_seed(self.core.eval_seed), self.core.opponent()
             played = evaluate(player, envs, source, n_episodes, seed, step_limit, opponent)
             returns = np.full(len(played.is_sound), np.nan)  # so that the episodes stay paired
             returns[played.is_sound] = played.returns

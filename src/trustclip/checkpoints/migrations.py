@@ -23,6 +23,7 @@ def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
             rank["player"] = None
     if version < 4:
         state["env_may_normalise"] = True  # such wrappers were allowed, and are not recorded
+        state["eval_seed"] = state["seed"]  # its best score so far is from those episodes
         for rank in state["ranks"]:
             _deal_recent_episodes(rank)
         if callbacks := state.get("callbacks"):

@@ -93,7 +93,7 @@ class Worker:
             with warnings.catch_warnings():
                 # A search tries rates that are too high on purpose, and the score shows it.
                 warnings.filterwarnings("ignore", BLEW_UP)
-                return train_and_score(config, self.objects, should_prune)
+                return train_and_score(config, self.objects, should_prune, job.stage != SEARCH)
         except Exception as error:
             if needs_traceback(error):
                 traceback.print_exc()
@@ -101,11 +101,19 @@ class Worker:
 
 
 def train_and_score(
-    config: RunConfig, objects: UserObjects, should_prune: Callable[[float, int], bool] | None
+    config: RunConfig,
+    objects: UserObjects,
+    should_prune: Callable[[float, int], bool] | None,
+    new_episodes: bool,
 ) -> Outcome:
-    """The score is the one that `train` would end with. No file is written."""
+    """The score is the one that `train` would end with. No file is written.
+
+    With `new_episodes`, they follow the seed: a trial may have been lucky in the usual ones.
+    """
     total = config.n_timesteps
     with contextlib.closing(new_agent(config, objects, Ranks())) as agent:
+        if new_episodes:
+            agent.core.eval_seed = config.seed
         clone(agent, config)
         for check, share in enumerate(_CHECKS):
             agent.learn(max(0, round(share * total) - agent.steps), total_steps=total)
