@@ -214,7 +214,7 @@ def test_the_page_of_a_study(tmp_path):
     brief = {"steps": 8, "n_steps": 8, "trials": 6, "jobs": 1, "final_seeds": 1, "test_seeds": 2}
     tuned = tc.tune(Paid, space=space, out=tmp_path / "<b>", **brief)
     page = write_report(tuned).read_text()
-    assert f"The winner, trial {tuned.verdict.winner}, scores 3 (95% interval 3 to 3)" in page
+    assert f"trial {tuned.verdict.winner}, scores 3.00 (95% interval 3.00 to 3.00)" in page
     assert page.count("<td>failed</td>") == sum(each.score is None for each in tuned.trials) > 0
     assert page.count("data:image/png") == 3
     assert "<script" not in page

@@ -13,11 +13,12 @@ from toy_envs import Faulty, Paid
 
 import trustclip as tc
 from trustclip.cli import main
+from trustclip.diagnosis.intervals import estimate
 from trustclip.errors import UsageError
 from trustclip.loop.envs import derived_seed
 from trustclip.tuning.space import Range, changed_space, default_space
 from trustclip.tuning.study import FINAL, SEARCH, TEST, Job, Study
-from trustclip.tuning.verdict import Verdict, choose, estimate
+from trustclip.tuning.verdict import Verdict, choose
 
 BRIEF = {"steps": 64, "jobs": 1, "final_seeds": 1, "test_seeds": 2, "eval_episodes": 2}
 SMALL = tc.PPOConfig(n_steps=8, n_epochs=1, net_arch=[4])
@@ -124,8 +125,7 @@ class Lucky(Paid):
 
 
 def test_6_6_6_beats_10_0_0(tmp_path):
-    jobs = [Job(0), Job(0, FINAL, 0)]
-    seeds = [derived_seed(job.seed(0)) for job in jobs]  # those of their evaluations
+    seeds = [derived_seed(0), derived_seed(Job(0, FINAL, 0).seed(0))]  # of their evaluations
     config, space = SMALL.replace(env_kwargs={"lucky": True}), {"env_kwargs": [{"lucky": False}]}
     tuned = tune(
         lambda lucky: Lucky(lucky, seeds), tmp_path, config, space=space, trials=2, final_seeds=3

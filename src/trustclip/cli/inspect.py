@@ -16,6 +16,7 @@ from trustclip.cli.parser import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
 from trustclip.errors import printable, require_extra
 from trustclip.explain.ranking import Ranking
+from trustclip.formatting import format_number
 from trustclip.nn import AlphaBeta, Epsilon, Gamma
 from trustclip.report import write_report, write_saliency, write_video
 from trustclip.runs.records.folder import one_run
@@ -85,12 +86,12 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
     if options.json:
         print(json.dumps(_as_json(result)))
         return
-    score = f"{result.mean_return:.2f} +/- {result.std_return:.2f}"
+    score = f"{format_number(result.mean_return)} +/- {format_number(result.std_return)}"
     info = describe_info(result.rates | result.mean_info)
     print(f"mean return {score} {result.basis}{info}")
     for name, (wins, draws, losses, mean_return) in result.seats.items():
         record = f"{wins} wins, {draws} draws, {losses} losses, " if result.had_opponent else ""
-        print(f"as {printable(name)}: {record}mean return {mean_return:.2f}")
+        print(f"as {printable(name)}: {record}mean return {format_number(mean_return)}")
 
 
 def _opponent(agent: PPO, options: argparse.Namespace, run: Path) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
+from trustclip.formatting import format_number
 from trustclip.policies.base import Policy, Runner
 
 
@@ -18,7 +19,7 @@ class Loss(NamedTuple):
     standard_error: float
 
     def __str__(self) -> str:
-        return f"{self.mean:.4g} +/- {self.standard_error:.2g}"
+        return f"{format_number(self.mean)} +/- {format_number(self.standard_error)}"
 
     @classmethod
     def between(cls, returns: Array, returns_without: Array) -> "Loss":

@@ -8,6 +8,7 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.explain.holding import Loss, holding
 from trustclip.explain.survey import FEWEST_EPISODES, MOST_EPISODES, Moment, Survey, Trace
+from trustclip.formatting import format_number
 from trustclip.policies.base import Policy
 
 _STEPS_FOR_A_LOSS = 5000
@@ -35,8 +36,8 @@ class Ranking:
     def legend(self) -> list[str]:
         """What the two figures are, and how they differ."""
         measured = [
-            f"Lost return is the fall from {self.mean_return or 0:.4g} when the feature is held at "
-            f"its mean, over {self.measured_episodes} episodes (+/- a standard error).",
+            f"Lost return is the fall from {format_number(self.mean_return or 0)} when the feature "
+            f"is held at its mean, over {self.measured_episodes} episodes (+/- a standard error).",
             "Relevance is what moves the network's output, and lost return is what the agent "
             "needs: a feature that stays small can rank last and be vital.",
         ]

@@ -5,6 +5,7 @@ from typing import Any
 import jinja2
 
 from trustclip.errors import printable
+from trustclip.formatting import format_number
 
 
 def fill(template: str, **values: Any) -> str:
@@ -14,4 +15,5 @@ def fill(template: str, **values: Any) -> str:
         finalize=printable,
         undefined=jinja2.StrictUndefined,
     )
+    templates.filters["number"] = format_number
     return templates.get_template(template).render(**values)

@@ -9,12 +9,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from trustclip.diagnosis.intervals import estimate
 from trustclip.errors import UsageError, printable
 from trustclip.report.charts import colour, inline, new_chart
 from trustclip.report.filling import fill
 from trustclip.settings.kinds import scheduled
 from trustclip.tuning.study import START, Study, Trial
-from trustclip.tuning.verdict import Verdict, estimate
+from trustclip.tuning.verdict import Verdict
 
 _IN_A_ROW = 4
 _MARKS: dict[str, dict[str, Any]] = {

@@ -14,6 +14,7 @@ from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.files import BEST
 from trustclip.envs.stepping.episodes import return_key
 from trustclip.errors import UsageError, printable
+from trustclip.formatting import format_number
 from trustclip.loop.callbacks.base import Callbacks
 from trustclip.loop.loop import Loop
 from trustclip.ppo.metrics import Metrics
@@ -222,7 +223,7 @@ class RunLoop(Loop):
         self._info = evaluations.shown_info(evaluation)
         self._progress.rates = evaluation.rates or None
         if (steps := self.agent.steps) < self.goal:
-            figures = f"{evaluation.mean_return:.2f}"
+            figures = format_number(evaluation.mean_return)
             if self._scores_training or evaluation.cut_episodes or evaluation.bad_episodes:
                 figures += f" {evaluation.basis}"
             self._progress.say(
@@ -247,6 +248,7 @@ class RunLoop(Loop):
             "eval_return": self.score,
             "eval_basis": self._basis,
             "evaluation_due": self._evaluation_due,
+            "stopped": self.context.stops,
             "callback_names": names or self._missing_callbacks,
             "unfinished": {"rollout": self.context.save_rollout()} if is_unfinished else None,
         }
@@ -258,11 +260,12 @@ class RunLoop(Loop):
             if status == "finished" and self._scores_training:
                 summary += ", with no score: not every env has finished a sound episode"
             return summary
-        summary += f": mean return {self.score:.2f} {self._basis}"
+        score = format_number(self.score)
+        summary += f": mean return {score} {self._basis}"
         if evaluations.opponent_of(self.agent, self._config):
             summary += " against random moves"
         summary += describe_info(self._info)
-        best = self.checkpoints.best_score
-        if math.isfinite(best) and not round(self.score, 2) >= round(best, 2):
-            summary += f"; an earlier evaluation was better, at {best:.2f}: that agent is {BEST}"
+        best, shown = self.checkpoints.best_score, format_number(self.checkpoints.best_score)
+        if math.isfinite(best) and not self.score >= best and shown != score:
+            summary += f"; an earlier evaluation was better, at {shown}: that agent is {BEST}"
         return summary

@@ -11,6 +11,7 @@ import numpy as np
 
 from trustclip.diagnosis.health import advice
 from trustclip.errors import needs_traceback
+from trustclip.formatting import format_number
 from trustclip.loop.callbacks.base import Callback, Callbacks, Function
 from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects
@@ -57,10 +58,10 @@ def train_seeds(
     for line in advice(findings):
         progress.say(line)
     if scores:
-        mean, low, high = interquartile_mean(sorted(scores))
+        mean, low, high = map(format_number, interquartile_mean(sorted(scores)))
         progress.say(
-            f"interquartile mean of {len(scores)} seeds: {mean:.2f} "
-            f"(95% bootstrap interval {low:.2f} to {high:.2f})"
+            f"interquartile mean of {len(scores)} seeds: {mean} "
+            f"(95% bootstrap interval {low} to {high})"
         )
     return sorted(failed), interrupted
 

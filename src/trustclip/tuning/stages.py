@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trustclip.checkpoints.files import write_atomically
 from trustclip.errors import UsageError
+from trustclip.formatting import format_number
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.records.progress import Progress
 from trustclip.settings.config import PPOConfig, RunConfig
@@ -105,7 +106,7 @@ class Stages:
         if outcome.score is None:
             return f"{name} failed: {outcome.error}"
         pruned = f", pruned at {outcome.steps:,} steps" * outcome.pruned
-        return f"{name}: {outcome.score:.4g}{pruned}"
+        return f"{name}: {format_number(outcome.score)}{pruned}"
 
 
 def _as_config_file(config: RunConfig) -> bytes:

@@ -1,43 +1,15 @@
 """Chooses among the finalists, and says how sure that is."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from trustclip.diagnosis.intervals import Estimate, estimate
 from trustclip.tuning.study import START, Study
 
 Scores = list[float | None]
 """One for each seed, with None for a run that failed."""
-
-
-class Estimate(NamedTuple):
-    """A mean over seeds, and its 95% interval."""
-
-    mean: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{self.mean:.4g} (95% interval {self.low:.4g} to {self.high:.4g})"
-
-
-def estimate(scores: Sequence[float | None]) -> Estimate | None:
-    """Student's interval, from the runs that finished. With so few, a bootstrap's is too narrow."""
-    known = np.array([score for score in scores if score is not None])
-    if len(known) < 2:
-        return None
-    mean, error = float(known.mean()), float(known.std(ddof=1)) / math.sqrt(len(known))
-    reach = _student_quantile(len(known) - 1) * error
-    return Estimate(mean, mean - reach, mean + reach)
-
-
-def _student_quantile(degrees: int) -> float:
-    """|t| is below this 95% of the time. With t = sqrt(n) tan(a), the density is cos(a)^(n - 1)."""
-    edges = np.linspace(0, math.pi / 2, 10_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
 
 
 def choose(finals: Mapping[int, Scores]) -> int:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from numba.core import event
 
 from trustclip.errors import printable
+from trustclip.formatting import format_number
 from trustclip.ppo.metrics import Metrics
 
 _COMPILING = "compiling kernels (first run only)"
@@ -74,12 +75,12 @@ class Progress(event.Listener):  # type: ignore[misc]
         if not self._visible or (tenth <= self._shown_tenth and now <= self._shown_at + pause):
             return
         self._shown_at, self._shown_tenth = now, tenth
-        standing = f"  return {_number(metrics.mean_return, '.1f')}"
+        standing = f"  return {_number(metrics.mean_return)}"
         standing = standing if self.rates is None else describe_info(self.rates, "  ")
         figures = (
             f"{metrics.steps_per_second:,.0f} steps/s{standing}  "
             f"KL {metrics.approx_kl:.4f}  clip {metrics.clip_fraction:.2f}  "
-            f"EV {_number(metrics.explained_variance, '.2f')}"
+            f"EV {_number(round(metrics.explained_variance, 2))}"
             f"{describe_info(metrics.info, '  ')}"
         )
         if self._bar:
@@ -98,7 +99,9 @@ class Progress(event.Listener):  # type: ignore[misc]
 
 
 def describe_info(means: Mapping[str, float], separator: str = ", ") -> str:
-    return "".join(f"{separator}{printable(key)} {mean:.3g}" for key, mean in means.items())
+    return "".join(
+        f"{separator}{printable(key)} {format_number(mean)}" for key, mean in means.items()
+    )
 
 
 def _new_bar() -> Any:
@@ -123,5 +126,5 @@ def _encodable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _number(value: float, form: str) -> str:
-    return "-" if math.isnan(value) else format(value, form)
+def _number(value: float) -> str:
+    return "-" if math.isnan(value) else format_number(value)
