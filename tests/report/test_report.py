@@ -106,7 +106,7 @@ def test_the_median_and_spread_follow_runs_of_unequal_length():
 
 def warnings_of(run):
     ((logged_run,),) = (group.runs for group in load_groups([run]))
-    return findings(logged_run.metrics, logged_run.config, run.agent._policy.codec.parts)
+    return findings(logged_run.metrics, logged_run.config, run.agent.core.policy.codec.parts)
 
 
 @pytest.mark.parametrize(

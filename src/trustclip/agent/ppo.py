@@ -58,19 +58,19 @@ class PPO:
         return cls.__new__(cls)._wrap(core)
 
     def _wrap(self, core: Core) -> Self:
-        self.core, self._policy, self._trainer = core, core.policy, core.trainer
+        self.core = core
         self._predictor = Predictor(core.policy, core.predict_rng)
         return self
 
     @property
     def config(self) -> PPOConfig:
         """The settings now in use, with any that a callback has changed."""
-        return self._policy.config
+        return self.core.policy.config
 
     @property
     def steps(self) -> int:
         """Env steps trained so far. With several agents, each one's decision is a step."""
-        return self._trainer.progress.steps
+        return self.core.trainer.progress.steps
 
     def learn(
         self,
@@ -158,7 +158,9 @@ class PPO:
         Call its `reset` when an episode starts. With `n_envs`, it takes and gives batches.
         """
         n_envs = None if n_envs is None else whole("n_envs", n_envs, 1, MOST_ENVS)
-        return AgentPlayer(self._policy, None if deterministic else self.core.predict_rng, n_envs)
+        return AgentPlayer(
+            self.core.policy, None if deterministic else self.core.predict_rng, n_envs
+        )
 
     def evaluate(
         self,
@@ -196,16 +198,16 @@ class PPO:
         source = envs.source_for(self.config, env, env_kwargs)
         if opponent is not None and not envs.describe(source).roster.agents:
             raise UsageError("an opponent needs a PettingZoo env")
-        other = opponent._policy if isinstance(opponent, PPO) else opponent
+        other = opponent.core.policy if isinstance(opponent, PPO) else opponent
         step_limit = self._step_limit(source, max_episode_steps)
         return evaluate(
-            self._policy, envs, source, episodes, seed, step_limit, other, deterministic
+            self.core.policy, envs, source, episodes, seed, step_limit, other, deterministic
         )
 
     def _step_limit(self, source: EnvSource, given: int | None = None) -> StepLimit:
         if given is not None:
             return StepLimit(cut_at=given, wait=given)
-        progress = self._trainer.progress
+        progress = self.core.trainer.progress
         mean_length = progress.steps // progress.episodes if progress.episodes else 0
         return StepLimit.usual(self.core.envs.describe(source).time_limit, mean_length)
 
@@ -229,8 +231,8 @@ class PPO:
             rule: a relevance rule from `trustclip.nn`, in place of the default.
             feature_names: of the observation's entries, in place of the config's.
         """
-        explainer = Explainer(self._policy, target, part, rule, feature_names)
-        return explainer(history_of(self._policy, observation, action_mask, agent))
+        explainer = Explainer(self.core.policy, target, part, rule, feature_names)
+        return explainer(history_of(self.core.policy, observation, action_mask, agent))
 
     def rank_features(
         self,
@@ -252,7 +254,7 @@ class PPO:
         episodes = None if episodes is None else whole("episodes", episodes, 1, MOST_EPISODES)
         if measured_episodes:
             measured_episodes = whole("measured_episodes", measured_episodes, 2, MOST_EPISODES)
-        explainer = Explainer(self._policy, target, part, rule, feature_names)
+        explainer = Explainer(self.core.policy, target, part, rule, feature_names)
         envs, source = self.core.envs, self.core.source()
         step_limit = self._step_limit(source)
 
@@ -263,7 +265,7 @@ class PPO:
             returns[played.is_sound] = played.returns
             return returns
 
-        policy, top = self._policy, whole("top", top)
+        policy, top = self.core.policy, whole("top", top)
         with envs.lend(source, 1, policy.encoder, policy.codec, evaluating=True) as driver:
             has_opponent = bool(self.core.opponent())
             found = survey(policy, driver, explainer, episodes, step_limit, has_opponent)
@@ -279,7 +281,7 @@ class PPO:
         require_extra("onnx", "Export", "onnx", "onnxscript")
         from trustclip.export.model import to_onnx
 
-        model = to_onnx(self._policy, probabilities, values)
+        model = to_onnx(self.core.policy, probabilities, values)
         write_output(Path(path), ".onnx", model.SerializeToString())
 
     def save(self, path: str | PathLike[str]) -> None:
