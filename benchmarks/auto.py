@@ -1,208 +1,197 @@
-"""Trains with `--preset auto`: beside the defaults, in other units, and with a part left out.
+"""Trains with no settings: beside the last release, in other units, and with a part changed.
 
-python benchmarks/auto.py [TABLE[:TASK[:VARIANT]] ...] [--seeds 3] [--results FILE] [--write]
+python benchmarks/auto.py [PREFIX ...] [--side release] [--seeds 0 1 2] [--results FILE] [--write]
 
-A run that is in FILE already is not repeated, and `--seeds 0` only shows what is there.
+A prefix, such as `tasks`, `tasks:Hopper` or `everyday:shop`, chooses runs by their names. Each has
+one thread and no workers. A run that is in FILE already is not repeated, unless `--again` says so,
+and `--seeds` alone only shows what is there. Processes with other runs to make may share FILE.
 """
 
 import argparse
 import itertools
 import json
+import math
+import os
 import statistics
-import tempfile
-import time
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import gymnasium as gym
-import numpy as np
-from gymnasium import spaces, wrappers
-from reporting import publish, table
+from against_release import RELEASE, release_source
+from reporting import ROOT, Results, publish, run_on_one_thread, table
 
-import trustclip as tc
-
-# Env -> its steps and its target.
-TASKS = {
-    "CartPole-v1": (100_000, 475),
-    "Acrobot-v1": (300_000, -90),
-    "MountainCar-v0": (1_000_000, -120),
-    "Pendulum-v1": (200_000, -200),
-    "MountainCarContinuous-v0": (300_000, 85),
-    "FrozenLake8x8-v1": (500_000, 0.75),
-    "Taxi-v4": (1_000_000, 7),
-    "LunarLander-v3": (1_000_000, 200),
-    "InvertedDoublePendulum-v5": (300_000, 9000),
-    "Reacher-v5": (500_000, -4.5),
-    "Hopper-v5": (1_000_000, 2000),
-    "Swimmer-v5": (1_000_000, 200),
-    "HalfCheetah-v5": (1_000_000, 3000),
-    "MinAtar/Breakout-v1": (2_000_000, 15),
-}
-HELD_OUT = {"Blackjack-v1": 100_000, "InvertedPendulum-v5": 100_000, "Inventory": 100_000}
-"""No setting was chosen by these."""
-UNITS = {"times 1,000": (1e3, 0), "over 1,000": (1e-3, 0), "plus 1,000": (1, 1e3)}
-LEFT_OUT = [
-    ("Pendulum-v1", "center_rewards", False, "plus 1,000"),
-    ("Pendulum-v1", "rescale_actions", False, "times 1,000"),
-    ("CartPole-v1", "norm_epsilon", 1e-8, "plus 1,000"),
-    ("Pendulum-v1", "gamma", 0.995, None),
-    ("MountainCarContinuous-v0", "noise_correlation", 0.0, None),
-    ("Swimmer-v5", "gamma", 0.99, None),
-    ("InvertedDoublePendulum-v5", "learning_rate", "lin_0.001", None),
-]
-"""An env, a setting, its value without auto's rule, and the env's units."""
-DEFAULTS = {"preset": False}
-
-
-class Inventory(gym.Env):
-    """Orders arrive the next day. A unit costs 2, sells for 5, and costs 0.2 a night to keep."""
-
-    observation_space, action_space = spaces.Box(0, np.inf, (2,)), spaces.Box(0, 60, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.day, self.stock = 0, 30.0
-        return self.observe(), {}
-
-    def observe(self):
-        return np.array([self.stock, 30 + 15 * np.sin(self.day * np.pi / 7)], np.float32)
-
-    def step(self, order):
-        sold = min(self.stock, self.np_random.poisson(self.observe()[1]))
-        reward = 5 * sold - 2 * float(order[0]) - 0.2 * (self.stock - sold)
-        self.day, self.stock = self.day + 1, self.stock - sold + float(order[0])
-        return self.observe(), reward, False, self.day == 70, {}
-
-
-def in_units(name, scale, shift):
-    """Observations, rewards and action bounds. The true return is recorded first."""
-    env = wrappers.RecordEpisodeStatistics(gym.make(name))
-    anything = spaces.Box(-np.inf, np.inf, env.observation_space.shape)
-    env = wrappers.TransformObservation(env, lambda x: x * scale + shift, anything)
-    env = wrappers.TransformReward(env, lambda reward: reward * scale + shift)
-    if isinstance(own := env.action_space, spaces.Box):
-        bounds = spaces.Box(own.low * scale + shift, own.high * scale + shift)
-        env = wrappers.TransformAction(env, lambda action: (action - shift) / scale, bounds)
-    return env
+HERE = Path(__file__).resolve().parent
 
 
 class Case(NamedTuple):
     env: str
-    units: str | None = None
-    settings: dict | None = None
-
-    @property
-    def steps(self):
-        return HELD_OUT.get(self.env) or TASKS[self.env][0]
-
-    def make(self):
-        if self.units:
-            return lambda: in_units(self.env, *UNITS[self.units])
-        if self.env.startswith("MinAtar/") and self.env not in gym.registry:
-            from minatar.gym import register_envs
-
-            register_envs()
-        return Inventory if self.env == "Inventory" else self.env
-
-    def train(self, seed):
-        """In one process, so that CPU seconds are comparable. Workers change no result."""
-        settings = {"preset": "auto", "n_workers": None, "eval_episodes": 0} | (self.settings or {})
-        train = partial(tc.train, self.make(), seed=seed, progress=False, **settings)
-        with tempfile.TemporaryDirectory() as warm_up, tempfile.TemporaryDirectory() as out:
-            train(steps=4096, out=warm_up)  # so that compiling is not timed
-            started = time.process_time()
-            run = train(steps=self.steps, out=out)
-            seconds = time.process_time() - started
-            is_slow = self.env in ("Hopper-v5", "Swimmer-v5", "HalfCheetah-v5")
-            episodes = 20 if is_slow else 5000 if self.env == "Blackjack-v1" else 100
-            return {"score": run.agent.evaluate(episodes).mean_return, "seconds": seconds}
+    steps: int
+    target: float = math.inf
+    episodes: int = 100
+    units: tuple[float, float] | None = None
+    """A scale and a shift, for observations, rewards and action bounds."""
+    ready_envs: int | None = None
+    settings: dict = {}  # noqa: RUF012
 
 
-def cases():
+TASKS = [
+    Case("CartPole-v1", 100_000, 475),
+    Case("Acrobot-v1", 300_000, -90),
+    Case("MountainCar-v0", 1_000_000, -120),
+    Case("Pendulum-v1", 200_000, -200),
+    Case("MountainCarContinuous-v0", 300_000, 85),
+    Case("FrozenLake8x8-v1", 500_000, 0.75),
+    Case("Taxi-v4", 1_000_000, 7),
+    Case("LunarLander-v3", 1_000_000, 200),
+    Case("InvertedDoublePendulum-v5", 300_000, 9000),
+    Case("Reacher-v5", 500_000, -4.5),
+    Case("Hopper-v5", 1_000_000, 2000, episodes=20),
+    Case("Swimmer-v5", 1_000_000, 200, episodes=20),
+    Case("HalfCheetah-v5", 1_000_000, 3000, episodes=20),
+    Case("MinAtar/Breakout-v1", 2_000_000, 15),
+]
+EVERYDAY = [
+    Case("battery", 1_000_000, -11.5, episodes=30),
+    Case("inventory", 300_000, -72_000),
+    Case("shop", 200_000, 75),
+    Case("HalfCheetah-v5", 250_000, 4500, episodes=20),
+]
+HELD_OUT = []
+UNITS = {"times 1,000": (1e3, 0), "over 1,000": (1e-3, 0), "plus 1,000": (1, 1e3)}
+# A ready vector env's size -> its steps. The largest needs enough for a few episodes in each env.
+BATCHES = {1: 200_000, 32: 200_000, 4096: 4_000_000}
+# The name of a run, and the settings that take a part of the recipe out of it.
+ABLATIONS = [
+    ("units:Pendulum-v1, plus 1,000", {"center_rewards": False}),
+    ("units:Pendulum-v1, times 1,000", {"rescale_actions": False}),
+    ("tasks:MountainCarContinuous-v0", {"noise_correlation": 0.0}),
+    ("tasks:Swimmer-v5", {"gamma": 0.99}),
+]
+
+
+def ablation_name(name, settings):
+    return f"parts:{name}:{json.dumps(settings)}"
+
+
+def all_cases():
     """By the name that chooses each."""
-    for group, envs in ("tasks", TASKS), ("held-out", HELD_OUT):
-        for env in envs:
-            yield f"{group}:{env}:auto", Case(env)
-            yield f"{group}:{env}:defaults", Case(env, settings=DEFAULTS)
-    for env in "Pendulum-v1", "CartPole-v1":
-        for units in UNITS:
-            yield f"units:{env}:{units}", Case(env, units)
-    for env, setting, value, units in LEFT_OUT:
-        yield f"parts:{env}:{setting}", Case(env, units, {setting: value})
+    groups = {"tasks": TASKS, "everyday": EVERYDAY, "held-out": HELD_OUT}
+    cases = {f"{group}:{case.env}": case for group in groups for case in groups[group]}
+    for env, units in itertools.product(("Pendulum-v1", "CartPole-v1"), UNITS):
+        cases[f"units:{env}, {units}"] = cases[f"tasks:{env}"]._replace(units=UNITS[units])
+    for size, steps in BATCHES.items():
+        case = cases["tasks:Pendulum-v1"]._replace(steps=steps, ready_envs=size)
+        cases[f"batches:Pendulum-v1, a batch of {size:,}"] = case
+    for name, settings in ABLATIONS:
+        cases[ablation_name(name, settings)] = cases[name]._replace(settings=settings)
+    return cases
 
 
-class Results:
-    def __init__(self, path):
-        self.path = path
-        self.runs = [*map(json.loads, path.read_text().splitlines())] if path.exists() else []
-
-    def of(self, name, field="score"):
-        return [run[field] for run in self.runs if run["name"] == name]
-
-    def complete(self, name, case, seed):
-        if seed not in self.of(name, "seed"):
-            self.runs.append({"name": name, "seed": seed, **case.train(seed)})
-            with self.path.open("a") as file:
-                print(json.dumps(self.runs[-1]), file=file)
-
-    def scores(self, name):
-        return ", ".join(f"{score:.4g}" for score in self.of(name)) or "not run"
-
-    def met(self, name, env):
-        scores, target = self.of(name), TASKS[env][1]
-        return f"{sum(x >= target for x in scores)} of {len(scores)}" if scores else ""
-
-    def against_defaults(self, stem):
-        ours, theirs = (self.of(f"{stem}:{side}", "seconds") for side in ("auto", "defaults"))
-        ratio = ours and theirs and statistics.median(ours) / statistics.median(theirs)
-        return self.scores(f"{stem}:defaults"), f"{ratio:.2f}" if ratio else ""
+CASES = all_cases()
 
 
-def tables(results):
-    versus = ["the defaults' scores", "CPU time over the defaults'"]
-    rows = [
-        [env, f"{steps:,}", target, results.scores(name := f"tasks:{env}:auto"),
-         results.met(name, env), *results.against_defaults(f"tasks:{env}")]
-        for env, (steps, target) in TASKS.items()
-    ]  # fmt: skip
-    yield "tasks", table(["task", "steps", "target", "scores", "seeds that met it", *versus], rows)
-    rows = [
-        [env, f"{steps:,}", results.scores(f"held-out:{env}:auto"),
-         *results.against_defaults(f"held-out:{env}")]
-        for env, steps in HELD_OUT.items()
-    ]  # fmt: skip
-    yield "held-out", table(["task", "steps", "scores", *versus], rows)
-    rows = [
-        [env, *(results.scores(f"units:{env}:{units}") for units in UNITS)]
-        for env in ("Pendulum-v1", "CartPole-v1")
-    ]
-    yield "units", table(["task", *UNITS], rows)
-    rows = [
-        [f"`{setting}: {value}`", env + f", {units}" * bool(units),
-         results.scores(f"units:{env}:{units}" if units else f"tasks:{env}:auto"),
-         results.scores(f"parts:{env}:{setting}")]
-        for env, setting, value, units in LEFT_OUT
-    ]  # fmt: skip
-    yield "parts", table(["change", "task", "auto's scores", "with the change"], rows)
+def complete(results, name, side, seed, again=False):
+    run = {"name": name, "side": side, "seed": seed}
+    if again or not results.find(**run):
+        source = release_source() if side == "release" else ROOT / "src"
+        arguments = [HERE / "sides" / "side_auto.py", json.dumps(run | CASES[name]._asdict())]
+        found = run_on_one_thread(arguments, PYTHONPATH=f"{source}{os.pathsep}{HERE}")
+        results.add(**run, **found)
+
+
+def listed(results, name, field="score", side="checkout"):
+    """A figure of each seed."""
+    values = [run[field] for run in results.by_seed(name=name, side=side)]
+    return "; ".join(map(number, values)) or "not run"
+
+
+def number(value):
+    return "never" if value is None else format(value, ",.0f" if abs(value) >= 1000 else ".4g")
+
+
+def over_release(results, name):
+    """Our median steps to the target, and CPU time a step, over the release's."""
+    medians = []
+    for side in "checkout", "release":
+        if not (runs := results.by_seed(name=name, side=side)):
+            return ()
+        steps = statistics.median(run["reached"] or CASES[name].steps for run in runs)
+        medians.append((steps, statistics.median(run["cpu_seconds"] for run in runs)))
+    return [ours / theirs for ours, theirs in zip(*medians, strict=True)]
+
+
+def names_in(group):
+    return [name for name in CASES if name.startswith(f"{group}:")]
+
+
+def scores_table(results, group):
+    rows = []
+    for name in names_in(group):
+        case = CASES[name]
+        met = [run["score"] >= case.target for run in results.by_seed(name=name, side="checkout")]
+        task = [name.partition(":")[2], f"{case.steps:,}", number(case.target)]
+        rows.append([*task, listed(results, name), f"{sum(met)} of {len(met)}"])
+    return table(["task", "steps", "target", "scores", "seeds that met it"], rows)
+
+
+def steps_table(results):
+    ratios = {name: over_release(results, name) for name in names_in("tasks")}
+    rows = []
+    for name, pair in ratios.items():
+        steps = [listed(results, name, "reached", side) for side in ("checkout", "release")]
+        rows.append([CASES[name].env, *steps, *([f"{ratio:.2f}" for ratio in pair] or ["", ""])])
+    if pairs := [pair for pair in ratios.values() if pair]:
+        means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*pairs, strict=True)]
+        rows.append([f"the geometric mean of {len(pairs)}", "", "", *means])
+    header = ["task", "steps to the target", f"{RELEASE}'s", "ratio of steps", "of CPU time a step"]
+    return table(header, rows)
+
+
+def held_out_table(results):
+    rows = []
+    for name in names_in("held-out"):
+        rules = [listed(results, name, field, "rules") for field in ("random", "reference")]
+        rows.append([CASES[name].env, f"{CASES[name].steps:,}", *rules, listed(results, name)])
+    return table(["task", "steps", "random play", "the reference", "scores"], rows)
+
+
+def parts_table(results):
+    rows = []
+    for name, settings in ABLATIONS:
+        change = ", ".join(f"`{setting}: {value}`" for setting, value in settings.items())
+        scores = listed(results, name), listed(results, ablation_name(name, settings))
+        rows.append([change, name.partition(":")[2], *scores])
+    return table(["change", "task", "scores", "with the change"], rows)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("chosen", nargs="*", default=[""], help="such as tasks:CartPole-v1:auto")
-    parser.add_argument("--seeds", type=int, default=3, help="how many, from 0")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("prefixes", nargs="*", default=[""], metavar="PREFIX")
+    parser.add_argument("--side", choices=["checkout", "release"], default="checkout")
+    parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
+    parser.add_argument("--again", action="store_true", help="replace results that are there")
     parser.add_argument("--results", type=Path, default=Path("runs/auto.jsonl"))
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    options.results.parent.mkdir(parents=True, exist_ok=True)
+    names = [name for prefix in options.prefixes for name in CASES if name.startswith(prefix)]
+    if options.side == "release":
+        names = [name for name in names if name in names_in("tasks")]
+    if not names:
+        parser.error("this side has no run with such a name")
     results = Results(options.results)
-    for prefix in options.chosen:
-        # Seed by seed, so that auto and the defaults take turns.
-        for seed, (name, case) in itertools.product(range(options.seeds), cases()):
-            if name.startswith(prefix):
-                results.complete(name, case, seed)
-    for section, text in tables(results):
+    for seed, name in itertools.product(options.seeds, names):
+        complete(results, name, options.side, seed, options.again)
+        if name in names_in("held-out"):
+            complete(results, name, "rules", 0)
+    groups = "tasks", "everyday", "units", "batches"
+    tables = {group: scores_table(results, group) for group in groups}
+    tables["steps"] = steps_table(results)
+    tables["held-out"] = held_out_table(results)
+    tables["parts"] = parts_table(results)
+    for section, text in tables.items():
         publish(f"auto-{section}", text, options.write)
+        print()
 
 
 if __name__ == "__main__":
