@@ -55,7 +55,14 @@ EVERYDAY = [
     Case("shop", 200_000, 75),
     Case("HalfCheetah-v5", 250_000, 4500, episodes=20),
 ]
-HELD_OUT = []
+HELD_OUT = [
+    Case("house", 300_000),
+    Case("reservoir", 300_000),
+    Case("servers", 300_000),
+    Case("workshop", 300_000),
+    Case("tickets", 200_000),
+    Case("docking", 300_000),
+]
 UNITS = {"times 1,000": (1e3, 0), "over 1,000": (1e-3, 0), "plus 1,000": (1, 1e3)}
 # A ready vector env's size -> its steps. The largest needs enough for a few episodes in each env.
 BATCHES = {1: 200_000, 32: 200_000, 4096: 4_000_000}
