@@ -107,6 +107,9 @@ class Study:
 
     def _refuse_changes(self, start: RunConfig, space: dict[str, Any]) -> None:
         saved, cure = self.start.stored(), "give the same again, or choose another --out"
+        # Once an agent has been built, none means false.
+        saved["rescale_actions"] = bool(saved["rescale_actions"])
+        start = start.replace(rescale_actions=bool(start.rescale_actions))
         for name in differences(saved, start):
             traits = start.traits_of(name)
             if Trait.SCORES in traits or Trait.NEW_ON_RESUME not in traits:
