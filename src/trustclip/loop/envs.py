@@ -98,7 +98,11 @@ class EnvOwner:
 
                 found = describe_in_worker(guarded, source.agent_index, critic_state)
             else:
-                self._idle[source] = self._idle.get(source) or [self._checked(guarded())]
+                if not self._idle.get(source):
+                    first = guarded()
+                    # Training lends its own ready env, so that one is no mistake.
+                    is_lent = self.is_training_env(source)
+                    self._idle[source] = [first if is_lent else self._checked(first)]
                 found = self._idle[source][0].describe(source.agent_index, critic_state)
         if source is self.source and not source.is_ready:
             self.record.logs = found.logs
