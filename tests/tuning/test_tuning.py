@@ -213,6 +213,21 @@ def test_the_default_space_holds_a_presets_own_choices(env):
         preset.replace(**{name: space[name].setting(0)})
 
 
+def test_exploration_is_searched_as_fits_the_actions(tmp_path):
+    def searched(env, name, **options):
+        return tune(env, tmp_path / name, **{"trials": 2} | options).trials[-1].settings.keys()
+
+    both = {"ent_coef", "log_std_init"}
+    assert searched(Paid, "choices") & both == {"ent_coef"}
+    assert searched("trustclip/Pendulum-v1", "reals", log_std_init=-1) & both == set()
+    assert searched("trustclip/Pendulum-v1", "free") & both == {"log_std_init"}
+    assert Study(tmp_path / "free").space["log_std_init"] == [-2, -1, 0, 1]
+    # Earlier releases searched this for real actions too, and their studies go on with it.
+    earlier = {"ent_coef": [0, 0.001, 0.01, 0.03], "log_std_init": None}
+    searched("trustclip/Pendulum-v1", "stored", space=earlier)
+    assert searched("trustclip/Pendulum-v1", "stored", trials=3) & both == {"ent_coef"}
+
+
 def test_what_cannot_be_tuned_is_refused_before_anything_is_written(tmp_path):
     for env, options, words in [
         (Paid(), {}, "cannot share a ready env"),

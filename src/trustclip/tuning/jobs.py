@@ -104,7 +104,7 @@ def train_and_score(
     config: RunConfig,
     objects: UserObjects,
     should_prune: Callable[[float, int], bool] | None,
-    new_episodes: bool,
+    new_episodes: bool = False,
 ) -> Outcome:
     """The score is the one that `train` would end with. No file is written.
 

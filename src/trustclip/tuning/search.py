@@ -14,6 +14,7 @@ from trustclip.ppo.ranks import Ranks
 from trustclip.recipes.auto import auto_config
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.configure import as_settings, configure
+from trustclip.runs.records.folder import STUDY
 from trustclip.runs.records.paths import Anchored, new_folder
 from trustclip.runs.records.progress import Progress
 from trustclip.runs.signals import StopSignals
@@ -95,7 +96,8 @@ def tune(
     reasons: list[str] = []
     if preset == "auto":
         start, reasons = auto_config(env, start, has_the_cores=False)
-    start, searched = _start_and_space(start, objects, space, keywords, allow_import)
+    begun = Study(Path(folder)).space if out is not None and Path(folder, STUDY).exists() else None
+    start, searched = _start_and_space(start, objects, space, keywords, begun, allow_import)
 
     with contextlib.ExitStack() as stack:
         if out is None:
@@ -124,8 +126,10 @@ def _start_and_space(
     objects: UserObjects,
     changes: Mapping[str, Any] | str | PathLike[str] | None,
     fixed: Mapping[str, Any],
+    begun: Mapping[str, Any] | None,
     allow_import: bool,
 ) -> "tuple[RunConfig, Space]":
+    """`begun` is the space of the study that is carried on, if there is one."""
     from trustclip.tuning.space import changed_space, default_space
 
     if not start.eval_episodes:
@@ -139,7 +143,9 @@ def _start_and_space(
         start = start.replace(**agent.config.explicit())
     may_normalise = not (start.start_from or any(agent.core.policy.encoder.is_image))
     held = {*fixed, *["norm_obs", "norm_reward"] * ("normalize" in fixed)}
-    default = default_space(start, start.n_timesteps, may_normalise)
+    parts = agent.core.policy.codec.parts
+    fitting = {"log_std_init" if part.kind == "reals" else "ent_coef" for part in parts}
+    default = default_space(start, start.n_timesteps, may_normalise, begun or fitting)
     default = {name: each for name, each in default.items() if name not in held}
     if not isinstance(changes, str | PathLike):
         return start, changed_space(default, changes or {}, start)

@@ -14,6 +14,7 @@ from trustclip.settings.kinds import Real, scheduled
 from trustclip.settings.stored import from_plain
 from trustclip.settings.traits import Trait
 
+EXPLORATION = frozenset({"ent_coef", "log_std_init"})
 _MOST_CHOICES = 1000
 _FORMS = "a list of choices, or a range such as {low: 0.001, high: 0.1, log: true}"
 
@@ -94,8 +95,16 @@ def effective_settings(config: PPOConfig) -> dict[str, Any]:
     return values | dict.fromkeys(following, config.normalize)
 
 
-def default_space(start: PPOConfig, steps: int, may_normalise_observations: bool) -> Space:
-    """The settings that most often decide a run. Lists of choices also hold the start's value."""
+def default_space(
+    start: PPOConfig,
+    steps: int,
+    may_normalise_observations: bool,
+    exploration: Collection[str] = EXPLORATION,
+) -> Space:
+    """The settings that most often decide a run. Lists of choices also hold the start's value.
+
+    `exploration` names those of `EXPLORATION` that are to be searched.
+    """
     # Runs are rounded up to whole rollouts, so a long rollout would buy extra steps.
     longest_rollout = min(max(4096, 2 * start.n_envs * start.n_steps), steps // 16)
     longest = 2 ** int(math.log2(max(8, longest_rollout / start.n_envs)))
@@ -108,8 +117,11 @@ def default_space(start: PPOConfig, steps: int, may_normalise_observations: bool
         "gae_lambda": [0.8, 0.9, 0.95, 0.98],
         "clip_range": [0.1, 0.2, 0.3],
         "ent_coef": [0.0, 0.001, 0.01, 0.03],
+        "log_std_init": [round(start.log_std_init + step, 2) for step in (-2, -1, 1)],
         "norm_reward": [False, True],
     }
+    for name in EXPLORATION.difference(exploration):
+        del choices[name]
     if isinstance(start.batch_size, str):
         choices["batch_size"] = ["1/16", "1/8", "1/4", "1/2"]
     if may_normalise_observations:
@@ -120,10 +132,8 @@ def default_space(start: PPOConfig, steps: int, may_normalise_observations: bool
         low, high = _short(min(rate / 3, 3e-4)), _short(max(rate * 2, 5e-3))
         space["learning_rate"] = Range(low=low, high=high, log=True, linear=True)
     for name, values in choices.items():
-        if Trait.SCHEDULED in PPOConfig.traits_of(name) and isinstance(
-            own[name], str
-        ):  # a schedule stays one
-            values = [f"lin_{value}" for value in values]
+        if Trait.SCHEDULED in PPOConfig.traits_of(name) and isinstance(own[name], str):
+            values = [f"lin_{value}" for value in values]  # a schedule stays one
         if not isinstance(own[name], dict):  # and the user's function stays as it is
             space[name] = Choices.of(dict.fromkeys([*values, own[name]]))
     return space
