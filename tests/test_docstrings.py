@@ -16,6 +16,8 @@ MODULES = ["trustclip", *(f"trustclip.{name}" for name in ("nn", "envs", "report
 RESULTS = {
     "agent.acting": ["AgentPlayer", "Prediction"],
     "agent.evaluation": ["Evaluation"],
+    "diagnosis.comparison": ["Comparison"],
+    "diagnosis.intervals": ["Estimate"],
     "explain.decision": ["Explanation"],
     "explain.ranking": ["Ranking"],
     "imitation.result": ["Imitation"],
@@ -26,7 +28,7 @@ RESULTS = {
     "torch.reduction": ["AllStats", "Stats"],
     "tuning.stages": ["Tuned"],
     "tuning.study": ["Trial"],
-    "tuning.verdict": ["Estimate", "Verdict"],
+    "tuning.verdict": ["Verdict"],
 }
 NEEDS = {"trustclip.trl": "trl", "trustclip.torch": "torch", "trustclip.tuning": "optuna"}
 METHODS = (property, functools.cached_property, classmethod, staticmethod)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trustclip.ppo.advantages import compute_gae
     from trustclip.ppo.buffer import RolloutBuffer
     from trustclip.ppo.metrics import Metrics
+    from trustclip.runs.comparing import compare
     from trustclip.runs.run import Run, train
     from trustclip.settings.config import PPOConfig
     from trustclip.tuning.search import tune
@@ -41,6 +42,7 @@ __all__ = [
     "RowOp",
     "Run",
     "check_env",
+    "compare",
     "compute_gae",
     "get_backend",
     "log_probs",
@@ -59,6 +61,7 @@ _HOMES = {
     "Callback": "loop.callbacks.base",
     "Metrics": "ppo.metrics",
     "check_env": "diagnosis.check",
+    "compare": "runs.comparing",
     "Run": "runs.run",
     "train": "runs.run",
     "tune": "tuning.search",

@@ -23,6 +23,7 @@ _COMMANDS = {
     "resume": ("train", "carry on with a run from its last checkpoint"),
     "tune": ("tune", "search for good settings, and check the winner on fresh seeds"),
     "eval": ("inspect", "play episodes and print the mean return"),
+    "compare": ("compare", "play runs on the same episodes, and say which is best"),
     "explain": ("inspect", "rank the features that drive an agent's decisions"),
     "report": ("inspect", "write one self-contained HTML page about runs, or about a study"),
     "video": ("inspect", "film an agent's episodes"),
