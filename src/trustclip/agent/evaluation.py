@@ -10,6 +10,7 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.envs.sources.source import EnvSource
+from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.stepping.batch import EnvBatch, Episode
 from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.games.matches import Match, Opponent, Record
@@ -44,6 +45,11 @@ class Evaluation:
     seats: Mapping[str, Record] = field(default_factory=dict, repr=False, compare=False)
     """In a PettingZoo env, by the name of the seat's agent."""
     had_opponent: bool = field(default=False, repr=False, compare=False)
+    seed: int = field(default=0, repr=False, compare=False)
+    step_limit: StepLimit = field(
+        default_factory=lambda: StepLimit.usual(0, 0), repr=False, compare=False
+    )
+    """With these two, another player gets the same episodes."""
 
     @classmethod
     def of(cls, played: Sequence[Episode], n_cut: int = 0) -> Self:
@@ -117,10 +123,12 @@ def evaluate(
     opponent: Opponent = None,
     deterministic: bool = True,
     actor_for: Callable[[EnvBatch], Actor] | None = None,
+    codec: ActionCodec | None = None,
 ) -> Evaluation:
     """Each env plays one episode a round. Taking episodes as they end would favour short ones.
 
-    `actor_for` makes an actor that plays the same episodes in the policy's place.
+    `actor_for` makes an actor that plays the same episodes in the policy's place. Its actions
+    are in the units of `codec`, or else in the policy's.
     """
     found = owner.describe(source)
     is_plain_compiled = found.is_compiled and isinstance(source.env, str)
@@ -131,7 +139,8 @@ def evaluate(
         episodes = max(episodes, n_envs)
     n_envs = min(episodes, _MOST_COMPILED_ENVS if is_plain_compiled else n_envs)
     played_in: list[int] = []
-    with owner.lend(source, n_envs, policy.encoder, policy.codec, evaluating=True) as games:
+    codec = codec or policy.codec
+    with owner.lend(source, n_envs, policy.encoder, codec, evaluating=True) as games:
         match, n_cut = Match(games, policy, opponent, deterministic), 0
         envs = EnvBatch(match.driver, seed, on_bad_step=policy.config.on_bad_step)
         envs.begin()
@@ -156,6 +165,7 @@ def evaluate(
         played = [each._replace(env=env) for each, env in zip(played, played_in, strict=True)]
     evaluation = Evaluation.of(played, n_cut)
     evaluation = replace(evaluation, seats=match.records(), had_opponent=opponent is not None)
+    evaluation = replace(evaluation, seed=seed, step_limit=step_limit)
     if n_bad := evaluation.bad_episodes:
         message = f"in an evaluation, {n_bad} of {episodes} episodes had a bad step"
         warnings.warn(f"{message}, and are left out", stacklevel=3)

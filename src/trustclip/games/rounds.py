@@ -48,6 +48,7 @@ class Round:
             spoiled.update(waited_for.intersection((np.flatnonzero(rows) // n_seats).tolist()))
 
         envs.screen.on_skip = spoil
+        envs.waited_for = waited_for
         # Unlike the envs' own sums, these outlast a lost life.
         scores, decisions = np.zeros(games.n_envs), np.zeros(games.n_envs, int)
         at_limit: list[dict[int, SeatResult]] = []

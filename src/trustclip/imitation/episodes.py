@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import shown
-from trustclip.envs.spaces.actions import holds_reals
+from trustclip.envs.spaces.actions import ActionCodec, holds_reals
 from trustclip.envs.spaces.tree import Leaf
 from trustclip.errors import UsageError
 from trustclip.imitation.datasets import episodes_of
@@ -87,7 +87,7 @@ def _checked(policy: Policy, episode: Any) -> Demonstration:
     masks = column("action_masks", policy.codec.space, True) if "action_masks" in given else None
     steps = column("observations", policy.observation_space, True)
     observations, masks = _encoded_observations(policy, steps, masks, given.get("agent"))
-    rows = np.hstack([_encoded_actions(leaf, actions) for leaf in policy.codec.leaves])
+    rows = encoded_actions(policy.codec, actions)
     if masks is not None and not policy.codec.allows(rows, masks):
         is_legal = [*map(policy.codec.allows, rows[:, None], masks[:, None])]
         _refuse_unless(is_legal, actions, "the action", "is illegal under that step's mask")
@@ -151,7 +151,12 @@ def _encoded_states(policy: Policy, observations: Any) -> Array | None:
     return np.concatenate(_each(partial(policy.encoded, encoder=view), observations))
 
 
-def _encoded_actions(leaf: Leaf, actions: Any) -> Array:
+def encoded_actions(codec: ActionCodec, actions: Any) -> Array:
+    """A row for each action as an env takes it. Real numbers stay in the env's units."""
+    return np.hstack([_columns_of(leaf, actions) for leaf in codec.leaves])
+
+
+def _columns_of(leaf: Leaf, actions: Any) -> Array:
     """The leaf's columns of the action rows, in which a choice is counted from 0."""
     name = f"action's entry {leaf.name!r}" if leaf.path else "action"
     given = _each(partial(_entry, leaf), actions) if leaf.path else actions

@@ -121,6 +121,8 @@ class EnvBatch(Bundle):
         self.ended = np.zeros((n_envs + 1024, 3 + self.final_info.shape[1]))
         self.take_ended = self._take_ended
         self._undrained: list[Episode] = []
+        self.waited_for = set[int]()
+        """In a `Round`, the envs whose episodes count and have not ended."""
 
     def reset(self, seed: int | None) -> None:
         self.driver.start(seed)

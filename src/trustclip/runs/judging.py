@@ -1,0 +1,50 @@
+"""Holds a run's closing evaluation against baselines, once the run is safely saved."""
+
+import contextlib
+import math
+
+from trustclip.agent.evaluation import Evaluation
+from trustclip.agent.ppo import PPO
+from trustclip.diagnosis.advice import advise
+from trustclip.diagnosis.baselines import Baselines
+from trustclip.diagnosis.verdict import Verdict
+from trustclip.runs import evaluations
+from trustclip.runs.loop import RunLoop, RunSetup
+from trustclip.runs.records.logs import read_metrics
+from trustclip.runs.records.verdicts import write_verdict
+
+_FEWEST_STEPS = 4000  # a shorter run only tries something out
+
+
+def judge(setup: RunSetup, loop: RunLoop) -> None:
+    """Write the run's verdict, if it gets one. Every rank must call this."""
+    agent, rules = loop.agent, setup.objects.baselines
+    is_scored = loop.score is not None and math.isfinite(loop.score) and setup.config.eval_episodes
+    # A run that had already ended keeps its verdict, unless there are rules to play.
+    is_wanted = rules or (loop.evaluation and agent.steps >= _FEWEST_STEPS)
+    if not (is_scored and is_wanted):
+        return
+    if setup.ranks.rank == 0:
+        with contextlib.suppress(KeyboardInterrupt), setup.signals.at_once():
+            write_verdict(setup.folder, _verdict(setup, agent, loop.evaluation, loop.score or 0))
+    agent.close()
+    setup.ranks.gather(None)  # any rank may now read it
+
+
+def _verdict(setup: RunSetup, agent: PPO, evaluation: Evaluation | None, score: float) -> Verdict:
+    core, env = agent.core, setup.objects.eval_env
+    config = setup.config.replace(**dict(agent.config))  # a callback may change it
+    source = core.envs.source_for(agent.config, env)
+    why = None
+    if isinstance(evaluation, evaluations.TrainingScore):
+        why = "this run plays no evaluations"
+    elif not core.envs.describe(source).can_reset:
+        why = "this env cannot play an episode again"
+    if why:
+        return Verdict(score=score, episodes=0, left_out={"all baselines": why})
+    evaluation = evaluation or evaluations.evaluate_as_set(agent, config, env, config.eval_episodes)
+    baselines = Baselines(core, source, evaluation, evaluations.opponent_of(agent, config))
+    verdict = baselines.play(setup.objects.baselines or {})
+    if agent.steps:
+        verdict.advice = advise(verdict, read_metrics(setup.folder), config, core.policy.codec)
+    return verdict
