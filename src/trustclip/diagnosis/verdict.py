@@ -72,8 +72,8 @@ def _by_episode(evaluation: Evaluation) -> Array:
 class Verdict(BaseModel):
     """A closing evaluation beside its baselines, and the advice that follows."""
 
-    score: float
-    episodes: int
+    score: float = 0.0
+    episodes: int = 0
     standings: dict[str, Standing] = {}
     left_out: dict[str, str] = {}
     """Why each of the other baselines has no score."""

@@ -3,6 +3,7 @@
 The config's imports were approved, and it replaces all that a checkpoint could import.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from trustclip.agent.core import Core
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
+from trustclip.diagnosis.actors import Rule, check_rules
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
@@ -27,6 +29,7 @@ class UserObjects:
     policy: Any = None
     eval_env: EnvLike | None = None
     callback: CallbackLike | None = None
+    baselines: Mapping[str, Rule] | None = None
     # These two are needed only once: the run keeps the agent that they give.
     start: PPO | None = None
     vec_normalize: Any = None
@@ -46,6 +49,8 @@ class UserObjects:
 
     def __post_init__(self) -> None:
         Callbacks.of(self.callback).warn_of_unknown_hooks()
+        if self.baselines is not None:
+            check_rules(self.baselines)
 
 
 def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:

@@ -24,24 +24,33 @@ def judge(setup: RunSetup, loop: RunLoop) -> None:
     is_wanted = rules or (loop.evaluation and agent.steps >= _FEWEST_STEPS)
     if not (is_scored and is_wanted):
         return
-    if setup.ranks.rank == 0:
+    obstacle = _obstacle(setup, loop)
+    agent.close()  # rank 0 cannot do that alone
+    if setup.ranks.rank == 0 and obstacle:
+        write_verdict(setup.folder, Verdict(left_out={"all baselines": obstacle}))
+    elif setup.ranks.rank == 0:
         with contextlib.suppress(KeyboardInterrupt), setup.signals.at_once():
-            write_verdict(setup.folder, _verdict(setup, agent, loop.evaluation, loop.score or 0))
+            write_verdict(setup.folder, _verdict(setup, agent, loop.evaluation))
     agent.close()
     setup.ranks.gather(None)  # any rank may now read it
 
 
-def _verdict(setup: RunSetup, agent: PPO, evaluation: Evaluation | None, score: float) -> Verdict:
+def _obstacle(setup: RunSetup, loop: RunLoop) -> str | None:
+    """Why no baseline can play, if none can."""
+    agent, env = loop.agent, setup.objects.eval_env
+    if isinstance(loop.evaluation, evaluations.TrainingScore) or (
+        loop.evaluation is None and evaluations.would_disturb_training(agent, setup.config, env)
+    ):
+        return "this run plays no evaluations"
+    envs = agent.core.envs
+    can_reset = envs.describe(envs.source_for(agent.config, env)).can_reset
+    return None if can_reset else "this env cannot play an episode again"
+
+
+def _verdict(setup: RunSetup, agent: PPO, evaluation: Evaluation | None) -> Verdict:
     core, env = agent.core, setup.objects.eval_env
     config = setup.config.replace(**dict(agent.config))  # a callback may change it
     source = core.envs.source_for(agent.config, env)
-    why = None
-    if isinstance(evaluation, evaluations.TrainingScore):
-        why = "this run plays no evaluations"
-    elif not core.envs.describe(source).can_reset:
-        why = "this env cannot play an episode again"
-    if why:
-        return Verdict(score=score, episodes=0, left_out={"all baselines": why})
     evaluation = evaluation or evaluations.evaluate_as_set(agent, config, env, config.eval_episodes)
     baselines = Baselines(core, source, evaluation, evaluations.opponent_of(agent, config))
     verdict = baselines.play(setup.objects.baselines or {})

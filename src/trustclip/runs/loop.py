@@ -26,6 +26,7 @@ from trustclip.runs.records.folder import read_config, write_config
 from trustclip.runs.records.logs import MetricsLog, evaluation_columns
 from trustclip.runs.records.progress import Progress, describe_info
 from trustclip.runs.records.trackers import trackers_of
+from trustclip.runs.records.verdicts import VERDICT
 from trustclip.runs.signals import StopSignals
 from trustclip.settings.config import RunConfig
 
@@ -69,6 +70,8 @@ class RunLoop(Loop):
 
         self.score: float | None = saved.get("eval_return")
         """The mean return of the evaluation after the latest iteration."""
+        self.evaluation: Evaluation | None = None
+        """That evaluation, unless it was made before the run was resumed."""
         self._basis = printable(
             str(saved.get("eval_basis") or f"over {config.eval_episodes} episodes")
         )
@@ -109,6 +112,7 @@ class RunLoop(Loop):
         if self.trainer.ranks.rank == 0:
             if read_config(setup.folder, allow_import=True).stored() != config.stored():
                 write_config(setup.folder, config)
+            (setup.folder / VERDICT).unlink(missing_ok=True)  # it is about the weights so far
             self._log = setup.stack.enter_context(self._open_log())
         for tracker in self._trackers:
             setup.stack.enter_context(tracker)
@@ -165,7 +169,7 @@ class RunLoop(Loop):
         def passed(interval: int | None) -> bool:
             return interval is not None and metrics.steps // interval > before // interval
 
-        self.score = None
+        self.score = self.evaluation = None
         self.checkpoints.is_behind = self._on_iteration_due = True
         self._checkpoint_due = passed(config.checkpoint_every)
         self._evaluation_due = config.eval_episodes > 0 and (
@@ -185,6 +189,7 @@ class RunLoop(Loop):
         if evaluation or not self._evaluation_due:  # otherwise a signal has cut it short
             self._catch_callbacks_up(evaluation)
         if evaluation:
+            self.evaluation = evaluation
             self.score = evaluation.mean_return
             self._evaluation_due = False
             self.checkpoints.add_score(self.score)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import operator
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -12,7 +12,8 @@ from typing import Any, Literal, Self
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
-from trustclip.diagnosis.health import advice
+from trustclip.diagnosis.actors import Rule
+from trustclip.diagnosis.verdict import baseline_scores, describe
 from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
@@ -34,6 +35,7 @@ from trustclip.runs.records.logs import read_metrics
 from trustclip.runs.records.paths import Anchored, new_folder
 from trustclip.runs.records.progress import Progress
 from trustclip.runs.records.trackers import anchored_variables, with_variables
+from trustclip.runs.records.verdicts import read_verdicts
 from trustclip.runs.starts import (
     begin_run_of,
     check_demonstrations,
@@ -57,6 +59,7 @@ def train(
     policy: Any = None,
     eval_env: EnvLike | None = None,
     callback: CallbackLike | None = None,
+    baselines: Mapping[str, Rule] | None = None,
     progress: bool = True,
     preset: bool | str = True,
     section: str | None = None,
@@ -81,6 +84,8 @@ def train(
         eval_env: the env of evaluations, if it is not one like `env`.
         callback: a `Callback`, a function or a list of those. A function is given the `Metrics`
             of each iteration, and stops the run by returning False.
+        baselines: your own functions of the observation, by name. They play the closing
+            evaluation's episodes, as random play and the best constant action do.
         progress: False prints nothing.
         preset: False starts from the defaults, and a name, such as "robot", from that preset.
             "auto" chooses settings for any env: see `docs/auto.md`.
@@ -90,7 +95,7 @@ def train(
         settings: any of the agent's or the run's, such as `eval_every`. They override `config`.
 
     Returns:
-        The `Run`, with its `agent`, `metrics` and `folder`.
+        The `Run`, with its `agent`, `metrics`, `baselines`, `advice` and `folder`.
     """
     place = Anchored("runs" if out is None else out)
     keywords = as_settings(settings, steps, policy)
@@ -104,7 +109,7 @@ def train(
     run_config, origin = configure(env, config, keywords, section, preset, allow_import, agent)
     if vec_normalize is not None and (agent or not run_config.start_from):
         raise UsageError("vec_normalize= needs SB3's .zip as start_from=")
-    objects = UserObjects(env, module, eval_env, callback, agent, vec_normalize)
+    objects = UserObjects(env, module, eval_env, callback, baselines, agent, vec_normalize)
     name = run_config.env or getattr(env, "__name__", type(env).__name__)
 
     with launched_ranks() as ranks, contextlib.ExitStack() as stack:
@@ -174,6 +179,20 @@ class Run:
         """Each column of `metrics.csv` as it is now, with NaN for unknown values."""
         return read_metrics(one_run(self.folder))
 
+    @property
+    def baselines(self) -> dict[str, float]:
+        """The mean returns of "random", "constant" and your own, in the closing evaluation.
+
+        One that was left out has no entry. A folder of seeds gives the means over them.
+        """
+        return baseline_scores(read_verdicts(self.folder))
+
+    @property
+    def advice(self) -> list[str]:
+        """What to try, if the baselines show that the agent has not learned. Else it is empty."""
+        lines = (line for verdict in read_verdicts(self.folder) for line in verdict.advice)
+        return list(dict.fromkeys(lines))
+
     def resume(
         self,
         env: EnvLike | None = None,
@@ -182,6 +201,7 @@ class Run:
         policy: Any = None,
         eval_env: EnvLike | None = None,
         callback: CallbackLike | None = None,
+        baselines: Mapping[str, Rule] | None = None,
         progress: bool = True,
         jobs: int | None = None,
         backend: Backend | None = None,
@@ -190,7 +210,7 @@ class Run:
         """Carry on from the last checkpoint. The arguments are those of `train`.
 
         What no file can hold must be given again: an env without an id, a torch module, a function
-        as a schedule, a `Callback` (or `callback=[]`, to do without).
+        as a schedule, a `Callback` (or `callback=[]`, to do without), and `baselines`.
 
         `steps` is a new total. `settings` may change the run's own, such as `eval_every`, and all
         that a callback can, such as `gamma`. After a blow-up, a new `learning_rate` starts from the
@@ -206,7 +226,8 @@ class Run:
         if keywords.get("eval_episodes") == 0:
             keywords = {"eval_every": None, "target_return": None} | keywords
         config = saved.replace(**keywords | ({"env": env} if isinstance(env, str) else {}))
-        objects = UserObjects(env, None if isinstance(policy, str) else policy, eval_env, callback)
+        module = None if isinstance(policy, str) else policy
+        objects = UserObjects(env, module, eval_env, callback, baselines)
         with launched_ranks() as ranks, with_variables(anchored_variables(config)):
             _check_parallel(many, objects, jobs, backend, ranks)
             shown = Progress(visible=progress and ranks.rank == 0)
@@ -223,7 +244,7 @@ class Run:
     ) -> Self:
         setup = RunSetup(self.folder, config, objects, ranks, shown)
         self._agent, outcome = train_to_the_end(setup, new)
-        for line in [*advice([outcome.findings]), outcome.summary]:
+        for line in [*describe(read_verdicts(setup.folder)), outcome.summary]:
             shown.say(line)
         if outcome.status == "interrupted":
             shown.say(f"saved; {self._how_to_resume(config, objects)}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trustclip.diagnosis.health import advice
+from trustclip.diagnosis.verdict import describe
 from trustclip.errors import needs_traceback
 from trustclip.formatting import format_number
 from trustclip.loop.callbacks.base import Callback, Callbacks, Function
@@ -20,6 +20,7 @@ from trustclip.runs.parallel import as_finished
 from trustclip.runs.records.folder import is_free, seed_folder, seed_folders
 from trustclip.runs.records.progress import Progress
 from trustclip.runs.records.trackers import variables_for_seeds, with_variables
+from trustclip.runs.records.verdicts import read_verdicts
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.training import Outcome, train_to_the_end
 from trustclip.settings.config import RunConfig
@@ -40,7 +41,7 @@ def train_seeds(
     task = partial(
         _train_seed, folder.resolve(), config, objects, stop, variables_for_seeds(config)
     )
-    scores, findings, failed, interrupted = [], [], [], False
+    scores, failed, interrupted = [], [], False
     with StopSignals(stop.touch):
         for seed, outcome in as_finished(task, list(seed_folders(folder)), jobs, backend):
             if not isinstance(outcome, Outcome):
@@ -48,14 +49,13 @@ def train_seeds(
                 failed.append(seed)
             else:
                 progress.say(f"seed {seed} {outcome.summary}")
-                findings.append(outcome.findings)
                 interrupted |= outcome.status == "interrupted"
                 if outcome.status != "interrupted" and outcome.eval_return is not None:
                     scores.append(outcome.eval_return)
             if progress.reader_left:
                 stop.touch()
     stop.unlink(missing_ok=True)
-    for line in advice(findings):
+    for line in describe(read_verdicts(folder)):
         progress.say(line)
     if scores:
         mean, low, high = map(format_number, interquartile_mean(sorted(scores)))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint
-from trustclip.diagnosis.health import findings
 from trustclip.errors import UsageError
 from trustclip.runs.agents import changes_rate, new_agent, resumed_agent
+from trustclip.runs.judging import judge
 from trustclip.runs.loop import RunLoop, RunSetup, Status
 from trustclip.runs.records.checkpoints import where_to_resume
 from trustclip.runs.records.folder import claimed
-from trustclip.runs.records.logs import has_rows, read_metrics
+from trustclip.runs.records.logs import has_rows
 from trustclip.runs.starts import begin_run_of, clone
 
 
@@ -25,12 +25,11 @@ class Outcome(NamedTuple):
     summary: str
     signalled: bool = False
     """A signal may come in the last iteration, and must still stop whatever would follow."""
-    findings: dict[str, str] = {}  # noqa: RUF012
 
 
 def train_to_the_end(setup: RunSetup, new: bool) -> tuple[PPO, Outcome]:
     """From the start, or from the folder's last checkpoint. Every rank must call this."""
-    setup.folder = folder = setup.folder.absolute()  # a simulator may change the working directory
+    setup.folder = setup.folder.absolute()  # a simulator may change the working directory
     with setup.stack as stack:
         stack.enter_context(setup.signals)
         stack.enter_context(setup.progress.following(setup.config.n_timesteps))
@@ -50,13 +49,10 @@ def train_to_the_end(setup: RunSetup, new: bool) -> tuple[PPO, Outcome]:
             if loop.checkpoints.is_behind or not isinstance(error, KeyboardInterrupt):
                 raise
             status = "interrupted"
-    found = {}
-    has_logged = has_work and setup.ranks.rank == 0 and has_rows(folder)
-    if status in ("finished", "stopped") and has_logged:
-        config = setup.config.replace(**dict(agent.config))  # a callback may change it
-        found = findings(read_metrics(folder), config, agent.core.policy.codec.parts)
+        if status != "interrupted":
+            judge(setup, loop)
     score = None if loop.score is None or math.isnan(loop.score) else loop.score
-    return agent, Outcome(status, score, loop.summary(status), setup.signals.received, found)
+    return agent, Outcome(status, score, loop.summary(status), setup.signals.received)
 
 
 def _start(setup: RunSetup) -> RunLoop:
