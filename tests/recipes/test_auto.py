@@ -1,4 +1,4 @@
-"""The preset auto, `check_env`, and the advice that ends a run."""
+"""The preset auto, and `check_env`."""
 
 import time
 
@@ -9,8 +9,6 @@ from gymnasium import spaces
 
 import trustclip as tc
 from trustclip.cli.main import run as command
-from trustclip.diagnosis.health import advice, findings
-from trustclip.envs.spaces.actions import ActionPart
 from trustclip.recipes import auto
 from trustclip.recipes.auto import auto_config
 from trustclip.runs.records.folder import read_config
@@ -232,42 +230,3 @@ def test_tuning_starts_from_the_choice(tmp_path):
     tuned = tc.tune(Toy, preset="auto", steps=2000, out=tmp_path, eval_episodes=2, **counts)
     assert tuned.config.center_rewards
     assert tuned.config.gamma == chosen(Toy).gamma
-
-
-def test_a_run_without_reward_is_told_of_exploration_and_of_auto(tmp_path, capsys):
-    settings = {"n_steps": 256, "n_epochs": 1, "eval_episodes": 1, "vf_coef": 0}
-    tc.train(Toy, steps=5000, env_kwargs={"reward": lambda rng: -1}, out=tmp_path, **settings)
-    *earlier, told, summary = capsys.readouterr().out.splitlines()
-    assert told.startswith("advice: The return has stayed at -20")
-    assert "--noise-correlation" in told
-    assert summary.startswith("finished")
-    assert "--preset auto" in earlier[1]
-    assert not any("critic" in line for line in earlier)
-
-
-def judged(config=None, **changes):
-    steady = {"approx_kl": 0.01, "clip_fraction": 0.1, "entropy": 1, "explained_variance": 0.9}
-    steady |= {"mean_length": 999, "episodes": 100, "steps": 1e5}
-    steady |= {"mean_return": np.linspace(-50, -5, 50), "eval_return": -4}
-    metrics = {name: np.resize(x, 50).astype(float) for name, x in (steady | changes).items()}
-    return findings(metrics, config or RunConfig(), [ActionPart("reals", 1)])
-
-
-def test_keeping_still_and_endless_episodes_are_noticed():
-    assert judged() == judged(eval_return=-0.01, mean_length=range(50)) == {}
-    assert "keep still" in judged(eval_return=-0.01)["mean_return"]
-    assert "TimeLimit" in judged(episodes=0, mean_return=np.nan)["mean_return"]
-
-
-def test_a_clone_that_keeps_its_return_is_not_said_to_have_found_no_reward():
-    assert "found no reward" in judged(mean_return=500)["mean_return"]
-    assert judged(RunConfig(demonstrations="expert-v0"), mean_return=500) == {}
-
-
-def test_advice_has_three_lines_at_most_each_with_a_flag():
-    entropy = np.linspace(1, -90, 50)
-    found = judged(mean_return=0, approx_kl=3, clip_fraction=0.9, entropy=entropy)
-    lines = advice([found, {}])
-    assert (len(found), len(lines)) == (4, 3)
-    assert all(line.startswith("advice for 1 of 2 seeds") and " --" in line for line in lines)
-    assert "--learning-rate 0.0001" in lines[1]

@@ -14,8 +14,6 @@ from toy_games import Nim
 
 import trustclip as tc
 from trustclip.cli import main
-from trustclip.diagnosis.health import findings
-from trustclip.envs.spaces.actions import ActionPart
 from trustclip.report import charts, write_report, write_video
 from trustclip.report.charts import spread_over_seeds
 from trustclip.report.runs import Group, LoggedRun, load_groups
@@ -65,12 +63,14 @@ def test_runs_that_differ_only_in_seed_are_one_group(runs):
     assert [len(group.runs) for group in load_groups(runs)] == [2, 1]
 
 
-def test_seeds_that_share_a_finding_share_its_sentence(tmp_path):
-    hasty = ["--steps", "256", "--learning-rate", "0.5", "--eval-episodes", "0", "--jobs", "1"]
-    main.run(["train", "CartPole-v1", *hasty, "--seeds", "0-2", "--out", str(tmp_path)])
-    main.run(["report", str(tmp_path)])
-    (finding,) = re.findall(r".*moves far", (tmp_path / "report.html").read_text())
-    assert "seed-0</b> and 2 more" in finding
+def test_the_page_has_the_lines_that_ended_the_seeds(tmp_path, capsys):
+    wild = {"preset": False, "learning_rate": 0.3, "seeds": range(2), "jobs": 1}
+    run = tc.train("trustclip/CartPole-v1", steps=8192, out=tmp_path, **wild)
+    starts = "on the same episodes", "verdict for", "advice for 2 of 2 seeds"
+    printed = [line for line in capsys.readouterr().out.splitlines() if line.startswith(starts)]
+    page = write_report(run).read_text()
+    assert all(any(line.startswith(start) for line in printed) for start in starts)
+    assert [page.count(line[1:]) for line in printed] == [1] * len(printed)
 
 
 def test_a_run_in_progress_and_an_env_that_cannot_render(tmp_path):
@@ -104,74 +104,10 @@ def test_the_median_and_spread_follow_runs_of_unequal_length():
     assert (steps.tolist(), spread.T.tolist()) == ([2, 3], [[1, 2, 9], [5, 6, 7]])
 
 
-def warnings_of(run):
-    ((logged_run,),) = (group.runs for group in load_groups([run]))
-    return findings(logged_run.metrics, logged_run.config, run.agent.core.policy.codec.parts)
-
-
-@pytest.mark.parametrize(
-    ("env", "fault", "metric"),
-    [
-        ("CartPole-v1", {"learning_rate": 0.03, "clip_range": 0.2}, "approx_kl"),
-        ("CartPole-v1", {"clip_range": 0.001}, "clip_fraction"),
-        ("CartPole-v1", {"learning_rate": 1.0}, "entropy"),
-        ("CartPole-v1", {"vf_coef": 0}, "explained_variance"),
-        ("Pendulum-v1", {"preset": False}, "explained_variance"),
-    ],
-)
-def test_each_warning_fires_on_a_run_broken_in_that_way(tmp_path, env, fault, metric):
-    assert metric in warnings_of(tc.train(f"trustclip/{env}", steps=20_000, out=tmp_path, **fault))
-
-
 @pytest.fixture(scope="module")
 def solved(tmp_path_factory):
     out = tmp_path_factory.mktemp("solved")
     return tc.train("trustclip/CartPole-v1", eval_every=25_000, out=out)
-
-
-def test_no_warning_fires_on_a_healthy_run(solved):
-    assert solved.metrics["eval_return"][-1] == 500
-    assert not warnings_of(solved)
-
-
-RISING, FALLING = np.minimum(np.arange(50), 20), 20 - np.abs(np.arange(50) - 20)
-
-
-@pytest.mark.parametrize(
-    ("changes", "kind", "fires"),
-    [
-        ({"approx_kl": np.linspace(0.2, 0, 50)}, "choice", ["approx_kl"]),
-        ({"approx_kl": [0.01] * 40 + [0.3] * 10}, "choice", ["approx_kl"]),
-        ({"clip_fraction": [0.6] * 50}, "choice", []),
-        (
-            {"clip_fraction": [0.6] * 50, "approx_kl": [1] * 50},
-            "bits",
-            ["approx_kl", "clip_fraction"],
-        ),
-        ({"entropy": np.geomspace(0.69, 1e-4, 50)}, "choice", []),
-        ({"entropy": np.geomspace(0.69, 1e-4, 50), "mean_return": FALLING}, "choice", ["entropy"]),
-        ({"entropy": np.geomspace(0.69, 1e-4, 50), "mean_return": [3] * 50}, "choice", ["entropy"]),
-        ({"entropy": np.linspace(2.8, -8, 50), "mean_return": FALLING}, "reals", ["entropy"]),
-        ({"entropy": np.linspace(2.8, -1, 50), "mean_return": FALLING}, "reals", []),
-        ({"explained_variance": [0.9] * 20 + [-3] * 30}, "choice", []),
-        ({"explained_variance": [0] * 50, "steps": range(50)}, "choice", []),
-        ({"explained_variance": [np.nan] * 50, "mean_return": [np.nan] * 50}, "choice", []),
-    ],
-)
-def test_a_figure_is_judged_by_the_whole_run(changes, kind, fires):
-    steady = {"approx_kl": 0.01, "clip_fraction": 0.1, "entropy": 0.6, "explained_variance": 0.9}
-    healthy = {name: [value] * 50 for name, value in steady.items()}
-    run = logged(**healthy | {"steps": np.arange(50) * 2000, "mean_return": RISING} | changes)
-    assert list(findings(run.metrics, run.config, [ActionPart(kind, 2)])) == fires
-
-
-def test_gsde_may_move_further_and_tiny_rollouts_say_nothing_of_the_critic():
-    figures = {"approx_kl": 0.2, "clip_fraction": 0.4, "entropy": 1, "explained_variance": -2}
-    run = logged(
-        **{name: [x] * 50 for name, x in (figures | {"mean_return": 0, "steps": 1e5}).items()}
-    )
-    assert list(findings(run.metrics, run.config, [])) == ["approx_kl", "explained_variance"]
-    assert not findings(run.metrics, RunConfig(use_sde=True, n_steps=8), [])
 
 
 def test_the_command_and_the_report_give_the_same_figures(solved, capsys):

@@ -40,7 +40,7 @@ class _OutOfSteps(Exception):
 
 
 class _Budget:
-    """The env steps that are left. Those of envs that only wait for the others count too."""
+    """The env steps that are left. What a part spends, the whole does too."""
 
     def __init__(self, steps: float, within: "_Budget | None" = None) -> None:
         self.left = steps
@@ -58,16 +58,6 @@ class _Budget:
         self.left -= steps
         self.spent += steps
 
-    def paying_for(self, actor_for: ActorFor, envs: EnvBatch) -> Actor:
-        actor = actor_for(envs)
-        n_envs = envs.n_envs // envs.driver.roster.rows_per_env
-
-        def act() -> Array:
-            self.spend(n_envs)
-            return actor()
-
-        return act
-
 
 class Baselines:
     """Plays the baselines for one evaluation. One that fails is left out, with its reason."""
@@ -83,9 +73,9 @@ class Baselines:
         self._n_episodes = len(evaluation.is_sound)
         found = core.envs.describe(source)
         self._n_envs = found.fixed_size or core.policy.config.n_envs
-        self._plays_all_envs = bool(found.fixed_size) or (
-            found.envs_may_differ and not (found.is_compiled and isinstance(source.env, str))
-        )
+        is_ours = found.is_compiled and isinstance(source.env, str)
+        self._plays_all_envs = bool(found.fixed_size) or (found.envs_may_differ and not is_ours)
+        self._steps_ended_envs = found.batch_size is not None and not is_ours
         # In a game of turns, an episode's length counts the moves of only one seat.
         self._length = max(1.0, evaluation.mean_length * found.roster.rows_per_env)
         self._verdict = Verdict(score=evaluation.mean_return, episodes=evaluation.episodes)
@@ -125,14 +115,14 @@ class Baselines:
             best = search.best
             with self._leaving_out(label(CONSTANT)):
                 share = budget.part(0.5 if RANDOM in costs else 1)
-                episodes = self._affordable(share.left / costs[tuple(best)])
+                episodes = self._affordable(share, costs[tuple(best)])
                 self._score(CONSTANT, partial(actors.constant_actor, best), episodes, share)
                 standing = self._verdict.standings[CONSTANT]
                 standing.action = _in_words(self._codec.each(best[None])[0])
                 standing.is_idle = search.best_is_idle
         if RANDOM in costs:
             with self._leaving_out(label(RANDOM)):
-                self._score(RANDOM, random, self._affordable(budget.left / costs[RANDOM]), budget)
+                self._score(RANDOM, random, self._affordable(budget, costs[RANDOM]), budget)
 
     def _run_trials(
         self, random: ActorFor, search: ConstantSearch, budget: _Budget
@@ -151,7 +141,7 @@ class Baselines:
                 for first in range(0, n_rounds * n_envs, n_envs):
                     envs.reset(seed + first)
                     each = Round(envs, games, range(n_envs), copy.copy(self._evaluation.step_limit))
-                    each.play(share.paying_for(actor_for, envs))
+                    each.play(self._paid_from(share, actor_for, envs))
                     scores += [seat.score for seats in each.results for seat in seats.values()]
                 costs[name] = share.spent / (n_rounds * n_envs)
                 return float(np.nan_to_num(np.mean(scores), nan=-np.inf))
@@ -163,13 +153,26 @@ class Baselines:
                     _search(search, trial, budget.part(0.5))
         return costs
 
-    def _affordable(self, episodes: float) -> int:
-        """The evaluation's first episodes that so many pay for. A round costs all of its envs."""
+    def _affordable(self, budget: _Budget, cost: float) -> int:
+        """How many of the evaluation's episodes, from its first. A round costs all of its envs."""
+        # Unless only the clock ends episodes, the next ones may be longer than the trial's.
+        episodes = budget.left / (cost if cost == self._length else 2 * cost)
         if episodes >= self._n_envs or self._plays_all_envs:
             episodes -= episodes % self._n_envs
         if episodes < 1:
             raise _OutOfSteps
         return min(int(episodes), self._n_episodes)
+
+    def _paid_from(self, budget: _Budget, actor_for: ActorFor, envs: EnvBatch) -> Actor:
+        """An env is paid for until its episode ends. In a batch, that is until the last ends."""
+        actor = actor_for(envs)
+        n_envs = envs.n_envs // envs.driver.roster.rows_per_env
+
+        def act() -> Array:
+            budget.spend(n_envs if self._steps_ended_envs else len(envs.waited_for))
+            return actor()
+
+        return act
 
     def _score(self, name: str, actor_for: ActorFor, episodes: int, budget: _Budget) -> None:
         agents = self._evaluation
@@ -181,7 +184,7 @@ class Baselines:
             agents.seed,
             copy.copy(agents.step_limit),
             self._opponent,
-            actor_for=partial(budget.paying_for, actor_for),
+            actor_for=partial(self._paid_from, budget, actor_for),
             codec=self._codec,
         )
         self._verdict.standings[name] = Standing.of(agents, played)

@@ -105,7 +105,7 @@ class Verdict(BaseModel):
         beats_some = "better" in results.values()
         sentence = f"The agent {(', but ' if beats_some else ', and ').join(clauses[:2])}"
         sentence += "".join(f", and {clause}" for clause in clauses[2:]) + "."
-        if results.get(CONSTANT) == "level" and not self.advice:
+        if (results.get(RANDOM), results.get(CONSTANT)) == ("better", "level") and not self.advice:
             sentence += " If one action is always best here, there is no more to learn."
         return sentence
 

@@ -9,9 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from trustclip.checkpoints.files import read_checkpoint
-from trustclip.diagnosis.health import findings
-from trustclip.envs.spaces.actions import ActionCodec, ActionPart
-from trustclip.envs.spaces.tree import rebuild
+from trustclip.diagnosis.verdict import describe
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import EVAL_INFO, INFO
 from trustclip.report import charts
@@ -19,6 +17,7 @@ from trustclip.report.episode import describe_episode
 from trustclip.report.filling import fill
 from trustclip.report.runs import Group, LoggedRun, load_groups
 from trustclip.runs.records.logs import EVAL_BAD, EVAL_CUT, is_logged
+from trustclip.runs.records.verdicts import read_verdicts
 from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
 
@@ -39,7 +38,7 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
     n_bytes = _ANIMATION_BYTES // len(groups)
     sections = [_section(group, info, allow_import, n_bytes) for group in groups]
     diagnostics = [
-        {"metric": metric, "label": label, "chart": charts.curves(groups, metric, label)}
+        {"label": label, "chart": charts.curves(groups, metric, label)}
         for metric, label in _DIAGNOSTICS.items()
     ]
     defaults = PPOConfig().stored() | {"start_from": None, "demonstrations": None}
@@ -118,7 +117,6 @@ def _section(
     """One config."""
     shown = _shown_run(group)
     state = read_checkpoint(Path(shown.source))
-    parts = ActionCodec(rebuild(state["action_space"])).parts
     try:
         episode = describe_episode(agent_of(shown.source, allow_import), animation_bytes)
     except (UsageError, gym.error.DependencyNotInstalled) as error:
@@ -132,7 +130,7 @@ def _section(
         "training": _latest(group, "mean_return"),
         "evaluation": _latest(group, "eval_return") + _caveats(group),
         "info": [_latest(group, prefix + key, key in charts.RATE_LABELS) for prefix, key in info],
-        "findings": _findings(group, parts),
+        "verdict": _verdict(group),
         "shown": shown.name,
         "checkpoint_steps": state["progress"]["steps"],
         "clip": _clip(state, shown.metrics["clip_range"][0]),
@@ -140,13 +138,9 @@ def _section(
     }
 
 
-def _findings(group: Group, parts: list[ActionPart]) -> dict[str, list[tuple[str, str]]]:
-    """Metric -> the name and the sentence of each run in which it looks wrong."""
-    by_metric: dict[str, list[tuple[str, str]]] = {}
-    for run in group.runs:
-        for metric, sentence in findings(run.metrics, run.config, parts).items():
-            by_metric.setdefault(metric, []).append((run.name, sentence))
-    return by_metric
+def _verdict(group: Group) -> list[str]:
+    """The lines that ended the runs."""
+    return describe([each for run in group.runs for each in read_verdicts(Path(run.source))])
 
 
 def _latest(group: Group, metric: str, is_rate: bool = False) -> str:

@@ -20,8 +20,8 @@ def judge(setup: RunSetup, loop: RunLoop) -> None:
     """Write the run's verdict, if it gets one. Every rank must call this."""
     agent, rules = loop.agent, setup.objects.baselines
     is_scored = loop.score is not None and math.isfinite(loop.score) and setup.config.eval_episodes
-    # A run that had already ended keeps its verdict, unless there are rules to play.
-    is_wanted = rules or (loop.evaluation and agent.steps >= _FEWEST_STEPS)
+    # A run that had already ended keeps its verdict, unless it is given `baselines`.
+    is_wanted = rules is not None or (loop.evaluation and agent.steps >= _FEWEST_STEPS)
     if not (is_scored and is_wanted):
         return
     obstacle = _obstacle(setup, loop)
