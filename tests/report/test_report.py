@@ -54,7 +54,7 @@ def test_the_page_in_chromium(runs, tmp_path):
     assert '<img src="x' not in document
     assert "&lt;script&gt;document.title" in document
     assert "&lt;b&gt;one" in document
-    pixels = np.asarray(Image.open(picture).convert("RGB"))[220:560]  # the learning chart
+    pixels = np.asarray(Image.open(picture).convert("RGB"))[560:900]  # the learning chart
     for line_colour in (0x1F, 0x6F, 0xB2), (0xD9, 0x5F, 0x02):
         assert (np.abs(pixels - np.array(line_colour)).sum(axis=2) < 60).sum() > 200
 
@@ -133,6 +133,36 @@ def test_the_learning_chart_has_the_evaluations(solved, drawn):
     expected = [solved.metrics[name][evaluated] for name in ("steps", "eval_return")]
     np.testing.assert_array_equal(drawn[0].lines[1].get_data(), expected)
     assert evaluated.sum() == 4
+
+
+@pytest.mark.parametrize(("start", "is_linear"), [(-5e7, False), (-1e5, True)])
+def test_the_ends_of_the_curves_can_be_told_apart_however_low_they_began(drawn, start, is_linear):
+    runs = [logged(steps=[1, 2], mean_return=[start, end]) for end in (-69_510, -75_000)]
+    charts.curves([Group("", [run], {}) for run in runs], "mean_return", "return")
+    (axes,) = drawn
+    axes.figure.draw_without_rendering()
+    lowest, worse, better = axes.transData.transform([(0, start), (0, -75e3), (0, -69_510)])[:, 1]
+    assert better - worse > 20  # pixels
+    assert axes.bbox.y0 < lowest < better < axes.bbox.y1
+    assert (axes.get_yscale() == "linear") == is_linear
+    labels = [each.get_text() for each in axes.get_yticklabels()]
+    assert len(set(labels)) == len(labels) > 4
+    assert all(re.fullmatch(r"\D\d+(,\d{3})+", each) for each in labels)
+
+
+def test_the_verdict_and_the_settings_that_differ_come_first(tmp_path):
+    config = tc.PPOConfig(n_steps=8, env_kwargs={"pay": -69_510})
+    runs = [tc.train(Paid, config, steps=8, gamma=x, out=tmp_path / str(x)) for x in (0.5, 0.9)]
+    top, rest = write_report(runs).read_text().split("<h2>Learning")
+    assert "No winner: these episodes cannot tell 0.5 from 0.9." in top
+    assert "not their settings" in top
+    assert "<td>-69,510</td>" in top
+    assert "<td>gamma</td><td>0.5</td><td>0.9</td>" in top
+    assert "<td>n_steps</td>" in rest
+    assert "<td>n_steps</td>" not in top
+    assert "were not compared: the env of 0.5 has no id" in (
+        write_report([run.folder for run in runs]).read_text()
+    )
 
 
 def test_the_clip_chart_is_the_same_however_narrow_the_clip(drawn):

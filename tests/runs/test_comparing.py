@@ -58,8 +58,18 @@ def test_the_side_that_is_better_on_the_given_env_wins(here, capsys):
     assert result.winner == "keen"
     main.run(["compare", "idle", "keen", "--episodes", "10", "--env", "Tips-v0"])
     assert (said := capsys.readouterr().out) == f"{result}\n"
-    assert "keen leads idle by 1.00 (95% interval 1.00 to 1.00)" in said
+    assert "the lead of keen over idle is 1.00 (95% interval 1.00 to 1.00)" in said
     assert "without their own env_kwargs" in said
+
+
+def test_a_rule_plays_those_episodes_too_and_can_win(here):
+    result = tc.compare("idle", 5, baselines={"never": lambda _: 0, "always": lambda _: 1})
+    np.testing.assert_array_equal(result.returns["never"], result.returns["idle"][:1])
+    np.testing.assert_allclose(result.returns["always"], result.returns["never"] - 1, atol=1e-6)
+    assert result.winner is None
+    assert tc.compare("idle", 5, Tips, {"always": lambda _: 1}).winner == "idle"  # paid -1
+    rule = {"lean": lambda observation: int(observation[2] + observation[3] > 0)}
+    assert tc.compare("pole", 10, baselines=rule).winner == "lean"
 
 
 @pytest.mark.parametrize("tip", [0, 0.1])
@@ -83,6 +93,8 @@ def test_the_episodes_are_the_same_whatever_the_runs_seed_envs_and_workers(tmp_p
         (["keen", "keen"], {}, "keen is in the comparison twice"),
         (["keen", "keen/seed-0/last.safetensors"], {}, "twice"),
         (["keen"], {"baselines": {"keen": print}}, "twice"),
+        (["keen"], {"baselines": {"rule": 1}}, "must name functions"),
+        (["keen"], {"baselines": {"rule": lambda _: 7}}, "rule cannot play"),
         (["keen", "."], {}, "not a run folder"),
         (["keen", "lost"], {}, "no checkpoint"),
         (["keen"], {"episodes": 1}, "episodes"),

@@ -77,6 +77,13 @@ class Evaluation:
         )
 
     @property
+    def by_episode(self) -> Array:
+        """The return of each episode that was played, with NaN for those that had a bad step."""
+        returns = np.full(len(self.is_sound), np.nan)
+        returns[self.is_sound] = self.returns
+        return returns
+
+    @property
     def bad_episodes(self) -> int:
         """How many were left out for a bad step, under `on_bad_step="skip"`."""
         return len(self.is_sound) - self.episodes

@@ -5,8 +5,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
-import numpy as np
-
 from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
 from trustclip.agent.core import Core
 from trustclip.agent.evaluation import Evaluation, evaluate
@@ -260,10 +258,7 @@ class PPO:
 
         def returns_of(player: Policy, n_episodes: int) -> Array:
             seed, opponent = derived_seed(self.core.eval_seed), self.core.opponent()
-            played = evaluate(player, envs, source, n_episodes, seed, step_limit, opponent)
-            returns = np.full(len(played.is_sound), np.nan)  # so that the episodes stay paired
-            returns[played.is_sound] = played.returns
-            return returns
+            return evaluate(player, envs, source, n_episodes, seed, step_limit, opponent).by_episode
 
         policy, top = self.core.policy, whole("top", top)
         with envs.lend(source, 1, policy.encoder, policy.codec, evaluating=True) as driver:

@@ -76,7 +76,7 @@ class Comparison:
             lines = [f"no winner: these {unit} cannot tell {best} from {' or '.join(close)}"]
         else:
             lines = [f"the winner is {best}"]
-        lines += [f"{best} leads {name} by {gain}" for name, gain in gains.items()]
+        lines += [f"the lead of {best} over {name} is {gain}" for name, gain in gains.items()]
         if len(others) > 1:
             lines.append(f"the intervals are widened for a choice among {len(self.returns)} sides")
         trained = [name for name in self.returns if name not in self.baselines]

@@ -9,7 +9,6 @@ import numpy as np
 from pydantic import BaseModel
 
 from trustclip.agent.evaluation import Evaluation
-from trustclip.backends.tensors import Array
 from trustclip.diagnosis.actors import CONSTANT, RANDOM
 from trustclip.diagnosis.intervals import estimate
 from trustclip.errors import UsageError
@@ -46,7 +45,7 @@ class Standing(BaseModel):
     @classmethod
     def of(cls, agent: Evaluation, baseline: Evaluation) -> Self:
         """The baseline has played the agent's episodes, or the first of them."""
-        ours = _by_episode(agent)[: len(baseline.is_sound)][baseline.is_sound]
+        ours = agent.by_episode[: len(baseline.is_sound)][baseline.is_sound]
         if not (both := np.isfinite(ours)).any():
             raise UsageError("every episode had a bad step")
         ours, theirs, weights = ours[both], baseline.returns[both], baseline.weights[both]
@@ -61,12 +60,6 @@ class Standing(BaseModel):
     @property
     def gain(self) -> float:
         return self.agent - self.score
-
-
-def _by_episode(evaluation: Evaluation) -> Array:
-    returns = np.full(len(evaluation.is_sound), np.nan)
-    returns[evaluation.is_sound] = evaluation.returns
-    return returns
 
 
 class Verdict(BaseModel):

@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from trustclip.backends.tensors import Array
+from trustclip.errors import printable
 from trustclip.report.runs import Group
+from trustclip.report.scale import stretch_the_ends
 
 _COLOURS = ["#1f6fb2", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#a6761d", "#666666"]
+_DASHES = [":", "-.", (0, (8, 3)), (0, (3, 1, 1, 1, 1, 1))]
+TICKS = "{x:z,.10g}"
+"""Whole numbers, where matplotlib would put a power of ten in the corner."""
 _POINTS = 300
 _NARROWEST_CLIP = 1e-7  # ratios come from float32
 RATE_LABELS = {
@@ -36,6 +42,7 @@ def new_chart(width: float, height: float, x_label: str, y_label: str) -> tuple[
     axes = figure.subplots()
     axes.set_xlabel(x_label)
     axes.set_ylabel(y_label, parse_math=False)
+    axes.yaxis.set_major_formatter(TICKS)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
@@ -66,10 +73,15 @@ def spread_over_seeds(group: Group, metric: str) -> tuple[Array, Array]:
 
 
 def curves(
-    groups: Sequence[Group], metric: str, label: str, evaluated: str = "", wide: bool = False
+    groups: Sequence[Group],
+    metric: str,
+    label: str,
+    evaluated: str = "",
+    baselines: Mapping[str, float] | None = None,
 ) -> str:
-    """A line for the column `metric`, and diamonds for the column `evaluated`."""
-    figure, axes = new_chart(9 if wide else 4.5, 3.2 if wide else 2.5, "env steps", label)
+    """A line for the column `metric`, diamonds for the column `evaluated`, and level baselines."""
+    wide = metric == "mean_return"
+    figure, axes = new_chart(9 if wide else 4.5, 3.6 if wide else 2.5, "env steps", label)
     for index, group in enumerate(groups):
         steps, (low, median, high) = spread_over_seeds(group, metric)
         axes.fill_between(steps, low, high, color=colour(index), alpha=0.18, linewidth=0)
@@ -79,6 +91,12 @@ def curves(
         axes.vlines(steps, low, high, color=colour(index), linewidth=0.8, alpha=0.7)
         style = {"markersize": 5 if len(steps) < 50 else 2, "markerfacecolor": "white"}
         axes.plot(steps, median, "D--", color=colour(index), linewidth=0.9, **style)
+    ends = [line.get_ydata()[-1] for line in axes.lines if len(line.get_ydata())]
+    if baselines:
+        _draw_baselines(axes, baselines)
+    if wide:
+        stretch_the_ends(axes, ends)
+        axes.yaxis.set_major_formatter(TICKS)
     if metric == "explained_variance" and axes.get_ylim()[0] < -1:
         axes.set_ylim(-1, 1.05)
     if label in RATE_LABELS.values():
@@ -89,6 +107,17 @@ def curves(
     axes.locator_params(axis="x", nbins=8 if wide else 5)
     axes.grid(alpha=0.25)
     return inline(figure)
+
+
+def _draw_baselines(axes: Any, baselines: Mapping[str, float]) -> None:
+    lines = [
+        axes.axhline(score, color="0.3", linewidth=1, linestyle=dashes)
+        for score, dashes in zip(baselines.values(), itertools.cycle(_DASHES))
+    ]
+    names = [printable(name)[:40] for name in baselines]
+    legend = axes.figure.legend(lines, names, loc="outside upper right", ncols=4, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def clip_at_work(

@@ -16,4 +16,10 @@ def fill(template: str, **values: Any) -> str:
         undefined=jinja2.StrictUndefined,
     )
     templates.filters["number"] = format_number
+    templates.filters["sentence"] = _as_sentence
     return templates.get_template(template).render(**values)
+
+
+def _as_sentence(line: str) -> str:
+    """A line for the terminal, with a capital and a full stop."""
+    return f"{line[0].upper()}{line[1:].removesuffix('.')}."

@@ -11,13 +11,14 @@ import numpy as np
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.diagnosis.verdict import describe
 from trustclip.errors import UsageError
+from trustclip.formatting import format_number
 from trustclip.ppo.metrics import EVAL_INFO, INFO
 from trustclip.report import charts
 from trustclip.report.episode import describe_episode
 from trustclip.report.filling import fill
 from trustclip.report.runs import Group, LoggedRun, load_groups
+from trustclip.report.standings import common_baselines, compared, verdicts_of
 from trustclip.runs.records.logs import EVAL_BAD, EVAL_CUT, is_logged
-from trustclip.runs.records.verdicts import read_verdicts
 from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
 
@@ -41,20 +42,15 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
         {"label": label, "chart": charts.curves(groups, metric, label)}
         for metric, label in _DIAGNOSTICS.items()
     ]
-    defaults = PPOConfig().stored() | {"start_from": None, "demonstrations": None}
-    present = [_shown_run(group).config.stored() for group in groups]
-    changed = {name for group in groups for run in group.runs for name in run.changes}
-    settings = {
-        name: [each[name] for each in present]
-        for name in sorted(groups[0].settings.keys() - {"feature_names"})
-        if name in changed
-        or any(name not in defaults or x[name] != defaults[name] for x in present)
-    }
+    differing, shared = _settings(groups)
     return fill(
         "runs.html",
         sections=sections,
         colour=charts.colour,
-        learning=charts.curves(groups, "mean_return", "return", "eval_return", wide=True),
+        comparison=compared(groups, allow_import),
+        learning=charts.curves(
+            groups, "mean_return", "return", "eval_return", common_baselines(groups)
+        ),
         info_labels=[_label(key) + _PHASES[prefix] for prefix, key in info],
         info_charts={
             _label(key): charts.curves(groups, INFO + key, _label(key), EVAL_INFO + key)
@@ -65,9 +61,25 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
         },
         not_drawn=logged[_MOST_LOGGED_CHARTS:],
         diagnostics=diagnostics,
-        settings=settings,
+        differing=differing,
+        shared=shared,
         changes=[line for group in groups for run in group.runs for line in _changes(run)],
     )
+
+
+def _settings(groups: Sequence[Group]) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+    """The settings in which the configs differ, and their common ones that are not the defaults."""
+    defaults = PPOConfig().stored() | {"start_from": None, "demonstrations": None}
+    present = [_shown_run(group).config.stored() for group in groups]
+    changed = {name for group in groups for run in group.runs for name in run.changes}
+    differing, shared = {}, {}
+    for name in sorted(groups[0].settings.keys() - {"feature_names"}):
+        first, *others = values = [each[name] for each in present]
+        if any(each != first for each in others):
+            differing[name] = values
+        elif name in changed or name not in defaults or first != defaults[name]:
+            shared[name] = first
+    return differing, shared
 
 
 def _shown_run(group: Group) -> LoggedRun:
@@ -130,7 +142,7 @@ def _section(
         "training": _latest(group, "mean_return"),
         "evaluation": _latest(group, "eval_return") + _caveats(group),
         "info": [_latest(group, prefix + key, key in charts.RATE_LABELS) for prefix, key in info],
-        "verdict": _verdict(group),
+        "verdict": describe(verdicts_of(group)),
         "shown": shown.name,
         "checkpoint_steps": state["progress"]["steps"],
         "clip": _clip(state, shown.metrics["clip_range"][0]),
@@ -138,18 +150,13 @@ def _section(
     }
 
 
-def _verdict(group: Group) -> list[str]:
-    """The lines that ended the runs."""
-    return describe([each for run in group.runs for each in read_verdicts(Path(run.source))])
-
-
 def _latest(group: Group, metric: str, is_rate: bool = False) -> str:
     columns = [run.column(metric)[np.isfinite(run.column(metric))] for run in group.runs]
     scores = [column[-1] for column in columns if len(column)]
-    form = ".0%" if is_rate else ".4g"
+    write = "{:.0%}".format if is_rate else format_number
     if len(scores) < 2:
-        return f"{scores[0]:{form}}" if scores else "-"
-    return f"{np.median(scores):{form}} ({min(scores):{form}} to {max(scores):{form}})"
+        return write(scores[0]) if scores else "-"
+    return f"{write(float(np.median(scores)))} ({write(min(scores))} to {write(max(scores))})"
 
 
 def _caveats(group: Group) -> str:

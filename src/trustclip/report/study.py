@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from trustclip.diagnosis.intervals import estimate
 from trustclip.errors import UsageError, printable
-from trustclip.report.charts import colour, inline, new_chart
+from trustclip.report.charts import TICKS, colour, inline, new_chart
 from trustclip.report.filling import fill
 from trustclip.settings.kinds import scheduled
 from trustclip.tuning.study import START, Study, Trial
@@ -92,6 +92,7 @@ def _repeats(verdict: Verdict, trials: Sequence[Trial]) -> Figure:
             axes.scatter(in_search, row, color="0.3", marker="x", s=24, linewidths=1)
     names = [f"{stage}: {'start' if n == START else f'trial {n}'}" for stage, n, _ in rows]
     axes.set_yticks(range(len(rows)), names)
+    axes.xaxis.set_major_formatter(TICKS)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(alpha=0.25)
     return figure
@@ -119,6 +120,7 @@ def _by_setting(trials: Sequence[Trial], space: dict[str, Any], winner: int | No
             axes.tick_params("x", which="minor", labelbottom=False)
         _scatter(axes, trials, xs, winner)
         axes.set_xlabel(name, parse_math=False)
+        axes.yaxis.set_major_formatter(TICKS)
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -1,19 +1,24 @@
 """`compare`: plays runs, checkpoints and folders of seeds on the same episodes."""
 
 import contextlib
+import copy
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from trustclip.agent.evaluation import Evaluation, evaluate
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
 from trustclip.checkpoints.files import LAST, read_checkpoint
+from trustclip.diagnosis.actors import Rule, rule_actor, unscaled
 from trustclip.diagnosis.comparison import Comparison
 from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
+from trustclip.games.matches import Opponent
 from trustclip.loop.envs import derived_seed
 from trustclip.runs.records.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.run import Run
@@ -22,7 +27,6 @@ from trustclip.settings.config import MOST_EPISODES, RunConfig
 from trustclip.settings.kinds import whole
 
 PathName: TypeAlias = str | os.PathLike[str]
-Baselines: TypeAlias = Mapping[str, Callable[[Any], Any]]
 
 # Not the episodes of a run's evaluations, which chose its best checkpoint.
 _SEED = derived_seed(*b"compare")
@@ -35,7 +39,7 @@ def compare(
     runs: PathName | Iterable[PathName],
     episodes: int = 100,
     env: EnvLike | None = None,
-    baselines: Baselines | None = None,
+    baselines: Mapping[str, Rule] | None = None,
     *,
     allow_import: bool = False,
 ) -> Comparison:
@@ -54,20 +58,24 @@ def compare(
     listed = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
         raise UsageError("name the runs, folders of seeds or checkpoints to compare")
+    rules = baselines or {}
+    if not (isinstance(rules, Mapping) and all(map(callable, rules.values()))):
+        raise UsageError('baselines must name functions of the observation, as in {"rule": rule}')
     sides = [(os.fspath(each), _seeds_of(each)) for each in listed]
-    return compare_sides(sides, episodes, env, baselines or {}, allow_import)
+    return compare_sides(sides, episodes, env, rules, allow_import)
 
 
 def compare_sides(
     sides: Sequence[tuple[str, Sequence[PathName]]],
     episodes: int,
     env: EnvLike | None,
-    baselines: Baselines,
+    baselines: Mapping[str, Rule],
     allow_import: bool,
 ) -> Comparison:
     """Each side is a name, and a run folder or a checkpoint for each of its seeds."""
     episodes = whole("episodes", episodes, 2, MOST_EPISODES)
-    _refuse_repeats([*(name for name, _ in sides), *baselines])
+    names = [*(name for name, _ in sides), *baselines]
+    _refuse_repeats(names)
     _refuse_repeats([_checkpoint_of(each) for _, seeds in sides for each in seeds])
     entrants = [_enter(name, each, env, allow_import) for name, seeds in sides for each in seeds]
     left_out = _settle_env(entrants, is_given=env is not None)
@@ -80,21 +88,45 @@ def compare_sides(
     opponents = (each.agent.core.opponent(each.config.eval_opponent) for each in entrants)
     opponent = next(filter(None, opponents), None)
 
-    returns: dict[str, list[Any]] = {}
-    notes = [f"all played without their own {name}" for name in left_out]
-    notes += ["all played against random moves"] if opponent else []
+    results: dict[str, list[Evaluation]] = {name: [] for name in names}
     for each in entrants:
         with contextlib.closing(each.load(settings)) as agent:
-            try:
+            with _naming(each.name):
                 played = agent.evaluate(
                     episodes, seed=_SEED, max_episode_steps=limit, opponent=opponent
                 )
-            except UsageError as error:
-                raise UsageError(f"{each.name} cannot play: {error}") from error
-        row = np.full(len(played.is_sound), np.nan)
-        row[played.is_sound] = played.returns
-        returns.setdefault(each.name, []).append(row)
-    return Comparison({name: np.array(rows) for name, rows in returns.items()}, [*baselines], notes)
+            results[each.name].append(played)
+            for name, rule in baselines.items() if each is entrants[0] else ():
+                with _naming(name):
+                    results[name].append(_play_rule(rule, agent, played, opponent))
+    returns = {name: np.array([each.by_episode for each in results[name]]) for name in names}
+    notes = [f"all played without their own {name}" for name in left_out]
+    notes += ["all played against random moves"] if opponent else []
+    return Comparison(returns, [*baselines], notes)
+
+
+def _play_rule(rule: Rule, agent: PPO, played: Evaluation, opponent: Opponent) -> Evaluation:
+    """In the agent's place, on the episodes that it has `played`."""
+    core = agent.core
+    return evaluate(
+        core.policy,
+        core.envs,
+        core.source(),
+        len(played.is_sound),
+        played.seed,
+        copy.copy(played.step_limit),
+        opponent,
+        actor_for=partial(rule_actor, rule),
+        codec=unscaled(core.policy.codec),
+    )
+
+
+@contextlib.contextmanager
+def _naming(side: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{side} cannot play: {error}") from error
 
 
 class _Entrant(NamedTuple):
