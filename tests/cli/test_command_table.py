@@ -119,6 +119,22 @@ def auto(row, folder):
     row.assert_score(run.agent, run.metrics["eval_return"][-1])
 
 
+def baselines(row, folder):
+    """The agent's own predictions, as a rule, must earn the agent's score."""
+    shutil.copytree(row.run().folder, folder := folder / "copy")
+    masks = {str(seen): mask for seen, mask in row.situations()}
+    agent = row.agent()
+    twin = {"twin": lambda seen: agent.predict(seen, action_mask=masks.get(str(seen)))}
+    run = tc.Run(folder).resume(row.env(), eval_episodes=16, baselines=twin, progress=False)
+    if row.interface == "rsl_rl":  # it cannot be reset
+        assert run.baselines == {}
+    elif row.interface in ("parallel", "turns"):
+        assert [*run.baselines] == ["random", "constant"]
+    else:
+        assert [*run.baselines] == ["random", "constant", "twin"]
+        assert run.baselines["twin"] == pytest.approx(agent.evaluate(16).mean_return, abs=1e-4)
+
+
 def check_env(row, folder):
     findings = tc.check_env(row.env(), **row.settings)
     findings = [each[:20] for each in findings if not each.startswith("a step takes")]
@@ -176,7 +192,9 @@ def export(row, folder):
         np.testing.assert_allclose(numbers_of(tuple(outputs)), numbers_of(action), atol=1e-5)
 
 
-@pytest.mark.parametrize("command", [train, auto, check_env, resume, evaluate, video, export])
+@pytest.mark.parametrize(
+    "command", [train, auto, baselines, check_env, resume, evaluate, video, export]
+)
 @pytest.mark.parametrize(
     ("interface", "kind"),
     [(interface, kind) for interface, (_, kinds) in INTERFACES.items() for kind in kinds],

@@ -13,9 +13,8 @@ from trustclip.settings.kinds import scheduled
 
 _MOST_LINES = 3
 _NEAR = 0.02  # of the spread of the scores
-_ENOUGH_EPISODES = 5  # with fewer, even a large gain is seldom significant
+_ENOUGH_EPISODES = 3  # with fewer, even a large gain is seldom significant
 _HIGH_KL, _HIGH_KL_WITH_SDE = 0.05, 0.5
-_COLLAPSED = 0.1  # of the first entropy
 
 
 def advise(
@@ -31,7 +30,6 @@ def advise(
         _large_updates(metrics, config),
         _short_horizon(metrics, config) if is_behind or is_idle else None,
         _white_noise(config, codec) if is_idle else None,
-        _early_certainty(metrics, codec),
     ]
     lines = [line for line in causes if line]
     lines = lines or [f"It may only need longer: resume it with --steps {4 * config.n_timesteps}."]
@@ -98,10 +96,11 @@ def _large_updates(metrics: Mapping[str, Array], config: RunConfig) -> str | Non
 
 def _short_horizon(metrics: Mapping[str, Array], config: RunConfig) -> str | None:
     """Baselines are scored on whole episodes, and the agent learns from 1 / (1 - gamma) steps."""
-    if not (1 - config.gamma) * metrics["mean_length"][-1] > 2.5:
+    length = metrics["mean_length"][-1]
+    if not (1 - config.gamma) * length > 2.5:
         return None
-    gamma = 1 - (1 - config.gamma) / 5
-    return f"The agent may not look far enough ahead for its rewards: try --gamma {gamma:.6g}."
+    gamma = 1 - float(f"{max((1 - config.gamma) / 10, 1 / length):.1g}")
+    return f"The agent may not look far enough ahead for its rewards: try --gamma {gamma:.10g}."
 
 
 def _white_noise(config: RunConfig, codec: ActionCodec) -> str | None:
@@ -111,11 +110,3 @@ def _white_noise(config: RunConfig, codec: ActionCodec) -> str | None:
         "The agent has learned to do nothing. If there is a goal, noise that changes at every "
         "step may never reach it: try --noise-correlation 0.9."
     )
-
-
-def _early_certainty(metrics: Mapping[str, Array], codec: ActionCodec) -> str | None:
-    entropy = metrics["entropy"]
-    if codec.is_real.any() or not entropy[-1] < _COLLAPSED * entropy[0]:
-        return None
-    more = max(0.1, 3 * metrics["ent_coef"][0])
-    return f"The policy has stopped trying other actions: try --ent-coef {more:.2g}."

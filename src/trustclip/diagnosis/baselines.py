@@ -24,6 +24,7 @@ from trustclip.diagnosis.constant import ConstantSearch
 from trustclip.diagnosis.verdict import Standing, Verdict, label
 from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.stepping.batch import EnvBatch
+from trustclip.errors import UsageError
 from trustclip.games.matches import Opponent
 from trustclip.games.rounds import Actor, Round
 from trustclip.loop.envs import derived_seed
@@ -119,6 +120,7 @@ class Baselines:
                 self._score(CONSTANT, partial(actors.constant_actor, best), episodes, share)
                 standing = self._verdict.standings[CONSTANT]
                 standing.action = _in_words(self._codec.each(best[None])[0])
+                standing.n_tried = int(np.isfinite([*search.scores.values()]).sum())
                 standing.is_idle = search.best_is_idle
         if RANDOM in costs:
             with self._leaving_out(label(RANDOM)):
@@ -194,20 +196,23 @@ def _search(
     search: ConstantSearch, trial: Callable[[object, ActorFor, _Budget], float], budget: _Budget
 ) -> None:
     """An env may refuse an extreme action, or never end under one. The others are still tried."""
-    errors, n_tried = [], 0
+    errors: list[Exception] = []
+    cost = 0  # of the last trial that ended
     for action in islice(search.candidates(), _MOST_TRIALS):
-        share = budget.part(0.5)  # an endless episode leaves steps for the others
-        n_tried += 1
+        if budget.left < cost:
+            break
+        # An endless episode leaves steps for the others, if there are any to leave.
+        share = budget.part(1 if budget.left < 2 * cost else 0.5)
         try:
             actor_for = partial(actors.constant_actor, np.array(action))
             search.scores[action] = trial(action, actor_for, share)
+            cost = share.spent
         except Exception as error:
             errors.append(error)
             search.scores[action] = -math.inf
-    # The best of fewer than two is no choice.
-    if n_tried - len(errors) < 2 and errors:
+    if not np.isfinite([*search.scores.values()]).any():
         search.scores.clear()
-        raise errors[0]
+        raise errors[0] if errors else UsageError("every trial had a bad step")
 
 
 def _in_words(action: object) -> str:

@@ -39,8 +39,9 @@ class Standing(BaseModel):
     is_significant: bool
     """Whether the 95% interval of the differences, episode by episode, leaves out 0."""
     action: str = ""
+    n_tried: int = 0
     is_idle: bool = False
-    """These two are about the constant."""
+    """These three are about the constant."""
 
     @classmethod
     def of(cls, agent: Evaluation, baseline: Evaluation) -> Self:
@@ -139,7 +140,9 @@ def describe(seeds: Sequence[Verdict]) -> list[str]:
 def _figure(seeds: Sequence[Verdict], name: str) -> str:
     standings = _standings(seeds, name)
     action, *other_actions = {each.action for each in standings}
-    words = label(name) + (f" ({action})" if action and not other_actions else "")
+    n_tried = min(each.n_tried for each in standings)
+    words = f"the best of {n_tried} constant actions" if name == CONSTANT else label(name)
+    words += f" ({action})" if action and not other_actions else ""
     words += f" {format_number(fmean(each.score for each in standings))}"
     if (episodes := min(each.episodes for each in standings)) < min(x.episodes for x in seeds):
         agent = format_number(fmean(each.agent for each in standings))
