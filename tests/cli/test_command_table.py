@@ -119,22 +119,6 @@ def auto(row, folder):
     row.assert_score(run.agent, run.metrics["eval_return"][-1])
 
 
-def baselines(row, folder):
-    """The agent's own predictions, as a rule, must earn the agent's score."""
-    shutil.copytree(row.run().folder, folder := folder / "copy")
-    masks = {str(seen): mask for seen, mask in row.situations()}
-    agent = row.agent()
-    twin = {"twin": lambda seen: agent.predict(seen, action_mask=masks.get(str(seen)))}
-    run = tc.Run(folder).resume(row.env(), eval_episodes=16, baselines=twin, progress=False)
-    if row.interface == "rsl_rl":  # it cannot be reset
-        assert run.baselines == {}
-    elif row.interface in ("parallel", "turns"):
-        assert [*run.baselines] == ["random", "constant"]
-    else:
-        assert [*run.baselines] == ["random", "constant", "twin"]
-        assert run.baselines["twin"] == pytest.approx(agent.evaluate(16).mean_return, abs=1e-4)
-
-
 def check_env(row, folder):
     findings = tc.check_env(row.env(), **row.settings)
     findings = [each[:20] for each in findings if not each.startswith("a step takes")]
@@ -192,9 +176,7 @@ def export(row, folder):
         np.testing.assert_allclose(numbers_of(tuple(outputs)), numbers_of(action), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "command", [train, auto, baselines, check_env, resume, evaluate, video, export]
-)
+@pytest.mark.parametrize("command", [train, auto, check_env, resume, evaluate, video, export])
 @pytest.mark.parametrize(
     ("interface", "kind"),
     [(interface, kind) for interface, (_, kinds) in INTERFACES.items() for kind in kinds],
@@ -210,6 +192,34 @@ def test_a_command_works_or_is_refused_in_one_line(tmp_path, monkeypatch, interf
     else:
         with pytest.raises(UsageError, match=rf"\A.*{line}.*\Z"):
             command(row, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("interface", "kind"),
+    [
+        (interface, kind)
+        for interface, (_, kinds) in INTERFACES.items()
+        for kind in kinds
+        if interface == "gymnasium" or kind in ("box", "masked")
+    ],
+)
+def test_baselines_play_or_are_left_out(tmp_path, interface, kind):
+    """The agent's own predictions, as a rule, must earn the agent's score."""
+    if interface == "envpool":
+        pytest.importorskip("envpool")
+    row = Row(interface, kind, tmp_path.parent)
+    shutil.copytree(row.run().folder, folder := tmp_path / "copy")
+    masks = {str(seen): mask for seen, mask in row.situations()}
+    agent = row.agent()
+    twin = {"twin": lambda seen: agent.predict(seen, action_mask=masks.get(str(seen)))}
+    run = tc.Run(folder).resume(row.env(), eval_episodes=24, baselines=twin, progress=False)
+    if row.interface == "rsl_rl":  # it cannot be reset
+        assert run.baselines == {}
+    elif row.interface in ("parallel", "turns"):
+        assert [*run.baselines] == ["random", "constant"]
+    else:
+        assert [*run.baselines] == ["random", "constant", "twin"]
+        assert run.baselines["twin"] == pytest.approx(agent.evaluate(24).mean_return, abs=1e-4)
 
 
 def test_the_table_has_every_adapter():

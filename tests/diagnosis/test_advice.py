@@ -44,7 +44,7 @@ CASES = {
     "learning-rate": ("trustclip/CartPole-v1", QUICK | {"steps": 8192, "learning_rate": 1.0}),
     "gamma": (Shop, QUICK | {"steps": 24_000, "gamma": 0.9, "n_epochs": 4}),
     "noise-correlation": (Cart, QUICK | {"steps": 16_000, "log_std_init": -0.5, "n_epochs": 4}),
-    "steps": (Cues, QUICK | {"steps": 4096, "learning_rate": 1e-5}),
+    "steps": (Shop, PLAIN | {"steps": 6144}),
 }
 
 

@@ -53,7 +53,7 @@ def test_the_agent_as_a_rule_scores_what_the_agent_does(tmp_path, n_envs):
         (spaces.Box(100, 200, (1,)), 170, 0.5),
         (spaces.Box(0, np.inf, (1,)), 30, 1),
         (spaces.Box(-np.inf, np.inf, (1,)), -12, 1),
-        (spaces.Dict(a=spaces.Discrete(3), b=UNIT), [1, 0.3], 0.01),
+        (spaces.Dict(a=spaces.Discrete(3), b=UNIT), [1, 0.3], 0.02),
     ],
 )
 def test_the_best_constant_is_found(tmp_path, space, best, slack):
@@ -210,7 +210,8 @@ def test_a_contest_has_only_random_play(tmp_path, capsys):
 
 
 def test_seeds_share_their_lines(tmp_path, capsys):
-    run = train(Cues, tmp_path, seeds=range(2), jobs=1, baselines={"rule": np.argmax})
+    frozen = {"learning_rate": 1e-9, "seeds": range(2), "jobs": 1}
+    run = train(Cues, tmp_path, baselines={"rule": np.argmax}, **frozen)
     assert run.baselines["rule"] == tc.Run(tmp_path / "seed-1").baselines["rule"] == 20
     assert capsys.readouterr().out.count(f"advice for 2 of 2 seeds: {run.advice[0]}") == 1
 

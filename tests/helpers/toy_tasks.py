@@ -65,17 +65,19 @@ class Cues(Timed):
 
 
 class Cart(Timed):
-    """A push costs its square. Braking pays, but only after a long push."""
+    """A push costs its square. Pushing back pays, but only after a long push has found the load."""
 
     length = 50
     action_space = spaces.Box(-1, 1, (1,))
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
 
     def start(self):
-        self.at = 0.0
+        self.at, self.is_loaded = 0.0, False
 
     def look(self):
-        return [self.at]
+        return [self.at, self.is_loaded]
 
     def act(self, action):
         self.at = 0.95 * self.at + 0.1 * action[0]
-        return 10 * (self.at > 1 and action[0] < 0) - 0.3 * action[0] ** 2
+        self.is_loaded |= self.at > 1
+        return 5 * (self.is_loaded and action[0] < 0) - 0.3 * action[0] ** 2

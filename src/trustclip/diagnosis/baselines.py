@@ -152,7 +152,8 @@ class Baselines:
                 trial(RANDOM, random, budget.part(0.5 if self._plays_all_envs else 0.2))
             if self._opponent is None:  # no constant makes a player
                 with self._leaving_out(label(CONSTANT)):
-                    _search(search, trial, budget.part(0.5))
+                    usual = costs.get(RANDOM, 0) * n_rounds * n_envs
+                    _search(search, trial, budget.part(0.5), min(usual, budget.left / 2))
         return costs
 
     def _affordable(self, budget: _Budget, cost: float) -> int:
@@ -193,11 +194,13 @@ class Baselines:
 
 
 def _search(
-    search: ConstantSearch, trial: Callable[[object, ActorFor, _Budget], float], budget: _Budget
+    search: ConstantSearch, trial: Callable[[object, ActorFor, _Budget], float], budget: _Budget, cost: float
 ) -> None:
-    """An env may refuse an extreme action, or never end under one. The others are still tried."""
+    """An env may refuse an extreme action, or never end under one. The others are still tried.
+
+    `cost` is the steps of the last trial that ended.
+    """
     errors: list[Exception] = []
-    cost = 0  # of the last trial that ended
     for action in islice(search.candidates(), _MOST_TRIALS):
         if budget.left < cost:
             break

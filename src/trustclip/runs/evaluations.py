@@ -13,6 +13,7 @@ from trustclip.envs.stepping.episodes import return_key
 from trustclip.runs.signals import StopSignals
 from trustclip.settings.config import RunConfig
 
+OF_TRAINING = "of training"
 _EVAL_EVERY_FOR_TARGET = 10_000
 _EVALUATIONS_OF_A_GAME = 10
 _WITHOUT_EVALUATING = (
@@ -61,7 +62,7 @@ class TrainingScore(Evaluation):
 
     @property
     def basis(self) -> str:
-        return f"over the latest {self.episodes} episodes of training"
+        return f"over the latest {self.episodes} episodes {OF_TRAINING}"
 
 
 def score_of_training(agent: PPO) -> TrainingScore | None:

@@ -38,9 +38,7 @@ def judge(setup: RunSetup, loop: RunLoop) -> None:
 def _obstacle(setup: RunSetup, loop: RunLoop) -> str | None:
     """Why no baseline can play, if none can."""
     agent, env = loop.agent, setup.objects.eval_env
-    if isinstance(loop.evaluation, evaluations.TrainingScore) or (
-        loop.evaluation is None and evaluations.would_disturb_training(agent, setup.config, env)
-    ):
+    if loop.is_scored_by_training:
         return "this run plays no evaluations"
     envs = agent.core.envs
     can_reset = envs.describe(envs.source_for(agent.config, env)).can_reset

@@ -258,6 +258,11 @@ class RunLoop(Loop):
             "unfinished": {"rollout": self.context.save_rollout()} if is_unfinished else None,
         }
 
+    @property
+    def is_scored_by_training(self) -> bool:
+        """Also known of a run that has ended, whose envs are not open to be asked."""
+        return self._basis.endswith(evaluations.OF_TRAINING)
+
     def summary(self, status: Status) -> str:
         """The run's closing line."""
         summary = f"{status} at {self.agent.steps:,} steps"
