@@ -33,6 +33,10 @@ def wide_dial():
     return Dial(spaces.Box(100, 200, (1,)), best=170)
 
 
+def far_dial():
+    return Dial(spaces.Box(-2, 2, (1,)), best=1.5)
+
+
 def endless_cues():
     return Cues(length=None)
 
@@ -44,7 +48,7 @@ CASES = {
     "learning-rate": ("trustclip/CartPole-v1", QUICK | {"steps": 8192, "learning_rate": 1.0}),
     "gamma": (Shop, QUICK | {"steps": 24_000, "gamma": 0.9, "n_epochs": 4}),
     "noise-correlation": (Cart, QUICK | {"steps": 16_000, "log_std_init": -0.5, "n_epochs": 4}),
-    "steps": (Shop, PLAIN | {"steps": 6144}),
+    "steps": (far_dial, QUICK | {"steps": 4096, "learning_rate": 1e-4}),
 }
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from processes import assert_same_run
 from steered_envs import Curriculum, Stairs, hooks
-from toy_envs import Glitching
+from toy_envs import Glitching, Paid
 from twins import TwoNetworks
 
 import trustclip as tc
@@ -172,6 +172,13 @@ def check_ready_env(folder):
     assert np.isfinite(run.metrics["eval_return"]).tolist() == [True, True]
 
 
+def check_baselines(ranks, folder):
+    """Rank 0 plays them, in its ready env, and every rank can read them."""
+    rule = {"rule": lambda _: 0}
+    run = tc.train(Paid(pay=3), tc.PPOConfig(n_steps=64), steps=64, out=folder, baselines=rule)
+    assert ranks.gather(run.baselines) == [{"random": 3, "constant": 3, "rule": 3}] * 2
+
+
 torch.set_num_threads(1)
 with launched_ranks() as ranks:
     for use_torch in False, True:
@@ -184,4 +191,5 @@ with launched_ranks() as ranks:
     check_bad_update(ranks, "CartPole-v1")
     check_callbacks(ranks, Path(sys.argv[1]))
     check_ready_env(Path(sys.argv[1]))
+    check_baselines(ranks, Path(sys.argv[1]) / "baselines")
     print(f"rank {ranks.rank} of {ranks.size} agrees")

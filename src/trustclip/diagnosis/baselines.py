@@ -194,7 +194,10 @@ class Baselines:
 
 
 def _search(
-    search: ConstantSearch, trial: Callable[[object, ActorFor, _Budget], float], budget: _Budget, cost: float
+    search: ConstantSearch,
+    trial: Callable[[object, ActorFor, _Budget], float],
+    budget: _Budget,
+    cost: float,
 ) -> None:
     """An env may refuse an extreme action, or never end under one. The others are still tried.
 
