@@ -20,7 +20,7 @@ RESULTS = {
     "diagnosis.intervals": ["Estimate"],
     "explain.decision": ["Explanation"],
     "explain.ranking": ["Ranking"],
-    "imitation.result": ["Imitation"],
+    "imitation.cloning": ["Imitation"],
     "loop.callbacks.controls": ["Controls", "Envs"],
     "loop.callbacks.rollout": ["RolloutView"],
     "losses.ppo": ["LossStats"],

@@ -23,7 +23,7 @@ from twins import TwoNetworks, randomised, torch_twin
 import trustclip as tc
 from trustclip import nn
 from trustclip.cli import main
-from trustclip.explain.features import as_planes
+from trustclip.explain.survey import as_planes
 from trustclip.report import write_saliency
 from trustclip.report.relevance import relevance_over_time
 

@@ -17,7 +17,7 @@ from trustclip.explain.decision import Explainer, Explanation
 from trustclip.explain.history import history_of
 from trustclip.explain.ranking import Ranking, rank_features
 from trustclip.explain.survey import survey
-from trustclip.imitation.result import Imitation
+from trustclip.imitation.cloning import Imitation
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.loop.envs import derived_seed
 from trustclip.loop.loop import Loop

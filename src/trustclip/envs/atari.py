@@ -17,6 +17,8 @@ _STARTING_ACTIONS = (1, 2)  # FIRE, and the action after it
 
 
 class _Step(NamedTuple):
+    """What one frame gave, or several."""
+
     screen: Array
     reward: float
     terminated: bool

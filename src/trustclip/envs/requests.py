@@ -13,6 +13,8 @@ _ABSENT = object()
 
 
 class Request(NamedTuple):
+    """What a callback asks of the envs, as plain data that a worker can be sent."""
+
     verb: Literal["call", "get_attr", "set_attr"]
     name: str
     arguments: Sequence[Any]

@@ -1,13 +1,14 @@
 """`predict` as a graph: encode, normalise, run the actor, mask, choose, and decode."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 
 from trustclip.backends.cpu.moments import LIMIT
 from trustclip.envs.spaces.actions import ActionCodec, holds_reals
 from trustclip.envs.spaces.tree import Leaf
-from trustclip.export.graph import Graph
-from trustclip.export.torch_network import torch_network
+from trustclip.export.graph import BATCH, OPSET, Graph
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 
@@ -37,7 +38,7 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
             value, *critic_memories = policy.critic_network.export(graph, features, memory, values)
             memories += critic_memories
     else:
-        outputs, value, *memories = torch_network(graph, policy, inputs, memory, n_memories)
+        outputs, value, *memories = _torch_network(graph, policy, inputs, memory, n_memories)
     _add_actions(graph, policy, outputs, mask, probabilities)
     if values:
         graph.output("value", value, np.float32, [])
@@ -111,3 +112,38 @@ def _decoded(graph: Graph, codec: ActionCodec, leaf: Leaf, columns: slice, value
         value = graph.op("Add", stretched, codec.centres[columns])
     low, high = leaf.space.low.ravel(), leaf.space.high.ravel()
     return graph.op("Min", graph.op("Max", graph.cast(value, low.dtype), low), high)
+
+
+def _torch_network(graph: Graph, policy: Any, inputs: str, memory: str, width: int) -> list[str]:
+    """Gives the outputs, the values, and any memory, of which only `width` columns are kept."""
+    import torch
+
+    from trustclip.policies.torch.network import Past
+
+    class OneStep(torch.nn.Module):
+        """The network, with tensors alone for its arguments and results."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = policy.network
+
+        def forward(self, observations: torch.Tensor, memory: torch.Tensor | None = None) -> Any:
+            if memory is None:
+                return self.network(observations)[:2]
+            whole = torch.nn.functional.pad(memory, (0, policy.memory_size - width))
+            found = self.network(observations, past=Past(whole))
+            return found.outputs, found.values, found.memory[:, :width]
+
+    examples = [policy.as_tensor(np.zeros((2, policy.input_size), policy.encoder.dtype))]
+    given = [graph.reshape(inputs, policy.input_shape)]
+    if policy.memory_size:
+        examples.append(torch.zeros(2, width, device=policy.device))
+        given.append(memory)
+    program: Any = torch.onnx.export(
+        OneStep().eval(),
+        tuple(examples),
+        dynamic_shapes=({0: BATCH}, {0: torch.export.Dim.DYNAMIC})[: len(examples)],
+        opset_version=OPSET,
+        verbose=False,
+    )
+    return graph.splice(program.model_proto, *given)

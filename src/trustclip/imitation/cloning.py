@@ -7,6 +7,7 @@ much as it errs. The critic is fitted to the returns, and then has the first rol
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -18,7 +19,6 @@ from trustclip.errors import UsageError
 from trustclip.imitation.episodes import Demonstration, read_demonstrations
 from trustclip.imitation.normalizing import add_to_normalizers
 from trustclip.imitation.replay import Played, Replay
-from trustclip.imitation.result import Imitation
 from trustclip.policies.base import Policy
 from trustclip.ppo.group import learner_for
 from trustclip.ppo.minibatches import chunks_in_a_minibatch, shuffled
@@ -44,6 +44,41 @@ _LEAST_GAIN, _LEAST_SHARE_GAINED = 1e-4, 0.005
 # An expert that swings from bound to bound gets less: no more than this share of half the range.
 _LEAST_NOISE, _ENOUGH_NOISE = 0.5, 0.25
 _WARMUP_ROLLOUTS, _FEWEST_WARMUP_STEPS = 3, 5000
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """What `PPO.imitate` gives: how the clone's actions compare with the expert's, where known."""
+
+    episodes: int
+    steps: int
+    held_out_steps: int
+    epochs: int
+    expert_return: float | None
+    error: float | None
+    """The root mean square over the real numbers of the held-out actions."""
+    training_error: float | None
+    accuracy: float | None
+    """The share of the held-out choices and bits that are the expert's."""
+    training_accuracy: float | None
+    deviations: Array
+    """Of the noise that each real number now explores with."""
+    warmup_steps: int
+
+    def __str__(self) -> str:
+        text = (
+            f"cloned {self.steps:,} steps of {self.episodes:,} episodes in {self.epochs:,} epochs"
+        )
+        if self.error is not None:
+            text += f"; held-out error {self.error:.3g} (in training {self.training_error:.3g})"
+        if self.accuracy is not None:
+            text += f"; held-out accuracy {self.accuracy:.1%}"
+            text += f" (in training {self.training_accuracy:.1%})"
+        if self.expert_return is not None:
+            text += f"; the expert's mean return is {self.expert_return:.2f}"
+        if self.warmup_steps:
+            text += f"; only the critic learns for the next {self.warmup_steps:,} steps"
+        return text
 
 
 def imitate(

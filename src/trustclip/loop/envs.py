@@ -22,9 +22,11 @@ from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError
-from trustclip.loop.paused import Paused, Trainee
+from trustclip.games.self_play import SelfPlay
+from trustclip.loop.paused import Paused
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.rollout import refuse_if_rollout_too_large
+from trustclip.ppo.trainer import Trainer
 from trustclip.settings.config import PPOConfig
 
 
@@ -38,7 +40,6 @@ class EnvOwner:
 
     collector: Collector
     """Training's. It outlasts the envs, since the report samples its rollout."""
-    _trainee: Trainee
 
     def __init__(self, source: EnvSource | None, record: EnvRecord) -> None:
         self.source = source
@@ -135,9 +136,10 @@ class EnvOwner:
         ):
             yield driver
 
-    def serve(self, trainee: Trainee) -> None:
-        """From now on the training envs are for this trainee, and they start afresh."""
-        self._trainee = trainee
+    def serve(self, trainer: Trainer, opponents: SelfPlay) -> None:
+        """From now on the training envs are for this trainer, and they start afresh."""
+        self._trainer = trainer
+        self._opponents = opponents
         self.paused = Paused()
 
     def open_training(self, *seed_keys: int) -> Collector:
@@ -146,7 +148,7 @@ class EnvOwner:
         if self.batch is not None:
             return self.collector
         seed = derived_seed(*seed_keys)  # only now, since every iteration calls this
-        policy = self._trainee.policy
+        policy = self._trainer.policy
         found = self.describe(source := self.source_for(policy.config))
         self.paused.recognise(found.identity)
         n_envs = found.fixed_size or policy.config.n_envs
@@ -158,7 +160,9 @@ class EnvOwner:
         config = DriverConfig(policy.training_encoder, policy.codec, source.info_keys)
         driver = self._open(source, n_envs, config, policy.state_size, is_training=True)
         try:
-            self.collector, is_exact = self.paused.resume(driver, self._trainee, seed)
+            self.collector, is_exact = self.paused.resume(
+                driver, self._trainer, self._opponents, seed
+            )
         except BaseException:
             driver.close()
             raise
@@ -199,16 +203,16 @@ class EnvOwner:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.paused = Paused(state["ranks"], state.get("env_identity"))
-        if (rank := self._trainee.ranks.rank) < len(state["ranks"]):
-            self._trainee.rng.bit_generator.state = state["ranks"][rank]["random"]
+        if (rank := self._trainer.ranks.rank) < len(state["ranks"]):
+            self._trainer.rng.bit_generator.state = state["ranks"][rank]["random"]
 
     def _rank_states(self) -> list[dict[str, Any]]:
         if self.batch is None:
             return self.paused.ranks
-        state = {"envs": None, "player": None, "random": self._trainee.rng.bit_generator.state}
+        state = {"envs": None, "player": None, "random": self._trainer.rng.bit_generator.state}
         if self.is_broken:
             return [state]  # other ranks may be gone, so there is no asking them
-        return self._trainee.ranks.gather(state | self.collector.save_state())
+        return self._trainer.ranks.gather(state | self.collector.save_state())
 
     def _is_own(self, source: EnvSource) -> bool:
         return self.source is not None and source.env is self.source.env

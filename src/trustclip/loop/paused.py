@@ -4,30 +4,15 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from trustclip.backends.cpu.loops.team import Team
 from trustclip.envs.drivers import Driver
-from trustclip.envs.identity import first_difference
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError, is_from_users_code
 from trustclip.games.self_play import SelfPlay
-from trustclip.policies.base import Policy
 from trustclip.policies.masks import refuse_unused_mask, require_env_masks
 from trustclip.ppo.collector import Collector
-from trustclip.ppo.ranks import Ranks
-
-
-class Trainee(NamedTuple):
-    """Whom the training envs are for."""
-
-    policy: Policy
-    opponents: SelfPlay
-    rng: np.random.Generator
-    team: Team
-    ranks: Ranks
+from trustclip.ppo.trainer import Trainer
 
 
 @dataclass
@@ -45,18 +30,21 @@ class Paused:
         """Drop the state, if it is of other envs than these."""
         if self.identity is not None and not self.may_differ:
             return
-        difference = self.identity and first_difference(self.identity, identity)
-        if difference and self.ranks:
-            message = f"the env differs from the saved one in {difference}, so episodes restart"
+        saved = self.identity or identity
+        differing = [name for name in saved | identity if saved.get(name) != identity.get(name)]
+        if differing and self.ranks:
+            message = f"the env differs from the saved one in {differing[0]}, so episodes restart"
             self.ranks = []
             warnings.warn(message, stacklevel=5)
         self.identity = identity
         self.may_differ = False
 
-    def resume(self, driver: Driver, trainee: Trainee, seed: int) -> tuple[Collector, bool]:
+    def resume(
+        self, driver: Driver, trainer: Trainer, opponents: SelfPlay, seed: int
+    ) -> tuple[Collector, bool]:
         """Start the envs. Also gives whether they carry on exactly where training stopped."""
-        policy, config, ranks = trainee.policy, trainee.policy.config, trainee.ranks
-        driver = trainee.opponents.join(driver, ranks)
+        policy, config, ranks = trainer.policy, trainer.policy.config, trainer.ranks
+        driver = opponents.join(driver, ranks)
         if driver.traits.skips_steps and ranks.size > 1:
             raise UsageError("several ranks need envs that reset in the step that ends an episode")
         envs = EnvBatch(driver, seed, policy.normalizers, config.gamma, config.on_bad_step)
@@ -72,7 +60,7 @@ class Paused:
         if not self.ranks:  # a stored run goes on as it began
             refuse_unused_mask(policy, driver)
         policy.masked = driver.masks is not None
-        collector = trainee.opponents.collector(envs, trainee.rng, trainee.team)
+        collector = opponents.collector(envs, trainer.rng, trainer.team)
         with _restoring():
             if "recent" in saved:
                 collector.recent.load_state(saved["recent"])

@@ -1,27 +1,32 @@
 """All of an agent's training that lasts from one loop to the next, and in its checkpoints."""
 
+import math
 import warnings
 from typing import Any
 
+import numpy as np
+
+from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 from trustclip.games.self_play import SelfPlay
-from trustclip.imitation.cloning import imitate
-from trustclip.imitation.result import Imitation
+from trustclip.imitation.cloning import Imitation, imitate
 from trustclip.loop.callbacks.steering import Steering
 from trustclip.loop.checks import AbsentKeys, BlowUpCheck
 from trustclip.loop.easing import Easing
 from trustclip.loop.envs import EnvOwner
-from trustclip.loop.paused import Trainee
-from trustclip.loop.ratios import sample_ratios
 from trustclip.loop.skipping import Skipping
 from trustclip.loop.snapshot import GroupSnapshot, Snapshot
 from trustclip.policies.base import Policy
+from trustclip.ppo.advantages import standardise_advantages
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.metrics import Progress
-from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rates import Rates
+from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.trainer import Trainer
 from trustclip.settings.kinds import whole
+
+_MOST_SAMPLED_ROWS = 2048
 
 
 class TrainingState:
@@ -34,7 +39,7 @@ class TrainingState:
         self.trainer = trainer = Trainer(policy, seed, ranks)
         self.opponents = opponents
         self.envs = envs
-        envs.serve(Trainee(policy, opponents, trainer.rng, trainer.team, ranks))
+        envs.serve(trainer, opponents)
         self.steering = Steering(policy, ranks)
         self.easing = Easing(trainer)
         self.skipping = Skipping(ranks)
@@ -107,7 +112,7 @@ class TrainingState:
         trainer, [group] = self.trainer, self.trainer.groups
         self.opponents.snapshot_if_due(trainer.progress.steps)
         if self.updated_with and group.rollout.valid.any():
-            self._ratios = sample_ratios(group.policy, group.rollout, self.updated_with)
+            self._ratios = _sample_ratios(group.policy, group.rollout, self.updated_with)
         return {
             "progress": trainer.progress._asdict() | {"planned_steps": trainer.total_steps},
             **group.save_state(),
@@ -137,3 +142,33 @@ class TrainingState:
         self.opponents.load_state(state)
         self.envs.load_state(state)
         self._ratios = state["last_update"]
+
+
+def _sample_ratios(policy: Policy, rollout: Rollout, clip_range: float) -> dict[str, Any]:
+    """For the report: some rows' log-ratios after the update, and advantages as the loss saw."""
+    rows, valid = rollout.rows, np.flatnonzero(rollout.valid)
+    stride, advantages = math.ceil(len(valid) / _MOST_SAMPLED_ROWS), rows.advantages[valid][None]
+    if policy.config.normalize_advantage:
+        standardise_advantages(advantages, np.array([[0, len(valid)]]), ALONE)
+    chosen = valid[::stride]
+    return {
+        "log_ratios": _log_probs_now(policy, rollout, chosen) - rows.log_probs[chosen],
+        "advantages": advantages[0, ::stride],
+        "clip_range": clip_range,
+    }
+
+
+def _log_probs_now(policy: Policy, rollout: Rollout, chosen: Array) -> Array:
+    names = "inputs", "actions", "masks", "starts"
+    if policy.memory_size:
+        decisions = [getattr(rollout, name)[: rollout.depth] for name in names]
+        memory = rollout.memories[0]
+    else:
+        # Rows are independent, so any will do as a step: as many as an update holds at a time.
+        width = min(len(chosen), max(policy.config.minibatch_size(rollout.n_envs), 256))
+        grid = np.resize(chosen, (math.ceil(len(chosen) / width), width))
+        decisions = [getattr(rollout.rows, name)[grid] for name in names]
+        memory, chosen = np.zeros((width, 0)), np.arange(len(chosen))
+    inputs, actions, masks, starts = decisions
+    log_probs: Array = policy.assess(inputs, actions, masks, starts, memory).ravel()[chosen]
+    return log_probs

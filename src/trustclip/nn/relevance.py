@@ -16,6 +16,8 @@ STABILISER = 1e-6
 
 
 class Rule(ABC):
+    """How a linear layer shares the relevance of its outputs among its inputs."""
+
     def __call__(self, x: Array, weight: Array, bias: Array, relevance: Array) -> Array:
         """The (N, inputs) relevance, given the (N, outputs) relevance."""
         return self._share(*(np.asarray(each, np.float64) for each in (x, weight, bias, relevance)))

@@ -19,12 +19,10 @@ from trustclip.errors import UsageError
 from trustclip.policies.design import Design
 from trustclip.policies.distribution import Distribution
 from trustclip.policies.layers.base import Batch
-from trustclip.policies.layers.convolution import Cnn
-from trustclip.policies.layers.network import Architecture
+from trustclip.policies.layers.convolution import BRIGHTEST, Cnn, brightest_so_far, divisor
+from trustclip.policies.layers.network import Architecture, StoredNames
 from trustclip.policies.layout import ActionLayout
 from trustclip.policies.limits import BYTES_PER_WEIGHT, refuse_if_too_large
-from trustclip.policies.pixels import BRIGHTEST, brightest_so_far, divisor
-from trustclip.policies.stored_names import StoredNames
 from trustclip.settings.config import PPOConfig
 
 

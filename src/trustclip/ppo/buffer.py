@@ -21,11 +21,6 @@ class Batch(NamedTuple):
     returns: Array
     masks: Array | None
 
-    def split(self, size: int) -> Iterator["Batch"]:
-        """Views of `size` rows each. The last may have fewer."""
-        for start in range(0, len(self.actions), size):
-            yield _take(self, slice(start, start + size))
-
 
 class RolloutBuffer:
     """Stores one rollout of `n_steps` steps of `n_envs` envs, for a training loop of your own.
@@ -75,21 +70,15 @@ class RolloutBuffer:
             np.asarray(actions).dtype, self.actions.dtype, "same_kind"
         ):
             raise ValueError(f"these actions are not {self.actions.dtype}: pass action_dtype")
-        self.observations[step], self.actions[step], self.rewards[step] = (
-            observations,
-            actions,
-            rewards,
-        )
+        self.observations[step] = observations
+        self.actions[step] = actions
+        self.rewards[step] = rewards
         self.terminated[step], self.truncated[step], self.real[step] = terminated, truncated, real
         if masks is not None:
             if self.masks is None:
                 self.masks = np.ones((self.n_steps, *masks.shape), bool)
             self.masks[step] = masks
         self._size = step + 1
-
-    def flat(self, array: Array) -> Array:
-        """A (n_steps, n_envs, ...) array as rows."""
-        return array.reshape(self.n_steps * self.n_envs, *array.shape[2:])
 
     def finish(
         self,
@@ -119,7 +108,8 @@ class RolloutBuffer:
             returns,
             self.masks,
         )
-        rows = Batch._make(None if each is None else self.flat(each) for each in columns)
+        n_rows = self.rewards.size
+        rows = Batch._make(None if x is None else x.reshape(n_rows, *x.shape[2:]) for x in columns)
         self._rows = rows if self.real.all() else _take(rows, np.flatnonzero(self.real))
 
     @property
@@ -129,13 +119,11 @@ class RolloutBuffer:
             raise RuntimeError("call finish() before reading the rollout")
         return self._rows
 
-    def shuffled(self, rng: np.random.Generator) -> Batch:
-        """A copy of the rows in a random order, so that minibatches are contiguous slices."""
-        return _take(self.rows, rng.permutation(len(self.rows.actions)))
-
     def minibatches(self, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
         """One epoch: the shuffled rows, `batch_size` at a time. The last batch may be smaller."""
-        return self.shuffled(rng).split(batch_size)
+        n_rows = len(self.rows.actions)
+        shuffled = _take(self.rows, rng.permutation(n_rows))  # so that each batch is a view
+        return (_take(shuffled, slice(at, at + batch_size)) for at in range(0, n_rows, batch_size))
 
 
 def _take(rows: Batch, chosen: Array | slice) -> Batch:

@@ -25,6 +25,8 @@ class Progress(NamedTuple):
 
 
 class _Figures(NamedTuple):
+    """The numbers that make up the tuple of `Metrics`."""
+
     iteration: int
     steps: int
     episodes: int

@@ -49,6 +49,8 @@ ALONE = Ranks()
 
 
 class TorchRanks(Ranks):
+    """The ranks of `torch.distributed`'s default group."""
+
     def __init__(self) -> None:
         import torch
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from trustclip.agent.ppo import PPO
 from trustclip.envs.sources.source import EnvLike
+from trustclip.imitation.cloning import Imitation
 from trustclip.imitation.episodes import read_demonstrations
-from trustclip.imitation.result import Imitation
 from trustclip.runs.agents import UserObjects
 from trustclip.runs.records.folder import begin_run
 from trustclip.settings.config import RunConfig

@@ -17,6 +17,8 @@ _SECTION_NAME = re.compile(r"default|atari|.*-v\d+")
 
 
 class FileSettings(NamedTuple):
+    """What a config file sets."""
+
     values: dict[str, Any]
     origin: str | None
     """In words, if the file is another library's. Those start from no env's preset."""

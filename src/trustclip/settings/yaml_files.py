@@ -12,11 +12,11 @@ MAX_BYTES, MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 2**18, 16, 100_000, 2**20
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    """A safe loader of our own, so that what is added below does not change PyYAML's."""
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """A safe dumper that quotes what `_Loader` would read as a number."""
 
 
 # PyYAML follows YAML 1.1, in which 1e-3 is text. People mean a number, as in YAML 1.2.

@@ -55,6 +55,8 @@ _MANY_CHUNKS, _LARGEST_CHUNK_SIZE = 64, 2**20
 
 
 class CpuBackend(DeviceBackend):
+    """Runs the row operations as Numba kernels."""
+
     name = "cpu"
 
     def _shortcut(

@@ -9,6 +9,7 @@ import numpy as np
 
 from trustclip.backends.cpu import softmax
 from trustclip.backends.cpu.jit import inlined, kernel
+from trustclip.backends.cpu.loops.atomics import add
 from trustclip.backends.cpu.rules import (
     clip_rule,
     other_surrogate,
@@ -16,7 +17,7 @@ from trustclip.backends.cpu.rules import (
     unless_overflowing,
 )
 from trustclip.backends.cpu.softmax import COLUMNS_SIZE, NARROW_WIDTH
-from trustclip.backends.cpu.vectors.memory import address, load, scratch, store, take_ticket, zeros
+from trustclip.backends.cpu.vectors.memory import address, load, scratch, store, zeros
 from trustclip.backends.cpu.vectors.simd import LANES, doubles, first_lanes, like, total, where
 from trustclip.backends.cpu.vectors.vector_math import (
     LN_2,
@@ -107,7 +108,7 @@ def softmax_rows(
     columns = scratch(address(logits), COLUMNS_SIZE)
 
     for turn in range(len(means)):
-        chunk = take_ticket(address(tickets)) if len(tickets) else turn
+        chunk = add(address(tickets), 1) if len(tickets) else turn
         if chunk >= len(means):
             return
         terms = entropies = divergences = clipped = ref_kls = n_kept = doubles(0.0)

@@ -41,6 +41,8 @@ _WITHOUT_SOFTMAX = (RowOp.PpoClipGrad, RowOp.DqnGrad, RowOp.MseGrad)
 
 
 class CudaBackend(DeviceBackend):
+    """Runs the row operations as Triton kernels."""
+
     name = "cuda"
 
     def _run(

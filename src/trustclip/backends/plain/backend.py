@@ -27,6 +27,8 @@ from trustclip.backends.tensors import Tensor
 
 
 class PlainBackend(DeviceBackend):
+    """Runs the row operations in torch, on any device."""
+
     name = "plain"
 
     def _run(

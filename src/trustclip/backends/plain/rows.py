@@ -28,6 +28,8 @@ _WITH_A_RATIO = (RowOp.PpoGrad, RowOp.PpoTerms, RowOp.PpoClipGrad)
 
 
 class Terms(NamedTuple):
+    """Each row's term of the loss, and its derivatives by log-probability and by entropy."""
+
     stats: Tensor
     """(ALL_MEANS, N): each row's share of every mean. Its term is at LOSS."""
     slope: Tensor

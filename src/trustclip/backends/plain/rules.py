@@ -22,6 +22,8 @@ _ROUNDINGS_IN_A_RATIO = 4
 
 
 class LogProb(NamedTuple):
+    """Each row's log-probability, with the digits that its type could not hold."""
+
     value: Tensor
     residue: Tensor | float
     """What rounding took from `value`. Without float64, a ratio would otherwise lose as many
@@ -35,6 +37,8 @@ class LogProb(NamedTuple):
 
 
 class Ratio(NamedTuple):
+    """Each row's ratio, its estimate of the KL, and whether it is outside the clip range."""
+
     value: Tensor
     divergence: Tensor
     above: Tensor

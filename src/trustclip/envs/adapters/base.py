@@ -1,11 +1,12 @@
 """What an adapter must say about the envs of one interface."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from trustclip.envs.checks import base_of
 from trustclip.envs.drivers import Driver, DriverConfig
-from trustclip.envs.identity import identity_of
 from trustclip.envs.roster import ONE_AGENT, Roster
 from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.actions import ActionCodec
@@ -13,9 +14,12 @@ from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space, same_layout
 from trustclip.envs.spaces.views import usual_views
 from trustclip.errors import UsageError
+from trustclip.settings.stored import to_plain
 
 NORMALISER_MARK = "update_running_mean"
 """Gymnasium's NormalizeObservation and NormalizeReward have this, and so do their vector forms."""
+_NOT_IDENTIFYING = {"env", "render_mode", "num_envs", "vectorization_mode"}
+_LONGEST_VALUE = 200
 
 
 class Logs(NamedTuple):
@@ -143,3 +147,24 @@ class Adapter(ABC):
             can_reset=self.can_reset,
             logs=self.logs,
         )
+
+
+def identity_of(env: Any) -> dict[str, str]:
+    """The env's id and class, and the arguments that its layers keep. Ask before any step.
+
+    They tell it from another env of the same spaces, whose saved state it must not get.
+    """
+    base = base_of(env)
+    spec = getattr(base, "spec", None)
+    spec = spec if hasattr(spec, "kwargs") else None  # EnvPool's is not Gymnasium's
+    arguments = dict(spec.kwargs) if spec else {}
+    for layer in reversed(layers_of(env)):
+        kept = vars(layer)
+        for name in inspect.signature(type(layer).__init__).parameters:
+            if name in kept or f"_{name}" in kept:
+                arguments[name] = kept.get(name, kept.get(f"_{name}"))
+    return {"its id": spec.id if spec else "", "its class": type(base).__name__} | {
+        name: str(to_plain(value))[:_LONGEST_VALUE]
+        for name, value in arguments.items()
+        if name not in _NOT_IDENTIFYING
+    }

@@ -1,10 +1,21 @@
-"""rsl_rl's `VecEnv`, which Isaac Lab, mjlab and MuJoCo Playground offer, known by its methods."""
+"""rsl_rl's `VecEnv`, which Isaac Lab, mjlab and MuJoCo Playground offer, known by its methods.
+
+It has had three forms, and each is read as the newest.
+
+version         get_observations()   step(actions)
+1 (legged_gym)  tensor               tensor, critic's tensor or None, rewards, dones, extras
+2               tensor, extras       tensor, rewards, dones, extras
+3 and later     groups               groups, rewards, dones, extras
+
+Version 1 gives the critic's first tensor in `get_privileged_observations()`, and version 2 always
+in `extras["observations"]["critic"]`.
+"""
 
 import contextlib
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -13,7 +24,6 @@ from trustclip.backends.tensors import Array, device_of, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.adapters.batched import BatchDriver
-from trustclip.envs.adapters.rsl_rl_versions import Groups, Version, as_groups, observe, read_step
 from trustclip.envs.checks import InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.requests import Request
@@ -22,6 +32,14 @@ from trustclip.errors import UsageError, users_code
 
 _INTERFACE = ("get_observations", "step", "num_envs", "num_actions")
 _LOGGED = "env/"
+Version = Literal[1, 2, 3]
+Groups = Mapping[str, Any]
+
+_RESULTS = {
+    1: ("observations", "privileged_observations", "rewards", "dones", "extras"),
+    2: ("observations", "rewards", "dones", "extras"),
+    3: ("observations", "rewards", "dones", "extras"),
+}
 
 
 class RslRlAdapter(Adapter):
@@ -206,3 +224,45 @@ class RslRlDriver(BatchDriver):
         if is_restored:
             self._joined_late[:] = state["joined_late"]
         return is_restored
+
+
+def observe(env: Any) -> tuple[Version, Groups]:
+    """The version of the env's interface, and its present observations."""
+    given = env.get_observations()
+    if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping):
+        return 2, _named(given[0], _critic_in(given[1]))
+    if hasattr(env, "get_privileged_observations") and not isinstance(given, Mapping):
+        return 1, _named(given, env.get_privileged_observations())
+    return 3, as_groups(given)
+
+
+def read_step(version: Version, result: Any) -> tuple[Groups, Any, Any, Mapping[str, Any]]:
+    """The groups, rewards, dones and extras."""
+    if not (isinstance(result, tuple | list) and len(result) == len(_RESULTS[version])):
+        raise InterfaceError(f"it must return ({', '.join(_RESULTS[version])})")
+    rewards, dones = result[-3:-1]
+    extras = checks.as_info("step", result[-1])
+    if version == 1:
+        groups = _named(result[0], result[1])
+    elif version == 2:
+        groups = _named(result[0], _critic_in(extras))
+    else:
+        groups = as_groups(result[0])
+    return groups, rewards, dones, extras
+
+
+def as_groups(observations: Any) -> Groups:
+    if not isinstance(observations, Mapping):
+        raise InterfaceError(
+            f"the observations are a {type(observations).__name__}: return a TensorDict or a dict "
+            'of groups, such as {"policy": tensor}, as rsl_rl has asked since version 3'
+        )
+    return observations
+
+
+def _named(policy: Any, critic: Any) -> Groups:
+    return {"policy": policy} if critic is None else {"policy": policy, "critic": critic}
+
+
+def _critic_in(extras: Mapping[str, Any]) -> Any:
+    return extras.get("observations", {}).get("critic")

@@ -14,13 +14,12 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from trustclip.backends.tensors import Array, is_torch, to_numpy
 from trustclip.envs import checks
 from trustclip.envs.adapters import autoreset
-from trustclip.envs.adapters.base import NORMALISER_MARK, Adapter
+from trustclip.envs.adapters.base import NORMALISER_MARK, Adapter, identity_of
 from trustclip.envs.adapters.batched import BatchDriver, numbers_in
 from trustclip.envs.adapters.envpool import LEGAL_ACTIONS
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter, SerialDriver
 from trustclip.envs.checks import MASK, InterfaceError
 from trustclip.envs.drivers import Driver, DriverConfig, Traits
-from trustclip.envs.identity import identity_of
 from trustclip.envs.requests import Request
 from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.tree import Space, assemble, leaves, map_leaves, row_of

@@ -146,6 +146,8 @@ class _Parameters:
 
 
 class CompiledVectorEnv(_Parameters, VectorEnv[Array, Array, Array]):
+    """A Gymnasium `VectorEnv` of copies of a `CompiledEnv`, in any autoreset mode."""
+
     def __init__(
         self,
         env: CompiledEnv,

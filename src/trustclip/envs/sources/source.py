@@ -1,5 +1,6 @@
 """How to make an env: from an id, a function or a ready one. `loop.envs` owns what is made."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +12,6 @@ from gymnasium.vector import VectorEnv
 from trustclip.backends.cpu.threads import thread_count
 from trustclip.envs.adapters.base import Adapter, Description
 from trustclip.envs.sources.making import WrapperSpec, adapted, import_for, is_env, make_env
-from trustclip.envs.sources.sizing import size_argument
 from trustclip.errors import UsageError
 from trustclip.settings.config import PPOConfig
 
@@ -19,6 +19,7 @@ EnvLike: TypeAlias = str | Callable[..., Any] | VectorEnv[Any, Any, Any] | gym.E
 
 _MOST_PYTHON_ENVS = 16_384
 _MOST_WORKERS = 1024
+_SIZE_ARGUMENTS = ("num_envs", "n_envs")  # Gymnasium's and Stable-Baselines3's
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ class EnvSource:
             return make()
         in_workers = config.async_envs or config.n_workers is not None
         source = make(config.env_kwargs, config.env_wrapper, in_workers, config.n_workers)
-        if not source.is_ready and (name := size_argument(env, config)):
+        if not source.is_ready and (name := _size_argument(env, config)):
             return replace(source, size_argument=name, first_size=config.n_envs)
         return source
 
@@ -105,3 +106,15 @@ def usable_cores() -> int:
     import joblib  # slow to import, but it knows of affinity and of a container's quota
 
     return min(int(joblib.cpu_count()), thread_count())
+
+
+def _size_argument(maker: Any, config: PPOConfig) -> str | None:
+    """The argument that gets `n_envs`. A size that the user gave in another way stands."""
+    if not callable(maker) or (isinstance(maker, type) and issubclass(maker, gym.Env)):
+        return None
+    given = {*config.env_kwargs, *(maker.keywords if isinstance(maker, partial) else ())}
+    for name, parameter in inspect.signature(maker).parameters.items():
+        is_wanted = parameter.default is parameter.empty or "n_envs" in config.model_fields_set
+        if name in _SIZE_ARGUMENTS and name not in given and is_wanted:
+            return name
+    return None

@@ -62,7 +62,7 @@ class Observed(Bundle):
 
 
 class EnvBatch(Bundle):
-    """Write `actions` and call `step`. Before that, call `begin` or `load_state`."""
+    """A driver's envs, screened and counted. After `begin`, write `actions` and call `step`."""
 
     actions: Array
     step_driver: Task

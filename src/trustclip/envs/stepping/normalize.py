@@ -125,6 +125,8 @@ class RunningMoments:
 
 
 class ObservationNormalizer(RunningMoments):
+    """Moments of observations, in which a column that has never varied stays constant."""
+
     def __init__(self, chosen: Array, epsilon: float = EPSILON) -> None:
         super().__init__(len(chosen), epsilon, chosen)
 
@@ -167,7 +169,7 @@ class ObservationNormalizer(RunningMoments):
 
 
 class RewardMoments(RunningMoments):
-    """Of the rewards themselves, where `center_rewards` leaves their scaling to the trainer."""
+    """Moments of single rewards, where `center_rewards` leaves their scaling to the trainer."""
 
 
 def save_normalizers(normalizers: Mapping[str, RunningMoments]) -> dict[str, Array]:

@@ -49,7 +49,7 @@ class Latest:
 
 
 class RecentEpisodes:
-    """Their returns and lengths, and the values of their `info`."""
+    """The latest episodes' returns and lengths, and the values of their `info`."""
 
     def __init__(self, n_envs: int, info_keys: Sequence[str]) -> None:
         self._n_envs, self._info_keys = n_envs, info_keys

@@ -1,12 +1,14 @@
 """The ready CNN for one image: convolutions and a dense layer, each with a ReLU."""
 
 import math
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from trustclip.backends.cpu.networks.convolution.plan import Features, Filters, Image, Plan
 from trustclip.backends.tensors import Array
+from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.nn.initial import orthogonal
 from trustclip.nn.relevance import Rule
 from trustclip.policies.layers.base import Layer, TorchBatch
@@ -15,6 +17,8 @@ from trustclip.policies.layers.base import Layer, TorchBatch
 _LARGE = [Filters(32, (8, 8), 4), Filters(64, (4, 4), 2), Filters(64, (3, 3))]
 _SMALL = [Filters(16, (3, 3), 1, 1), Filters(32, (3, 3), 2, 1)]
 _PIXELS_IN_A_CHUNK = 2**21
+BRIGHTEST = 255
+_LARGEST_CODE = 31
 
 
 class ReadyCnn(NamedTuple):
@@ -152,3 +156,24 @@ class Cnn(Layer):
             value = graph.op("Conv", value, *layer, strides=[stride] * 2, pads=[padding] * 4)
             value = graph.op("Relu", value)
         return [graph.op("Relu", graph.op("Gemm", graph.op("Flatten", value), *dense, transB=1))]
+
+
+def divisor(brightest: int) -> int:
+    """What an image's bytes are divided by, given the largest value that it has held so far.
+
+    Pictures and arrays of codes, such as MiniGrid's, are both declared as bytes up to 255. Divided
+    by 255, small codes are all nearly 0, and a CNN learns nothing from them. So they are read as
+    they are. An image that has been all 0 so far may yet be a picture.
+    """
+    return 1 if 0 < brightest <= _LARGEST_CODE else BRIGHTEST
+
+
+def brightest_so_far(encoder: ObservationEncoder, before: list[int], inputs: Array) -> list[int]:
+    """For each image, the largest value in `before` and in these encoded observations."""
+    entries = np.split(inputs.reshape(-1, encoder.size), np.cumsum(encoder.sizes)[:-1], axis=1)
+    images = compress(entries, encoder.is_image)
+    return [
+        # A picture is known for good, and is not searched again.
+        old if old > _LARGEST_CODE else int(image.max(initial=old))
+        for old, image in zip(before, images, strict=True)
+    ]

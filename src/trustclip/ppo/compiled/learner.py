@@ -1,7 +1,8 @@
 """Every epoch of an update in one compiled call, on a team of threads.
 
-A minibatch is three jobs: each network's passes over each shard, the sum of the shards' gradients,
-and Adam's step. Shards are added in a fixed order, so the number of threads changes no bit.
+`Epochs.run` is the update. A minibatch is three jobs: each network's passes over each shard, the
+sum of the shards' gradients, and Adam's step. Shards are added in a fixed order, so the number of
+threads changes no bit. `CompiledLearner._parts` lists the passes: gather, forward, loss, backward.
 """
 
 import math
@@ -29,27 +30,6 @@ from trustclip.ppo.minibatches import Order
 from trustclip.ppo.objective import Losses, Objective
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
-
-
-class Differentiation(Bundle):
-    """A ticket is one part of the model, such as the actor, on one shard."""
-
-    n_parts: int
-    passes: list[Task]  # each thread's `ShardPasses`, for each part
-    optimizer: Optimizer
-
-    def __init__(self, passes: list[list[ShardPasses]], optimizer: Optimizer) -> None:
-        self.n_parts, self.optimizer = len(passes[0]), optimizer
-        self.passes = [part.run for parts in passes for part in parts]
-
-    @compiled
-    def run(self, ticket: int, thread: int) -> None:
-        shard, part = ticket // self.n_parts, ticket % self.n_parts
-        if len(self.optimizer.of_shards) or self.n_parts == 1:
-            self.passes[thread * self.n_parts + part](shard)
-        else:  # a lone shard's passes write the gradient itself, and each part is a piece of it
-            self.passes[part](shard)
-            self.optimizer.add_up(part, thread)
 
 
 class Epochs(Bundle):
@@ -80,8 +60,8 @@ class Epochs(Bundle):
                 if bounds[epoch, number] == bounds[epoch, number + 1]:  # it has only idle steps
                     continue
                 minibatch.move_to(epoch, number)
-                self.differentiate.run()
-                self.add_up.run()
+                self.differentiate.run()  # forward, loss and backward, on each shard
+                self.add_up.run()  # the shards' gradients, and the squares for their norm
 
                 losses, self.kl = self.history[self.n_minibatches], 0.0
                 for shard in range(len(minibatch.shares)):
@@ -103,8 +83,29 @@ class Epochs(Bundle):
                 for piece in range(len(optimizer.squares)):
                     squares += optimizer.squares[piece, 0]
                 optimizer.steps, optimizer.norm = optimizer.steps + 1, math.sqrt(squares)
-                self.step.run()
+                self.step.run()  # clip the gradient to its norm, and take Adam's step
                 self.heartbeat.tick()
+
+
+class Differentiation(Bundle):
+    """Computes the gradients. A ticket is one part, such as the actor, on one shard."""
+
+    n_parts: int
+    passes: list[Task]  # each thread's `ShardPasses`, for each part
+    optimizer: Optimizer
+
+    def __init__(self, passes: list[list[ShardPasses]], optimizer: Optimizer) -> None:
+        self.n_parts, self.optimizer = len(passes[0]), optimizer
+        self.passes = [part.run for parts in passes for part in parts]
+
+    @compiled
+    def run(self, ticket: int, thread: int) -> None:
+        shard, part = ticket // self.n_parts, ticket % self.n_parts
+        if len(self.optimizer.of_shards) or self.n_parts == 1:
+            self.passes[thread * self.n_parts + part](shard)
+        else:  # a lone shard's passes write the gradient itself, and each part is a piece of it
+            self.passes[part](shard)
+            self.optimizer.add_up(part, thread)
 
 
 class CompiledLearner(Learner):
@@ -120,9 +121,10 @@ class CompiledLearner(Learner):
         self._rollout: Rollout | None = None
 
     def _bind(self, rollout: Rollout) -> None:
+        """Build `Epochs` and its jobs, for the shapes of this rollout."""
         policy, size, minibatch = self.policy, len(self.gradients), Minibatch(self.policy, rollout)
         self._rollout, self._losses = None, list[ActorLoss | CriticLoss]()
-        self._followed: Objective | None = None
+        self._losses_objective: Objective | None = None
         # Unless they share a trunk, the actor and the critic are each a part for a thread to take.
         n_shards = len(minibatch.shares)
         edges = [0, size] if policy.trunk else [0, policy.critic_start, size]
@@ -140,11 +142,9 @@ class CompiledLearner(Learner):
 
         flat = policy.parameters, self.gradients, self.mean, self.square
         optimizer = Optimizer(flat, edges, kept, minibatch.shares)
-        epochs, n_pieces, differentiate = (
-            Epochs(),
-            len(edges) - 1,
-            Differentiation(passes, optimizer),
-        )
+        differentiate = Differentiation(passes, optimizer)
+        n_pieces = len(edges) - 1
+        epochs = Epochs()
         epochs.minibatch, epochs.optimizer, epochs.heartbeat = minibatch, optimizer, Heartbeat()
         epochs.differentiate = Job(self._team, differentiate.run, n_shards * len(spans))
         epochs.add_up = Job(self._team, optimizer.add_up, 0 if parts_are_pieces else n_pieces)
@@ -187,11 +187,11 @@ class CompiledLearner(Learner):
         if rollout is not self._rollout:
             self._bind(rollout)
         epochs, optimizer = self._epochs, self._epochs.optimizer
-        epochs.minibatch.follow(order, advantages)
-        if self.objective != self._followed:
+        epochs.minibatch.set_order(order, advantages)
+        if self.objective != self._losses_objective:
             for loss in self._losses:
-                loss.follow(self.objective)
-            self._followed = self.objective
+                loss.set_objective(self.objective)
+            self._losses_objective = self.objective
         epochs.most_kl, optimizer.max_norm = self.objective.most_kl, self.config.max_grad_norm
         optimizer.steps, optimizer.learning_rate = self.steps, self.learning_rate
         optimizer.n_held = self.policy.critic_start if self.holds_actor else 0

@@ -63,7 +63,7 @@ class ActorLoss(Bundle):
             fused.gradient, fused.means = passes.grad_outputs.ravel(), self.means[None]
             self.fused_loss = fused.run
 
-    def follow(self, objective: Objective) -> None:
+    def set_objective(self, objective: Objective) -> None:
         self.ent_coef, self.imitates = objective.clip.entropy_coef, objective.imitates
         (self._fused if self.is_fused else self).options = objective.clip
 
@@ -130,7 +130,7 @@ class CriticLoss(Bundle):
         self.held_values, self.returns = np.zeros((2, len(self.values)), np.float32)
         self.mse_rows = Routine.of(rows.mse_rows, FLAT, FLAT, FLAT, types.float64)
 
-    def follow(self, objective: Objective) -> None:
+    def set_objective(self, objective: Objective) -> None:
         self.vf_coef, self.bound = objective.vf_coef, objective.clip_range_vf
 
     @compiled

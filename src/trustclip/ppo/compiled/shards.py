@@ -78,7 +78,7 @@ class Minibatch(Bundle):
         self.order = self.bounds = self.chunks = self.cells = nothing
         self.advantages = np.zeros((0, 0), np.float32)
 
-    def follow(self, order: Order, advantages: Array) -> None:
+    def set_order(self, order: Order, advantages: Array) -> None:
         names = "order", "bounds", "chunks", "cells", "advantages"
         for name, array in zip(names, (*order, advantages), strict=True):
             # Filling a field's array takes less time than giving it another.

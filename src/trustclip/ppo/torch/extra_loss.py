@@ -42,7 +42,7 @@ class LossBatch:
 
 
 class ExtraLoss:
-    """For one update."""
+    """Adds a module's terms to each loss of one update, and logs their means."""
 
     def __init__(self, policy: TorchPolicy) -> None:
         self._policy, self._method = policy, getattr(policy.network.body, "extra_loss", None)

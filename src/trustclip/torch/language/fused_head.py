@@ -37,7 +37,7 @@ class Finish(NamedTuple):
 
 
 class FusedHead:
-    """For one model, which it checks at its first call."""
+    """Stands in for one model's output layer, which it checks at its first call."""
 
     def __init__(self, in_float32: bool = False) -> None:
         """`in_float32` keeps the head's products in float32, even under autocast."""

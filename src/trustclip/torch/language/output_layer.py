@@ -22,6 +22,8 @@ from trustclip.torch.language.vocabulary import SplitVocabulary
 
 
 class Chunking(NamedTuple):
+    """How a kind of device cuts the logits into chunks."""
+
     rows: int
     """Each chunk reads the whole weight and rewrites its whole gradient, so with fewer rows the
     products wait for memory. A round number fills the product's own tiles."""
@@ -86,6 +88,8 @@ def new_gradients(layer: Layer, wanted: tuple[bool, bool, bool]) -> Gradients:
 
 
 class Chunk(NamedTuple):
+    """Some rows of the layer, and their logits."""
+
     numbers: Tensor
     """Which of the layer's rows these are."""
     hidden: Tensor
@@ -94,7 +98,7 @@ class Chunk(NamedTuple):
 
 
 class OutputLayer:
-    """Off the CPU, none of its methods waits for the device."""
+    """Projects and differentiates chunks. Off the CPU, no method waits for the device."""
 
     def __init__(self, layer: Layer, options: Options) -> None:
         hidden, weight, bias, precision, _, group_name = layer

@@ -21,6 +21,8 @@ from trustclip.torch.arguments import Options, Rows, result_type
 
 
 class SplitVocabulary:
+    """This rank's slice of a vocabulary, and its exchanges with the other ranks."""
+
     def __init__(self, group_name: str, weight: Tensor) -> None:
         self._group = distributed.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type, attr-defined]
         # These stay on the device, so that nothing waits for it.

@@ -44,6 +44,7 @@ def swap(_: Any, word: Any, old: Any, new: Any) -> Any:
 
 @intrinsic
 def add(_: Any, word: Any, amount: Any) -> Any:
+    """Gives what the word held before."""
     return emits(types.int64, word, types.int64)(
         lambda context, builder, *values: builder.atomic_rmw("add", *values, "seq_cst")
     )

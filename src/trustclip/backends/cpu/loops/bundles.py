@@ -104,6 +104,8 @@ class Bundle:
 
 
 class _Slot:
+    """The place of a field or a method in a bundle's block of memory."""
+
     name: str
     start: int
     kind: Any = None
@@ -115,6 +117,8 @@ class _Slot:
 
 
 class _Whole(_Slot):
+    """A field that holds an int or a bool."""
+
     kind = types.int64
 
     def __get__(self, bundle: Bundle | None, _: type) -> Any:
@@ -127,6 +131,8 @@ class _Whole(_Slot):
 
 
 class _Real(_Slot):
+    """A field that holds a float."""
+
     kind = types.float64
 
     def __get__(self, bundle: Bundle | None, _: type) -> Any:
@@ -140,7 +146,7 @@ class _Real(_Slot):
 
 
 class _Reference(_Slot):
-    """It has no `__get__`, so Python reads the value straight from the bundle's dictionary."""
+    """Any other field. It has no `__get__`, so Python reads it from the bundle's dictionary."""
 
     def __set__(self, bundle: Bundle, value: Any) -> None:
         if isinstance(value, list):
@@ -215,6 +221,8 @@ def _array_type(dtype: Any, rank: int) -> Any:
 
 
 class _BoundMethod:
+    """A compiled method with its bundle, which Python can call and a `Task` field can hold."""
+
     __slots__ = ("bundle", "routine")
 
     def __init__(self, bundle: Bundle, routine: Routine) -> None:
@@ -235,6 +243,8 @@ class _BoundMethod:
 
 
 class _Compiled(_Slot):
+    """The slot that `@compiled` makes of a method."""
+
     kind = _TASK
 
     def __init__(self, function: Task) -> None:
@@ -262,6 +272,8 @@ def compiled(method: _Method) -> _Method:
 
 
 class BundleType(types.Type):
+    """Numba's type for a bundle: the address of its slots."""
+
     def __init__(self, name: str, fields: tuple[tuple[str, Any], ...]) -> None:
         self.fields = dict(fields)
         super().__init__(f"{name}_{zlib.crc32(str(fields).encode()):08x}")
@@ -282,6 +294,8 @@ def _unbox(kind: BundleType, address: Any, unboxing: Any) -> Any:
 
 @infer_getattr
 class _Fields(AttributeTemplate):
+    """Tells Numba the types of a bundle's fields."""
+
     key = BundleType
 
     def generic_resolve(self, kind: BundleType, name: str) -> Any:

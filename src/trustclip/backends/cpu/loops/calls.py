@@ -88,6 +88,8 @@ def _routine(kernel: Any, kinds: Any) -> Routine:
 
 
 class _CallableType(types.Callable):
+    """What Numba asks of any type that a kernel can call."""
+
     def get_call_signatures(self) -> Any:
         return [], True
 
@@ -96,6 +98,8 @@ class _CallableType(types.Callable):
 
 
 class RoutineType(_CallableType):
+    """Numba's type for a `Routine`, which checks the arguments of each call."""
+
     def __init__(self, signature: Any) -> None:
         self.result, self.arguments = signature.return_type, signature.args
         super().__init__(f"Routine({signature})")
@@ -111,6 +115,8 @@ class RoutineType(_CallableType):
 
 
 class TaskType(_CallableType):
+    """Numba's type for a `Task`."""
+
     def __init__(self) -> None:
         super().__init__("Task")
 

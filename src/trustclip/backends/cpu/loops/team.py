@@ -192,6 +192,8 @@ class Job(Bundle):
 
 
 class _Listed(Bundle):
+    """Runs the task whose number is the ticket."""
+
     tasks: list[Task]
 
     @compiled

@@ -93,14 +93,6 @@ def scratch(_: Any, pointer: Any, size: Any) -> Any:
 
 
 @intrinsic
-def take_ticket(_: Any, counter: Any) -> Any:
-    """Atomically take the next number from a counter that threads share."""
-    return emits(types.int64, counter)(
-        lambda context, builder, value: builder.atomic_rmw("add", value, I64(1), "monotonic")
-    )
-
-
-@intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
     """Start moving a cache line into the second-level cache. Any address is safe."""
 

@@ -10,12 +10,11 @@ import gymnasium as gym
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.adapters.base import Adapter
+from trustclip.envs.adapters.base import Adapter, identity_of
 from trustclip.envs.adapters.pettingzoo.runners import AecRunner, GameRunner, ParallelRunner
 from trustclip.envs.adapters.pettingzoo.seating import Seating, shared_space, takes_turns
 from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError, calling
 from trustclip.envs.drivers import Driver, DriverConfig
-from trustclip.envs.identity import identity_of
 from trustclip.envs.saving import all_or_none
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space
