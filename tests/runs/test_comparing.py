@@ -72,6 +72,15 @@ def test_a_rule_plays_those_episodes_too_and_can_win(here):
     assert tc.compare("pole", 10, baselines=rule).winner == "lean"
 
 
+def test_a_ready_env_is_played_as_it_is(tmp_path):
+    wrappers = [], ["gymnasium.wrappers.RecordEpisodeStatistics"]
+    runs = [
+        train(tmp_path / str(len(each)), env_kwargs={"pay": 5}, env_wrapper=each, steps=32)
+        for each in wrappers
+    ]
+    assert list(tc.compare(runs, 2, Paid(7)).means.values()) == [7, 7]
+
+
 @pytest.mark.parametrize("tip", [0, 0.1])
 def test_the_episodes_are_the_same_whatever_the_runs_seed_envs_and_workers(tmp_path, tip):
     ways = [{"seed": 1}, {"seed": 2, "n_envs": 3}, {"seed": 3, "n_envs": 2, "n_workers": 2}]

@@ -16,6 +16,7 @@ from trustclip.checkpoints.changes import differences
 from trustclip.checkpoints.files import LAST, read_checkpoint
 from trustclip.diagnosis.actors import Rule, rule_actor, unscaled
 from trustclip.diagnosis.comparison import Comparison
+from trustclip.envs.sources.making import is_env
 from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.games.matches import Opponent
@@ -30,7 +31,7 @@ PathName: TypeAlias = str | os.PathLike[str]
 
 # Not the episodes of a run's evaluations, which chose its best checkpoint.
 _SEED = derived_seed(*b"compare")
-_WITHOUT = {"env_kwargs": {}, "env_wrapper": ()}
+_WITHOUT: dict[str, Any] = {"env_kwargs": {}, "env_wrapper": ()}
 """The settings that make one env another, and their values that leave it as it is."""
 _NAME_AN_ENV = "name the env that all are to play, with --env (in Python, env=)"
 
@@ -82,7 +83,8 @@ def compare_sides(
     # An env that draws from a shared generator plays the same episodes only in the same company.
     fewest = min((each.agent.config for each in entrants), key=lambda config: config.n_envs)
     settings = {name: getattr(fewest, name) for name in ("n_envs", "n_workers", "async_envs")}
-    settings |= {name: _WITHOUT[name] for name in left_out}
+    if not is_env(env):  # a ready one is played as it is
+        settings |= {name: _WITHOUT[name] for name in left_out}
     limits = [each.config.eval_max_episode_steps or 0 for each in entrants]
     limit = max(limits) if all(limits) else None
     opponents = (each.agent.core.opponent(each.config.eval_opponent) for each in entrants)
@@ -194,7 +196,8 @@ def _refuse_repeats(names: Sequence[object]) -> None:
 
 def _settle_env(entrants: Sequence[_Entrant], is_given: bool) -> list[str]:
     """Stop unless all would play one env. Gives the settings to leave out of one that is given."""
-    first, left_out = entrants[0], {}
+    first = entrants[0]
+    left_out: dict[str, None] = {}
     stored = first.agent.config.stored()
     for each in entrants:
         ours, theirs = first.agent.core.envs.source, each.agent.core.envs.source
