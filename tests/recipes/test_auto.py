@@ -1,18 +1,18 @@
 """The preset auto, and `check_env`."""
 
+import itertools
 import time
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
+from processes import TESTS
 
 import trustclip as tc
 from trustclip.cli.main import run as command
-from trustclip.recipes import auto
-from trustclip.recipes.auto import auto_config
 from trustclip.runs.records.folder import read_config
-from trustclip.settings.config import RunConfig
 
 
 class Toy(gym.Env):
@@ -131,65 +131,73 @@ def test_the_command_lists_findings_and_refuses_an_unknown_env(capsys):
         command(["check", "Nothing-v0"])
 
 
-def chosen(env, **settings):
-    config = RunConfig(**{"n_timesteps": 200_000} | settings)
-    return auto_config(env, config, has_the_cores=False)[0]
+@pytest.fixture
+def chosen(tmp_path):
+    """Gives the settings of a run with no preset and no PPOConfig."""
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def choose(env, **settings):
+        usual = {"steps": 200_000, "eval_episodes": 0, "callback": lambda metrics: False}
+        return tc.train(env, out=next(folders), progress=False, **usual | settings).agent.config
+
+    return choose
 
 
-def test_the_choice_follows_what_the_env_does():
-    def for_toy(**arguments):
-        return chosen(Toy, env_kwargs=arguments)
-
-    short, long, ending = for_toy(), for_toy(length=1000), for_toy(end="terminated")
-    assert (short.n_steps % 20, long.n_steps % 1000) == (0, 0)
-    assert short.gamma < ending.gamma < long.gamma
-    assert [x.center_rewards for x in (short, long, ending)] == [True, True, False]
-    rare = for_toy(reward=lambda rng: rng.normal(0, 0.01) + 100 * (rng.random() < 0.002))
-    assert rare.noise_correlation == for_toy(reward=lambda rng: -1).noise_correlation > 0
-    assert short.noise_correlation == 0
-    assert for_toy(bounds=(0, 60)).rescale_actions
+def test_it_is_the_default_unless_there_is_a_preset_or_a_config(chosen):
+    assert chosen(Toy) == chosen(Toy, preset="auto")
+    assert chosen(Toy).gamma == "auto"
+    assert chosen(Toy, preset=False) == chosen(Toy, config=tc.PPOConfig()) == tc.PPOConfig()
+    assert chosen("MountainCar-v0").gamma == 0.99
 
 
-def test_images_and_boards_are_not_normalised():
-    def board():
-        bits = spaces.Box(0, 1, (8, 8, 1), bool)
-        return gym.wrappers.TransformObservation(Pictures(), lambda x: x > 127, bits)
-
-    configs = [chosen(env, n_timesteps=1000) for env in (Toy, Pictures, board)]
-    assert [each.norm_obs for each in configs] == [None, False, False]
-    assert [each.activation for each in configs] == ["tanh", "tanh", "relu"]
-
-
-def test_the_choice_ignores_units_and_names():
-    def settings(env, **arguments):
-        return chosen(env, env_kwargs=arguments).replace(env_kwargs={}).stored()
-
-    assert settings(Toy) == settings(Toy, scale=1e3, reward=lambda rng: rng.normal(1e3, 1e-3))
-    assert settings("CartPole-v1") == settings(lambda: gym.make("CartPole-v1"))
+def test_a_file_starts_from_it_unless_a_run_wrote_that_file(chosen, tmp_path):
+    (tmp_path / "mine.yml").write_text("n_epochs: 3")
+    assert chosen(Toy, config=tmp_path / "mine.yml") == chosen(Toy).replace(n_epochs=3)
+    pendulum = TESTS / "fixtures" / "version1" / "config.yml"
+    gym.register("Swing-v0", gym.spec("Pendulum-v1").entry_point)  # it has no preset
+    (tmp_path / "old.yml").write_text(pendulum.read_text().replace("Pendulum-v1", "Swing-v0"))
+    stored = chosen("Swing-v0", config=tmp_path / "old.yml")
+    assert (stored.explore_first, stored.center_rewards) == (0, False)
 
 
-def test_a_users_settings_win_and_the_rest_fit_them():
-    ending = {"env_kwargs": {"end": "terminated"}}
-    usual = chosen(Toy, **ending)
-    config = chosen(Toy, n_envs=2, gamma=0.5, normalize=False, use_sde=True, **ending)
+def test_images_and_modules_keep_their_own_shape_and_scale(chosen):
+    plain, pictures = chosen(Toy), chosen(Pictures, steps=64)
+    module = chosen(Toy, policy=torch.nn.Linear(2, 4), steps=64)
+    assert [each.normalizes_observations for each in (plain, pictures)] == [True, False]
+    assert [each.activation for each in (plain, pictures, module)] == ["elu", "tanh", "tanh"]
+
+
+def test_a_users_settings_win_and_the_rest_fit_them(chosen):
+    usual = chosen(Toy)
+    config = chosen(Toy, n_envs=2, gamma=0.5, normalize=False, use_sde=True)
     assert (config.n_envs, config.gamma, config.normalize) == (2, 0.5, False)
     assert 2 * config.n_steps == usual.n_envs * usual.n_steps
     assert config.log_std_init < usual.log_std_init
 
 
-def test_a_slow_env_gets_workers_if_there_are_cores_for_them(monkeypatch):
-    config = RunConfig(n_timesteps=1000, env_kwargs={"pause": 0.011})
-    for cores, has_them, expected in (4, True, "auto"), (4, False, None), (1, True, None):
-        monkeypatch.setattr(auto, "usable_cores", lambda cores=cores: cores)
-        assert auto_config(Toy, config, has_the_cores=has_them)[0].n_workers == expected
+@pytest.mark.parametrize("n_envs", [1, 32, 4096])
+def test_a_ready_batch_of_any_size_gets_minibatches_that_fit_it(chosen, n_envs):
+    config = chosen(gym.make_vec("trustclip/Pendulum-v1", n_envs), n_epochs=1)
+    assert config.n_envs == n_envs
+    assert 4 <= n_envs * config.n_steps / config.batch_size <= 32
 
 
-@pytest.mark.parametrize(("env", "steps"), [(Toy, 3000), (Masked, 3000), (Toy, 40)])
-def test_every_step_counts_toward_the_budget(tmp_path, capsys, env, steps):
+def test_a_fine_tune_does_not_explore_anew(chosen, tmp_path):
+    start = tc.train(Toy, steps=64, eval_episodes=0, out=tmp_path / "start")
+    assert chosen(Toy, start_from=start) == start.agent.config.replace(explore_first=0)
+
+
+@pytest.mark.parametrize(("env", "steps", "taken"), [(Toy, 3000, 3072), (Masked, 40, 40)])
+def test_it_says_what_it_chose_and_takes_no_step_to_choose(tmp_path, capsys, env, steps, taken):
     Toy.steps_taken = 0
-    tc.train(env, preset="auto", steps=steps, eval_episodes=0, out=tmp_path)
-    assert 0.75 * steps < Toy.steps_taken <= steps
-    assert f"gamma={read_config(tmp_path, True).gamma}" in capsys.readouterr().out
+    run = tc.train(env, steps=steps, eval_episodes=0, out=tmp_path)
+    assert Toy.steps_taken == run.agent.steps == taken
+    assert f"n_steps={read_config(tmp_path, True).n_steps}" in capsys.readouterr().out
+
+
+def test_it_learns_an_env_that_pays_the_same_until_it_ends(tmp_path):
+    run = tc.train("trustclip/CartPole-v1", preset="auto", steps=30_000, out=tmp_path)
+    assert run.metrics["eval_return"][-1] > 200  # random play gets 22
 
 
 @pytest.mark.slow
@@ -212,7 +220,7 @@ def test_a_run_resumes_and_repeats_exactly_from_its_config_or_among_seeds(tmp_pa
         out = tmp_path / name
         return tc.train("trustclip/Pendulum-v1", *config, out=out, progress=False, **settings)
 
-    settings = {"preset": "auto", "steps": 12_000, "noise_correlation": 0.5, "n_epochs": 1}
+    settings = {"preset": "auto", "steps": 24_000, "n_epochs": 1}
     whole = train("whole", seed=3, **settings)
     assert whole.agent.config.center_rewards
     train("parts", seed=3, callback=lambda metrics: metrics.iteration < 3, **settings)
@@ -227,6 +235,6 @@ def test_a_run_resumes_and_repeats_exactly_from_its_config_or_among_seeds(tmp_pa
 def test_tuning_starts_from_the_choice(tmp_path):
     pytest.importorskip("optuna")
     counts = {"trials": 1, "finalists": 1, "final_seeds": 1, "test_seeds": 2, "jobs": 1}
-    tuned = tc.tune(Toy, preset="auto", steps=2000, out=tmp_path, eval_episodes=2, **counts)
+    tuned = tc.tune(Toy, steps=2000, out=tmp_path, eval_episodes=2, **counts)
     assert tuned.config.center_rewards
-    assert tuned.config.gamma == chosen(Toy).gamma
+    assert tuned.config.gamma == "auto"

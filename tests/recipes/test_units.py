@@ -111,7 +111,7 @@ def test_centring_only_moves_every_value_by_one_level(gamma):
         depth=40, rewards=rewards.copy(), values=values, next_values=next_values,
         terminated=terminated, valid=np.ones((40, 2), bool),
     )  # fmt: skip
-    center_rewards(rollout, tc.PPOConfig(gamma=gamma), None, ALONE)
+    center_rewards(rollout, gamma, None, 0.1, ALONE)
     level = (rewards - rollout.rewards)[terminated][0]
 
     def errors(rewards, level):

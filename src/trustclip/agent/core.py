@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -22,6 +22,7 @@ from trustclip.checkpoints.policy import blank_policy, describe_policy
 from trustclip.checkpoints.sb3.files import is_sb3_file
 from trustclip.checkpoints.sb3.importing import Sb3Import
 from trustclip.checkpoints.sb3.wrappers import without_vec_normalize
+from trustclip.envs.adapters.base import Description
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, is_from_users_code
 from trustclip.games.self_play import SelfPlay, Stakes
@@ -61,8 +62,12 @@ class Core:
         module: Any,
         ranks: Ranks = ALONE,
         is_imported: bool = False,
+        recipe: Callable[[Description], Mapping[str, Any]] | None = None,
     ) -> Self:
-        """If it `is_imported`, its weights are for the entries that `config` says."""
+        """If it `is_imported`, its weights are for the entries that `config` says.
+
+        A `recipe` gives further settings, once the env has described itself.
+        """
         if module is not None and config.policy != "auto":
             raise UsageError(
                 f"give a policy module or the setting policy={config.policy!r}, not both"
@@ -70,6 +75,8 @@ class Core:
         envs = EnvOwner.of(env, config)
         source = envs.source_for(config)
         found = envs.describe(source)
+        if recipe:
+            config = config.replace(**recipe(found))
         observation_space, action_space = found.policy_space, found.action_space
         n_envs = found.fixed_size
         if n_envs is None:

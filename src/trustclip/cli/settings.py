@@ -25,10 +25,10 @@ def add_config_flags(parser: Parser) -> None:
     parser.add_argument("--section", metavar="NAME", help="of FILE, if not the env's own")
     start = parser.add_mutually_exclusive_group()
     start.add_argument(
-        "--preset", default=True, metavar="NAME", help="if not the env's own; auto suits any env"
+        "--preset", default=True, metavar="NAME", help="by default, the env's own or else auto"
     )
     start.add_argument(
-        "--no-preset", dest="preset", action="store_false", help="start from the defaults"
+        "--no-preset", dest="preset", action="store_false", help="start from SB3's defaults"
     )
     parser.add_allow_import()
 

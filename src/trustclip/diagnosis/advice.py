@@ -60,8 +60,8 @@ def _is_idle(verdict: Verdict) -> bool:
 
 
 def _not_auto(config: RunConfig) -> list[str]:
-    """`auto` always normalises rewards, and a run from other weights cannot take a preset."""
-    if config.normalizes_rewards or config.start_from:
+    """A run from other weights cannot take a preset."""
+    if config.explore_first or config.gamma == "auto" or config.start_from:
         return []
     return ["These settings may not suit this env: try --preset auto in their place."]
 
@@ -97,7 +97,7 @@ def _large_updates(metrics: Mapping[str, Array], config: RunConfig) -> str | Non
 def _short_horizon(metrics: Mapping[str, Array], config: RunConfig) -> str | None:
     """Baselines are scored on whole episodes, and the agent learns from 1 / (1 - gamma) steps."""
     length = metrics["mean_length"][-1]
-    if not (1 - config.gamma) * length > 2.5:
+    if config.gamma == "auto" or not (1 - config.gamma) * length > 2.5:
         return None
     gamma = 1 - float(f"{max((1 - config.gamma) / 10, 1 / length):.1g}")
     return f"The agent may not look far enough ahead for its rewards: try --gamma {gamma:.10g}."

@@ -120,11 +120,11 @@ def _rewards(found: Probe, config: PPOConfig) -> Iterator[str]:
             "policy has little to learn from: reward progress towards the goal, start some "
             "episodes nearer to it, or explore more, with --preset auto and more --steps"
         )
-    explores_smoothly = config.use_sde or config.noise_correlation
+    explores_smoothly = config.use_sde or config.noise_correlation or config.explore_first
     if found.has_rare_prizes and found.has_reals and not explores_smoothly:
         yield (
             f"rewards such as {rewards.max():.4g} are rare, and a new policy's jitter may never "
-            "find them: use --noise-correlation 0.9, which --preset auto includes"
+            "find them: use --explore-first 0.15, which --preset auto includes"
         )
     if config.normalizes_rewards:
         return

@@ -8,6 +8,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.stepping.normalize import ObservationNormalizer, RunningMoments, add_row
 from trustclip.imitation.episodes import Demonstration
 from trustclip.policies.base import Policy
+from trustclip.ppo.adaptation import gamma_for
 
 # The observations count as at least this much play. A few episodes would be outweighed by the first
 # rollout, and the clone would change under inputs that had shifted, with no step of learning.
@@ -25,7 +26,8 @@ def add_to_normalizers(policy: Policy, episodes: list[Demonstration], in_a_rollo
     if policy.reward_normalizer and not policy.config.center_rewards:
         for episode in episodes:
             if episode.rewards is not None:
-                _add_rewards(policy.reward_normalizer, episode.rewards, policy.config.gamma)
+                gamma = gamma_for(policy.config, len(episode.rewards))
+                _add_rewards(policy.reward_normalizer, episode.rewards, gamma)
 
 
 def _add_readings(

@@ -11,6 +11,7 @@ from trustclip.envs.stepping.normalize import ObservationNormalizer
 from trustclip.imitation.episodes import Demonstration
 from trustclip.policies.base import Policy
 from trustclip.policies.limits import refuse_if_too_large
+from trustclip.ppo.adaptation import gamma_for
 from trustclip.ppo.advantages import compute_gae
 from trustclip.ppo.rollout import Rollout
 
@@ -117,7 +118,8 @@ def _returns(policy: Policy, rewards: Array, is_cut: bool) -> Array:
     """Discounted, in the critic's units. A cut episode is taken to go on at its mean reward."""
     if normalizer := policy.reward_normalizer:
         rewards = (rewards / normalizer.spread).clip(-LIMIT, LIMIT)
-    gamma, zeros, next_values = policy.config.gamma, np.zeros(len(rewards)), np.zeros(len(rewards))
+    gamma = gamma_for(policy.config, len(rewards), terminates=not is_cut)
+    zeros, next_values = np.zeros((2, len(rewards)))
     if is_cut and gamma < 1:
         next_values[-1] = rewards.mean() / (1 - gamma)
     return compute_gae(rewards, zeros, next_values, zeros, zeros, gamma, gae_lambda=1.0)[1]

@@ -47,7 +47,7 @@ class Paused:
         driver = opponents.join(driver, ranks)
         if driver.traits.skips_steps and ranks.size > 1:
             raise UsageError("several ranks need envs that reset in the step that ends an episode")
-        envs = EnvBatch(driver, seed, policy.normalizers, config.gamma, config.on_bad_step)
+        envs = EnvBatch(driver, seed, policy.normalizers, config.on_bad_step)
         saved: dict[str, Any] = {"envs": None}
         if len(self.ranks) == ranks.size:
             saved = self.ranks[ranks.rank]

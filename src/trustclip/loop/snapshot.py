@@ -5,6 +5,7 @@ nothing of the envs: after an undone iteration, their episodes restart.
 """
 
 import copy
+import dataclasses
 from typing import Any, NamedTuple
 
 from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
@@ -22,6 +23,7 @@ class GroupSnapshot:
         self.group = group
         self._weights_and_adam = group.learner.snapshot()
         self._adapted_rate = group.adapted_rate
+        self._adaptation = copy.copy(group.adaptation)
         self._normalizers = save_normalizers(group.policy.normalizers)
         self._brightest = group.policy.brightest
         self.norm = group.policy.weight_norm()
@@ -34,6 +36,7 @@ class GroupSnapshot:
     def restore(self) -> None:
         self.undo_update()
         self.group.adapted_rate = self._adapted_rate
+        self.group.adaptation = copy.copy(self._adaptation)
         self.group.policy.set_brightest(self._brightest)
         load_normalizers(self.group.policy.normalizers, self._normalizers)
 
@@ -49,6 +52,7 @@ class GroupSnapshot:
             learner.restore(self._weights_and_adam)
             return copy.deepcopy(self.group.save_state()) | {
                 "adapted_rate": self._adapted_rate,
+                "adaptation": dataclasses.asdict(self._adaptation),
                 "normalizers": self._normalizers,
                 "brightest": self._brightest,
             }

@@ -1,11 +1,13 @@
 """A policy, with the rollout that it learns from and the learner that updates it."""
 
+import dataclasses
 from typing import Any
 
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
+from trustclip.ppo.adaptation import Adaptation
 from trustclip.ppo.compiled.learner import CompiledLearner
 from trustclip.ppo.learner import Learner
 from trustclip.ppo.rates import Rates
@@ -22,6 +24,7 @@ class Group:
     def __init__(self, policy: Policy, team: Team, seed: int) -> None:
         self.policy = policy
         self.learner = learner_for(policy, team, seed)
+        self.adaptation = Adaptation()
         self.adapted_rate: tuple[float, float] | None = None
         """With `desired_kl`, the learning rate that was set, and the one that it has become."""
 
@@ -48,6 +51,7 @@ class Group:
             "policy": self.policy.weights(),
             "optimizer": self.learner.save_state(),
             "adapted_rate": self.adapted_rate,
+            "adaptation": dataclasses.asdict(self.adaptation),
             "normalizers": save_normalizers(self.policy.normalizers),
             "masked": self.policy.masked,
             "brightest": self.policy.brightest,
@@ -58,6 +62,7 @@ class Group:
         self.learner.load_state(state["optimizer"])
         if adapted := state.get("adapted_rate"):
             self.adapted_rate = float(adapted[0]), float(adapted[1])
+        self.adaptation = Adaptation(**state.get("adaptation", {}))
         load_normalizers(self.policy.normalizers, state["normalizers"])
         self.policy.masked = state["masked"]
         self.policy.set_brightest(state.get("brightest"))

@@ -20,6 +20,10 @@ from trustclip.ppo.rates import Rates
 from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.statistics import measure
 
+# While exploring, each step costs this much, in the critic's unit. The values of visited states
+# then sink, so new ones look better. The level that centring solves for keeps the task the same.
+_OPTIMISM = 0.02
+
 Update = Callable[[Group, Order, Rates], Array]
 """`Trainer.update`, or a function that calls it."""
 
@@ -46,6 +50,7 @@ class Trainer:
 
         results = []
         for group in self.groups:
+            group.adaptation.observe(collector, self.ranks)
             self._estimate_advantages(group)
             order = shuffled(group.rollout, group.policy.config, self.rng)
             rates = group.rates_at(self.remaining)
@@ -59,17 +64,26 @@ class Trainer:
 
     def _collect(self, collector: Collector) -> None:
         [group] = self.groups
-        collector.envs.statistics.gamma = group.policy.config.gamma  # it may have changed
+        config, adaptation = group.policy.config, group.adaptation
+        collector.envs.statistics.gamma = adaptation.gamma(config)
+        collector.exploration = adaptation.exploration(config, self.total_steps)
         with collector.envs.driver.playing():
             group.rollout = rollout = collector.collect()
         group.policy.look_at_images(rollout.inputs[: rollout.depth], self.ranks.gather)
         self._settle_normalizers(group.policy, collector)
 
     def _estimate_advantages(self, group: Group) -> None:
-        config = group.policy.config
+        config, rollout, adaptation = group.policy.config, group.rollout, group.adaptation
+        gamma, gae_lambda = adaptation.gamma(config), adaptation.gae_lambda(config)
         if config.center_rewards:
-            center_rewards(group.rollout, config, group.policy.reward_normalizer, self.ranks)
-        estimate_advantages(group.rollout, config.gamma, config.gae_lambda)
+            moments = group.policy.reward_normalizer
+            center_rewards(rollout, gamma, moments, adaptation.termination_rate, self.ranks)
+            if moments and (exploration := adaptation.exploration(config, self.total_steps)):
+                rollout.rewards[rollout.valid] -= _OPTIMISM * exploration
+        estimate_advantages(rollout, gamma, gae_lambda)
+        for name, value in ("gamma", gamma), ("gae_lambda", gae_lambda):
+            if getattr(config, name) == "auto":
+                group.learner.numbers.average(name, value)
 
     def update(self, group: Group, order: Order, rates: Rates) -> Array:
         """Take a step for each minibatch of `order`. Gives a row of `Losses` for each."""

@@ -5,6 +5,7 @@ The config's imports were approved, and it replaces all that a checkpoint could 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks
+from trustclip.recipes.auto import Auto
 from trustclip.runs.records.folder import CONFIG
 from trustclip.settings.config import PPOConfig, RunConfig
 from trustclip.settings.traits import Trait
@@ -33,6 +35,8 @@ class UserObjects:
     # These two are needed only once: the run keeps the agent that they give.
     start: PPO | None = None
     vec_normalize: Any = None
+    recipe: Auto | None = None
+    """It too is needed only once: the run's config then holds what it chose."""
 
     @property
     def shape_the_start(self) -> bool:
@@ -56,10 +60,14 @@ class UserObjects:
 def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
     env = _env_of(config, objects)
     if config.start_from is None and objects.start is None:
-        core = Core.new(env, config.algorithm(), config.seed, objects.policy, ranks)
+        recipe = objects.recipe and partial(
+            objects.recipe.choose, config, objects.policy, ranks.size
+        )
+        core = Core.new(env, config.algorithm(), config.seed, objects.policy, ranks, recipe=recipe)
     else:
         start = _starting_agent(env, config, objects, ranks)
         core = Core(start.envs, start.policy, config.seed, ranks)
+        core.trainer.groups[0].adaptation = start.trainer.groups[0].adaptation.for_a_new_run()
         # A clone's critic gets the steps that it still had to itself.
         core.training.easing.begin(start.training.easing.warmup_left)
         # So that its first evaluation meets the same opponent as the later ones.

@@ -26,8 +26,9 @@ from trustclip.settings.stored import first_gap
 from trustclip.settings.traits import Trait
 
 Settings = dict[str, Any]
-DEFAULTS = "the default settings"
-
+AUTO = "the preset auto"
+# A run's config.yml is whole. If it lacks a setting, that is because the setting is newer.
+_WRITTEN_BY_A_RUN = {"seed", "checkpoint_every", "async_envs"}
 _MINARI = "a Minari dataset: for others, call agent.imitate(episodes), and pass start_from=agent"
 
 
@@ -41,7 +42,7 @@ def configure(
     agent: PPO | None = None,
 ) -> tuple[RunConfig, str]:
     """The run's config, and in words what it starts from. `agent` is in place of `start_from`."""
-    env_id, origin = env if isinstance(env, str) else None, DEFAULTS
+    env_id, origin = env if isinstance(env, str) else None, "the default settings"
     base: Settings = {}
     use_preset = bool(preset)
     start: Path | str | None = None
@@ -82,12 +83,13 @@ def configure(
     if isinstance(preset, str):
         if start:
             raise UsageError(f"a run takes its settings from {start} or from a preset, not both")
-        # What `auto` leaves open here is filled in once the env may be played.
+        # `auto` fills in what is left open here, once the env has been made.
         base, origin = {} if preset == "auto" else named_preset(preset), f"the preset {preset}"
     elif start:
         origin = f"the weights of {start}"
         if "log_std_init" in keywords:
             base["reset_noise"] = True
+        base["explore_first"] = 0.0  # these weights have explored already
         if not trusts_start:
             _refuse_imports_of(base, from_config | keywords, start)
         if "env_kwargs" not in from_config | keywords:
@@ -96,6 +98,8 @@ def configure(
         base, origin = tuned, f"the preset for {env_id}"
         if "env_wrapper" in from_config | keywords:
             base.pop("feature_names", None)  # other wrappers may give other features
+    elif use_preset and not from_config.keys() >= _WRITTEN_BY_A_RUN:
+        origin = AUTO
     if "seed" in keywords and keywords["seed"] is None:
         keywords["seed"] = secrets.randbits(32)
     if keywords.get("demonstrations") is not None:

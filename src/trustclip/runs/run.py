@@ -18,9 +18,9 @@ from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks, launched_ranks
-from trustclip.recipes.auto import auto_config
+from trustclip.recipes.auto import Auto
 from trustclip.runs.agents import UserObjects, new_agent, refuse_changes
-from trustclip.runs.configure import DEFAULTS, as_settings, configure
+from trustclip.runs.configure import AUTO, as_settings, configure
 from trustclip.runs.loop import RunSetup
 from trustclip.runs.records.folder import (
     CONFIG,
@@ -75,7 +75,8 @@ def train(
 
     Args:
         env: an id, a function that makes an env, or a ready env. None is that of `start_from`.
-        config: a `PPOConfig`, or a YAML file. A file, or None, starts from the env's preset.
+        config: a `PPOConfig`, or a YAML file. A file, or None, starts from the env's preset, or
+            from "auto" if it has none: see `docs/auto.md`.
         out: the run folder. None is runs/ENV-N.
         start_from: an agent, a run or a checkpoint: its weights, normalisers and settings.
         vec_normalize: if that is SB3's `.zip`, its `VecNormalize`, or {"mean": ..., "var": ...}.
@@ -87,8 +88,7 @@ def train(
         baselines: your own functions of the observation, by name. They play the closing
             evaluation's episodes, as random play and the best constant action do.
         progress: False prints nothing.
-        preset: False starts from the defaults, and a name, such as "robot", from that preset.
-            "auto" chooses settings for any env: see `docs/auto.md`.
+        preset: False starts from SB3's defaults, and a name, such as "auto", from that preset.
         section: the file's section to read, if it is not the env's own.
         seeds: trains each in a folder of its own, `jobs` at a time, on `backend`.
         allow_import: whether modules that files name may be imported.
@@ -125,12 +125,8 @@ def train(
         refuse_existing(run.folder)
         ranks.gather(None)  # every rank has looked at the folder before one writes to it
         shown.say(f"training in {run.folder}, starting from {origin}")
-        if preset == "auto" and env is not None:
-            run_config, reasons = auto_config(env, run_config, ranks, has_the_cores=chosen is None)
-            for line in reasons:
-                shown.say(line)
-        elif origin == DEFAULTS and preset and config is None:
-            shown.say("this env has no preset: --preset auto chooses settings to suit it")
+        if origin == AUTO:
+            objects = dataclasses.replace(objects, recipe=Auto(shown.say))
         if chosen is None:
             return run._train_one(run_config, objects, ranks, shown, new=True)
         (trial := new_agent(run_config, objects, ranks)).close()  # one error, not one for each seed
@@ -138,7 +134,7 @@ def train(
         run_config = run_config.replace(**trial.config.explicit())
         with claimed(run.folder):
             run_config = begin_run_of(trial, run.folder, run_config, objects, chosen)
-            objects = dataclasses.replace(objects, start=None, vec_normalize=None)
+            objects = dataclasses.replace(objects, start=None, vec_normalize=None, recipe=None)
             return run._train_many(run_config, objects, shown, jobs, backend)
 
 

@@ -23,6 +23,7 @@ from trustclip.settings.kinds import (
     Real,
     Schedule,
     Share,
+    ShareOrAuto,
     Whole,
     Wrapper,
 )
@@ -73,8 +74,10 @@ class PPOConfig(BaseModel):
     n_steps: Count = _about(2048, "steps of each env in a rollout")
     batch_size: BatchSize = _about(64, "rows in a minibatch, or a share of the rollout such as 1/4")
     n_epochs: Count = _about(10, "passes over each rollout")
-    gamma: Share = _about(0.99, "discount", Trait.STEERABLE)
-    gae_lambda: Share = _about(0.95, "decay of the advantage trace", Trait.STEERABLE)
+    gamma: ShareOrAuto = _about(0.99, "discount; auto follows the episodes", Trait.STEERABLE)
+    gae_lambda: ShareOrAuto = _about(
+        0.95, "decay of the advantage trace; auto rises when learning stalls", Trait.STEERABLE
+    )
     learning_rate: Schedule = _about(
         3e-4, "Adam's step size; lin_X falls linearly from X", Trait.STEERABLE | Trait.SCHEDULED
     )
@@ -145,6 +148,7 @@ class PPOConfig(BaseModel):
     noise_correlation: Annotated[Real, Field(ge=0, lt=1)] = _about(
         0.0, "between one step's noise on continuous actions and the next's, in training"
     )
+    explore_first: Share = _about(0.0, "share of the run over which extra exploration fades")
     use_sde: bool = _about(False, "explore with state-dependent noise (gSDE)", Trait.SHAPES_WEIGHTS)
     sde_sample_freq: Annotated[int, Field(ge=-1, le=2**62), NUMBER] = _about(
         -1, "steps between draws of gSDE's noise; -1 or 0 for once a rollout"

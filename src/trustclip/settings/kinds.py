@@ -105,6 +105,7 @@ Schedule = Annotated[
 ]
 # A union's error names its first member, so a bad count is told of as a count.
 BatchSize = Annotated[Count | Annotated[str, Field(pattern="/")], WrapValidator(_count_or_share)]
+ShareOrAuto = Share | Literal["auto"]
 ClipRange = Annotated[Schedule, AfterValidator(_clip_range)]
 Activation = Annotated[
     Literal["tanh", "relu", "gelu", "elu", "leaky_relu"], BeforeValidator(_activation)

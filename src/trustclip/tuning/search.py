@@ -1,6 +1,7 @@
 """`tune`: all that the `tune` command does. It imports Optuna only when called."""
 
 import contextlib
+import dataclasses
 import shlex
 from collections.abc import Mapping
 from os import PathLike
@@ -11,9 +12,9 @@ from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError, require_extra
 from trustclip.ppo.ranks import Ranks
-from trustclip.recipes.auto import auto_config
+from trustclip.recipes.auto import Auto
 from trustclip.runs.agents import UserObjects, new_agent
-from trustclip.runs.configure import as_settings, configure
+from trustclip.runs.configure import AUTO, as_settings, configure
 from trustclip.runs.records.folder import STUDY
 from trustclip.runs.records.paths import Anchored, new_folder
 from trustclip.runs.records.progress import Progress
@@ -94,10 +95,12 @@ def tune(
     objects.refuse_sharing("trials")
     start, origin = configure(env, config, keywords, section, preset, allow_import)
     reasons: list[str] = []
-    if preset == "auto":
-        start, reasons = auto_config(env, start, has_the_cores=False)
-    begun = Study(Path(folder)).space if out is not None and Path(folder, STUDY).exists() else None
-    start, searched = _start_and_space(start, objects, space, keywords, begun, allow_import)
+    begun = Study(Path(folder)) if out is not None and Path(folder, STUDY).exists() else None
+    if begun and origin == AUTO and not begun.start.explore_first:  # it began before that recipe
+        start = start.replace(**dict(begun.start.algorithm()) | start.explicit())
+    recipe = Auto(reasons.append) if origin == AUTO else None
+    first, its_space = dataclasses.replace(objects, recipe=recipe), begun.space if begun else None
+    start, searched = _start_and_space(start, first, space, keywords, its_space, allow_import)
 
     with contextlib.ExitStack() as stack:
         if out is None:

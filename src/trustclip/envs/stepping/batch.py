@@ -91,7 +91,6 @@ class EnvBatch(Bundle):
         driver: Driver,
         seed: int | None,
         normalizers: dict[str, RunningMoments] | None = None,
-        gamma: float = 1.0,
         on_bad_step: str = "stop",
     ) -> None:
         """Resets the driver. Only training has `normalizers`, which every step updates."""
@@ -114,7 +113,7 @@ class EnvBatch(Bundle):
         if driver.encoder.first_state < driver.encoder.size:
             seen.states, seen.final_states = seen.observations, seen.final_observations
             seen.first_state = driver.encoder.first_state
-        self.statistics = Statistics(normalizers or {}, n_envs, gamma)
+        self.statistics = Statistics(normalizers or {}, n_envs)
 
         self.running = np.zeros((n_envs, 2))
         self.final_info = driver.final_info

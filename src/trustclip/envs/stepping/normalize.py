@@ -195,13 +195,13 @@ class Statistics(Bundle):
     gamma: float
     discounted: Array  # each env's discounted return so far
 
-    def __init__(self, normalizers: dict[str, RunningMoments], n_envs: int, gamma: float) -> None:
+    def __init__(self, normalizers: dict[str, RunningMoments], n_envs: int) -> None:
         self.observations, self.states, self.rewards = (
             normalizers[name].table if name in normalizers else np.zeros((rows.N_ROWS, 0))
             for name in ("observations", "states", "rewards")
         )
         self.scales_rewards = type(normalizers.get("rewards")) is RunningMoments
-        self.gamma = gamma
+        self.gamma = 1.0  # the trainer sets it before each rollout
         self.discounted = np.zeros(n_envs)
 
 
