@@ -15,10 +15,9 @@ from twins import TwoNetworks
 
 import trustclip as tc
 from trustclip.agent.core import Core
-from trustclip.ppo.minibatches import Order
+from trustclip.ppo.learner import Rates
 from trustclip.ppo.ranks import Ranks, launched_ranks
-from trustclip.ppo.rates import Rates
-from trustclip.ppo.rollout import COLUMNS, Rollout
+from trustclip.ppo.rollout import COLUMNS, Order, Rollout
 
 
 def joined(policy, updates, batch_size):

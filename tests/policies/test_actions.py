@@ -14,10 +14,9 @@ from twins import randomised, torch_twin
 
 import trustclip as tc
 from trustclip.ppo.compiled import shards
-from trustclip.ppo.minibatches import Order
-from trustclip.ppo.objective import Losses
+from trustclip.ppo.learner import Losses, Rates
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.rates import Rates
+from trustclip.ppo.rollout import Order
 
 POINT = spaces.Box(-1, 1, (1,))
 

@@ -22,10 +22,9 @@ from trustclip.explain.episodes import Decisions
 from trustclip.nn import Epsilon
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.layers.lstm import LSTM
-from trustclip.ppo.minibatches import shuffled
+from trustclip.ppo.learner import Rates
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.rates import Rates
-from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.rollout import Rollout, shuffled
 from trustclip.report.camera import camera_on
 
 SMALL = tc.PPOConfig(policy="lstm", lstm_hidden_size=12, net_arch=[9], n_envs=3, n_steps=23)

@@ -8,11 +8,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 import trustclip as tc
-from trustclip.ppo.minibatches import Order
-from trustclip.ppo.objective import Losses
+from trustclip.ppo.learner import Losses, Rates
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.rates import Rates
-from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.rollout import Order, Rollout
 
 
 def paired_parameters(theirs, ours):

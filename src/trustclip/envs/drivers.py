@@ -29,15 +29,6 @@ from trustclip.envs.stepping.numbers import Numbers
 from trustclip.errors import UsageError
 
 
-class Traits(NamedTuple):
-    """What an adapter's envs are like. Code above it reads these, not the envs' class."""
-
-    skips_steps: bool = False
-    """An env spends a step on each reset."""
-    is_compiled: bool = False
-    """A step needs no Python."""
-
-
 class DriverConfig(NamedTuple):
     """What an adapter needs, besides the envs, to make their driver."""
 
@@ -58,6 +49,10 @@ class Driver(ABC):
 
     envs: Sequence[Any] = ()
     """The single envs that it steps in this process, if any."""
+    skips_steps = False
+    """An env spends a step on each reset."""
+    is_compiled = False
+    """A step needs no Python."""
     may_draw_globally = True
     """False if no user's code runs here, so that the global generators need not be swapped."""
 
@@ -78,7 +73,6 @@ class Driver(ABC):
         self.idle = np.zeros(n_envs, bool)
         """The next step only resets this env."""
         self.generators = GlobalGenerators()
-        self.traits = Traits()
         self.masks: Array | None = None
         """None unless the first reset gave masks."""
         self.final_info, self.final_info_columns = np.zeros((n_envs, 0)), dict[str, int]()

@@ -21,9 +21,9 @@ from trustclip.imitation.normalizing import add_to_normalizers
 from trustclip.imitation.replay import Played, Replay
 from trustclip.policies.base import Policy
 from trustclip.ppo.group import learner_for
-from trustclip.ppo.minibatches import chunks_in_a_minibatch, shuffled
+from trustclip.ppo.learner import Rates
 from trustclip.ppo.ranks import ALONE
-from trustclip.ppo.rates import Rates
+from trustclip.ppo.rollout import chunks_in_a_minibatch, shuffled
 from trustclip.ppo.trainer import Trainer
 from trustclip.settings.kinds import whole
 

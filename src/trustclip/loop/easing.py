@@ -9,11 +9,10 @@ import math
 
 from trustclip.backends.tensors import Array
 from trustclip.loop.snapshot import GroupSnapshot
-from trustclip.ppo.group import Group
-from trustclip.ppo.minibatches import Order
-from trustclip.ppo.rates import Rates
-from trustclip.ppo.statistics import mean_kl
-from trustclip.ppo.trainer import Trainer
+from trustclip.ppo.learner import Rates
+from trustclip.ppo.metrics import mean_kl
+from trustclip.ppo.rollout import Order
+from trustclip.ppo.trainer import Trainer, Update
 
 _MOST_KL = 0.05  # the mean over an update. An ordinary one has 0.01 to 0.03
 _MOST_RETRIES = 5
@@ -37,15 +36,16 @@ class Easing:
     def warmup_left(self) -> int:
         return max(0, self.warmup_until - self._trainer.progress.steps)
 
-    def update(self, start: GroupSnapshot, group: Group, order: Order, rates: Rates) -> Array:
-        """The trainer's update, made again from `start` for as long as it goes too far."""
+    def update(self, update: Update, start: GroupSnapshot, order: Order, rates: Rates) -> Array:
+        """Make the `update`, and again from `start` for as long as it goes too far."""
+        group = start.group
         share = self.rate_share
         group.learner.holds_actor = self.warmup_left > 0
         if share is None or group.learner.holds_actor:
-            return self._trainer.update(group, order, rates)
+            return update(order, rates)
         for retries_left in reversed(range(_MOST_RETRIES + 1)):
             lowered = rates._replace(learning_rate=share * rates.learning_rate)
-            losses = self._trainer.update(group, order, lowered)
+            losses = update(order, lowered)
             kl = mean_kl(losses, self._trainer.ranks)
             if kl <= _MOST_KL or not retries_left:
                 break

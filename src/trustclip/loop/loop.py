@@ -14,10 +14,10 @@ from trustclip.loop.snapshot import Snapshot
 from trustclip.loop.state import TrainingState
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.group import Group
-from trustclip.ppo.metrics import Metrics
-from trustclip.ppo.minibatches import Order
-from trustclip.ppo.rates import Rates
-from trustclip.ppo.statistics import take_numbers
+from trustclip.ppo.learner import Rates
+from trustclip.ppo.metrics import Metrics, take_numbers
+from trustclip.ppo.rollout import Order
+from trustclip.ppo.trainer import Update
 
 
 class Loop:
@@ -77,7 +77,7 @@ class Loop:
             self.started_from = start = training.snapshot()
             try:
                 after_rollout = partial(self._after_rollout, collector)
-                metrics = self.trainer.iterate(collector, after_rollout, self._update)
+                metrics = self.trainer.iterate(collector, after_rollout, self._guard)
                 metrics.logged = self._take_numbers(collector)
                 training.blow_up_check.check(start.groups[self.trainer.groups[0]], metrics)
                 training.steering.metrics = metrics
@@ -123,13 +123,13 @@ class Loop:
             self._call("on_rollout")
             view.write_rewards(rollout)
 
-    def _update(self, group: Group, order: Order, rates: Rates) -> Array:
-        """The trainer's update, with what may take it back."""
+    def _guard(self, update: Update, group: Group, order: Order, rates: Rates) -> Array:
+        """Make the update. Only a clone, a fine-tune and `on_bad_step="skip"` may take it back."""
         start = self.started_from.groups[group]
-        update = partial(self.training.easing.update, start)
+        eased = partial(self.training.easing.update, update, start)
         if group.policy.config.on_bad_step == "skip":
-            return self.training.skipping.update(update, start, order, rates)
-        return update(group, order, rates)
+            return self.training.skipping.update(eased, start, order, rates)
+        return eased(order, rates)
 
     def _take_numbers(self, collector: Collector) -> dict[str, float]:
         parts = collector.envs.driver, self.trainer.learner, self.training.skipping

@@ -45,7 +45,7 @@ class Paused:
         """Start the envs. Also gives whether they carry on exactly where training stopped."""
         policy, config, ranks = trainer.policy, trainer.policy.config, trainer.ranks
         driver = opponents.join(driver, ranks)
-        if driver.traits.skips_steps and ranks.size > 1:
+        if driver.skips_steps and ranks.size > 1:
             raise UsageError("several ranks need envs that reset in the step that ends an episode")
         envs = EnvBatch(driver, seed, policy.normalizers, config.on_bad_step)
         saved: dict[str, Any] = {"envs": None}

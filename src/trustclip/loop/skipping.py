@@ -10,12 +10,10 @@ from trustclip.envs.stepping.screen import LARGEST, Screen
 from trustclip.errors import UsageError, diverged
 from trustclip.loop.checks import has_diverged
 from trustclip.loop.snapshot import GroupSnapshot
-from trustclip.ppo.minibatches import Order
-from trustclip.ppo.objective import Losses
+from trustclip.ppo.learner import Losses, Rates
+from trustclip.ppo.metrics import mean_kl
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.rates import Rates
-from trustclip.ppo.rollout import Rollout
-from trustclip.ppo.statistics import mean_kl
+from trustclip.ppo.rollout import Order, Rollout
 from trustclip.ppo.trainer import Update
 
 # With few envs and short rollouts, one bad spell can fill a rollout.
@@ -62,7 +60,7 @@ class Skipping:
         """Make the `update`. If it diverges, go back to `start`, and give no losses."""
         group = start.group
         try:
-            losses = update(group, self._agreed(order), rates)
+            losses = update(self._agreed(order), rates)
             if has_diverged(start, mean_kl(losses, self._ranks)):
                 raise diverged("the weights blew up")
         except FloatingPointError as error:

@@ -19,9 +19,9 @@ from trustclip.loop.snapshot import GroupSnapshot, Snapshot
 from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import standardise_advantages
 from trustclip.ppo.collector import Collector
+from trustclip.ppo.learner import Rates
 from trustclip.ppo.metrics import Progress
 from trustclip.ppo.ranks import ALONE, Ranks
-from trustclip.ppo.rates import Rates
 from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.trainer import Trainer
 from trustclip.settings.kinds import whole

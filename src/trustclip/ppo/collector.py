@@ -49,7 +49,7 @@ class EnvShard(Bundle):
     def __init__(self, player: Player, envs: EnvBatch, rollout: Rollout, rows: slice) -> None:
         self.player, self.envs, self.rollout = player, envs, rollout
         self.first, self.stop = rows.start, rows.stop
-        self.is_compiled = is_compiled = envs.driver.traits.is_compiled
+        self.is_compiled = is_compiled = envs.driver.is_compiled
         self.step_envs = envs.driver.shard_stepper(envs.actions, rows) if is_compiled else no_task
 
     @compiled
@@ -124,7 +124,7 @@ class Collector(Bundle):
         self.envs, self._rng, self._team = envs, rng, team
         self.heartbeat = Heartbeat()
         self.rollout = self.record = record or Rollout(policy, config.n_steps, n_envs)
-        self.is_compiled = envs.driver.traits.is_compiled
+        self.is_compiled = envs.driver.is_compiled
 
         self._n_threads, self._rows = _plan_shards(policy, n_envs, self.is_compiled)
         players_team = team if len(self._rows) == 1 else None

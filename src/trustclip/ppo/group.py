@@ -9,8 +9,7 @@ from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.ppo.adaptation import Adaptation
 from trustclip.ppo.compiled.learner import CompiledLearner
-from trustclip.ppo.learner import Learner
-from trustclip.ppo.rates import Rates
+from trustclip.ppo.learner import Learner, Rates
 from trustclip.ppo.rollout import Rollout
 from trustclip.settings.kinds import scheduled
 

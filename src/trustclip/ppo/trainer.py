@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -12,20 +13,19 @@ from trustclip.ppo.advantages import estimate_advantages
 from trustclip.ppo.centering import center_rewards
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.group import Group
-from trustclip.ppo.learner import Learner
-from trustclip.ppo.metrics import Metrics, Progress
-from trustclip.ppo.minibatches import Order, shuffled
+from trustclip.ppo.learner import Learner, Rates
+from trustclip.ppo.metrics import Metrics, Progress, measure
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.rates import Rates
-from trustclip.ppo.rollout import Rollout
-from trustclip.ppo.statistics import measure
+from trustclip.ppo.rollout import Order, Rollout, shuffled
 
 # While exploring, each step costs this much, in the critic's unit. The values of visited states
 # then sink, so new ones look better. The level that centring solves for keeps the task the same.
 _OPTIMISM = 0.02
 
-Update = Callable[[Group, Order, Rates], Array]
-"""`Trainer.update`, or a function that calls it."""
+Update = Callable[[Order, Rates], Array]
+"""`Learner.update`, on a group's latest rollout."""
+Guard = Callable[[Update, Group, Order, Rates], Array]
+"""Calls the update, and gives its losses. It may take the update back, or make it again."""
 
 
 class Trainer:
@@ -41,7 +41,7 @@ class Trainer:
         """The steps that the schedules span."""
 
     def iterate(
-        self, collector: Collector, after_rollout: Callable[[], None], update: Update
+        self, collector: Collector, after_rollout: Callable[[], None], guard: Guard
     ) -> Metrics:
         """`after_rollout` may change the rewards and the settings. Every rank must call this."""
         started = time.perf_counter()
@@ -54,12 +54,13 @@ class Trainer:
             self._estimate_advantages(group)
             order = shuffled(group.rollout, group.policy.config, self.rng)
             rates = group.rates_at(self.remaining)
-            losses = update(group, order, rates)
+            update = partial(group.learner.update, group.rollout, ranks=self.ranks)
+            losses = guard(update, group, order, rates)
             results.append((losses, rates._replace(learning_rate=group.keep_rate())))
 
         [(losses, rates)] = results
         metrics = measure(collector, losses, rates, self.progress, started, self.ranks)
-        self.progress = Progress.after(metrics)
+        self.progress = Progress(*(getattr(metrics, name) for name in Progress._fields))
         return metrics
 
     def _collect(self, collector: Collector) -> None:
@@ -84,10 +85,6 @@ class Trainer:
         for name, value in ("gamma", gamma), ("gae_lambda", gae_lambda):
             if getattr(config, name) == "auto":
                 group.learner.numbers.average(name, value)
-
-    def update(self, group: Group, order: Order, rates: Rates) -> Array:
-        """Take a step for each minibatch of `order`. Gives a row of `Losses` for each."""
-        return group.learner.update(group.rollout, order, rates, self.ranks)
 
     def _settle_normalizers(self, policy: Policy, collector: Collector) -> None:
         """Pool the ranks' statistics, and take out of them what has turned out to be wild."""

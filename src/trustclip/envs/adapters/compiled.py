@@ -12,7 +12,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.vector import VectorAdapter
 from trustclip.envs.compiled.kernel import naming_errors
 from trustclip.envs.compiled.vector import CompiledEnv, CompiledVectorEnv
-from trustclip.envs.drivers import Driver, DriverConfig, Traits
+from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.requests import Request
 from trustclip.envs.stepping.arrays import StepArrays
 from trustclip.envs.stepping.info_keys import each_step_key
@@ -44,6 +44,7 @@ class CompiledAdapter(VectorAdapter):
 class CompiledDriver(Driver):
     """Its arrays are the simulator's own, so a step needs no Python."""
 
+    is_compiled = True
     may_draw_globally = False
 
     def __init__(self, env: CompiledVectorEnv, config: DriverConfig) -> None:
@@ -62,7 +63,6 @@ class CompiledDriver(Driver):
             masks=simulator.masks,
         )
         super().__init__(env.num_envs, encoder, codec, arrays)
-        self.traits = Traits(is_compiled=True)
         self._expect_masks(env.mask_size > 0)
         names = list(env.definition.info)
         for key in config.info_keys:

@@ -19,7 +19,7 @@ from trustclip.envs.adapters.batched import BatchDriver, numbers_in
 from trustclip.envs.adapters.envpool import LEGAL_ACTIONS
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter, SerialDriver
 from trustclip.envs.checks import MASK, InterfaceError
-from trustclip.envs.drivers import Driver, DriverConfig, Traits
+from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.requests import Request
 from trustclip.envs.saving import layers_of
 from trustclip.envs.spaces.tree import Space, assemble, leaves, map_leaves, row_of
@@ -79,7 +79,7 @@ class VectorDriver(BatchDriver):
         # to allow that: others, and wrappers, ignore `reset_mask` or reset everything.
         allows = type(env) is AsyncVectorEnv and env.shared_memory
         is_next_step = mode in (None, AutoresetMode.NEXT_STEP)
-        self.traits = Traits(skips_steps=is_next_step and not allows)
+        self.skips_steps = is_next_step and not allows
         self._same_step = mode is AutoresetMode.SAME_STEP
         # Gymnasium's own classes do as they declare, and a wrapper may pay for a reset.
         self._may_be_same_step = not holds_envs
@@ -131,7 +131,7 @@ class VectorDriver(BatchDriver):
             if ended.any():
                 self._read_final_observations(info, before)
             self._read_masks(info, ~ended | self._same_step)
-            if self.traits.skips_steps:
+            if self.skips_steps:
                 self.idle[:] = ended
             if self._tallies:
                 self._tally([info.get("final_info", {}), info])
@@ -141,7 +141,7 @@ class VectorDriver(BatchDriver):
                 return
             self._read_ends(info)
         is_round_over = self._evaluating and ended.all() and not self._splits_games
-        if not (self._same_step or self.traits.skips_steps or is_round_over):
+        if not (self._same_step or self.skips_steps or is_round_over):
             with checks.calling("reset"):
                 observations, info = self._reset(options={"reset_mask": ended.copy()})
                 self._read_observations(observations, ended)
@@ -210,7 +210,7 @@ class VectorDriver(BatchDriver):
 
     def _use_same_step(self) -> None:
         self._same_step = True
-        self.traits = Traits()
+        self.skips_steps = False
         self.idle[:] = False
 
     def _each(self, batch: Any) -> Sequence[Any]:
@@ -265,7 +265,7 @@ class VectorDriver(BatchDriver):
         if state.get("same_step"):
             self._use_same_step()
         self._ended = state["ended"].copy()
-        self.idle[:] = self._ended & self.traits.skips_steps
+        self.idle[:] = self._ended & self.skips_steps
         return True
 
 

@@ -25,11 +25,9 @@ from trustclip.ppo.adaptive_rate import adapted_rate
 from trustclip.ppo.compiled.losses import KL_COLUMN, ActorLoss, CriticLoss, ShardDivergence
 from trustclip.ppo.compiled.optimizer import Optimizer, even_pieces
 from trustclip.ppo.compiled.shards import Gathering, Minibatch, Shard, ShardPasses
-from trustclip.ppo.learner import Learner
-from trustclip.ppo.minibatches import Order
-from trustclip.ppo.objective import Losses, Objective
+from trustclip.ppo.learner import Learner, Losses, Objective
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.rollout import Order, Rollout
 
 
 class Epochs(Bundle):

@@ -16,7 +16,7 @@ from trustclip.policies.kinds.choice import FLOAT32_MAX, OPTIONS
 from trustclip.policies.layers.network import Passes
 from trustclip.ppo.adaptive_rate import MeanDivergence
 from trustclip.ppo.compiled.shards import Shard
-from trustclip.ppo.objective import Losses, Objective
+from trustclip.ppo.learner import Losses, Objective
 from trustclip.ppo.rollout import Rollout
 
 _PPO_GRAD = RowOp.PpoGrad.value

@@ -16,9 +16,8 @@ from trustclip.policies.compiled import CompiledPolicy
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.layers.join import JoinStates
 from trustclip.policies.layers.network import Passes
-from trustclip.ppo.minibatches import Order, chunks_in_a_minibatch
-from trustclip.ppo.objective import Losses
-from trustclip.ppo.rollout import Columns, Rollout
+from trustclip.ppo.learner import Losses
+from trustclip.ppo.rollout import Columns, Order, Rollout, chunks_in_a_minibatch
 
 # Each shard's gradient is written out and read back. That costs little once the shard has used
 # each weight this many times.

@@ -16,11 +16,9 @@ from trustclip.errors import BadValueError, UsageError, diverged
 from trustclip.policies.torch.network import Outputs, Past
 from trustclip.policies.torch.policy import TorchPolicy, seeded
 from trustclip.ppo.adaptive_rate import MeanDivergence, adapted_rate
-from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON, Learner
-from trustclip.ppo.minibatches import Order, chunks_in_a_minibatch
-from trustclip.ppo.objective import Losses
+from trustclip.ppo.learner import ADAM_BETAS, ADAM_EPSILON, Learner, Losses
 from trustclip.ppo.ranks import Ranks
-from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.rollout import Order, Rollout, chunks_in_a_minibatch
 from trustclip.ppo.torch.extra_loss import ExtraLoss
 from trustclip.ppo.torch.holding import HeldActor
 
