@@ -70,8 +70,10 @@ BATCHES = {1: 200_000, 32: 200_000, 4096: 4_000_000}
 ABLATIONS = [
     ("units:Pendulum-v1, plus 1,000", {"center_rewards": False}),
     ("units:Pendulum-v1, times 1,000", {"rescale_actions": False}),
-    ("tasks:MountainCarContinuous-v0", {"noise_correlation": 0.0}),
-    ("tasks:Swimmer-v5", {"gamma": 0.99}),
+    ("tasks:MountainCarContinuous-v0", {"explore_first": 0.0}),
+    ("tasks:Acrobot-v1", {"explore_first": 0.0}),
+    ("tasks:Reacher-v5", {"gamma": 0.995}),
+    ("everyday:battery", {"gae_lambda": 0.9}),
 ]
 
 

@@ -54,7 +54,7 @@ def test_gamma_looks_about_one_episode_ahead(length, terminates, horizons):
 def test_the_trace_grows_while_returns_stall_and_shrinks_at_a_record():
     env = partial(Scripted, reward=lambda step: step % 2 + (step > 30_000))
     traces = 1 / (1 - logged("gae_lambda", env, 40_000))
-    np.testing.assert_allclose(traces[9::10], [10, 13, 13 * 1.3, 13 * 1.3 * 0.85])
+    np.testing.assert_allclose(traces[9::10], 16 * np.cumprod([0.85, 1.3, 1.3, 0.85]))
 
 
 def test_a_number_given_for_either_is_the_one_that_is_used():
@@ -63,8 +63,8 @@ def test_a_number_given_for_either_is_the_one_that_is_used():
         return agent.core.trainer.rollout.advantages
 
     found = advantages(gamma="auto", gae_lambda="auto")
-    np.testing.assert_allclose(found, advantages(gamma=0.98, gae_lambda=0.9), rtol=1e-6)
-    assert not np.allclose(found, advantages(gamma=0.99, gae_lambda=0.9))
+    np.testing.assert_allclose(found, advantages(gamma=0.98, gae_lambda=15 / 16), rtol=1e-6)
+    assert not np.allclose(found, advantages(gamma=0.99, gae_lambda=15 / 16))
 
 
 @pytest.mark.parametrize(("first_reward", "last_held"), [(0, 1), (200, 5)])

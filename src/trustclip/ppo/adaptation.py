@@ -17,6 +17,7 @@ _SHORTEST_HORIZON, _LONGEST_HORIZON = 30.0, 10_000.0
 # An agent that can fail, and that looks further ahead than this, learns to stand still.
 _HORIZON_WITH_ENDS = 100.0
 _SHORTEST_TRACE, _LONGEST_TRACE = 10.0, 64.0
+_FIRST_TRACE = 16.0  # a new critic knows nothing of what an action leads to
 _AFTER_A_STALL, _AFTER_A_RECORD = 1.3, 0.85
 _WINDOW_STEPS, _WINDOW_EPISODES = 10_000, 16  # a window of returns has at least this much of each
 
@@ -39,7 +40,7 @@ class Adaptation:
     """The mean of the latest episodes or, before any has ended, the steps of each env."""
     blind_steps: float = 0.0
     """Those taken before anything told one action from another."""
-    trace: float = _SHORTEST_TRACE
+    trace: float = _FIRST_TRACE
     record: float | None = None
     """The highest mean return of a window."""
     window_start: float = 0.0

@@ -21,7 +21,7 @@ Settings = dict[str, Any]
 _N_ENVS, _FEWEST_STEPS, _MOST_MINIBATCHES = 8, 16, 32
 # Small rollouts make many updates of a small budget. Past this many, a rollout grows instead.
 _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _MOST_UPDATES = 512, 8192, 4000
-_EXPLORING_SHARE = 0.15
+_EXPLORING_UPDATES, _MOST_EXPLORING_SHARE = 100, 0.15
 
 
 class Auto(NamedTuple):
@@ -33,13 +33,16 @@ class Auto(NamedTuple):
         """The settings that `given` leaves open."""
         codec = ActionCodec(env.action_space, rescale=True)
         design = Design.of(policy_kind(env.policy_space, given, module))
+        budget = given.n_timesteps / n_ranks
+        sizes = _sizes(given, env, budget)
+        n_updates = budget / (sizes["n_envs"] * sizes["n_steps"])
         chosen: Settings = {}
         for topic, settings in {
             "any units": _units(given, env, codec, design),
             "looking ahead": {"gamma": "auto", "gae_lambda": "auto"},
-            "exploring": _exploration(given, codec),
+            "exploring": _exploration(given, codec, n_updates),
             "the networks": _network(design),
-            "this budget": _sizes(given, env, given.n_timesteps // n_ranks),
+            "this budget": sizes,
         }.items():
             left_open = {k: v for k, v in settings.items() if k not in given.model_fields_set}
             if left_open:
@@ -57,10 +60,11 @@ def _units(given: RunConfig, env: Description, codec: ActionCodec, design: Desig
     return settings
 
 
-def _exploration(given: RunConfig, codec: ActionCodec) -> Settings:
+def _exploration(given: RunConfig, codec: ActionCodec, n_updates: float) -> Settings:
     if given.demonstrations:  # a clone has found the rewards, and cloning sets its noise
         return {}
-    settings: Settings = {"explore_first": _EXPLORING_SHARE}
+    share = min(_EXPLORING_UPDATES / n_updates, _MOST_EXPLORING_SHARE)
+    settings: Settings = {"explore_first": float(f"{share:.2g}")}
     if not codec.is_real.any():
         return settings | {"ent_coef": "lin_0.05"}
     # gSDE's noise is a sum over a hidden layer.
@@ -74,7 +78,7 @@ def _network(design: Design) -> Settings:
     return {"net_arch": widths, "activation": "elu", "learning_rate": "lin_0.001", "n_epochs": 6}
 
 
-def _sizes(given: RunConfig, env: Description, budget: int) -> Settings:
+def _sizes(given: RunConfig, env: Description, budget: float) -> Settings:
     own = given.explicit()
     # Several copies of an env that starts a log would all write to that one file.
     n_envs = env.fixed_size or own.get("n_envs") or (1 if any(env.logs) else _N_ENVS)
