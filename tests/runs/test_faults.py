@@ -176,6 +176,7 @@ def test_an_env_that_fails_to_save_does_not_cost_the_weights(tmp_path, how):
     with dies if (workers := how == "exit") else pytest.warns(match="save_state gave"):
         tc.train(
             Unsaveable,
+            preset=False,
             steps=8,
             n_steps=4,
             env_kwargs={"how": how},
@@ -200,13 +201,21 @@ class OneClient(Counter):
 
 @pytest.mark.filterwarnings("ignore:the envs' state")
 def test_a_simulator_for_one_client_gets_its_closing_evaluation_or_advice(tmp_path):
-    assert (
-        tc.train(OneClient, steps=8, n_steps=4, out=tmp_path / "a").metrics["eval_return"][1] == 3
-    )
+    with pytest.raises(ConnectionRefusedError, match="n_envs=1"):
+        tc.train(OneClient, steps=8, out=tmp_path / "a")
+    settings = {"n_envs": 1, "steps": 8, "n_steps": 4}
+    assert tc.train(OneClient, out=tmp_path / "a", **settings).metrics["eval_return"][1] == 3
     with pytest.raises(ConnectionRefusedError, match="--eval-episodes 0"):
-        tc.train(OneClient, steps=8, n_steps=4, eval_every=4, out=tmp_path / "b")
+        tc.train(OneClient, eval_every=4, out=tmp_path / "b", **settings)
     assert tc.PPO.load(tmp_path / "b").steps == 4
     assert tc.Run(tmp_path / "b").resume(OneClient, eval_episodes=0).agent.steps == 8
+
+
+def test_a_function_that_has_only_one_env_is_told_to_ask_for_one(tmp_path):
+    env, settings = Counter(), {"steps": 8, "eval_episodes": 0, "out": tmp_path}
+    with pytest.raises(ValueError, match=r"same Counter twice.*n_envs=1"):
+        tc.train(lambda: env, **settings)
+    assert tc.train(lambda: env, n_envs=1, **settings).agent.steps == 8
 
 
 @pytest.mark.parametrize("seeds", [{}, {"seeds": [0], "jobs": 1}])
@@ -251,7 +260,7 @@ def test_training_goes_on_while_a_reader_holds_the_checkpoint(
 )
 def test_the_command_fails_with_the_envs_own_traceback(tmp_path, fault, message):
     flags = ["--env-kwargs", f"fault={fault}", "when=20", "--n-steps", "8", "--out", tmp_path]
-    finished = run(*TRUSTCLIP, "train", "toy_envs:Faulty-v0", *flags)
+    finished = run(*TRUSTCLIP, "train", "toy_envs:Faulty-v0", "--no-preset", *flags)
     assert (finished.returncode, tc.PPO.load(tmp_path).steps) == (1, 16)
     assert all(text in finished.stderr for text in ("toy_envs.py", message))
 
@@ -268,6 +277,7 @@ def test_the_command_is_saved_when_its_reader_leaves(tmp_path):
 
 def test_a_second_sigterm_stops_a_worker_that_hangs(tmp_path):
     flags = ["--env-kwargs", "fault=hang", "when=20", "--n-steps", "8", "--async-envs"]
+    flags.append("--no-preset")
     with started(*TRUSTCLIP, "train", "toy_envs:Faulty-v0", *flags, "--out", tmp_path) as process:
         wait_for_rows(tmp_path, 2, process)
         workers = psutil.Process(process.pid).children()

@@ -160,5 +160,5 @@ def refuse_repeats(envs: Sequence[Any]) -> None:
         kind = type(bases[0]).__name__
         raise UsageError(
             f"the env function gave the same {kind} twice: it must make a new env each time it is "
-            "called"
+            "called. If only one can exist, set n_envs=1"
         )

@@ -29,6 +29,10 @@ from trustclip.ppo.rollout import refuse_if_rollout_too_large
 from trustclip.ppo.trainer import Trainer
 from trustclip.settings.config import PPOConfig
 
+_ONLY_ONE_ENV = (
+    "This was copy {} of {} of the env. If only one can exist, set n_envs=1 (--n-envs 1)."
+)
+
 
 def derived_seed(*keys: int) -> int:
     """Env i is seeded with this plus i. Hashing keeps neighbouring seeds from sharing envs."""
@@ -267,8 +271,14 @@ class EnvOwner:
             adapters: list[Adapter] = []
             with contextlib.ExitStack() as made:
                 made.callback(self._take_back, source, adapters, is_training)
-                for _ in range(n_envs // batch_size):
-                    adapters.append(self._take_idle(source, batch_size) or self._checked(make()))
+                try:
+                    for _ in range(n_envs // batch_size):
+                        idle = self._take_idle(source, batch_size)
+                        adapters.append(idle or self._checked(make()))
+                except Exception as error:
+                    if adapters and is_training:
+                        error.add_note(_ONLY_ONE_ENV.format(len(adapters) + 1, n_envs))
+                    raise
                 refuse_repeats(envs := [adapter.env for adapter in adapters])
                 driver = adapters[0].driver(envs, config)
                 if is_training:
