@@ -3,7 +3,7 @@
 Each is made for envs whose codec takes actions in the env's own units.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -24,12 +24,12 @@ Rule: TypeAlias = Callable[[Any], Any]
 """Is given one observation, and gives an action as the env takes it."""
 
 
-def check_rules(rules: object) -> None:
+def check_rules(rules: object, taken_names: Sequence[str] = (RANDOM, CONSTANT)) -> None:
     """Refuse a `baselines=` that could never be played, before any time is spent."""
     if not (isinstance(rules, Mapping) and all(map(callable, rules.values()))):
         raise UsageError('baselines must name functions of the observation, as in {"rule": rule}')
     for name in rules:
-        if not isinstance(name, str) or name in (RANDOM, CONSTANT):
+        if not isinstance(name, str) or name in taken_names:
             raise UsageError(f"a baseline of your own cannot be named {shown(name)}: rename it")
 
 

@@ -1,6 +1,5 @@
 """Plays one env at random, and keeps what that shows."""
 
-import math
 import time
 import zlib
 from dataclasses import dataclass, field
@@ -23,6 +22,8 @@ _SLOW_STEP = 100e-6  # in seconds, with the driver's own work. Below this, worke
 
 @dataclass
 class Probe:
+    """What one env showed in random play."""
+
     encoder: ObservationEncoder
     codec: ActionCodec
     time_limit: int
@@ -74,7 +75,7 @@ class Probe:
         return self.can_use_workers and self.step_seconds > _SLOW_STEP
 
 
-def probe(envs: EnvOwner, source: EnvSource, steps: int, seconds: float = math.inf) -> Probe:
+def probe(envs: EnvOwner, source: EnvSource, steps: int, seconds: float) -> Probe:
     """About `steps` steps, or as many as fit in `seconds`. The seed is always the same."""
     about = envs.describe(source)
     observation_space, action_space = about.policy_space, about.action_space

@@ -22,6 +22,8 @@ _DEFINING = ("env", "n_timesteps", *RunConfig.names_with(Trait.STARTS), *PPOConf
 
 @dataclass(frozen=True)
 class LoggedRun:
+    """One seed's settings and log, as the report shows them."""
+
     source: str | PathLike[str]
     """Its folder, or a `Run`, which may know an env that no file can name."""
     name: str
@@ -31,7 +33,7 @@ class LoggedRun:
     first_config: RunConfig
     """Without what callbacks have changed."""
     changes: dict[str, list[Any]]
-    """See `Steered.changes`."""
+    """See `CallbackSnapshot.changes`."""
 
     def column(self, name: str) -> Array:
         """Runs may have logged different info keys."""
@@ -40,6 +42,8 @@ class LoggedRun:
 
 @dataclass(frozen=True)
 class Group:
+    """Runs that the report shows as one, such as the seeds of an experiment."""
+
     name: str
     runs: list[LoggedRun]
     settings: dict[str, Any]

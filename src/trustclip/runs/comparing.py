@@ -14,7 +14,7 @@ from trustclip.agent.evaluation import Evaluation, evaluate
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
 from trustclip.checkpoints.files import LAST, read_checkpoint
-from trustclip.diagnosis.actors import Rule, rule_actor, unscaled
+from trustclip.diagnosis.actors import Rule, check_rules, rule_actor, unscaled
 from trustclip.diagnosis.comparison import Comparison
 from trustclip.envs.sources.making import is_env
 from trustclip.envs.sources.source import EnvLike
@@ -60,8 +60,7 @@ def compare(
     if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
         raise UsageError("name the runs, folders of seeds or checkpoints to compare")
     rules = baselines or {}
-    if not (isinstance(rules, Mapping) and all(map(callable, rules.values()))):
-        raise UsageError('baselines must name functions of the observation, as in {"rule": rule}')
+    check_rules(rules, taken_names=())
     sides = [(os.fspath(each), _seeds_of(each)) for each in listed]
     return compare_sides(sides, episodes, env, rules, allow_import)
 

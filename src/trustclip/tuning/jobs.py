@@ -31,6 +31,8 @@ _UNPRUNED_TRIALS = 5
 
 @dataclass(frozen=True)
 class Worker:
+    """Trains a study's jobs, and records their outcomes."""
+
     study: Study
     start: RunConfig
     """Unlike the study's own, it still has the user's functions and objects."""
