@@ -96,6 +96,7 @@ def test_a_run_from_another_imports_only_with_consent(tmp_path):
 
 def test_a_function_as_a_schedule_is_given_again_and_never_stored(tmp_path):
     settings = {"steps": 64, "learning_rate": lambda remaining: 0.01 * remaining**2, **TINY}
+    settings["preset"] = False
     whole = tc.train(Reaching, out=tmp_path / "whole", **settings)
     assert whole.metrics["learning_rate"] == pytest.approx([0.01, 0.005625, 0.0025, 0.000625])
     half = tc.train(Reaching, out=tmp_path / "half", callback=lambda m: m.steps < 32, **settings)
@@ -146,7 +147,8 @@ def test_saved_env_kwargs_give_way_to_what_another_id_is_registered_with(tmp_pat
 
 def test_a_tuple_stays_a_tuple_and_other_objects_are_asked_for_again(tmp_path):
     flags = ["--env-kwargs", "size=(3,4)", "--info-keys", "is_tuple", "--n-steps", "4"]
-    main.run(["train", "Paid-v0", *flags, "--steps", "4", "--out", str(tmp_path / "tuple")])
+    flags += ["--steps", "4", "--no-preset"]
+    main.run(["train", "Paid-v0", *flags, "--out", str(tmp_path / "tuple")])
     with pytest.warns(UserWarning, match="episodes restart"):
         run = tc.Run(tmp_path / "tuple").resume(steps=8)
     assert run.metrics["eval_info/is_tuple"].tolist() == [1, 1]

@@ -104,7 +104,7 @@ WRAPPED = {"env_wrapper": [f"{HERE}:Wrapper"]}
 def test_the_users_error_comes_through_and_the_run_survives(
     tmp_path, monkeypatch, place, env, settings, kind
 ):
-    run = tc.train(env, out=tmp_path, **TINY | settings)
+    run = tc.train(env, out=tmp_path, preset=False, **TINY | settings)
     with monkeypatch.context() as patch:
         patch.setitem(FAULTS, place, kind)
         with pytest.raises(kind, match="a slip of the user's") as caught:

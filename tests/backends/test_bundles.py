@@ -4,6 +4,7 @@ import importlib
 import sys
 import threading
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,8 @@ from trustclip.backends.cpu.loops.bundles import Bundle, compiled
 from trustclip.backends.cpu.loops.calls import Routine, Task, no_task
 from trustclip.backends.cpu.loops.copying import copy, take_rows
 from trustclip.backends.tensors import Array
+from trustclip.policies.layers import network
+from trustclip.policies.layers.dense import stacked
 
 
 class Tally(Bundle):
@@ -261,7 +264,6 @@ RUNS = [
     (Shifts, {"critic_state": True, **LSTM}),
     (FindTheSquare, {"normalize": False, "enable_critic_lstm": False, **LSTM}),
 ]
-"""Between them, these must reach every compiled method."""
 
 
 def trained(env, settings):
@@ -269,6 +271,14 @@ def trained(env, settings):
     agent = tc.PPO(env, SMALL.replace(**settings)).learn(96, logged.append)
     times = {"seconds": 0, "steps_per_second": 0}
     return agent.core.training.save_state()["policy"], [each._asdict() | times for each in logged]
+
+
+def all_runs():
+    """Between them, these must reach every compiled method."""
+    results = [trained(*each) for each in RUNS]
+    # No built-in network has an activation outside a stack, but one beside a new layer would.
+    with mock.patch.object(network, "stacked", lambda layers: [stacked([x])[0] for x in layers]):
+        return [*results, trained(*RUNS[0])]
 
 
 def compiled_methods():
@@ -282,12 +292,12 @@ def compiled_methods():
 
 
 def test_every_compiled_method_runs_as_python_and_gives_the_same_run(monkeypatch):
-    expected, called = [trained(*each) for each in RUNS], set()
+    expected, called = all_runs(), set()
     monkeypatch.setattr(bundles, "INTERPRETED", True)
     monkeypatch.setattr(team, "INTERPRETED", True)
     sys.setprofile(lambda frame, *_: called.add(frame.f_code))
     try:
-        found = [trained(*each) for each in RUNS]
+        found = all_runs()
         with thread_count(2):  # training leaves its team asleep
             helpers = team.Team()
         tc.PPO("trustclip/CartPole-v1").evaluate(1)

@@ -143,9 +143,8 @@ def test_evaluation_keeps_the_best_and_stops_at_the_target(tmp_path, capsys):
 
 
 def test_resume_can_extend_a_run_but_not_change_it(tmp_path):
-    main.run(
-        ["train", "toy_envs:Counter-v0", "--n-steps", "8", "--steps", "8", "--out", str(tmp_path)]
-    )
+    flags = ["--no-preset", "--n-steps", "8", "--steps", "8", "--out", str(tmp_path)]
+    main.run(["train", "toy_envs:Counter-v0", *flags])
     with pytest.raises(ValueError, match="--allow-import"):
         main.run(["resume", str(tmp_path)])
     with pytest.warns(UserWarning, match="episodes restart"):

@@ -69,7 +69,7 @@ pettingzoo.register("parallel", "Game-v0", Shifts, kwargs={"a": (1, 5)})
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         settings = {"n_envs": 1, "n_steps": 8, "eval_episodes": 1, "progress": False}
-        tc.train(f"{name}-v0", steps=8, seeds=[0, 1], jobs=2, out=name, **settings)
+        tc.train(f"{name}-v0", steps=8, seeds=[0, 1], jobs=2, out=name, preset=False, **settings)
 """
 
 

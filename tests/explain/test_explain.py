@@ -77,7 +77,8 @@ def test_what_is_absorbed_is_each_bias_times_its_gradient():
 def test_the_margin_is_over_legal_actions_and_ignores_a_shared_shift(rule):
     agent, mask = tc.PPO("Taxi-v4"), np.array([1, 0, 1, 1, 0, 0])
     actor = randomised(agent.core.policy.actor)
-    legal = np.sort(actor.forward(agent.core.policy.encoded(7))[0, mask == 1])
+    logits = torch_twin(actor)(torch.eye(500, dtype=torch.float64)[7]).detach().numpy()
+    legal = np.sort(logits[mask == 1])
     before = agent.explain(7, action_mask=mask, rule=rule)
     assert before.output == pytest.approx(legal[2] - legal[:2].mean())
     assert before.action == agent.predict(7, action_mask=mask)

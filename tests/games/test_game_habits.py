@@ -85,7 +85,7 @@ def test_each_agents_return_is_logged_and_evaluated(tmp_path, capsys):
     run = tc.train(partial(Shifts, a=(1, 2), b=(1, 5)), CONFIG, steps=30, out=tmp_path)
     for prefix in "info", "eval_info":
         assert [run.metrics[f"{prefix}/return/{name}"][-1] for name in "AB"] == [2, 5]
-    assert "return/A 2, return/B 5" in capsys.readouterr().out
+    assert "return/A 2.00, return/B 5.00" in capsys.readouterr().out
 
 
 def test_an_env_whose_state_is_no_method_is_refused_in_one_line():

@@ -149,6 +149,7 @@ def check_bad_update(ranks, env):
 def check_callbacks(ranks, folder):
     """Each rank has its own envs, counts and bonus, and all see the evaluation."""
     settings = {"n_steps": 8, "steps": 64, "eval_every": 32, "eval_episodes": 2, "progress": False}
+    settings["n_envs"] = 1  # the rest is from `auto`, so what it adapts must resume too
     scores = []
     noting = hooks(on_iteration=lambda t: scores.append(t.evaluation and t.evaluation.mean_return))
     whole = tc.train(Stairs, callback=[Curriculum(), noting], out=folder / "whole", **settings)
@@ -166,7 +167,7 @@ def check_callbacks(ranks, folder):
 def check_ready_env(folder):
     """Rank 0 evaluates in its training envs. With a callback, those are still open at the end."""
     settings = {"n_steps": 8, "steps": 32, "eval_every": 16, "eval_episodes": 2, "progress": False}
-    run = tc.train(Stairs(), callback=Curriculum(), out=folder / "ready", **settings)
+    run = tc.train(Stairs(), callback=Curriculum(), out=folder / "ready", preset=False, **settings)
     assert run.agent.steps == 32
     assert np.isfinite(run.metrics["eval_return"]).tolist() == [True, True]
 

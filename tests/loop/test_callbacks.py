@@ -95,7 +95,7 @@ def test_a_callback_costs_no_copy_of_the_images_and_can_still_read_them(is_dict)
 
 @pytest.mark.parametrize("workers", [None, 2])
 def test_a_resumed_curriculum_equals_the_uninterrupted_one(tmp_path, workers):
-    settings = RUN | {"n_workers": workers}
+    settings = RUN | {"n_workers": workers, "ent_coef": 0.0}
     whole = tc.train(wrapped_stairs, callback=Curriculum(), out=tmp_path / "whole", **settings)
     assert whole.metrics["level"].tolist() == [3, 3, 4, 4, 5, 5]
     np.testing.assert_allclose(whole.metrics["ent_coef"], [0, 0.3, 0.3, 0.4, 0.4, 0.5])

@@ -75,7 +75,7 @@ def test_the_rule_for_a_blow_up(updates, blows_up, recwarn):
     norms = [16.0]
     policy = SimpleNamespace(weight_norm=lambda: norms[-1], normalizers={}, brightest=[])
     group = SimpleNamespace(
-        policy=policy, learner=SimpleNamespace(snapshot=dict), adapted_rate=None
+        policy=policy, learner=SimpleNamespace(snapshot=dict), adapted_rate=None, adaptation=None
     )
     check = BlowUpCheck()
     for kl, factor in updates:

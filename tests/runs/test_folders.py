@@ -68,7 +68,7 @@ def test_a_run_keeps_its_folder_when_the_env_changes_directory(home, settings, m
 
 
 def test_so_do_seeds_and_a_run_that_starts_from_another(home, settings):
-    tc.train(WANDERING, out="a", seeds=[0, 1], jobs=1, **settings)
+    tc.train(WANDERING, out="a", seeds=[0, 1], jobs=1, preset=False, **settings)
     os.chdir(home)
     tc.Run("a", allow_import=True).resume(steps=24, jobs=1)
     os.chdir(home)
@@ -112,7 +112,7 @@ class Tidy(Reaching):
 
 
 def test_a_run_outlasts_the_working_directory(home, tmp_path):
-    run = tc.train(lambda: Tidy(tmp_path), out="a", **TINY)
+    run = tc.train(lambda: Tidy(tmp_path), out="a", preset=False, **TINY)
     assert (run.folder, run.metrics["steps"][-1]) == (home / "a", 16)
 
 

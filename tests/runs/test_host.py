@@ -82,6 +82,6 @@ class BareStream:
 def test_streams_need_only_write_and_flush(tmp_path, monkeypatch, make_stream, more):
     monkeypatch.setattr(sys, "stdout", stream := make_stream())
     monkeypatch.setattr(sys, "stderr", make_stream())
-    run = tc.train(Reaching, out=tmp_path, **TINY, **more)
+    run = tc.train(Reaching, out=tmp_path, preset=False, **TINY, **more)
     assert tc.PPO.load(run.folder / ("seed-0" if "seeds" in more else "")).steps == 16
     assert stream is None or "finished at 16 steps" in stream.text

@@ -12,7 +12,7 @@ from trustclip.envs.stepping.numbers import Numbers
 from trustclip.ppo.trainer import Trainer
 from trustclip.report import write_report
 
-TINY = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "progress": False}
+TINY = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "progress": False, "preset": False}
 AWKWARD = ["=1+1", "-2", "@x", " =3", "'quoted", 'a,"b"', "<script>x</script>", "$\\frac$", "実験"]
 
 

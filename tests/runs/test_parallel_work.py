@@ -58,6 +58,7 @@ def test_a_search_learns_to_avoid_a_choice_that_always_fails(tmp_path, seed):
     # With nothing else to vary, an untried choice looks the most promising.
     fixed |= {"batch_size": 8, "gamma": 0.9, "gae_lambda": 0.9, "learning_rate": 1e-3}
     fixed |= {"clip_range": 0.2, "ent_coef": 0.0, "norm_obs": False, "norm_reward": False}
+    fixed["preset"] = False
     space = {"env_kwargs": [{"works": True}, {"works": False}]}
     counts = {"trials": 30, "finalists": 1, "final_seeds": 1, "test_seeds": 2, "jobs": 1}
     tuned = tc.tune(fragile, steps=8, space=space, prune=False, out=tmp_path, **counts, **fixed)

@@ -81,7 +81,8 @@ def test_seeds_from_python_equal_single_runs(tmp_path):
 
 
 def test_the_last_checkpoints_are_kept(tmp_path):
-    tc.train(Counter, steps=104, checkpoint_every=16, keep_checkpoints=2, out=tmp_path, **TINY)
+    settings = {"checkpoint_every": 16, "keep_checkpoints": 2, "preset": False, **TINY}
+    tc.train(Counter, steps=104, out=tmp_path, **settings)
     kept = {path.name: tc.PPO.load(path).steps for path in (tmp_path / "checkpoints").iterdir()}
     assert kept == {"step-80.safetensors": 80, "step-96.safetensors": 96}
 
@@ -91,7 +92,7 @@ def test_a_terminal_gets_one_line_that_is_drawn_over(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
-    tc.train(Counter, steps=80, out=tmp_path, **TINY)
+    tc.train(Counter, steps=80, out=tmp_path, preset=False, **TINY)
     shown = terminal.getvalue()
     assert all(f"{10 * tenth}%" in shown for tenth in range(1, 11))
     (bar,) = [line for line in shown.split("\n") if "EV" in line.rpartition("\r")[2]]
@@ -102,7 +103,7 @@ def test_a_notebook_without_widgets_gets_plain_lines(tmp_path, monkeypatch):
     cell = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
     monkeypatch.setattr("sys.stdout", cell)
     monkeypatch.setitem(sys.modules, "ipywidgets", None)
-    tc.train(Counter, steps=80, out=tmp_path, **TINY)
+    tc.train(Counter, steps=80, out=tmp_path, preset=False, **TINY)
     assert cell.getvalue().count("/80  ") == 10
 
 
@@ -110,7 +111,7 @@ def test_info_keys_reach_the_log_tensorboard_evaluations_and_the_report(tmp_path
     keys, seen = ["is_success", "distance, m", "absent"], []
     run = tc.train(
         "toy_envs:Reaching-v0", steps=24, n_steps=12, info_keys=keys, eval_episodes=4,
-        tensorboard=True, callback=seen.append, out=tmp_path,
+        tensorboard=True, callback=seen.append, out=tmp_path, preset=False,
     )  # fmt: skip
     assert seen[0].info == {"is_success": 0.25, "distance, m": 2.5}
     assert run.metrics["info/distance, m"].tolist() == [2.5, 4.5]
@@ -133,8 +134,10 @@ def test_info_keys_reach_the_log_tensorboard_evaluations_and_the_report(tmp_path
 
 
 def test_the_means_of_info_keys_carry_over_a_resume(tmp_path):
-    whole = tc.train(Reaching, steps=48, n_steps=9, out=tmp_path / "whole")
-    half = tc.train(Reaching, steps=48, n_steps=9, out=tmp_path / "half", callback=lambda _: False)
+    whole = tc.train(Reaching, steps=48, n_steps=9, preset=False, out=tmp_path / "whole")
+    half = tc.train(
+        Reaching, steps=48, n_steps=9, preset=False, out=tmp_path / "half", callback=lambda _: False
+    )
     assert_same_run(half.resume(Reaching).folder, whole.folder)
 
 

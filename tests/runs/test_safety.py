@@ -107,7 +107,7 @@ def test_a_full_disk_in_the_middle_of_a_row_leaves_no_torn_row(tmp_path, uninter
 def test_a_nan_reward_leaves_the_last_checkpoint(tmp_path):
     flags = ["--env-kwargs", "fault=nan", "when=20", "--n-steps", "8", "--checkpoint-every", "8"]
     with pytest.raises(ValueError, match="reward at its step 20"):
-        main.run(["train", "toy_envs:Faulty-v0", *flags, "--out", str(tmp_path)])
+        main.run(["train", "toy_envs:Faulty-v0", "--no-preset", *flags, "--out", str(tmp_path)])
     assert tc.PPO.load(tmp_path).steps == 16
 
 

@@ -51,6 +51,7 @@ def test_each_seed_equals_its_own_run(tmp_path, backend):
 def test_one_failed_seed_loses_no_other_and_resume_finishes_it(tmp_path, fault):
     (marker := tmp_path / "marker").touch()
     flags = ["--env-kwargs", f"marker={marker}", f"fault={fault}", "--seeds", "0-2", "--jobs", "2"]
+    flags.append("--no-preset")
     failed = run(
         *TRUSTCLIP, "train", "toy_envs:FaultyIfMarked-v0", *BRIEF, *flags, "--out", tmp_path / "all"
     )

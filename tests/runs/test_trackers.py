@@ -16,6 +16,7 @@ from steered_envs import Stairs, hooks
 import trustclip as tc
 
 SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "eval_episodes": 2, "progress": False}
+SMALL["preset"] = False
 ODD = "../=odd, name"
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 

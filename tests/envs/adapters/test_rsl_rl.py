@@ -156,7 +156,7 @@ def test_the_log_reaches_the_metrics_and_the_csv_even_with_late_names(tmp_path):
 
     seen, env = [], Clocks(log=log)
     with pytest.warns(UserWarning, match="the log's 'text' is not a number"):
-        run = tc.train(env, steps=144, out=tmp_path, callback=seen.append, **SMALL)
+        run = tc.train(env, steps=144, out=tmp_path, preset=False, callback=seen.append, **SMALL)
     assert seen[0].logged == {"env/calls": 6.5, "env/plain": 0.5}
     assert run.metrics["env/calls"].tolist() == [6.5, 18.5, 30.5]
     np.testing.assert_array_equal(run.metrics[r"env/late, and\nodd"], [np.nan, 1.5, 1.5])
