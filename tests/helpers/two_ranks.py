@@ -68,10 +68,10 @@ def check(ranks, env, use_torch, **settings):
     agent = make(32, ranks, torch_seed=ranks.rank)
     update = agent.core.trainer.learner.update
 
-    def recorded(rollout, order, *rest):
+    def recorded(rollout, order, rates, ranks):
         rows = {name: getattr(rollout.rows, name).copy() for name in COLUMNS}
         updates.append((rows, order.rows))
-        return update(rollout, order, *rest)
+        return update(rollout, order, rates, ranks)
 
     agent.core.trainer.learner.update = recorded
     agent.learn(160, history.append)

@@ -73,7 +73,7 @@ def test_an_update_reads_nothing_back_until_its_end(monkeypatch):
 
         monkeypatch.setattr(torch.Tensor, name, recorded)
     update = learner.update
-    monkeypatch.setattr(learner, "update", lambda *given: reads.clear() or update(*given))
+    monkeypatch.setattr(learner, "update", lambda *a, **k: reads.clear() or update(*a, **k))
     agent.learn(64)
     assert set(reads) == {160}
 
