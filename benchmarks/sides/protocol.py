@@ -55,9 +55,9 @@ class Stopwatch:
         self.marks, self.updates = [], []
 
     def timing(self, update):
-        def timed(*arguments):
+        def timed(*arguments, **keywords):
             start = time.perf_counter()
-            result = update(*arguments)
+            result = update(*arguments, **keywords)
             self.marks.append(time.perf_counter())
             self.updates.append(self.marks[-1] - start)
             return result
