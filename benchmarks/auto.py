@@ -74,6 +74,7 @@ ABLATIONS = [
     ("tasks:Acrobot-v1", {"explore_first": 0.0}),
     ("tasks:Reacher-v5", {"gamma": 0.995}),
     ("everyday:battery", {"gae_lambda": 0.9}),
+    ("tasks:Pendulum-v1", {"normalize_advantage": True}),
 ]
 
 

@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from trustclip.cli.parser import Parser
 from trustclip.errors import UsageError
@@ -56,7 +56,7 @@ def add_setting_flags(
                 "action": "extend",
                 "metavar": "KEY=X" if name == "env_kwargs" else "X",
             }
-        elif field.annotation in (bool, bool | None):
+        elif field.annotation is bool or bool in get_args(field.annotation):
             options |= {"nargs": "?", "const": "true", "metavar": "BOOL"}
             negation = "--no-" + name.replace("_", "-")
             group.add_argument(

@@ -148,7 +148,7 @@ def _sample_ratios(policy: Policy, rollout: Rollout, clip_range: float) -> dict[
     """For the report: some rows' log-ratios after the update, and advantages as the loss saw."""
     rows, valid = rollout.rows, np.flatnonzero(rollout.valid)
     stride, advantages = math.ceil(len(valid) / _MOST_SAMPLED_ROWS), rows.advantages[valid][None]
-    if policy.config.normalize_advantage:
+    if policy.config.normalize_advantage is True:
         standardise_advantages(advantages, np.array([[0, len(valid)]]), ALONE)
     chosen = valid[::stride]
     return {

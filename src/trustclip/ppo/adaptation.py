@@ -1,4 +1,4 @@
-"""What follows the env as training goes: `gamma: auto`, `gae_lambda: auto` and `explore_first`.
+"""The settings that follow the env as training goes, such as `gamma: auto` and `explore_first`.
 
 Random play cannot show how far ahead a task needs to look, so these read training's own episodes.
 Nothing here depends on a timing or on the rewards' units, and all ranks hold the same.
@@ -10,6 +10,7 @@ import numpy as np
 
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.ranks import Ranks
+from trustclip.ppo.rollout import Rollout
 from trustclip.settings.config import PPOConfig
 
 # A horizon is 1 / (1 - gamma), and a trace 1 / (1 - gae_lambda). Both are in steps.
@@ -18,6 +19,8 @@ _SHORTEST_HORIZON, _LONGEST_HORIZON = 30.0, 10_000.0
 _HORIZON_WITH_ENDS = 100.0
 _SHORTEST_TRACE, _LONGEST_TRACE = 10.0, 64.0
 _FIRST_TRACE = 16.0  # a new critic knows nothing of what an action leads to
+_TRACES_IN_AN_EPISODE = 8  # at least, or an agent at its best would learn only from noise
+_ADVANTAGE_MEMORY = 50  # rollouts
 _AFTER_A_STALL, _AFTER_A_RECORD = 1.3, 0.85
 _WINDOW_STEPS, _WINDOW_EPISODES = 10_000, 16  # a window of returns has at least this much of each
 
@@ -46,6 +49,9 @@ class Adaptation:
     window_start: float = 0.0
     window_episodes: float = 0.0
     window_returns: float = 0.0
+    advantage_variance: float = 0.0
+    advantage_rollouts: int = 0
+    """How many that is the mean of."""
 
     def observe(self, collector: Collector, ranks: Ranks) -> None:
         """Take in a rollout. Every rank must call this."""
@@ -84,9 +90,24 @@ class Adaptation:
             self.record = mean
             self.trace = max(self.trace * _AFTER_A_RECORD, _SHORTEST_TRACE)
         else:
-            self.trace = min(self.trace * _AFTER_A_STALL, _LONGEST_TRACE)
+            longest = max(self.episode_length / _TRACES_IN_AN_EPISODE, _FIRST_TRACE)
+            self.trace = min(self.trace * _AFTER_A_STALL, longest, _LONGEST_TRACE)
         self.window_start = self.steps
         self.window_episodes = self.window_returns = 0.0
+
+    def standardise_advantages(self, rollout: Rollout, ranks: Ranks) -> None:
+        """In place, by the latest rollouts' deviation. Every rank must call this.
+
+        By its own, a rollout in which nothing happened would move the policy as far as any other.
+        """
+        advantages = rollout.advantages[: rollout.depth]
+        found = advantages[rollout.valid[: rollout.depth]].astype(float)
+        ranks.add_up(sums := np.array([len(found), found.sum(), np.square(found).sum()]))
+        mean, mean_square = (sums[1:] / max(sums[0], 1)).tolist()
+        self.advantage_rollouts = min(self.advantage_rollouts + 1, _ADVANTAGE_MEMORY)
+        change = max(mean_square - mean**2, 0) - self.advantage_variance
+        self.advantage_variance += change / self.advantage_rollouts
+        advantages[...] = (advantages - mean) / (self.advantage_variance**0.5 + 1e-8)
 
     def for_a_new_run(self) -> "Adaptation":
         """The critic's unit rests on the counts. The returns may be of another task."""

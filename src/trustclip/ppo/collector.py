@@ -22,6 +22,7 @@ from trustclip.envs.stepping.screen import LARGEST
 from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
+from trustclip.ppo.exploration import hold_noise
 from trustclip.ppo.rollout import Rollout
 
 # A thread costs a step this many times what it costs a minibatch: the envs' results cross between
@@ -31,7 +32,6 @@ _MIN_ENVS_PER_SHARD = 4  # since a shard reads all the weights at each step
 # A Python env, or its workers, may want the cores. So the team is woken at each step, if the
 # networks take at least this many multiply-adds.
 _MIN_WORK_TO_WAKE = 8_000_000
-_MOST_HOLDING, _MEAN_HOLD = 0.5, 16  # a share of the envs, and steps
 
 
 class EnvShard(Bundle):
@@ -138,8 +138,8 @@ class Collector(Bundle):
         self.horizon, self.draw_noise = player.horizon, self._draw_noise
         self._noise = np.zeros((self.horizon, n_envs, policy.layout.action_size))
 
-        self.exploration = 0.0
-        """From 0 to 1: see `Adaptation.exploration`."""
+        self.holds = np.zeros(n_envs, bool)
+        """Which envs hold their noise: see `exploration.py`."""
         self.episodes: list[Episode] = []
         """The episodes that ended in the last rollout."""
         self.stale: set[int] = set()
@@ -174,8 +174,8 @@ class Collector(Bundle):
     def _draw_noise(self) -> None:
         """The numbers that one player would draw for all the envs."""
         self.players[0].policy.layout.draw_noise(self._rng, self._noise)
-        if self.exploration:
-            hold_noise(self._noise, _MOST_HOLDING * self.exploration, self._rng)
+        if self.holds.any():
+            hold_noise(self._noise, self.holds, self._rng)
         for player, rows in zip(self.players, self._rows, strict=True):
             arrays = player.distribution.arrays
             player.age = 0
@@ -251,15 +251,3 @@ def _plan_shards(policy: Policy, n_envs: int, is_compiled: bool) -> tuple[int, l
     edges = [shard * n_envs // n_shards for shard in range(n_shards + 1)]
     # A lone shard has the team run its two networks side by side.
     return min(n_threads, max(2, n_shards)), [slice(*each) for each in pairwise(edges)]
-
-
-def hold_noise(noise: Array, share: float, rng: np.random.Generator) -> None:
-    """A `share` of the envs keep each draw for a while. Fresh noise averages out, and goes nowhere.
-
-    `noise` is (steps, envs, action), of any kind of action. Each draw keeps its distribution.
-    """
-    n_steps, n_envs, _ = noise.shape
-    holds = rng.random(n_envs) < share
-    is_fresh = ~holds | (rng.random((n_steps, n_envs)) < 1 / _MEAN_HOLD)
-    drawn_at = np.maximum.accumulate(np.arange(n_steps)[:, None] * is_fresh)
-    noise[...] = noise[drawn_at, np.arange(n_envs)]

@@ -98,8 +98,8 @@ def measure(
         "episodes": len(collector.episodes),
         "n_recent": len(recent),
         **dict(zip(["returns", "lengths"], recent.sum(axis=0), strict=True)),
-        "unexplained": _squared_deviations(rollout.advantages[rollout.valid]),
-        "spread": _squared_deviations(rollout.returns[rollout.valid]),
+        "unexplained": rollout.unexplained,
+        "spread": squared_deviations(rollout.returns[rollout.valid]),
         "minibatches": len(losses),
         **dict(zip(Losses._fields, losses.sum(axis=0), strict=True)),
         **{("sum", key): values.sum() for key, values in info.items()},
@@ -143,7 +143,7 @@ def mean_kl(losses: Array, ranks: Ranks) -> float:
     return ranks.mean(Losses(*losses.sum(axis=0)).approx_kl / max(1, len(losses)))
 
 
-def _squared_deviations(values: Array) -> float:
+def squared_deviations(values: Array) -> float:
     return float(np.square(values - values.sum(dtype=float) / max(1, len(values))).sum())
 
 

@@ -84,6 +84,8 @@ class Rollout(Columns):
         self.rows = flat
         self.n_envs = n_envs
         self.raw_columns = np.zeros(0, np.int64)
+        self.unexplained = 0.0
+        """The squared deviations of the advantages, before anything rescales them."""
         self.depth = n_steps
         self.log_std = np.zeros(policy.layout.log_std_shape(policy.n_noise_features), np.float32)
         """The policy's, while it played."""

@@ -12,15 +12,12 @@ from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import estimate_advantages
 from trustclip.ppo.centering import center_rewards
 from trustclip.ppo.collector import Collector
+from trustclip.ppo.exploration import OPTIMISM, bound_disasters, choose_holders
 from trustclip.ppo.group import Group
 from trustclip.ppo.learner import Learner, Rates
-from trustclip.ppo.metrics import Metrics, Progress, measure
+from trustclip.ppo.metrics import Metrics, Progress, measure, squared_deviations
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Order, Rollout, shuffled
-
-# While exploring, each step costs this much, in the critic's unit. The values of visited states
-# then sink, so new ones look better. The level that centring solves for keeps the task the same.
-_OPTIMISM = 0.02
 
 Update = Callable[[Order, Rates], Array]
 """`Learner.update`, on a group's latest rollout."""
@@ -51,7 +48,7 @@ class Trainer:
         results = []
         for group in self.groups:
             group.adaptation.observe(collector, self.ranks)
-            self._estimate_advantages(group)
+            self._estimate_advantages(group, collector.holds)
             order = shuffled(group.rollout, group.policy.config, self.rng)
             rates = group.rates_at(self.remaining)
             update = partial(group.learner.update, group.rollout, ranks=self.ranks)
@@ -67,21 +64,27 @@ class Trainer:
         [group] = self.groups
         config, adaptation = group.policy.config, group.adaptation
         collector.envs.statistics.gamma = adaptation.gamma(config)
-        collector.exploration = adaptation.exploration(config, self.total_steps)
+        exploration = adaptation.exploration(config, self.total_steps)
+        collector.holds = choose_holders(collector.envs.n_envs, exploration, self.rng)
         with collector.envs.driver.playing():
             group.rollout = rollout = collector.collect()
         group.policy.look_at_images(rollout.inputs[: rollout.depth], self.ranks.gather)
         self._settle_normalizers(group.policy, collector)
 
-    def _estimate_advantages(self, group: Group) -> None:
+    def _estimate_advantages(self, group: Group, holds: Array) -> None:
         config, rollout, adaptation = group.policy.config, group.rollout, group.adaptation
         gamma, gae_lambda = adaptation.gamma(config), adaptation.gae_lambda(config)
         if config.center_rewards:
             moments = group.policy.reward_normalizer
             center_rewards(rollout, gamma, moments, adaptation.termination_rate, self.ranks)
             if moments and (exploration := adaptation.exploration(config, self.total_steps)):
-                rollout.rewards[rollout.valid] -= _OPTIMISM * exploration
+                rollout.rewards[rollout.valid] -= OPTIMISM * exploration
         estimate_advantages(rollout, gamma, gae_lambda)
+        rollout.unexplained = squared_deviations(rollout.advantages[rollout.valid])
+        if config.normalize_advantage == "running":
+            adaptation.standardise_advantages(rollout, self.ranks)
+        if holds.any():
+            bound_disasters(rollout, holds)
         for name, value in ("gamma", gamma), ("gae_lambda", gae_lambda):
             if getattr(config, name) == "auto":
                 group.learner.numbers.average(name, value)

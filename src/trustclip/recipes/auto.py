@@ -53,6 +53,7 @@ class Auto(NamedTuple):
 
 def _units(given: RunConfig, env: Description, codec: ActionCodec, design: Design) -> Settings:
     settings: Settings = {"normalize": True, "norm_epsilon": 1e-20, "center_rewards": True}
+    settings["normalize_advantage"] = "running"
     if is_image(Views.of(env.policy_space, given).actor) and not design.is_mlp:
         settings["norm_obs"] = False  # images have a scale of their own
     if codec.is_rescaled:
@@ -63,12 +64,13 @@ def _units(given: RunConfig, env: Description, codec: ActionCodec, design: Desig
 def _exploration(given: RunConfig, codec: ActionCodec, n_updates: float) -> Settings:
     if given.demonstrations:  # a clone has found the rewards, and cloning sets its noise
         return {}
+    if given.use_sde:  # its noise is smooth already, and is a sum over a hidden layer
+        return {"log_std_init": -2.0}
     share = min(_EXPLORING_UPDATES / n_updates, _MOST_EXPLORING_SHARE)
     settings: Settings = {"explore_first": float(f"{share:.2g}")}
     if not codec.is_real.any():
         return settings | {"ent_coef": "lin_0.05"}
-    # gSDE's noise is a sum over a hidden layer.
-    return settings | {"log_std_init": -2.0 if given.use_sde else -0.7}
+    return settings | {"log_std_init": -0.7}
 
 
 def _network(design: Design) -> Settings:

@@ -102,8 +102,8 @@ class PPOConfig(BaseModel):
         None, "ends an update at 1.5 times this KL", Trait.STEERABLE
     )
     desired_kl: Positive | None = _about(None, "adapts the learning rate to keep the KL near this")
-    normalize_advantage: bool = _about(
-        True, "standardise advantages in each minibatch", Trait.STEERABLE
+    normalize_advantage: bool | Literal["running"] = _about(
+        True, "standardise advantages in each minibatch, or by a running deviation", Trait.STEERABLE
     )
     on_bad_step: Literal["stop", "skip"] = _about(
         "stop",
