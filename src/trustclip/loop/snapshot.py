@@ -5,11 +5,11 @@ nothing of the envs: after an undone iteration, their episodes restart.
 """
 
 import copy
-import dataclasses
 from typing import Any, NamedTuple
 
 from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
 from trustclip.loop.callbacks.steering import CallbackSnapshot
+from trustclip.ppo.adaptation import Adaptation
 from trustclip.ppo.group import Group
 from trustclip.ppo.metrics import Progress
 
@@ -23,7 +23,7 @@ class GroupSnapshot:
         self.group = group
         self._weights_and_adam = group.learner.snapshot()
         self._adapted_rate = group.adapted_rate
-        self._adaptation = copy.copy(group.adaptation)
+        self._adaptation = dict(vars(group.adaptation))
         self._normalizers = save_normalizers(group.policy.normalizers)
         self._brightest = group.policy.brightest
         self.norm = group.policy.weight_norm()
@@ -36,7 +36,7 @@ class GroupSnapshot:
     def restore(self) -> None:
         self.undo_update()
         self.group.adapted_rate = self._adapted_rate
-        self.group.adaptation = copy.copy(self._adaptation)
+        self.group.adaptation = Adaptation(**self._adaptation)
         self.group.policy.set_brightest(self._brightest)
         load_normalizers(self.group.policy.normalizers, self._normalizers)
 
@@ -52,7 +52,7 @@ class GroupSnapshot:
             learner.restore(self._weights_and_adam)
             return copy.deepcopy(self.group.save_state()) | {
                 "adapted_rate": self._adapted_rate,
-                "adaptation": dataclasses.asdict(self._adaptation),
+                "adaptation": self._adaptation,
                 "normalizers": self._normalizers,
                 "brightest": self._brightest,
             }

@@ -53,8 +53,11 @@ class Adaptation:
     advantage_rollouts: int = 0
     """How many that is the mean of."""
 
-    def observe(self, collector: Collector, ranks: Ranks) -> None:
-        """Take in a rollout. Every rank must call this."""
+    def observe(self, config: PPOConfig, collector: Collector, ranks: Ranks) -> None:
+        """Take in a rollout, if a setting needs that. Every rank must call this."""
+        is_auto = "auto" in (config.gamma, config.gae_lambda)
+        if not (is_auto or config.explore_first or config.center_rewards):
+            return
         rollout = collector.rollout
         valid = rollout.valid[: rollout.depth]
         n_terminated = np.count_nonzero(rollout.terminated[: rollout.depth] & valid)

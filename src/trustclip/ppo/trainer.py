@@ -47,7 +47,7 @@ class Trainer:
 
         results = []
         for group in self.groups:
-            group.adaptation.observe(collector, self.ranks)
+            group.adaptation.observe(group.policy.config, collector, self.ranks)
             self._estimate_advantages(group, collector.holds)
             order = shuffled(group.rollout, group.policy.config, self.rng)
             rates = group.rates_at(self.remaining)

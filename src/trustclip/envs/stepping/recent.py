@@ -41,10 +41,12 @@ class Latest:
 
     def means(self, envs: slice = slice(None)) -> Array:
         """A row for each of those envs that has any."""
-        counts = np.minimum(self.counts[envs], self._depth)
+        counts = np.minimum(self.counts[envs, None], self._depth)
         # Sorted, so that a resumed run, whose rings start elsewhere, rounds the same way.
         sums = np.sort(self._rings[envs], axis=1).sum(axis=1)
-        means: Array = sums[counts > 0] / counts[counts > 0, None]
+        if not counts.all():
+            sums, counts = sums[counts[:, 0] > 0], counts[counts[:, 0] > 0]
+        means: Array = sums / counts
         return means
 
 
