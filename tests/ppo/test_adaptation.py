@@ -92,8 +92,10 @@ def test_held_noise_keeps_its_distribution():
     assert stats.kstest(noise[-1].ravel(), "norm").pvalue > 0.001
 
 
-def test_the_trace_stays_short_beside_an_episode():
-    assert 1 / (1 - logged("gae_lambda", partial(Scripted, 160), 50_000)[-1]) == pytest.approx(20)
+@pytest.mark.parametrize(("terminates", "trace"), [(False, 20), (True, 16 * 0.85 * 1.3**4)])
+def test_the_trace_stays_short_beside_episodes_that_only_the_clock_ends(terminates, trace):
+    lambdas = logged("gae_lambda", partial(Scripted, 160, terminates), 50_000)
+    assert 1 / (1 - lambdas[-1]) == pytest.approx(trace)
 
 
 def test_only_a_holding_envs_bad_advantages_are_bounded():

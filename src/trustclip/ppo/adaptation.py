@@ -19,7 +19,7 @@ _SHORTEST_HORIZON, _LONGEST_HORIZON = 30.0, 10_000.0
 _HORIZON_WITH_ENDS = 100.0
 _SHORTEST_TRACE, _LONGEST_TRACE = 10.0, 64.0
 _FIRST_TRACE = 16.0  # a new critic knows nothing of what an action leads to
-_TRACES_IN_AN_EPISODE = 8  # at least, or an agent at its best would learn only from noise
+_TRACES_IN_AN_EPISODE = 8
 _ADVANTAGE_MEMORY = 50  # rollouts
 _AFTER_A_STALL, _AFTER_A_RECORD = 1.3, 0.85
 _WINDOW_STEPS, _WINDOW_EPISODES = 10_000, 16  # a window of returns has at least this much of each
@@ -93,8 +93,10 @@ class Adaptation:
             self.record = mean
             self.trace = max(self.trace * _AFTER_A_RECORD, _SHORTEST_TRACE)
         else:
-            longest = max(self.episode_length / _TRACES_IN_AN_EPISODE, _FIRST_TRACE)
-            self.trace = min(self.trace * _AFTER_A_STALL, longest, _LONGEST_TRACE)
+            self.trace = min(self.trace * _AFTER_A_STALL, _LONGEST_TRACE)
+            if not self.terminations:  # with no end to look toward, a longer one is only noise
+                longest = max(self.episode_length / _TRACES_IN_AN_EPISODE, _FIRST_TRACE)
+                self.trace = min(self.trace, longest)
         self.window_start = self.steps
         self.window_episodes = self.window_returns = 0.0
 
