@@ -6,7 +6,7 @@ import pytest
 from processes import ROOT
 from snippets import PAGES, run_snippets, snippets
 
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 
 @pytest.mark.parametrize(

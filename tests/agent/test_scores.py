@@ -196,7 +196,7 @@ def test_an_evaluation_with_no_sound_episode_has_no_score(tmp_path, capsys):
 def test_a_trial_is_scored_on_its_sound_episodes(tmp_path):
     pytest.importorskip("optuna")
     from trustclip.runs.agents import UserObjects
-    from trustclip.settings.config import RunConfig
+    from trustclip.settings.run_config import RunConfig
     from trustclip.tuning.jobs import train_and_score
 
     config = RunConfig(n_timesteps=100, **{k: v for k, v in SKIP.items() if k != "preset"})

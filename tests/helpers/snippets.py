@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 from processes import LOOPBACK, ROOT, output_of
 
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

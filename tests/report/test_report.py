@@ -17,7 +17,7 @@ from trustclip.cli import main
 from trustclip.report import charts, write_report, write_video
 from trustclip.report.charts import spread_over_seeds
 from trustclip.report.runs import Group, LoggedRun, load_groups
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 HOSTILE = ["<script>document.title='run'</script>", r"$\frac{$", "a & b", '"><img src=x>']
 

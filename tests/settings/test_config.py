@@ -8,7 +8,7 @@ from trustclip.cli.main import run
 from trustclip.errors import UsageError
 from trustclip.runs.records.folder import read_config
 from trustclip.settings import presets
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.yaml_files import read_mapping
 
 

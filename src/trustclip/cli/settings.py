@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from trustclip.cli.parser import Parser
 from trustclip.errors import UsageError
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
 from trustclip.settings.yaml_files import parse
 

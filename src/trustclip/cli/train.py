@@ -6,7 +6,7 @@ from pathlib import Path
 from trustclip.cli.parser import Parser
 from trustclip.cli.settings import add_config_flags, add_setting_flags, parse_seeds, typed_settings
 from trustclip.runs.run import Run, train
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
 
 

@@ -8,8 +8,8 @@ from trustclip.backends.tensors import Array
 from trustclip.diagnosis.actors import CONSTANT, RANDOM
 from trustclip.diagnosis.verdict import Verdict
 from trustclip.envs.spaces.actions import ActionCodec, needs_rescaling
-from trustclip.settings.config import RunConfig
 from trustclip.settings.kinds import scheduled
+from trustclip.settings.run_config import RunConfig
 
 _MOST_LINES = 3
 _NEAR = 0.02  # of the spread of the scores

@@ -14,7 +14,7 @@ from trustclip.envs.spaces.tree import is_image
 from trustclip.envs.spaces.views import Views
 from trustclip.policies.choose import policy_kind
 from trustclip.policies.design import Design
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 Settings = dict[str, Any]
 

@@ -14,7 +14,8 @@ from trustclip.runs.records.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.records.logs import METRICS, read_metrics
 from trustclip.runs.records.paths import Anchored
 from trustclip.runs.run import Run
-from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
 
 _DEFINING = ("env", "n_timesteps", *RunConfig.names_with(Trait.STARTS), *PPOConfig.model_fields)

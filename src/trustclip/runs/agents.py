@@ -19,7 +19,8 @@ from trustclip.loop.callbacks.base import CallbackLike, Callbacks
 from trustclip.ppo.ranks import Ranks
 from trustclip.recipes.auto import Auto
 from trustclip.runs.records.folder import CONFIG
-from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
 
 

@@ -24,8 +24,9 @@ from trustclip.loop.envs import derived_seed
 from trustclip.runs.records.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.run import Run
 from trustclip.runs.starts import copy_of_module, env_function_of
-from trustclip.settings.config import MOST_EPISODES, RunConfig
+from trustclip.settings.config import MOST_EPISODES
 from trustclip.settings.kinds import whole
+from trustclip.settings.run_config import RunConfig
 
 PathName: TypeAlias = str | os.PathLike[str]
 

@@ -19,9 +19,10 @@ from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
 from trustclip.ppo.ranks import n_launched
 from trustclip.runs.records.folder import one_run
-from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig
 from trustclip.settings.files import read_settings
 from trustclip.settings.presets import named_preset, preset_values
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.stored import first_gap
 from trustclip.settings.traits import Trait
 

@@ -11,7 +11,7 @@ from trustclip.envs.sources.source import EnvLike
 from trustclip.envs.stepping.batch import Episode
 from trustclip.envs.stepping.episodes import return_key
 from trustclip.runs.signals import StopSignals
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 OF_TRAINING = "of training"
 _EVAL_EVERY_FOR_TARGET = 10_000

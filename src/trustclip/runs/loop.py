@@ -28,7 +28,7 @@ from trustclip.runs.records.progress import Progress, describe_info
 from trustclip.runs.records.trackers import trackers_of
 from trustclip.runs.records.verdicts import VERDICT
 from trustclip.runs.signals import StopSignals
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 _AFTER_DIVERGING = "To go on from good weights, resume the run with a lower --learning-rate."
 

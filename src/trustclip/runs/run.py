@@ -43,7 +43,8 @@ from trustclip.runs.starts import (
     env_function_of,
 )
 from trustclip.runs.training import train_to_the_end
-from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.run_config import RunConfig
 
 Backend = Literal["loky", "ray"]
 

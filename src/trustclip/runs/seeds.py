@@ -23,7 +23,7 @@ from trustclip.runs.records.trackers import variables_for_seeds, with_variables
 from trustclip.runs.records.verdicts import read_verdicts
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.training import Outcome, train_to_the_end
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 
 def train_seeds(

@@ -10,7 +10,7 @@ from trustclip.imitation.cloning import Imitation
 from trustclip.imitation.episodes import read_demonstrations
 from trustclip.runs.agents import UserObjects
 from trustclip.runs.records.folder import begin_run
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 START = "start.safetensors"
 

@@ -1,4 +1,4 @@
-"""Settings of the algorithm and of a run. Names, defaults and meanings are Stable-Baselines3's."""
+"""An agent's settings. Names, defaults and meanings are Stable-Baselines3's."""
 
 import difflib
 import functools
@@ -24,7 +24,6 @@ from trustclip.settings.kinds import (
     Schedule,
     Share,
     ShareOrAuto,
-    Whole,
     Wrapper,
 )
 from trustclip.settings.presets import named_preset
@@ -44,7 +43,7 @@ _POLICY_ALIASES = {
 }
 
 
-def _about(default: Any, description: str, traits: Trait = Trait.NONE) -> Any:
+def setting(default: Any, description: str, traits: Trait = Trait.NONE) -> Any:
     return Field(default, description=description, json_schema_extra={"traits": traits.value})
 
 
@@ -70,155 +69,163 @@ class PPOConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    n_envs: Annotated[int, Field(ge=1, le=MOST_ENVS), NUMBER] = _about(1, "envs stepped together")
-    n_steps: Count = _about(2048, "steps of each env in a rollout")
-    batch_size: BatchSize = _about(64, "rows in a minibatch, or a share of the rollout such as 1/4")
-    n_epochs: Count = _about(10, "passes over each rollout")
-    gamma: ShareOrAuto = _about(0.99, "discount; auto follows the episodes", Trait.STEERABLE)
-    gae_lambda: ShareOrAuto = _about(
+    n_envs: Annotated[int, Field(ge=1, le=MOST_ENVS), NUMBER] = setting(1, "envs stepped together")
+    n_steps: Count = setting(2048, "steps of each env in a rollout")
+    batch_size: BatchSize = setting(
+        64, "rows in a minibatch, or a share of the rollout such as 1/4"
+    )
+    n_epochs: Count = setting(10, "passes over each rollout")
+    gamma: ShareOrAuto = setting(0.99, "discount; auto follows the episodes", Trait.STEERABLE)
+    gae_lambda: ShareOrAuto = setting(
         0.95, "decay of the advantage trace; auto rises when learning stalls", Trait.STEERABLE
     )
-    learning_rate: Schedule = _about(
+    learning_rate: Schedule = setting(
         3e-4, "Adam's step size; lin_X falls linearly from X", Trait.STEERABLE | Trait.SCHEDULED
     )
-    clip_range: ClipRange = _about(
+    clip_range: ClipRange = setting(
         0.2, "PPO's epsilon, or lin_X", Trait.STEERABLE | Trait.SCHEDULED
     )
-    clip_range_high: Annotated[Real, Field(gt=0)] | None = _about(
+    clip_range_high: Annotated[Real, Field(gt=0)] | None = setting(
         None, "epsilon of the ratio's upper bound, if it is not clip_range", Trait.STEERABLE
     )
-    dual_clip: Annotated[Real, Field(gt=1)] | None = _about(
+    dual_clip: Annotated[Real, Field(gt=1)] | None = setting(
         None, "bound on the ratio where the advantage is negative", Trait.STEERABLE
     )
-    clip_range_vf: Positive | None = _about(None, "bound on the change of a value", Trait.STEERABLE)
-    ent_coef: Schedule = _about(
+    clip_range_vf: Positive | None = setting(
+        None, "bound on the change of a value", Trait.STEERABLE
+    )
+    ent_coef: Schedule = setting(
         0.0, "weight of the entropy bonus, or lin_X", Trait.STEERABLE | Trait.SCHEDULED
     )
-    vf_coef: Annotated[Real, Field(ge=0)] = _about(0.5, "weight of the value loss", Trait.STEERABLE)
-    max_grad_norm: Positive = _about(
+    vf_coef: Annotated[Real, Field(ge=0)] = setting(
+        0.5, "weight of the value loss", Trait.STEERABLE
+    )
+    max_grad_norm: Positive = setting(
         0.5, "bound on the norm of the whole gradient", Trait.STEERABLE
     )
-    target_kl: Positive | None = _about(
+    target_kl: Positive | None = setting(
         None, "ends an update at 1.5 times this KL", Trait.STEERABLE
     )
-    desired_kl: Positive | None = _about(None, "adapts the learning rate to keep the KL near this")
-    normalize_advantage: bool | Literal["running"] = _about(
+    desired_kl: Positive | None = setting(None, "adapts the learning rate to keep the KL near this")
+    normalize_advantage: bool | Literal["running"] = setting(
         True, "standardise advantages in each minibatch, or by a running deviation", Trait.STEERABLE
     )
-    on_bad_step: Literal["stop", "skip"] = _about(
+    on_bad_step: Literal["stop", "skip"] = setting(
         "stop",
         "at a NaN from an env or an update: stop, or skip it and train on",
         Trait.NEW_ON_RESUME,
     )
-    normalize: bool = _about(False, "normalise observations and rewards")
-    norm_obs: bool | None = _about(
+    normalize: bool = setting(False, "normalise observations and rewards")
+    norm_obs: bool | None = setting(
         None, "overrides normalize for observations", Trait.SHAPES_WEIGHTS
     )
-    norm_reward: bool | None = _about(None, "overrides normalize for rewards")
-    norm_epsilon: Annotated[Real, Field(ge=1e-30, le=1)] = _about(
+    norm_reward: bool | None = setting(None, "overrides normalize for rewards")
+    norm_epsilon: Annotated[Real, Field(ge=1e-30, le=1)] = setting(
         1e-8,
         "added to a normaliser's variances; lower it for very small or far-off values",
         Trait.SHAPES_WEIGHTS,
     )
-    center_rewards: bool = _about(
+    center_rewards: bool = setting(
         False, "spare the critic the level that all values share", Trait.SHAPES_WEIGHTS
     )
-    rescale_actions: bool | None = _about(
+    rescale_actions: bool | None = setting(
         None,
         "stretch the policy's -1 to 1 over a Box's bounds; if none, where those are unusual",
         Trait.SHAPES_WEIGHTS,
     )
-    policy: str = _about(
+    policy: str = setting(
         "auto", "mlp, cnn, auto (cnn for images), lstm or module:function", Trait.SHAPES_WEIGHTS
     )
-    net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = _about(
+    net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = setting(
         DEFAULT_WIDTHS,
         "hidden widths of the MLPs, or {pi: [...], vf: [...]}",
         Trait.SHAPES_WEIGHTS | Trait.LIST,
     )
-    activation: Activation = _about(
+    activation: Activation = setting(
         "tanh", "of the MLPs: tanh, relu, gelu, elu or leaky_relu", Trait.SHAPES_WEIGHTS
     )
-    ortho_init: bool = _about(
+    ortho_init: bool = setting(
         True, "orthogonal first weights; false gives torch's default ones", Trait.FIRST_WEIGHTS
     )
-    log_std_init: Real = _about(
+    log_std_init: Real = setting(
         0.0, "first log-deviation of continuous actions", Trait.FIRST_WEIGHTS
     )
-    noise_correlation: Annotated[Real, Field(ge=0, lt=1)] = _about(
+    noise_correlation: Annotated[Real, Field(ge=0, lt=1)] = setting(
         0.0, "between one step's noise on continuous actions and the next's, in training"
     )
-    explore_first: Share = _about(0.0, "share of the run over which extra exploration fades")
-    use_sde: bool = _about(False, "explore with state-dependent noise (gSDE)", Trait.SHAPES_WEIGHTS)
-    sde_sample_freq: Annotated[int, Field(ge=-1, le=2**62), NUMBER] = _about(
+    explore_first: Share = setting(0.0, "share of the run over which extra exploration fades")
+    use_sde: bool = setting(
+        False, "explore with state-dependent noise (gSDE)", Trait.SHAPES_WEIGHTS
+    )
+    sde_sample_freq: Annotated[int, Field(ge=-1, le=2**62), NUMBER] = setting(
         -1, "steps between draws of gSDE's noise; -1 or 0 for once a rollout"
     )
-    frame_stack: Count = _about(
+    frame_stack: Count = setting(
         1, "how many of the latest observations the policy sees", Trait.SHAPES_WEIGHTS
     )
-    actor_keys: Keys | None = _about(
+    actor_keys: Keys | None = setting(
         None,
         "entries of a Dict observation that the actor sees",
         Trait.SHAPES_WEIGHTS | Trait.NAMES,
     )
-    critic_keys: Keys | None = _about(
+    critic_keys: Keys | None = setting(
         None,
         "entries of a Dict observation that the critic sees",
         Trait.SHAPES_WEIGHTS | Trait.NAMES,
     )
-    lstm_hidden_size: Count = _about(
+    lstm_hidden_size: Count = setting(
         256, "units in each LSTM", Trait.SHAPES_WEIGHTS | Trait.NEEDS_LSTM
     )
-    enable_critic_lstm: bool = _about(
+    enable_critic_lstm: bool = setting(
         True, "give the critic an LSTM of its own", Trait.SHAPES_WEIGHTS | Trait.NEEDS_LSTM
     )
-    shared_lstm: bool = _about(
+    shared_lstm: bool = setting(
         False,
         "have the critic read the actor's LSTM instead",
         Trait.SHAPES_WEIGHTS | Trait.NEEDS_LSTM,
     )
-    chunk_length: Count | None = _about(None, "steps that gradients go back through a memory")
-    agent_index: bool = _about(
+    chunk_length: Count | None = setting(None, "steps that gradients go back through a memory")
+    agent_index: bool = setting(
         False,
         "show a policy that agents share which of them it is",
         Trait.SHAPES_WEIGHTS | Trait.NEEDS_GAME,
     )
-    critic_state: bool = _about(
+    critic_state: bool = setting(
         False,
         "show the critic a PettingZoo env's state() (MAPPO)",
         Trait.SHAPES_WEIGHTS | Trait.NEEDS_GAME,
     )
-    snapshot_share: Share = _about(
+    snapshot_share: Share = setting(
         0.0, "share of games played against earlier snapshots", Trait.NEEDS_GAME
     )
-    snapshot_every: Count = _about(50_000, "steps between snapshots", Trait.NEEDS_GAME)
-    n_snapshots: Annotated[int, Field(ge=1, le=1000), NUMBER] = _about(
+    snapshot_every: Count = setting(50_000, "steps between snapshots", Trait.NEEDS_GAME)
+    n_snapshots: Annotated[int, Field(ge=1, le=1000), NUMBER] = setting(
         10, "how many of the latest snapshots to play against", Trait.NEEDS_GAME
     )
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = _about(
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = setting(
         "auto",
         "auto, cpu, mps, cuda or cuda:N; under auto, an MLP or LSTM stays on the CPU",
         Trait.NEW_ON_RESUME,
     )
-    bfloat16: bool = _about(
+    bfloat16: bool = setting(
         False, "run a CNN or torch policy in bfloat16; slow where hardware lacks it"
     )
-    env_kwargs: dict[str, Any] = _about({}, "keyword arguments of the env", Trait.LIST)
-    env_wrapper: Annotated[tuple[Wrapper, ...], AS_LIST] = _about(
+    env_kwargs: dict[str, Any] = setting({}, "keyword arguments of the env", Trait.LIST)
+    env_wrapper: Annotated[tuple[Wrapper, ...], AS_LIST] = setting(
         (), "wrappers, innermost first: Name or {Name: {argument: value}}", Trait.LIST
     )
-    n_workers: Count | Literal["auto"] | None = _about(
+    n_workers: Count | Literal["auto"] | None = setting(
         None, "processes to spread the envs over, or auto for one to a core", Trait.NEW_ON_RESUME
     )
-    async_envs: bool = _about(
+    async_envs: bool = setting(
         False, "run each env in a worker process of its own", Trait.NEW_ON_RESUME
     )
-    info_keys: Annotated[tuple[ColumnName, ...], AS_LIST] = _about(
+    info_keys: Annotated[tuple[ColumnName, ...], AS_LIST] = setting(
         ("is_success",),
         "keys of an episode's last info to log, or sum:KEY or mean:KEY",
         Trait.NEW_ON_RESUME | Trait.NAMES,
     )
-    feature_names: tuple[str, ...] | None = _about(
+    feature_names: tuple[str, ...] | None = setting(
         None, "names of the observation's entries", Trait.NEW_ON_RESUME | Trait.NAMES
     )
 
@@ -357,74 +364,3 @@ class PPOConfig(BaseModel):
     ) -> Self:
         """rsl_rl's config, as a dict or a YAML file, with `changes` on top: see docs/robots.md."""
         return cls.checked(read_rsl_rl(train_cfg, cls.checked) | changes)
-
-
-class RunConfig(PPOConfig):
-    """What a run folder's `config.yml` holds."""
-
-    env: str | None = _about(None, "the env's id, if it has one", Trait.NO_FLAG)
-    env_modules: Annotated[tuple[str, ...], AS_LIST] = _about(
-        (),
-        "what a new process must import to know the env's id; a run records it",
-        Trait.NEW_ON_RESUME | Trait.NO_FLAG,
-    )
-    start_from: str | None = _about(
-        None, "a run or checkpoint whose weights this run starts from", Trait.STARTS | Trait.NO_FLAG
-    )
-    reset_noise: bool = _about(
-        False, "with start_from, set the noise anew to log_std_init", Trait.NEW_ON_RESUME
-    )
-    demonstrations: str | None = _about(
-        None, "id or folder of a local Minari dataset to clone", Trait.STARTS
-    )
-    seed: Annotated[int, Field(ge=0, le=MOST_SEED), NUMBER] = _about(
-        0, "seed of the weights, the sampling and the envs"
-    )
-    n_timesteps: Count = _about(
-        100_000,
-        "env steps to train for, rounded up to whole rollouts",
-        Trait.NEW_ON_RESUME | Trait.SCORES,
-    )
-    checkpoint_every: Count = _about(
-        100_000, "steps between checkpoints; at most 5 minutes pass", Trait.NEW_ON_RESUME
-    )
-    keep_checkpoints: Whole = _about(
-        0, "how many of the latest such checkpoints to keep", Trait.NEW_ON_RESUME
-    )
-    eval_every: Count | None = _about(
-        None, "steps between evaluations; one always ends the run", Trait.NEW_ON_RESUME
-    )
-    eval_episodes: Annotated[int, Field(ge=0, le=MOST_EPISODES), NUMBER] = _about(
-        20, "episodes in an evaluation; 0 for none", Trait.NEW_ON_RESUME | Trait.SCORES
-    )
-    eval_max_episode_steps: Count | None = _about(
-        None,
-        "where an evaluation cuts an episode; if none, it cuts only endless ones",
-        Trait.NEW_ON_RESUME | Trait.SCORES,
-    )
-    eval_opponent: Literal["auto", "random", "self"] = _about(
-        "auto",
-        "in a PettingZoo env: random, self, or auto for random if it is zero-sum",
-        Trait.NEW_ON_RESUME | Trait.SCORES,
-    )
-    target_return: Real | None = _about(
-        None, "stop once an evaluation reaches this", Trait.NEW_ON_RESUME
-    )
-    tensorboard: bool = _about(False, "also write TensorBoard logs", Trait.NEW_ON_RESUME)
-    wandb: ColumnName | None = _about(
-        None, "a Weights & Biases project to copy the log to", Trait.NEW_ON_RESUME
-    )
-    mlflow: ColumnName | None = _about(
-        None, "an MLflow experiment to copy the log to", Trait.NEW_ON_RESUME
-    )
-
-    @model_validator(mode="after")
-    def _evaluates_if_asked(self) -> Self:
-        if not self.eval_episodes and (self.eval_every or self.target_return is not None):
-            raise ValueError("eval_every and target_return need eval_episodes above 0")
-        return self
-
-    def algorithm(self) -> PPOConfig:
-        """The agent's settings, without the run's own."""
-        given = self.model_fields_set & PPOConfig.model_fields.keys()
-        return PPOConfig(**{name: getattr(self, name) for name in given})

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from trustclip.errors import UsageError
 from trustclip.settings import zoo
-from trustclip.settings.config import RunConfig, as_trained
+from trustclip.settings.config import as_trained
 from trustclip.settings.presets import plain_id
 from trustclip.settings.rsl_rl import is_rsl_rl_config, read_rsl_rl, run_of
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.stored import from_plain
 from trustclip.settings.yaml_files import read_mapping
 

@@ -18,7 +18,7 @@ from trustclip.ppo.ranks import Ranks
 from trustclip.runs.agents import UserObjects, new_agent
 from trustclip.runs.evaluations import evaluate_as_set
 from trustclip.runs.starts import clone
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.stored import from_plain
 from trustclip.tuning.sampling import draw
 from trustclip.tuning.space import Space, effective_settings

@@ -20,8 +20,9 @@ from trustclip.runs.records.paths import Anchored, new_folder
 from trustclip.runs.records.progress import Progress
 from trustclip.runs.signals import StopSignals
 from trustclip.runs.starts import check_demonstrations
-from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig
 from trustclip.settings.kinds import whole
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
 from trustclip.settings.yaml_files import read_mapping
 

@@ -10,7 +10,8 @@ from trustclip.errors import UsageError
 from trustclip.formatting import format_number
 from trustclip.runs.parallel import as_finished
 from trustclip.runs.records.progress import Progress
-from trustclip.settings.config import PPOConfig, RunConfig
+from trustclip.settings.config import PPOConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
 from trustclip.settings.yaml_files import dump
 from trustclip.tuning.jobs import Worker

@@ -18,7 +18,7 @@ from trustclip.checkpoints.files import FORMAT_VERSION, write_atomically
 from trustclip.errors import UsageError
 from trustclip.loop.envs import derived_seed
 from trustclip.runs.records.folder import STUDY, is_free
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
 from trustclip.settings.yaml_files import dump, read_mapping
 from trustclip.tuning.space import Space

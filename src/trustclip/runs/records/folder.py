@@ -11,7 +11,7 @@ from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint, write
 from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.errors import UsageError
 from trustclip.runs.records.logs import METRICS, has_rows
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.yaml_files import dump, read_mapping
 
 CONFIG, SEEDS, STUDY = "config.yml", "seeds.yml", "study.yml"

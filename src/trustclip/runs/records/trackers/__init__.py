@@ -10,7 +10,7 @@ from pathlib import Path
 from trustclip.runs.records.trackers.base import Tracker
 from trustclip.runs.records.trackers.mlflow import Mlflow
 from trustclip.runs.records.trackers.wandb import Wandb
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 
 _RELATIVE_STORE = re.compile(r"(?P<scheme>sqlite:///|file:)?(?!databricks)(?P<path>[^/:][^:]*)")
 

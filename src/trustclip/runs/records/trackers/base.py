@@ -19,7 +19,7 @@ from trustclip.loop.callbacks.controls import Controls
 from trustclip.ppo.metrics import columns_of
 from trustclip.runs.records.folder import SEEDS
 from trustclip.runs.records.logs import METRICS, evaluation_columns
-from trustclip.settings.config import RunConfig
+from trustclip.settings.run_config import RunConfig
 from trustclip.settings.yaml_files import dump, read_mapping
 
 _RECORDS = "trackers.yml"
