@@ -18,6 +18,7 @@ from trustclip.checkpoints.files import read_checkpoint
 from trustclip.cli import main
 from trustclip.loop.checks import BlowUpCheck
 from trustclip.loop.snapshot import GroupSnapshot
+from trustclip.ppo.adaptation import Adaptation
 from trustclip.ppo.ranks import Ranks
 
 POLE = "trustclip/CartPole-v1"
@@ -75,7 +76,10 @@ def test_the_rule_for_a_blow_up(updates, blows_up, recwarn):
     norms = [16.0]
     policy = SimpleNamespace(weight_norm=lambda: norms[-1], normalizers={}, brightest=[])
     group = SimpleNamespace(
-        policy=policy, learner=SimpleNamespace(snapshot=dict), adapted_rate=None, adaptation=None
+        policy=policy,
+        learner=SimpleNamespace(snapshot=dict),
+        adapted_rate=None,
+        adaptation=Adaptation(),
     )
     check = BlowUpCheck()
     for kl, factor in updates:
