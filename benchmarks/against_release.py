@@ -11,7 +11,6 @@ kept under benchmarks/.peers.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import subprocess
@@ -23,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from reporting import ROOT, benchmark_environment, machine, publish, table
+from reporting import ROOT, machine, publish, table, taking_turns
 from sides.protocol import WORKLOADS
 from sides.side_weights import CASES
 from training import COMPILED, SIDES, SITS_OUT, timed
@@ -77,23 +76,10 @@ def compare_weights(cases):
     return not any(differing.values())
 
 
-@contextlib.contextmanager
-def taking_turns(source, workload, prefix):
-    """Gives a function that lets this source train for a turn, and gives its rate."""
-    with subprocess.Popen(
-        [sys.executable, SIDES / "side_speed.py", workload, prefix],
-        env=benchmark_environment(PYTHONPATH=str(source)),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as side:
-
-        def turn():
-            print(file=side.stdin, flush=True)
-            return json.loads(side.stdout.readline())["rate"]
-
-        side.stdout.readline()  # it takes its first turn unasked
-        yield turn
+def turns_of(source, workload, prefix):
+    """Each turn gives this source's rate."""
+    arguments = [SIDES / "side_speed.py", workload, prefix]
+    return taking_turns(arguments, "rate", PYTHONPATH=str(source))
 
 
 def compare_speed(workloads, seconds):
@@ -102,8 +88,8 @@ def compare_speed(workloads, seconds):
         if env == "compiled" and (COMPILED, workload) in SITS_OUT:
             continue
         with (
-            taking_turns(release_source(), workload, envs[env]) as release,
-            taking_turns(ROOT / "src", workload, envs[env]) as checkout,
+            turns_of(release_source(), workload, envs[env]) as release,
+            turns_of(ROOT / "src", workload, envs[env]) as checkout,
         ):
             rates, deadline = [], time.perf_counter() + seconds
             while len(rates) < 2 or time.perf_counter() < deadline:

@@ -1,5 +1,6 @@
 """What the benchmarks share: files of results, and Markdown tables for docs/performance.md."""
 
+import contextlib
 import json
 import os
 import platform
@@ -69,6 +70,25 @@ def machine():
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+@contextlib.contextmanager
+def taking_turns(arguments, figure, **variables):
+    """Gives a function that lets a side's script train for a turn, and gives its `figure`."""
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        env=benchmark_environment(**variables),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as side:
+
+        def turn():
+            print(file=side.stdin, flush=True)
+            return json.loads(side.stdout.readline())[figure]
+
+        side.stdout.readline()  # it takes its first turn unasked
+        yield turn
 
 
 def publish(section, text, write):

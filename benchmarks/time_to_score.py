@@ -11,13 +11,10 @@ product, so it leaves out evaluations and start-up on both sides.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import math
 import statistics
-import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -25,12 +22,12 @@ from typing import NamedTuple
 import yaml
 from reporting import (
     Results,
-    benchmark_environment,
     machine,
     on_threads,
     publish,
     run_on_one_thread,
     table,
+    taking_turns,
 )
 
 SIDE = Path(__file__).parent / "sides" / "side_score.py"
@@ -66,30 +63,16 @@ def find_steps(results, env, side, seed, zoo, again):
         results.add(**run, **run_on_one_thread(arguments(**run, zoo=zoo)))
 
 
-@contextlib.contextmanager
-def taking_turns(env, side, variables, zoo):
-    """Gives a function that lets this side train for a turn, and gives its seconds a step."""
-    with subprocess.Popen(
-        [sys.executable, *arguments("seconds", env, side, 0, zoo)],
-        env=benchmark_environment(**variables),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as process:
-
-        def turn():
-            print(file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())["seconds"]
-
-        process.stdout.readline()  # it takes its first turn unasked
-        yield turn
+def turns_of(env, side, variables, zoo):
+    """Each turn gives this side's seconds a step."""
+    return taking_turns(arguments("seconds", env, side, 0, zoo), "seconds", **variables)
 
 
 def time_steps(results, env, zoo, seconds):
     with (
-        taking_turns(env, "trustclip", {}, zoo) as ours,
-        taking_turns(env, "sb3", on_threads(1), zoo) as one_thread,
-        taking_turns(env, "sb3", on_threads(2), zoo) as two_threads,
+        turns_of(env, "trustclip", {}, zoo) as ours,
+        turns_of(env, "sb3", on_threads(1), zoo) as one_thread,
+        turns_of(env, "sb3", on_threads(2), zoo) as two_threads,
     ):
         rounds = []
         deadline = time.perf_counter() + seconds
