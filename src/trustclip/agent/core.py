@@ -12,6 +12,7 @@ from trustclip.agent.fitting import (
     with_action_units,
     with_enough_envs,
     with_named_widths,
+    with_usual_skipping,
     with_usual_views,
 )
 from trustclip.checkpoints.changes import changed_config, differences, kwargs_for
@@ -91,7 +92,7 @@ class Core:
             envs.record.may_normalise = found.normalises_itself
         else:
             envs.record.refuse_self_normalising(found)
-            config = with_usual_views(config, found)
+            config = with_usual_skipping(with_usual_views(config, found), found)
         config = with_action_units(config, action_space)
         seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
         roster = envs.describe(source, config.critic_state).roster

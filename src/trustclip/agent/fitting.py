@@ -38,6 +38,12 @@ def with_usual_views(config: PPOConfig, env: Description) -> PPOConfig:
     return config
 
 
+def with_usual_skipping(config: PPOConfig, env: Description) -> PPOConfig:
+    """One simulation that blows up, among millions of steps, should not end a run."""
+    is_open = env.can_blow_up and "on_bad_step" not in config.model_fields_set
+    return config.replace(on_bad_step="skip") if is_open else config
+
+
 def with_enough_envs(config: PPOConfig) -> PPOConfig:
     """A share of the rollout is meant for many envs. With only one, it may be a handful of rows."""
     if isinstance(config.batch_size, int) or "n_envs" in config.model_fields_set:

@@ -1,5 +1,6 @@
-"""Environments. Importing this registers the compiled ones under `trustclip/` ids."""
+"""Environments. Importing this registers our own under `trustclip/` ids."""
 
 from trustclip.envs.compiled import CompiledEnv, uniform
+from trustclip.envs.mujoco import MujocoTask
 
-__all__ = ["CompiledEnv", "uniform"]
+__all__ = ["CompiledEnv", "MujocoTask", "uniform"]

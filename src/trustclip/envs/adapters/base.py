@@ -48,6 +48,7 @@ class Description(NamedTuple):
     views: dict[str, tuple[str, ...]]
     envs_may_differ: bool
     can_reset: bool
+    can_blow_up: bool
     logs: Logs
     fixed_size: int | None = None
     """The number of envs, if the way in which the env was given leaves no choice."""
@@ -74,6 +75,10 @@ class Adapter(ABC):
     is_compiled = False
     can_reset = True
     """If not, the env starts its episodes itself, and we can only join them."""
+    can_blow_up = False
+    """Its driver ends an episode at a bad step, so such steps are skipped by default."""
+    has_single_form = False
+    """A batch whose id also gives a single Gymnasium env, which can be wrapped."""
     has_alike_envs = False
     """The envs of a batch differ only in their seeds, so a few can stand for them all."""
     registries: tuple[str, ...] = ()
@@ -145,6 +150,7 @@ class Adapter(ABC):
             views=self.views(observation_space),
             envs_may_differ=self.is_batch and not self.has_alike_envs,
             can_reset=self.can_reset,
+            can_blow_up=self.can_blow_up,
             logs=self.logs,
         )
 

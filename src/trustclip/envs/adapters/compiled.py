@@ -23,6 +23,7 @@ class CompiledAdapter(VectorAdapter):
     """A batch of copies of one `CompiledEnv`."""
 
     is_compiled = True
+    has_single_form = True
 
     @staticmethod
     def accepts(thing: Any) -> bool:

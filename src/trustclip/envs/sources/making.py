@@ -13,6 +13,7 @@ from trustclip.envs.adapters.base import Adapter
 from trustclip.envs.adapters.compiled import CompiledAdapter
 from trustclip.envs.adapters.envpool import PREFIX, EnvPoolAdapter
 from trustclip.envs.adapters.gymnasium import GymnasiumAdapter
+from trustclip.envs.adapters.mujoco import MujocoAdapter
 from trustclip.envs.adapters.pettingzoo.adapter import GAME_PACKAGES, PettingZooAdapter
 from trustclip.envs.adapters.rsl_rl import BareSimulator, RslRlAdapter
 from trustclip.envs.adapters.sb3 import Sb3Adapter
@@ -24,6 +25,7 @@ ADAPTERS: list[type[Adapter]] = [
     PettingZooAdapter,
     Sb3Adapter,
     CompiledAdapter,
+    MujocoAdapter,
     VectorAdapter,
     BareSimulator,
     GymnasiumAdapter,
@@ -162,9 +164,9 @@ def import_for(env_id: str) -> None:
 
 
 def make_by_id(env_id: str, n_envs: int, kwargs: Mapping[str, Any], in_python: bool = False) -> Any:
-    """With `in_python`, a compiled env is made as a Gymnasium env, which can be wrapped."""
+    """With `in_python`, one of our own envs is made as a Gymnasium env, which can be wrapped."""
     import_for(env_id)
-    adapters = [each for each in ADAPTERS if not (in_python and each.is_compiled)]
+    adapters = [each for each in ADAPTERS if not (in_python and each.has_single_form)]
     try:
         answers = (adapter.make(env_id, n_envs, kwargs) for adapter in adapters)
         return next(env for env in answers if env is not None)

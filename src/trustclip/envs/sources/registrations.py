@@ -69,8 +69,9 @@ def modules_that_register(env_id: str | None) -> list[str]:
     if env_id is None or imports_known_package(env_id) or not (spec := _spec_of(env_id)):
         return []
     maker = spec.entry_point or getattr(spec, "vector_entry_point", None)
-    if compiled := getattr(getattr(spec, "vector_entry_point", None), "__self__", None):
-        maker = getattr(compiled, "step", maker)
+    if owner := getattr(getattr(spec, "vector_entry_point", None), "__self__", None):
+        # It is a MujocoTask's class, or a CompiledEnv.
+        maker = owner if isinstance(owner, type) else getattr(owner, "step", maker)
     maker = getattr(maker, "func", maker)
     module = maker.partition(":")[0] if isinstance(maker, str) else maker.__module__
     is_foreign = module.partition(".")[0] not in (*_ALWAYS_IMPORTED, "__main__")
