@@ -115,8 +115,7 @@ class Episodes:
             raise self._mistake("observe", f"gave {_described(given, name)}: {cure}")
         if not np.isfinite(given).all():
             raise self._mistake("observe", f"gave NaN or infinity in {_described(given, name)}")
-        dtype = np.float64 if given.dtype == np.float64 else np.float32
-        return spaces.Box(-np.inf, np.inf, given.shape[1:], dtype)
+        return spaces.Box(-np.inf, np.inf, given.shape[1:], self.task.observation_dtype)
 
     def _column(self, method: str, given: Any, name: str | None = None) -> Array:
         if not (_holds_numbers(given) and given.shape == (self.n_envs,)):

@@ -29,10 +29,16 @@ def _joined(*parts: Array) -> Array:
     return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
 
 
-class _NoisyStart(MujocoTask):
-    """Starts near the model's default pose."""
+class _GymnasiumTask(MujocoTask):
+    """What all of them share."""
 
     has_alike_envs = True
+    observation_dtype = np.float64
+
+
+class _NoisyStart(_GymnasiumTask):
+    """Starts near the model's default pose."""
+
     reset_noise_scale = 0.1
     _has_normal_speeds = False
 
@@ -221,13 +227,12 @@ class Humanoid(_FeelingRunner):
         return _joined(self.qpos[:, 2:], self.qvel, *bodies)
 
 
-class Reacher(MujocoTask):
+class Reacher(_GymnasiumTask):
     """A planar arm that reaches for a target."""
 
     model = _MODELS / "reacher.xml"
     substeps = 2
     max_episode_steps = 50
-    has_alike_envs = True
     reward_dist_weight = 1.0
     reward_control_weight = 1.0
 

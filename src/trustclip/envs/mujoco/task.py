@@ -41,6 +41,8 @@ class MujocoTask:
     max_episode_steps = 1000
     action_space: Any = None
     """Of one env. None means the actuators' control ranges."""
+    observation_dtype: type = np.float32
+    """Of the observation space, and so of an exported policy's inputs."""
     max_speed = 1e4
     """A simulation has blown up if any entry of its `qvel` is larger."""
     camera: str | None = None
@@ -120,7 +122,7 @@ class MujocoTask:
         gym.register(
             env_id,
             entry_point=partial(_make_single, cls),
-            vector_entry_point=cls.make_vec,
+            vector_entry_point=cls.make_vec,  # type: ignore[arg-type]
             max_episode_steps=cls.max_episode_steps,
         )
 

@@ -33,7 +33,7 @@ class MujocoVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return _copied(self.episodes.start(seed)), {}
+        return self._copied(self.episodes.start(seed)), {}
 
     def advance(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """A step with no time limit and no reset."""
@@ -42,7 +42,8 @@ class MujocoVectorEnv(VectorEnv[Any, Any, Any]):
         truncated = np.zeros(self.num_envs, bool)
         if (blown := self.episodes.blown_up) is not None:
             rewards[blown], terminated[blown], truncated[blown] = np.nan, False, True
-        return _copied(observations), rewards, terminated, truncated, _copied(self.episodes.info())
+        info = map_leaves(np.array, self.episodes.info())
+        return self._copied(observations), rewards, terminated, truncated, info
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         observations, rewards, terminated, truncated, info = self.advance(actions)
@@ -51,7 +52,7 @@ class MujocoVectorEnv(VectorEnv[Any, Any, Any]):
         if ended.any():
             finals = np.full(self.num_envs, None)
             for env in (envs := np.flatnonzero(ended)):
-                finals[env] = _copied(row_of(observations, env))
+                finals[env] = self._copied(row_of(observations, int(env)))
             _copy_rows(self.episodes.restart(envs), observations, envs)
             info |= {"final_obs": finals, "_final_obs": ended}
         return observations, rewards, terminated, truncated, info
@@ -69,6 +70,10 @@ class MujocoVectorEnv(VectorEnv[Any, Any, Any]):
 
     def load_state(self, state: Any) -> None:
         self.task.load_state(state)
+
+    def _copied(self, observations: Any) -> Any:
+        """A task may give views of its simulations."""
+        return map_leaves(lambda each: np.array(each, self.task.observation_dtype), observations)
 
 
 class SingleMujocoEnv(gym.Env[Any, Any]):
@@ -102,11 +107,6 @@ class SingleMujocoEnv(gym.Env[Any, Any]):
 
     def load_state(self, state: Any) -> None:
         self.task.load_state(state)
-
-
-def _copied(arrays: Any) -> Any:
-    """A task may give views of its simulations."""
-    return map_leaves(np.array, arrays)
 
 
 def _copy_rows(source: Any, target: Any, rows: Array) -> None:
