@@ -6,16 +6,20 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 from hypothesis import settings
 
 import trustclip as tc
 from trustclip.policies import choose
 from trustclip.policies.compiled import CompiledPolicy
 
-# Without a GPU the Triton kernels run in Triton's interpreter. This must precede its import.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+# `make test-windows` and `make test-arm` have only the base install.
+if importlib.util.find_spec("torch"):
+    import torch
+
+    torch.set_num_threads(1)
+    # Without a GPU the Triton kernels run in Triton's interpreter. This must precede its import.
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 # Hugging Face's libraries read this when they are imported. It also stops TRL's usage reports.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -28,9 +32,9 @@ for name, earlier in ("Taxi-v4", "Taxi-v3"), ("CliffWalking-v1", "CliffWalking-v
 
 # A background job ignores SIGINT and nohup SIGHUP, and so would every run that a test signals.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
+if sys.platform != "win32":
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
-torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

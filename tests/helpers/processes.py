@@ -19,7 +19,8 @@ ROOT = TESTS.parent
 
 
 def environment(**changes):
-    merged = {**os.environ, "PYTHONPATH": str(TESTS / "helpers"), **changes}
+    folders = filter(None, [str(TESTS / "helpers"), os.environ.get("PYTHONPATH")])
+    merged = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **changes}
     return {name: value for name, value in merged.items() if value is not None}
 
 

@@ -1,6 +1,8 @@
 """Runs that end in every way, at seeded random moments, lose no finished iteration."""
 
 import contextlib
+import errno
+import io
 import os
 import signal
 import sys
@@ -20,6 +22,7 @@ from trustclip.checkpoints.files import read_checkpoint
 
 CONFIG = tc.PPOConfig(n_envs=2, n_steps=16, n_epochs=2, learning_rate="lin_0.01", normalize=True)
 ROLLOUT, STEPS = 32, 320
+WINDOWS = sys.platform == "win32"
 SETTINGS = {"steps": STEPS, "eval_every": 100, "eval_episodes": 2}
 
 
@@ -69,7 +72,7 @@ def assert_holds_the_last_finished_iteration(folder, whole):
         np.testing.assert_equal(found[part], wanted[part])
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGBREAK" if WINDOWS else "SIGHUP"])
 def test_after_a_signal_the_run_resumes_exactly(tmp_path, whole, name):
     for at in moments(name, whole):
         env = Saboteur(lambda: signal.raise_signal(getattr(signal, name)), at)
@@ -85,7 +88,7 @@ def test_after_a_closed_pipe_the_run_resumes_exactly(tmp_path, whole):
         reader, writer = os.pipe()
         env = Saboteur(lambda end=reader: os.close(end), at // 2)
         with (
-            contextlib.suppress(BrokenPipeError),  # closing it flushes
+            contextlib.suppress(OSError),  # closing it flushes
             open(writer, "w") as pipe,
             contextlib.redirect_stdout(pipe),
             pytest.raises(KeyboardInterrupt),
@@ -94,14 +97,26 @@ def test_after_a_closed_pipe_the_run_resumes_exactly(tmp_path, whole):
         assert_same_run(tc.Run(tmp_path / str(at)).resume(Saboteur()).folder, whole[0])
 
 
+def test_so_it_does_after_the_error_that_windows_gives_for_one(tmp_path, whole):
+    class Closed(io.StringIO):
+        def flush(self):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with contextlib.redirect_stdout(Closed()), pytest.raises(KeyboardInterrupt):
+        tc.train(Saboteur(), CONFIG, out=tmp_path, **SETTINGS)
+    assert tc.PPO.load(tmp_path).steps == ROLLOUT
+    assert_same_run(tc.Run(tmp_path).resume(Saboteur()).folder, whole[0])
+
+
 def fail(error):
     raise error
 
 
 def hang_until_a_second_signal():
     signal.raise_signal(signal.SIGTERM)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
-    time.sleep(60)
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGTERM]).start()
+    for _ in range(6000):  # only the main thread's own signal would end one long sleep
+        time.sleep(0.01)
 
 
 @pytest.mark.filterwarnings("ignore:the envs' state")
@@ -146,7 +161,7 @@ def test_an_update_that_is_cut_short_or_diverges_is_not_saved(tmp_path, whole):
     def interrupt_the_next_update(metrics):
         if metrics.iteration == 1:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.03, signal.raise_signal, [signal.SIGINT]).start()
 
     slow = {"n_epochs": 1500, "batch_size": 8, "learning_rate": 1e-4, "eval_episodes": 0}
     with pytest.raises(KeyboardInterrupt):
@@ -233,28 +248,6 @@ def test_a_users_own_config_file_is_not_taken_for_such_a_run(tmp_path):
         tc.train("CartPole-v1", tmp_path / "config.yml", steps=1, out=tmp_path)
 
 
-@pytest.mark.parametrize("refusals", [2, 8])
-def test_training_goes_on_while_a_reader_holds_the_checkpoint(
-    tmp_path, whole, monkeypatch, refusals
-):
-    """On Windows, replacing a file that is open fails."""
-    left = []
-
-    def replace(source, target, replace=os.replace):
-        if left and left.pop():
-            raise PermissionError(13, "Access is denied")
-        replace(source, target)
-
-    def open_it(metrics):
-        left.extend([True] * refusals * (metrics.iteration == 1))
-
-    monkeypatch.setattr(os, "replace", replace)
-    monkeypatch.setattr(time, "sleep", lambda _: None)
-    with pytest.warns(match="skipped") if refusals > 5 else contextlib.nullcontext():
-        tc.train(Saboteur(), CONFIG, out=tmp_path, callback=open_it, checkpoint_every=1, **SETTINGS)
-    assert_same_run(tmp_path, whole[0])
-
-
 @pytest.mark.parametrize(
     ("fault", "message"), [("oserror", "the simulator left"), ("exit", "called sys.exit(0)")]
 )
@@ -275,6 +268,7 @@ def test_the_command_is_saved_when_its_reader_leaves(tmp_path):
     assert tc.PPO.load(tmp_path).steps == tc.Run(tmp_path).metrics["steps"][-1] < 2e5
 
 
+@pytest.mark.skipif(WINDOWS, reason="`terminate` kills there")
 def test_a_second_sigterm_stops_a_worker_that_hangs(tmp_path):
     flags = ["--env-kwargs", "fault=hang", "when=20", "--n-steps", "8", "--async-envs"]
     flags.append("--no-preset")

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import time
+import warnings
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -73,6 +74,23 @@ def _replace(partial: Path, path: Path) -> None:
     os.replace(partial, path)
 
 
+def pending_name(path: Path) -> Path:
+    """Where a run puts the new content of `path` while another program holds that file."""
+    return path.with_name(f"{path.name}.pending")
+
+
+def newest(path: Path) -> Path:
+    """The file to read for `path`."""
+    if not (pending := pending_name(path)).exists():
+        return path
+    warnings.warn(
+        f"another program held {path} open, so its new content is in {pending.name}: trustclip "
+        "reads that instead, and moves it into place when the run or a `resume` ends",
+        stacklevel=1,
+    )
+    return pending
+
+
 def write_output(path: Path, suffix: str, content: bytes) -> None:
     """Write a report or the like, but never over a file of another kind, such as a checkpoint."""
     if path.exists() and path.suffix != suffix:
@@ -82,6 +100,11 @@ def write_output(path: Path, suffix: str, content: bytes) -> None:
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    write_atomically(path, encode_checkpoint(path, state))
+
+
+def encode_checkpoint(path: Path, state: dict[str, Any]) -> bytearray:
+    """The file's content. An error names `path`."""
     tensors: dict[str, Array] = {}
 
     def stand_in(value: Any, keys: trees.Keys) -> Any:
@@ -108,7 +131,7 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
         ) from error
     place, checksum = _checksum(content)
     content[place] = checksum
-    write_atomically(path, content)
+    return content
 
 
 def _checksum(content: bytes | bytearray) -> tuple[slice, bytes]:
@@ -124,7 +147,7 @@ def _checksum(content: bytes | bytearray) -> tuple[slice, bytes]:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """The state in a checkpoint, or in a run folder's last one."""
-    path = path / LAST if path.is_dir() else path
+    path = newest(path / LAST if path.is_dir() else path)
     if not path.is_file():
         hint = f"; for SB3's file, give {path}.zip" if os.path.isfile(f"{path}.zip") else ""
         raise UsageError(f"there is no checkpoint at {path}{hint}")

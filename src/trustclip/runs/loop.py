@@ -142,7 +142,7 @@ class RunLoop(Loop):
         interrupted, self.context.stops, is_overdue = (votes > 0).tolist()
         self._interrupted = interrupted or self._evaluation_due
         if is_overdue:
-            self.checkpoints.save_if_allowed()
+            self.checkpoints.save()
         return self.status is not None
 
     @property
@@ -194,7 +194,7 @@ class RunLoop(Loop):
             self._evaluation_due = False
             self.checkpoints.add_score(self.score)
         if self._checkpoint_due:
-            self.checkpoints.save_if_allowed(keep=self._config.keep_checkpoints)
+            self.checkpoints.save_and_keep(self._config.keep_checkpoints)
 
     def _catch_callbacks_up(self, evaluation: Evaluation | None) -> None:
         if self._on_iteration_due:
@@ -211,7 +211,7 @@ class RunLoop(Loop):
             evaluation: Evaluation | None = evaluations.score_of_training(agent)
             self._evaluation_due = evaluation is not None
         else:
-            self.checkpoints.save_if_allowed()  # an evaluation's envs can crash too
+            self.checkpoints.save()  # an evaluation's envs can crash too
             # Some simulators serve one client at a time. But callbacks may still want the envs.
             if not (0 < agent.steps < self.goal or self.callbacks.objects):
                 agent.close()

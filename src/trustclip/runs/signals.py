@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from trustclip.envs.workers.signals import STOP_SIGNALS
+
 # Launchers pass on the terminal's signal, so one key press can arrive twice.
 _ECHO_SECONDS = 0.25
 _HANG_UP = getattr(signal, "SIGHUP", None)
 
 
 class StopSignals(contextlib.ExitStack):
-    """Notes a Ctrl-C, SIGTERM or SIGHUP. A second Ctrl-C or SIGTERM raises KeyboardInterrupt."""
+    """Notes any of `STOP_SIGNALS`. A second one, unless it is SIGHUP, raises KeyboardInterrupt."""
 
     def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
         super().__init__()
@@ -23,11 +25,10 @@ class StopSignals(contextlib.ExitStack):
         self._patient = True
 
     def __enter__(self) -> Self:
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if _HANG_UP and signal.getsignal(_HANG_UP) is not signal.SIG_IGN:  # as nohup leaves it
-            numbers.append(_HANG_UP)
         if threading.current_thread() is threading.main_thread():
-            for number in numbers:
+            for number in STOP_SIGNALS:
+                if number == _HANG_UP and signal.getsignal(number) is signal.SIG_IGN:
+                    continue  # as nohup leaves it
                 before = signal.signal(number, self._handle)
                 self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
         return self

@@ -26,6 +26,7 @@ from trustclip.envs.workers.process import (
     Share,
     serve,
 )
+from trustclip.envs.workers.signals import WorkerName, blocked_for_new_workers
 from trustclip.errors import UsageError
 
 _SECONDS_TO_FINISH = 2.0
@@ -59,13 +60,20 @@ class _Worker:
         multiprocessing.util.register_after_fork(self, _Worker._close_ends)
         # Not a daemon, since those may not start processes, and simulators do.
         self.process = multiprocessing.Process(
-            target=serve, args=(job, their_channel, their_pipe), daemon=False
+            target=serve,
+            name=WorkerName(f"trustclip-{self.envs.start}"),
+            args=(job, their_channel, their_pipe),
+            daemon=False,
         )
         with their_channel, their_pipe:
             try:
-                self.process.start()
+                with blocked_for_new_workers():
+                    self.process.start()
             except (EOFError, ConnectionError) as error:  # the fork server has exited
                 raise UsageError(_UNGUARDED) from error
+            except KeyboardInterrupt:  # the pool will not know of this worker, and so not stop it
+                self.hang_up()
+                raise
         self._channel.settimeout(0.5)
 
     def ask(self, method: str, *arguments: Any) -> None:

@@ -9,7 +9,6 @@ import functools
 import multiprocessing.connection
 import os
 import pickle
-import signal
 import socket
 import time
 import traceback
@@ -27,6 +26,7 @@ from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.generators import seed_global_generators
 from trustclip.envs.sources.registrations import Registrations
 from trustclip.envs.stepping.arrays import StepArrays
+from trustclip.envs.workers.signals import leave_signals_to_parent
 
 STEP, DONE, MESSAGE = b"s", b"d", b"m"
 # Waking a sleeping core costs as much as a few steps of a cheap env, so after a step a worker stays
@@ -79,7 +79,7 @@ class Reply(NamedTuple):
 
 def serve(job: Job, channel: socket.socket, pipe: Any) -> None:
     """Answer the parent until it hangs up or dies."""
-    _leave_signals_to_parent()
+    leave_signals_to_parent()
     if job.cores:
         os.sched_setaffinity(0, job.cores)
     warned: list[tuple[str, type[Warning], str, int]] = []
@@ -179,11 +179,3 @@ def _commands(channel: socket.socket) -> Iterator[bytes]:
             return
         yield command
         awake_until = time.perf_counter() + _SECONDS_AWAKE if command == STEP else 0.0
-
-
-def _leave_signals_to_parent() -> None:
-    """A terminal or scheduler signals the whole group, and workers must outlive the save."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(getattr(signal, "SIGHUP", signal.SIGINT), signal.SIG_IGN)
-    # Not SIG_IGN, which a simulator that the env starts would inherit and then never terminate.
-    signal.signal(signal.SIGTERM, lambda *_: None)

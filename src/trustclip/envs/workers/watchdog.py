@@ -21,7 +21,9 @@ def start(seconds: float, parent: int, workers: Sequence[int]) -> subprocess.Pop
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        start_new_session=True,  # out of reach of the signals that a terminal sends
+        # Out of reach of the signals that a terminal sends, or a console on Windows.
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     )
 
 

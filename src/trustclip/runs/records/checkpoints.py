@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,15 @@ from trustclip.checkpoints.files import (
     BEST,
     GOOD,
     LAST,
+    encode_checkpoint,
+    newest,
     read_checkpoint,
     write_atomically,
-    write_checkpoint,
 )
 from trustclip.errors import UsageError
 from trustclip.runs.records.folder import keep_checkpoint
 from trustclip.runs.records.good_weights import GoodWeights
+from trustclip.runs.records.held_files import write_even_if_held
 
 # Copies of the last checkpoint, made before it is replaced by one that lacks something of it.
 BLOWN_UP, EXACT = "blown-up.safetensors", "exact.safetensors"
@@ -83,29 +85,31 @@ class CheckpointWriter:
             try:
                 self._write_good(state)  # before the last one, which may be all that is good yet
                 if is_best:
-                    write_checkpoint(self._folder / BEST, state)
+                    self._write(BEST, state)
                 with_window = state["good"] | {"window": good.save_window()}
-                write_checkpoint(self._folder / LAST, state | {"good": with_window})
+                self._write(LAST, state | {"good": with_window})
             except OSError:
                 self._failed_at_steps = steps
                 raise
         self._saved_steps = steps
         self.is_behind = False
 
-    def save_if_allowed(self, keep: int | None = None) -> None:
-        """With `keep`, the checkpoint also joins that many of the latest."""
-        with _skipping_held_files(self._core.trainer.ranks.size == 1):
-            self.save()
-            if keep and self._writes:
-                keep_checkpoint(self._folder, self._core.trainer.progress.steps, keep)
+    def _write(self, name: str, state: dict[str, Any]) -> None:
+        path = self._folder / name
+        write_even_if_held(path, encode_checkpoint(path, state))
+
+    def save_and_keep(self, how_many: int | None) -> None:
+        """Save, and add the checkpoint to that many of the latest."""
+        self.save()
+        if how_many and self._writes:
+            keep_checkpoint(self._folder, self._core.trainer.progress.steps, how_many)
 
     def add_score(self, score: float) -> None:
         """Take note of an evaluation. The best so far is saved at once."""
         self.is_behind = True
         if score > self.best_score:
-            with _skipping_held_files(self._core.trainer.ranks.size == 1):
-                self.save(is_best=True)
-                self.best_score = score
+            self.save(is_best=True)
+            self.best_score = score
 
     def save_after(self, error: BaseException) -> None:
         """Save what can be saved once `error` has ended training. The envs are not asked again."""
@@ -152,7 +156,7 @@ class CheckpointWriter:
 
     def _copy_last(self, name: str) -> None:
         if self._writes:
-            write_atomically(self._folder / name, (self._folder / LAST).read_bytes())
+            write_atomically(self._folder / name, newest(self._folder / LAST).read_bytes())
 
     def _write_good(self, state: dict[str, Any]) -> None:
         good, weights = self.good, self.good.unwritten
@@ -162,23 +166,8 @@ class CheckpointWriter:
             return
         own = weights() | {"good": {"record": good.record}}
         own["progress"] = state["progress"] | own["progress"]
-        with _skipping_held_files():  # a reader of this file must not cost the last one too
-            write_checkpoint(self._folder / GOOD, state | _NOT_IN_A_SNAPSHOT | own)
-            good.unwritten = None
-
-
-@contextlib.contextmanager
-def _skipping_held_files(may_skip: bool = True) -> Iterator[None]:
-    """Windows refuses to replace a file that another program holds. Another save will come.
-
-    One of several ranks may not skip the last checkpoint, since the others take it for saved.
-    """
-    try:
-        yield
-    except PermissionError as error:
-        if not may_skip:
-            raise
-        warnings.warn(f"a checkpoint was skipped, and training goes on: {error}", stacklevel=1)
+        self._write(GOOD, state | _NOT_IN_A_SNAPSHOT | own)
+        good.unwritten = None
 
 
 def where_to_resume(

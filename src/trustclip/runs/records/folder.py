@@ -7,9 +7,18 @@ from pathlib import Path
 
 import filelock
 
-from trustclip.checkpoints.files import BEST, GOOD, LAST, read_checkpoint, write_atomically
+from trustclip.checkpoints.files import (
+    BEST,
+    GOOD,
+    LAST,
+    newest,
+    pending_name,
+    read_checkpoint,
+    write_atomically,
+)
 from trustclip.checkpoints.imports import modules_named, refuse_imports
 from trustclip.errors import UsageError
+from trustclip.runs.records.held_files import move_into_place
 from trustclip.runs.records.logs import METRICS, has_rows
 from trustclip.settings.run_config import RunConfig
 from trustclip.settings.yaml_files import dump, read_mapping
@@ -44,7 +53,11 @@ def claimed(folder: Path) -> Iterator[None]:
     except filelock.Timeout as error:
         raise UsageError(f"another process is training in {folder}") from error
     with held:
-        yield
+        try:
+            yield
+        finally:
+            for name in _FILES:
+                move_into_place(folder / name)
 
 
 def begin_run(folder: Path, config: RunConfig, seeds: list[int] | None = None) -> None:
@@ -52,6 +65,7 @@ def begin_run(folder: Path, config: RunConfig, seeds: list[int] | None = None) -
     refuse_existing(folder)
     for name in _FILES:
         (folder / name).unlink(missing_ok=True)
+        pending_name(folder / name).unlink(missing_ok=True)
     if seeds is None:
         (folder / METRICS).touch()  # an empty log tells our config.yml from a user's own
     write_config(folder, config)
@@ -93,11 +107,12 @@ def one_run(path: Path) -> Path:
 def keep_checkpoint(folder: Path, steps: int, how_many: int) -> None:
     """Copy the last checkpoint to `checkpoints/`, and delete the oldest copies."""
     (kept := folder / _KEPT).mkdir(exist_ok=True)
-    write_atomically(kept / f"step-{steps}.safetensors", (folder / LAST).read_bytes())
+    write_atomically(kept / f"step-{steps}.safetensors", newest(folder / LAST).read_bytes())
     matches = (re.fullmatch(r"step-(\d+)\.safetensors", path.name) for path in kept.iterdir())
     # Copies with more steps are from before the run was set back, and are not this run's to drop.
     so_far = sorted(
         (int(match[1]), match[0]) for match in matches if match and int(match[1]) <= steps
     )
     for _, name in so_far[:-how_many]:
-        (kept / name).unlink()
+        with contextlib.suppress(PermissionError):  # it is held open, and goes at a later save
+            (kept / name).unlink()

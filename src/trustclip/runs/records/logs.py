@@ -13,10 +13,11 @@ import numpy as np
 
 from trustclip.agent.evaluation import Evaluation
 from trustclip.backends.tensors import Array
-from trustclip.checkpoints.files import write_atomically
+from trustclip.checkpoints.files import newest
 from trustclip.envs.stepping.episodes import return_key
 from trustclip.errors import UsageError
 from trustclip.ppo.metrics import COLUMNS, EVAL_INFO, INFO, Metrics, columns_of
+from trustclip.runs.records.held_files import write_even_if_held
 
 METRICS = "metrics.csv"
 EVAL_CUT, EVAL_BAD = "eval_cut_episodes", "eval_bad_episodes"
@@ -64,9 +65,9 @@ class MetricsLog(contextlib.ExitStack):
         rows = [row + [""] * (len(columns) - len(row)) for row in rows]
         self._open_file.close()  # Windows cannot replace an open file
         try:
-            write_atomically(self._path, _lines([[*map(_as_text, columns)], *rows]))
+            write_even_if_held(self._path, _lines([[*map(_as_text, columns)], *rows]))
         finally:
-            self._file = self._open_file.enter_context(self._path.open("r+b", buffering=0))
+            self._file = self._open_file.enter_context(newest(self._path).open("r+b", buffering=0))
             end = self._file.seek(0, os.SEEK_END)
         self._columns, self._row = columns, rows[-1] if rows else []
         self._row_start = end - len(_lines([self._row]))
@@ -142,7 +143,7 @@ def _lines(rows: Iterable[Sequence[str]]) -> bytes:
 def _read_rows(path: Path, parse: Callable[[list[str]], _Row]) -> tuple[list[str], list[_Row]]:
     """The header and the rows. A row that is still being written is left out."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1]
+        lines = newest(path).read_text(encoding="utf-8-sig").split("\n")[:-1]
         cells = filter(None, csv.reader(lines))
         names = next(cells, list(COLUMNS))
         if missing := [name for name in COLUMNS if name not in names]:
@@ -161,7 +162,7 @@ def _numbers(cells: list[str]) -> Array:
 
 
 def has_rows(folder: Path) -> bool:
-    with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), newest(folder / METRICS).open("rb") as file:
         return bool(file.readline() and file.readline())
     return False
 

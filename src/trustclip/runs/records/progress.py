@@ -1,6 +1,7 @@
 """Shows training as it goes: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import contextlib
+import errno
 import math
 import sys
 import time
@@ -39,7 +40,8 @@ class Progress(event.Listener):  # type: ignore[misc]
             yield
         except OSError as error:
             self._visible = False
-            self.reader_left = isinstance(error, BrokenPipeError)
+            # On Windows, a closed pipe is an invalid argument.
+            self.reader_left = isinstance(error, BrokenPipeError) or error.errno == errno.EINVAL
 
     def say(self, line: str) -> None:
         if self._visible:
