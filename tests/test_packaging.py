@@ -1,9 +1,12 @@
-"""A built wheel, in a new virtual environment outside the checkout."""
+"""A built wheel, in a new virtual environment outside the checkout, and what pip may pick."""
 
 import json
 import sys
+import tomllib
 import zipfile
 
+import pytest
+from packaging.requirements import Requirement
 from processes import ROOT, output_of, run
 
 import trustclip as tc
@@ -25,3 +28,24 @@ def test_the_wheel_trains_and_evaluates_without_torch(tmp_path):
     assert (
         json.loads(output_of(command, "eval", "run", "--json", cwd=tmp_path))["mean_return"] >= 475
     )
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "n_allowed"),
+    [
+        ("darwin", "x86_64", 1),
+        ("darwin", "arm64", 2),
+        ("linux", "x86_64", 2),
+        ("win32", "AMD64", 2),
+    ],
+)
+def test_only_an_intel_mac_is_held_to_the_last_numba_with_a_wheel_for_it(
+    system, machine, n_allowed
+):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    candidates = {"numba": ["0.62.1", "0.63.0"], "llvmlite": ["0.45.1", "0.46.0"]}
+    allowed, host = dict(candidates), {"sys_platform": system, "platform_machine": machine}
+    for each in map(Requirement, project["dependencies"]):
+        if each.name in allowed and (not each.marker or each.marker.evaluate(host)):
+            allowed[each.name] = [*each.specifier.filter(allowed[each.name])]
+    assert allowed == {name: versions[:n_allowed] for name, versions in candidates.items()}
