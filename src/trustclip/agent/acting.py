@@ -16,6 +16,7 @@ from trustclip.errors import UsageError
 from trustclip.policies.base import Policy, refuse_whole_result
 from trustclip.policies.masks import require_mask
 from trustclip.policies.player import Player
+from trustclip.policies.resizing import for_observations
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,27 @@ class AgentPlayer:
 
     def __init__(self, policy: Policy, rng: np.random.Generator | None, n_envs: int | None) -> None:
         """With no `n_envs`, it takes and gives one env's values, not batches."""
-        self._policy, self._is_batch = policy, n_envs is not None
-        shape = (n_envs or 1, policy.encoder.size)
+        self._own_policy = policy
+        self._rng = rng
+        self._is_batch = n_envs is not None
+        self._play_with(policy, n_envs or 1)
+
+    def _play_with(self, policy: Policy, n_envs: int) -> None:
+        self._policy = policy
+        shape = (n_envs, policy.encoder.size)
         self._seen = Observed(np.zeros(shape, policy.encoder.dtype), None, None)
         if policy.critic_encoder:
             states = np.zeros((shape[0], policy.critic_encoder.size), np.float32)
             self._seen.states = self._seen.final_states = states
-        self._player = Player(policy, self._seen, rng)
+        self._player = Player(policy, self._seen, self._rng)
         self._no_masks = self._player.distribution.arrays.masks
+
+    def _fitted(self, observations: Any, action_masks: Any) -> Policy:
+        """The policy for sets of the sizes in this batch."""
+        policy = for_observations(self._own_policy, observations, action_masks)
+        if policy is not self._policy:
+            self._play_with(policy, len(self._seen.starts))
+        return policy
 
     def reset(self, ended: Any = None) -> None:
         """Start new episodes: in every env, or in those for which `ended` is true."""
@@ -58,13 +72,16 @@ class AgentPlayer:
 
     def __call__(self, observation: Any, action_mask: Any = None, *, agent: Any = None) -> Any:
         """The action, as `env.step` takes it. With `agent_index`, `agent` says whose it is."""
-        policy = self._policy
+        policy = self._own_policy
         if self._is_batch:
             observation, action_mask = policy.roster.batch_as_seen(observation, action_mask, agent)
+            policy = self._fitted(observation, action_mask)
             self._act(encoded_batch(policy, observation), action_mask)
             return policy.codec.batch(self._player.actions)
         observation, action_mask = policy.as_seen(observation, action_mask, agent)
-        self._act(policy.encoded(observation), None if action_mask is None else [action_mask])
+        masks = None if action_mask is None else [action_mask]
+        policy = self._fitted([observation], masks)
+        self._act(policy.encoded(observation), masks)
         return policy.codec.each(self._player.actions)[0]
 
     def _act(self, observations: Array, action_masks: Any) -> None:
@@ -75,7 +92,7 @@ class AgentPlayer:
             action_masks = observations[:, self._policy.codec.mask_columns]
         if action_masks is not None:
             player.distribution.arrays.masks = _checked_masks(
-                self._policy, action_masks, len(observations)
+                self._policy, action_masks, observations
             )
         elif player.distribution.arrays.masks is not self._no_masks:
             player.distribution.arrays.masks = self._no_masks
@@ -104,18 +121,18 @@ class Predictor:
 
     def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
         self._policy, self._rng, self._lock = policy, rng, threading.Lock()
-        self._players: dict[tuple[bool, bool], tuple[int | None, AgentPlayer]] = {}
+        self._players: dict[tuple[bool, bool], tuple[object, AgentPlayer]] = {}
 
-    def _player(self, deterministic: bool, n_rows: int | None) -> AgentPlayer:
+    def _player(self, policy: Policy, deterministic: bool, n_rows: int | None) -> AgentPlayer:
         if self._policy.remembers:
             raise UsageError(
                 "this agent acts on earlier observations too, and predict would show it only one: "
                 "use agent.player()"
             )
         key = bool(deterministic), n_rows is None
-        if key not in self._players or self._players[key][0] != n_rows:
+        if key not in self._players or self._players[key][0] != (policy, n_rows):
             rng = None if deterministic else self._rng
-            self._players[key] = n_rows, AgentPlayer(self._policy, rng, n_rows)
+            self._players[key] = (policy, n_rows), AgentPlayer(policy, rng, n_rows)
         player = self._players[key][1]
         if not deterministic:
             player.reset()  # for new noise
@@ -123,7 +140,8 @@ class Predictor:
 
     def one(self, observation: Any, deterministic: bool, action_mask: Any, agent: Any) -> Any:
         with self._lock:
-            return self._player(deterministic, None)(observation, action_mask, agent=agent)
+            player = self._player(self._policy, deterministic, None)
+            return player(observation, action_mask, agent=agent)
 
     def batch(
         self, observations: Any, deterministic: bool, action_masks: Any, agents: Any
@@ -133,11 +151,13 @@ class Predictor:
         )
         if isinstance(observations, Iterator):
             observations = list(observations)
-        rows, states = encoded_batch(self._policy, observations), None
-        if (critic := self._policy.critic_encoder) and _holds(observations, critic):
-            states = encoded_batch(self._policy, observations, critic)
+        policy = for_observations(self._policy, observations, action_masks)
+        rows, states = encoded_batch(policy, observations), None
+        if (critic := policy.critic_encoder) and _holds(observations, critic):
+            states = encoded_batch(policy, observations, critic)
         with self._lock:
-            return self._player(deterministic, len(rows)).predict(rows, action_masks, states)
+            player = self._player(policy, deterministic, len(rows))
+            return player.predict(rows, action_masks, states)
 
 
 def _holds(observations: Any, view: ObservationEncoder) -> bool:
@@ -176,10 +196,10 @@ def encoded_batch(
     return np.concatenate(encoded)
 
 
-def _checked_masks(policy: Policy, action_masks: Any, n_rows: int) -> Array:
-    if len(action_masks) != n_rows:
+def _checked_masks(policy: Policy, action_masks: Any, observations: Array) -> Array:
+    if len(action_masks) != (n_rows := len(observations)):
         raise UsageError(f"expected {n_rows} action masks, not {len(action_masks)}")
-    masks = [policy.masks(each) for each in action_masks]
+    masks = [*map(policy.masks, action_masks, observations)]
     if len({each.size for each in masks}) > 1:
         raise UsageError("some of the action masks are None: give one for each observation")
     return np.concatenate(masks)

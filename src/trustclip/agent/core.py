@@ -32,6 +32,7 @@ from trustclip.loop.paused import Paused
 from trustclip.loop.state import TrainingState
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import make_policy, policy_kind
+from trustclip.policies.resizing import for_env
 from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.ppo.rollout import refuse_if_rollout_too_large
 from trustclip.settings.config import MOST_SEED, PPOConfig
@@ -150,6 +151,9 @@ class Core:
                 config = config.replace(env_kwargs=kwargs_for(env, state["env"], config.env_kwargs))
             envs, are_others = _saved_envs(state, env, config, settings, allow_import)
             policy = blank_policy(state, config, module, allow_import, path)
+            if policy.design.reads_sets and envs.source and (are_others or env is not None):
+                saved, policy = policy, for_env(policy, envs.describe(envs.source_for(config)))
+                are_others |= policy is not saved
             core = cls(envs, policy, state["seed"], ranks)
             core.training.load_state(name_tensors(state, policy))
             core.eval_seed = whole("eval_seed", state["eval_seed"])

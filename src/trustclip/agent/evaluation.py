@@ -19,6 +19,7 @@ from trustclip.games.rounds import Actor, Round
 from trustclip.loop.envs import EnvOwner
 from trustclip.policies.base import Policy
 from trustclip.policies.masks import require_env_masks
+from trustclip.policies.resizing import for_env
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
 _MOST_COMPILED_ENVS = 128
@@ -138,6 +139,8 @@ def evaluate(
     are in the units of `codec`, or else in the policy's.
     """
     found = owner.describe(source)
+    policy = for_env(policy, found)
+    opponent = for_env(opponent, found) if isinstance(opponent, Policy) else opponent
     is_plain_compiled = found.is_compiled and isinstance(source.env, str)
     # A batch may lay out its tasks by index, so no env of it can stand for another.
     envs_differ = found.envs_may_differ and not is_plain_compiled

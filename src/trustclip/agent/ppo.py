@@ -23,6 +23,7 @@ from trustclip.loop.envs import derived_seed
 from trustclip.loop.loop import Loop
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
+from trustclip.policies.resizing import for_observations
 from trustclip.settings.config import MOST_ENVS, MOST_EPISODES, MOST_SEED, PPOConfig
 from trustclip.settings.kinds import whole
 
@@ -229,8 +230,12 @@ class PPO:
             rule: a relevance rule from `trustclip.nn`, in place of the default.
             feature_names: of the observation's entries, in place of the config's.
         """
-        explainer = Explainer(self.core.policy, target, part, rule, feature_names)
-        return explainer(history_of(self.core.policy, observation, action_mask, agent))
+        policy = self.core.policy
+        if policy.design.reads_sets:
+            seen, mask = policy.as_seen(observation, action_mask, agent)
+            policy = for_observations(policy, [seen], [mask])
+        explainer = Explainer(policy, target, part, rule, feature_names)
+        return explainer(history_of(policy, observation, action_mask, agent), each_row=True)
 
     def rank_features(
         self,

@@ -37,6 +37,7 @@ def unscaled(codec: ActionCodec) -> ActionCodec:
     """A rule's 1 would come back from a policy's units as 0.999999, which an env may round down."""
     plain = ActionCodec(codec.space)
     plain.mask_columns = codec.mask_columns
+    plain.point(codec.pointer, codec.sets)
     return plain
 
 
@@ -55,7 +56,8 @@ def _choose(envs: EnvBatch, liking: Array, actions: Array) -> Array:
     """Write into `actions` the legal choices that are liked most. `liking` is from 0 to below 1."""
     codec, masks = envs.driver.codec, envs.driver.masks
     if codec.mask_size:
-        groups = np.split(liking if masks is None else liking + masks, codec.mask_starts[1:], 1)
+        liking = liking + codec.present(envs.seen.observations) if codec.pointer else liking
+        groups = np.split(liking if masks is None else liking + 2 * masks, codec.mask_starts[1:], 1)
         actions[:, ~codec.is_real] = np.stack([each.argmax(axis=1) for each in groups], axis=1)
     return actions
 
@@ -83,7 +85,7 @@ def constant_actor(action: Array, envs: EnvBatch) -> Actor:
     """Where a mask forbids a choice, it makes the first one that is legal."""
     codec = envs.driver.codec
     actions = np.tile(action, (envs.n_envs, 1))
-    if envs.driver.masks is None:
+    if envs.driver.masks is None and not codec.pointer:
         return lambda: actions
     liking = np.zeros((1, codec.mask_size))
     liking[0, (codec.mask_starts + action[~codec.is_real]).astype(int)] = 0.5

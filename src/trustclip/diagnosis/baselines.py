@@ -28,6 +28,7 @@ from trustclip.errors import UsageError
 from trustclip.games.matches import Opponent
 from trustclip.games.rounds import Actor, Round
 from trustclip.loop.envs import derived_seed
+from trustclip.policies.resizing import for_env
 
 ActorFor: TypeAlias = Callable[[EnvBatch], Actor]
 _SHARE_OF_TRAINING, _SHARE_OF_EVALUATION = 0.1, 0.5
@@ -70,9 +71,10 @@ class Baselines:
         self._source = source
         self._evaluation = evaluation
         self._opponent = opponent
-        self._codec = actors.unscaled(core.policy.codec)
         self._n_episodes = len(evaluation.is_sound)
         found = core.envs.describe(source)
+        self._policy = for_env(core.policy, found)
+        self._codec = actors.unscaled(self._policy.codec)
         self._n_envs = found.fixed_size or core.policy.config.n_envs
         is_ours = found.is_compiled and isinstance(source.env, str)
         self._plays_all_envs = bool(found.fixed_size) or (found.envs_may_differ and not is_ours)
@@ -135,7 +137,7 @@ class Baselines:
         n_envs = self._n_envs if self._plays_all_envs else min(wanted, self._n_envs)
         n_rounds = max(1, wanted // n_envs)
         seed = derived_seed(self._evaluation.seed, 1)
-        with core.envs.lend(self._source, n_envs, core.policy.encoder, self._codec, True) as games:
+        with core.envs.lend(self._source, n_envs, self._policy.encoder, self._codec, True) as games:
             envs = EnvBatch(games, seed, on_bad_step=core.policy.config.on_bad_step)
 
             def trial(name: object, actor_for: ActorFor, share: _Budget) -> float:

@@ -72,8 +72,8 @@ def _plain(message: object) -> str:
 def _play_and_judge(envs: EnvOwner, source: EnvSource, config: PPOConfig) -> list[str]:
     about = envs.describe(source)
     n_envs = about.fixed_size or 1
-    found = probe(envs, source, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS)
-    again = probe(envs, source, _STEPS_REPLAYED * n_envs, _SECONDS / 2)
+    found = probe(envs, source, config, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS)
+    again = probe(envs, source, config, _STEPS_REPLAYED * n_envs, _SECONDS / 2)
     unrepeatable = [*_seeding(found, again)]
     return [
         *_observations(found, config),

@@ -11,8 +11,11 @@ from trustclip.envs.drivers import Driver
 from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.views import Views
 from trustclip.loop.envs import EnvOwner
+from trustclip.policies.choose import policy_kind, sets_for
 from trustclip.policies.limits import refuse_huge_spaces
+from trustclip.settings.config import PPOConfig
 
 MOST_STEPS = 4000
 _MEAN_HOLD = 16  # noise that changes at every step averages out, and so goes nowhere
@@ -75,13 +78,19 @@ class Probe:
         return self.can_use_workers and self.step_seconds > _SLOW_STEP
 
 
-def probe(envs: EnvOwner, source: EnvSource, steps: int, seconds: float) -> Probe:
+def probe(
+    envs: EnvOwner, source: EnvSource, config: PPOConfig, steps: int, seconds: float
+) -> Probe:
     """About `steps` steps, or as many as fit in `seconds`. The seed is always the same."""
     about = envs.describe(source)
     observation_space, action_space = about.policy_space, about.action_space
     refuse_huge_spaces(observation_space, action_space)
     codec = ActionCodec(action_space, rescale=True)
-    encoder = ObservationEncoder(observation_space, nested_images=True)
+    views = Views(observation_space, observation_space, None)
+    kind = policy_kind(observation_space, config.replace(actor_keys=None, critic_keys=None), None)
+    pointer, room = sets_for(kind, views, action_space, config)
+    encoder = ObservationEncoder(observation_space, nested_images=not room, room=room)
+    codec.point(pointer, encoder.sets)
     codec.mask_columns = about.roster.mask_columns(encoder, codec)
     found = Probe(
         encoder,
@@ -127,7 +136,7 @@ class _RandomPlayer:
     """Makes legal choices, and holds each real number for a while."""
 
     def __init__(self, driver: Driver) -> None:
-        codec = driver.codec
+        self._driver, codec = driver, driver.codec
         all_legal = np.ones((driver.n_envs, codec.mask_size), bool)
         self._masks = all_legal if driver.masks is None else driver.masks
         self._rng, self._starts = np.random.default_rng(0), codec.mask_starts
@@ -138,7 +147,8 @@ class _RandomPlayer:
     def act(self) -> Array:
         changes = self._rng.random(self._held.shape) < 1 / _MEAN_HOLD
         self._held[changes] = self._rng.standard_normal(changes.sum())
-        actions, lots = self._held.copy(), self._rng.random(self._masks.shape) + self._masks
+        actions, lots = self._held.copy(), self._rng.random(self._masks.shape) + 2 * self._masks
+        lots += self._driver.codec.present(self._driver.observations)
         for column, start, stop in zip(self._chosen, self._starts, self._stops, strict=True):
             actions[:, column] = lots[:, start:stop].argmax(axis=1)
         return actions

@@ -124,13 +124,16 @@ def warn_if_out_of_bounds(method: str, observation: Any, space: Space) -> bool:
     for leaf in leaves(space, "observation"):
         if leaf.choices:
             continue  # the encoder checks each of these
-        is_box = isinstance(leaf.space, spaces.Box)
-        low, high = (leaf.space.low, leaf.space.high) if is_box else (0, 1)
-        values = to_numpy(leaf.pick(observation)).reshape(leaf.space.shape)
+        own = leaf.space.feature_space if leaf.is_sequence else leaf.space
+        low, high = (own.low, own.high) if isinstance(own, spaces.Box) else (0, 1)
+        values = to_numpy(leaf.pick(observation))
+        if not (leaf.is_sequence or values.size == leaf.size):
+            continue  # a set that leaves out its padding
+        values = values.reshape(-1, *own.shape)
         with np.errstate(all="ignore"):
-            declared = values.astype(leaf.space.dtype)
+            declared = values.astype(own.dtype)
         outside = (declared < low) | (declared > high)
-        if leaf.space.dtype.kind != "f":
+        if own.dtype.kind != "f":
             outside |= declared != values
         if (strays := values[outside & np.isfinite(values)]).size:
             warnings.warn(

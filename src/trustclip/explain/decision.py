@@ -1,7 +1,7 @@
 """Explains one decision: by relevance propagation, or on torch by integrated gradients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.history import History
+from trustclip.explain.rows import by_row
 from trustclip.nn import Epsilon
 from trustclip.nn.relevance import Rule
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
+from trustclip.policies.kinds.choice import Choice
 from trustclip.policies.layers.base import Batch
 from trustclip.policies.layers.network import Passes
 from trustclip.policies.layers.trunk import TrunkPasses
@@ -30,12 +32,14 @@ class Explanation:
     feature_names: Sequence[str]
     output: float
     absorbed: float
-    """What the biases took. For integrated gradients, the output at an input of zeros."""
+    """What the biases took. For integrated gradients, the output at a neutral input."""
     target: str
     method: str
     action: Any
     by_step: Array = field(default_factory=lambda: np.zeros((0, 0)), repr=False)
     """`relevance`, with a row for each observation so far, the newest last."""
+    by_row: dict[str, Array] = field(default_factory=dict, repr=False)
+    """Under attention: for each set, by its entry's name, the relevance of each of its rows."""
 
 
 class Explainer:
@@ -79,7 +83,8 @@ class Explainer:
             require_extra("torch", "Explaining a torch policy", "captum")
             self.method = "integrated gradients (Captum)"
 
-    def __call__(self, history: History) -> Explanation:
+    def __call__(self, history: History, each_row: bool = False) -> Explanation:
+        """The rows of a set share their features, unless `each_row` is to have its own."""
         policy, runner, distribution = self._policy, self._runner, self._runner.distribution
         if not self._of_value:
             require_mask(policy, history.masks)
@@ -92,7 +97,9 @@ class Explainer:
         distribution.mask(1)
         distribution.choose(1, 0)
         masked, action = distribution.arrays.outputs[0], distribution.arrays.actions
-        contrast = np.ones(1) if self._of_value else self._contrast(outputs, masked, action[0])
+        contrast = (
+            np.ones(1) if self._of_value else self._contrast(outputs, masked, action[0], history)
+        )
         output = float((runner.values if self._of_value else outputs) @ contrast)
         if isinstance(policy, CompiledPolicy):
             by_input = self._propagate(policy, history, contrast, output)
@@ -101,7 +108,7 @@ class Explainer:
         by_step = self._by_step(
             by_input.reshape(len(history.inputs), policy.n_frames, -1), history.length
         )
-        return Explanation(
+        found = Explanation(
             relevance=by_step.sum(axis=0),
             feature_names=self.feature_names,
             output=output,
@@ -111,6 +118,11 @@ class Explainer:
             action=policy.codec.each(action)[0],
             by_step=by_step,
         )
+        if not (each_row and policy.encoder.sets):
+            return found
+        shown = history.inputs, by_input.reshape(1, -1)
+        names, each, rows = by_row(policy.encoder, self.feature_names, *shown)
+        return replace(found, feature_names=names, relevance=each, by_step=each[None], by_row=rows)
 
     def _by_step(self, by_input: Array, length: int) -> Array:
         """From (steps, frames, inputs) to (observations, features). Stacks of frames overlap."""
@@ -120,10 +132,12 @@ class Explainer:
             totals[len(totals) - age - n_steps :][:n_steps] += by_input[:, -1 - age]
         return np.array([np.bincount(self._feature_of_input, row) for row in totals[-length:]])
 
-    def _contrast(self, outputs: Array, masked: Array, action: Array) -> Array:
+    def _contrast(self, outputs: Array, masked: Array, action: Array, history: History) -> Array:
         """Weights on the outputs that give the explained number."""
         place, contrast = self._place, np.zeros(len(outputs))
         entry, is_free = self.part - place.actions.start, (masked == outputs)[place.outputs]
+        if (codec := self._policy.codec).pointer and place.kind is Choice:
+            is_free &= codec.present(history.inputs)[0, place.masks]
         contrast[place.outputs] = place.kind.contrast(entry, action[self.part], is_free)
         return contrast
 
@@ -165,9 +179,13 @@ class Explainer:
             found = policy.network(episodes.transpose(0, 1).flatten(0, 1), past=past)
             return (found.values if self._of_value else found.outputs @ weights)[-n_rows:]
 
-        start = policy.network.as_input(policy.as_tensor(history.inputs))[None]
+        start, neutral = (
+            policy.network.as_input(policy.as_tensor(inputs))[None]
+            for inputs in (history.inputs, policy.neutral(history.inputs))
+        )
         shares = IntegratedGradients(explained).attribute(
             start,
+            neutral,
             n_steps=_INTEGRATION_STEPS,
             internal_batch_size=max(1, _MOST_ROWS_IN_A_PASS // len(history.inputs)),
         )

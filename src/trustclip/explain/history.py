@@ -49,4 +49,4 @@ def history_of(policy: Policy, given: Any, action_mask: Any, agent: Any = None) 
         seen.starts[...] = False
         inputs.append(player.batch.inputs.copy())
     steps = np.concatenate(inputs if policy.memory_size else inputs[-1:])
-    return History(steps, player.batch.memory, policy.masks(shown[-1][1]), len(rows))
+    return History(steps, player.batch.memory, policy.masks(shown[-1][1], rows[-1]), len(rows))

@@ -47,7 +47,9 @@ def holding(policy: Policy, columns: Array, values: Array) -> Policy:
         plain = policy.runner(n_rows, team)
 
         def run() -> None:
-            plain.batch.inputs[:, newest] = values
+            inputs = plain.batch.inputs
+            is_held = policy.encoder.holds_readings(inputs)[:, newest]  # padding stays padding
+            inputs[:, newest] = np.where(is_held, values, inputs[:, newest])
             plain.run()
 
         return plain._replace(run=run)
@@ -106,11 +108,11 @@ def rank_features(
         measured_episodes = min(max(affordable, FEWEST_EPISODES), MOST_EPISODES)
     mean_return, lost_return = None, {}
     if measured_episodes:
-        returns, means = returns_of(policy, measured_episodes), survey.observations / survey.steps
+        returns = returns_of(policy, measured_episodes)
         mean_return, measured_episodes = float(np.nanmean(returns)), len(returns)
-        for name, _, columns, _ in (survey.features[at] for at in order[:top]):
-            without = returns_of(holding(policy, columns, means[columns]), measured_episodes)
-            lost_return[name] = Loss.between(returns, without)
+        for feature in (survey.features[at] for at in order[:top]):
+            held = holding(policy, feature.columns, survey.mean_of(feature))
+            lost_return[feature.name] = Loss.between(returns, returns_of(held, measured_episodes))
     return Ranking(
         shares={survey.features[at].name: float(survey.relevance[at]) / in_all for at in order},
         bias_share=survey.absorbed / in_all,

@@ -35,6 +35,8 @@ class Feature(NamedTuple):
     """Its part of an encoded observation."""
     shape: tuple[int, ...] = ()
     """An image's shape. Any other feature has none."""
+    is_of_set: bool = False
+    """It is one entry of all of a set's rows."""
 
 
 def features_of(policy: Policy, names: Sequence[str]) -> list[Feature]:
@@ -42,9 +44,15 @@ def features_of(policy: Policy, names: Sequence[str]) -> list[Feature]:
     encoder, features = policy.encoder, list[Feature]()
     entry_of_column = encoder.features(None)[1]
     bounds = np.searchsorted(entry_of_column, np.arange(len(names) + 1))
-    entries = end_to_end(leaf.size for leaf in encoder.leaves)
+    entries = end_to_end(leaf.row_size if leaf.n_rows else leaf.size for leaf in encoder.leaves)
     for leaf, own, columns in zip(encoder.leaves, entries, encoder.columns, strict=True):
-        if is_image(leaf.space) or (encoder.is_box and policy.design.is_cnn):
+        if leaf.n_rows:
+            by_entry = np.arange(columns.start, columns.stop).reshape(leaf.n_rows, -1).T
+            features += [
+                Feature(names[at], slice(at, at + 1), by_entry[at - own.start], is_of_set=True)
+                for at in range(own.start, own.stop)
+            ]
+        elif is_image(leaf.space) or (encoder.is_box and policy.design.is_cnn):
             pixels = np.arange(columns.start, columns.stop)
             features.append(Feature(leaf.name or "image", own, pixels, leaf.space.shape))
         else:
@@ -90,7 +98,7 @@ class Survey:
         self.features = features_of(policy, explainer.feature_names)
         self._first_entries = [feature.entries.start for feature in self.features]
         self.relevance, self.absorbed = np.zeros(len(self.features)), 0.0
-        self.observations = np.zeros(policy.encoder.size)
+        self._totals, self._counts = np.zeros((2, policy.encoder.size))
         self.episodes = self.steps = 0
         self.first_episode = Trace([], {feature.name: [] for feature in self.features}, [])
         self._images = [(each, Thinned(8 * _MOST_MOMENTS)) for each in self.features if each.shape]
@@ -99,7 +107,8 @@ class Survey:
         is_cheap = isinstance(self.policy, CompiledPolicy) and not self.policy.trunk
         chosen, length = Thinned(_MOST_CHEAP if is_cheap else _MOST_COSTLY), 0
         for decision in decisions:
-            self.observations += self._newest(decision)
+            self._totals += (newest := self._newest(decision))
+            self._counts += self.policy.encoder.holds_readings(newest[None])[0]
             chosen.offer((length, decision))
             length += 1
         if decisions.round.n_cut:
@@ -107,6 +116,12 @@ class Survey:
         for step, decision in chosen.kept:
             self._explain(step, decision, weight=length / len(chosen.kept))
         self.episodes, self.steps = self.episodes + 1, self.steps + length
+
+    def mean_of(self, feature: Feature) -> Array:
+        """For each of its columns, as the networks read it."""
+        totals, counts = self._totals[feature.columns], self._counts[feature.columns]
+        means: Array = totals.sum() / max(counts.sum(), 1) if feature.is_of_set else totals / counts
+        return means
 
     def _newest(self, decision: History) -> Array:
         newest: Array = decision.inputs[-1, -self.policy.encoder.size :]

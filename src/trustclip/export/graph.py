@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 
 OPSET, _IR_VERSION = 18, 8  # the oldest that go together, so that old runtimes load the model
 BATCH = "batch"
+Shape: TypeAlias = Sequence[int | str]
+"""After the batch's axis. A name stands for any size."""
 
 
 def element_type(dtype: DTypeLike) -> int:
@@ -23,15 +25,17 @@ class Graph:
     def __init__(self) -> None:
         self._graph = helper.make_graph([], "trustclip", [], [])
 
-    def _describe(self, name: str, dtype: DTypeLike, shape: Sequence[int]) -> onnx.ValueInfoProto:
+    def _describe(self, name: str, dtype: DTypeLike, shape: Shape) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, element_type(dtype), [BATCH, *shape])
 
-    def input(self, name: str, dtype: DTypeLike, shape: Sequence[int]) -> str:
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
         self._graph.input.append(self._describe(name, dtype, shape))
         return name
 
-    def output(self, name: str, value: str, dtype: DTypeLike, shape: Sequence[int]) -> None:
-        result = self.reshape(self.cast(value, dtype), shape)
+    def output(self, name: str, value: str, dtype: DTypeLike, shape: Shape) -> None:
+        result = self.cast(value, dtype)
+        if len(sizes := [size for size in shape if not isinstance(size, str)]) == len(shape):
+            result = self.reshape(result, sizes)
         self._graph.node.append(helper.make_node("Identity", [result], [name]))
         self._graph.output.append(self._describe(name, dtype, shape))
 

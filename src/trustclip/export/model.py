@@ -1,5 +1,6 @@
 """`predict` as a graph: encode, normalise, run the actor, mask, choose, and decode."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,10 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
     if values:
         policy.refuse_values_without_state()
     graph, size = Graph(), policy.encoder.size
-    inputs = _normalised(graph, policy, _encoded(graph, policy))
+    if policy.design.reads_sets:
+        return _with_sets(graph, policy, probabilities, values)
+    encoded = graph.join([_encoded(graph, policy, leaf) for leaf in policy.encoder.leaves])
+    inputs = _normalised(graph, policy, encoded)
     mask = graph.input("action_mask", bool, [policy.codec.mask_size]) if policy.masked else None
     # The state is the earlier frames, and then the memory.
     n_kept, n_memories, memory = policy.input_size - size, policy.memory_size, ""
@@ -48,25 +52,34 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
     return graph.model()
 
 
+def _with_sets(graph: Graph, policy: Any, probabilities: bool, values: bool) -> onnx.ModelProto:
+    from trustclip.export.sets import set_network
+
+    name_of, encoded = partial(_input_name, policy), partial(_encoded, graph, policy)
+    outputs, value, mask = set_network(graph, policy, name_of, encoded)
+    _add_actions(graph, policy, outputs, mask, probabilities)
+    if values:
+        graph.output("value", value, np.float32, [])
+    return graph.model()
+
+
 def _leaf_name(stem: str, leaf: Leaf) -> str:
     return f"{stem}.{leaf.name}" if leaf.path else stem
 
 
-def _encoded(graph: Graph, policy: Policy) -> str:
-    pieces = []
-    for leaf in policy.encoder.leaves:
-        # With an index, the leaves are already under "observation" and "agent".
-        name = leaf.name if policy.config.agent_index else _leaf_name("observation", leaf)
-        given = graph.input(name, leaf.space.dtype, leaf.space.shape)
-        flat = graph.reshape(given, [leaf.size])
-        if leaf.choices:
-            entries = [at for at, (_, count) in enumerate(leaf.choices) for _ in range(count)]
-            values = np.concatenate(
-                [np.arange(first, first + count) for first, count in leaf.choices]
-            )
-            flat = graph.op("Equal", graph.columns(graph.cast(flat, np.int64), entries), values)
-        pieces.append(graph.cast(flat, policy.encoder.dtype))
-    return graph.join(pieces)
+def _input_name(policy: Policy, leaf: Leaf) -> str:
+    """With an index, the leaves are already under "observation" and "agent"."""
+    return leaf.name if policy.config.agent_index else _leaf_name("observation", leaf)
+
+
+def _encoded(graph: Graph, policy: Policy, leaf: Leaf) -> str:
+    given = graph.input(_input_name(policy, leaf), leaf.space.dtype, leaf.space.shape)
+    flat = graph.reshape(given, [leaf.size])
+    if leaf.choices:
+        entries = [at for at, (_, count) in enumerate(leaf.choices) for _ in range(count)]
+        values = np.concatenate([np.arange(first, first + count) for first, count in leaf.choices])
+        flat = graph.op("Equal", graph.columns(graph.cast(flat, np.int64), entries), values)
+    return graph.cast(flat, policy.encoder.dtype)
 
 
 def _normalised(graph: Graph, policy: Policy, inputs: str) -> str:
@@ -88,10 +101,12 @@ def _add_actions(
 ) -> None:
     """Add an output for each leaf of the action and, if asked, one for the probabilities."""
     codec, chosen, shares = policy.codec, {}, []
-    for place in policy.layout.places:
-        own = graph.columns(outputs, range(place.outputs.start, place.outputs.stop))
-        entries = range(place.masks.start, place.masks.stop)
-        legal = graph.columns(mask, entries) if mask and entries else None
+    layout = policy.layout
+    for part, place in enumerate(layout.places):
+        own = _columns_of(graph, codec, part, outputs, place.outputs, layout.n_outputs)
+        legal = None
+        if mask and place.masks.start < place.masks.stop:
+            legal = _columns_of(graph, codec, part, mask, place.masks, layout.mask_size)
         chosen[place.actions.start] = place.kind.export(graph, own, legal, place.width)
         if probabilities:
             shares.append(place.kind.export_probabilities(graph, own, legal, place.width))
@@ -100,7 +115,18 @@ def _add_actions(
         value = _decoded(graph, codec, leaf, columns, stored)
         graph.output(_leaf_name("action", leaf), value, leaf.space.dtype, leaf.space.shape)
     if probabilities:
-        graph.output("probabilities", graph.join(shares), np.float32, [policy.layout.n_outputs])
+        width = "outputs" if codec.pointer else layout.n_outputs
+        graph.output("probabilities", graph.join(shares), np.float32, [width])
+
+
+def _columns_of(
+    graph: Graph, codec: ActionCodec, part: int, value: str, span: slice, size: int
+) -> str:
+    """A pointer may have any width, so the columns after its first are counted from the end."""
+    if not codec.pointer or part < codec.pointer_part:
+        return graph.columns(value, range(span.start, span.stop))
+    start = span.start if part == codec.pointer_part else span.start - size
+    return graph.span(value, start, (span.stop - size or 2**62) - start)
 
 
 def _decoded(graph: Graph, codec: ActionCodec, leaf: Leaf, columns: slice, value: str) -> str:

@@ -96,7 +96,8 @@ class OpponentDriver(Driver):
     def _move_of(self, row: int) -> Array:
         mask = self.arrays.masks[row]
         if (player := self._player_of(row)) is None:
-            return random_action(self.codec, mask, self._rng)
+            is_present = self.codec.present(self.observations[[row]])[0]
+            return random_action(self.codec, mask & is_present, self._rng)
         seen, observation = player.seen, self.observations[row].reshape(-1)
         # Either side may be shown the seat, after the observation itself.
         size = len(observation) - seats_shown(self.roster)

@@ -139,8 +139,8 @@ def _encoded_observations(
         with _at(step):
             seen, mask = policy.as_seen(observation, None if masks is None else masks[step], agent)
             rows[step] = policy.encoded(seen)[0]
-            if mask is not None and policy.codec.mask_size:
-                legal[step], has_masks = policy.masks(mask)[0], True
+            if (mask is not None or policy.codec.mask_columns) and policy.codec.mask_size:
+                legal[step], has_masks = policy.masks(mask, rows[step])[0], True
     return rows, legal if has_masks else None
 
 

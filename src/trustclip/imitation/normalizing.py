@@ -5,7 +5,7 @@ import numpy as np
 from trustclip.backends.cpu.jit import kernel
 from trustclip.backends.cpu.moments import add_reward
 from trustclip.backends.tensors import Array
-from trustclip.envs.stepping.normalize import ObservationNormalizer, RunningMoments, add_row
+from trustclip.envs.stepping.normalize import ObservationNormalizer, RunningMoments
 from trustclip.imitation.episodes import Demonstration
 from trustclip.policies.base import Policy
 from trustclip.ppo.adaptation import gamma_for
@@ -19,10 +19,14 @@ _STEPS_BETWEEN_JUDGMENTS = 64  # few, so that a wild value in a trial costs litt
 def add_to_normalizers(policy: Policy, episodes: list[Demonstration], in_a_rollout: int) -> None:
     observations = [each.observations for each in episodes]
     states = [each.states for each in episodes if each.states is not None]
-    views = (policy.observation_normalizer, observations), (policy.state_normalizer, states)
+    views = [(policy.observation_normalizer, observations), (policy.state_normalizer, states)]
+    if policy.design.reads_sets:
+        whole = (np.concatenate(each or [np.zeros(0)]) for each in (observations, states))
+        views = [(normalizer, [rows]) for normalizer, rows in policy.readings(*whole)]
     for normalizer, readings in views:
         if normalizer and readings:
             _add_readings(normalizer, readings, max(_FEWEST_ROLLOUTS * in_a_rollout, _FEWEST_STEPS))
+    policy.take_up_statistics()
     if policy.reward_normalizer and not policy.config.center_rewards:
         for episode in episodes:
             if episode.rewards is not None:
@@ -36,7 +40,7 @@ def _add_readings(
     is_new = normalizer.moments[0] < 1
     for readings in episodes:
         for stretch in _stretches(readings, np.float32):
-            _add_rows(normalizer.table, stretch)
+            normalizer.add(stretch)
             normalizer.judge_trials()
     count, mean, squares = normalizer.moments
     # Nothing is learned of a column that never varies. With no spread, it would be at the limit
@@ -59,12 +63,6 @@ def _add_rewards(normalizer: RunningMoments, rewards: Array, gamma: float) -> No
 def _stretches(steps: Array, dtype: type) -> list[Array]:
     edges = range(_STEPS_BETWEEN_JUDGMENTS, len(steps), _STEPS_BETWEEN_JUDGMENTS)
     return np.split(np.array(steps, dtype, order="C"), edges)
-
-
-@kernel
-def _add_rows(table: Array, readings: Array) -> None:
-    for step in range(len(readings)):
-        add_row(table, readings[step], 1)
 
 
 @kernel

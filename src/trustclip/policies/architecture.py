@@ -60,6 +60,12 @@ class Architect:
         critic = self._critic([], 1, False, number=0) if self._policy.state_size else nothing
         return Architecture(None, nothing, critic)
 
+    def on_sets(self, width: int, critic_width: int, n_outputs: int) -> Architecture:
+        """The heads for pooled sets. The actor needs none if a pointer gives all its outputs."""
+        actor = self._mlp(0, [width, *self._hidden_widths("pi", False)], n_outputs, gain=0.01)
+        critic = self._mlp(1, [critic_width, *self._hidden_widths("vf", False)], 1, gain=1.0)
+        return Architecture(None, Network([], actor if n_outputs else []), Network([], critic))
+
     def _critic_body(self, actor: LSTM) -> list[Layer]:
         """As in sb3-contrib, the critic has its own LSTM, or the actor's, or a linear layer.
 

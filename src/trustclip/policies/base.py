@@ -13,6 +13,7 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.roster import Roster
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.sets import Room
 from trustclip.envs.spaces.views import Views
 from trustclip.envs.stepping.normalize import ObservationNormalizer, RewardMoments, RunningMoments
 from trustclip.errors import UsageError
@@ -65,7 +66,8 @@ class Policy(ABC):
         self.observation_space, self.training_encoder = views.both, encoder
         self.critic_encoder, is_continuous = None, np.ones(self.state_size, bool)
         if views.critic is not None:
-            self.critic_encoder = critic = ObservationEncoder(views.critic, is_chosen=True)
+            critic = ObservationEncoder(views.critic, is_chosen=True, room=encoder.room)
+            self.critic_encoder = critic
             self.training_encoder = encoder.followed_by(critic, views.both)
             self.state_size, is_continuous = config.frame_stack * critic.size, critic.continuous
         self.layout = ActionLayout(codec, config)
@@ -92,7 +94,7 @@ class Policy(ABC):
 
         self.observation_normalizer = self.state_normalizer = self.reward_normalizer = None
         epsilon = config.norm_epsilon
-        if config.normalizes_observations:
+        if config.normalizes_observations and not self.design.reads_sets:
             if encoder.dtype == np.uint8:
                 raise UsageError(
                     "images are scaled, not normalised: set norm_reward, not normalize"
@@ -148,6 +150,23 @@ class Policy(ABC):
             of_ranks = gather(brightest_so_far(self.encoder, self.brightest, inputs))
             self.set_brightest(np.max(of_ranks, axis=0).tolist())
 
+    # A policy that reads sets overrides the next four: see `torch/sets.py`.
+
+    def with_room(self, room: Room) -> "Policy":
+        """The same policy, for sets of these sizes."""
+        return self
+
+    def readings(self, inputs: Array, states: Array) -> list[tuple[ObservationNormalizer, Array]]:
+        """What these rows hold for each normaliser that the envs' steps do not update."""
+        return []
+
+    def take_up_statistics(self) -> None:  # noqa: B027
+        """From now on, act by what those normalisers have seen."""
+
+    def neutral(self, inputs: Array) -> Array:
+        """These inputs with their information taken out, for an explanation to start from."""
+        return np.zeros_like(inputs)
+
     def set_log_std(self, values: float | Array) -> None:
         """One value for all the real numbers of an action, or a column with one for each."""
         weights = self.weights()
@@ -198,10 +217,7 @@ class Policy(ABC):
         """An observation as the env gives it, as one of `encoder.space` and its mask."""
         if isinstance(observation, tuple) and not isinstance(self.encoder.space, Tuple):
             refuse_whole_result(observation)
-        observation, action_mask = self.roster.as_seen(observation, action_mask, agent)
-        if action_mask is None and self.codec.mask_columns:
-            action_mask = self.encoded(observation)[0, self.codec.mask_columns]
-        return observation, action_mask
+        return self.roster.as_seen(observation, action_mask, agent)
 
     def refuse_values_without_state(self) -> None:
         if self.critic_encoder:
@@ -231,11 +247,14 @@ class Policy(ABC):
             raise UsageError("the observation holds NaN or infinity")
         return batch
 
-    def masks(self, action_mask: Any) -> Array:
-        """One env's mask as a checked batch of one, which has no columns if there is no mask."""
-        if action_mask is None:
+    def masks(self, action_mask: Any, encoded: Array) -> Array:
+        """The mask of an encoded observation, as a checked batch of one, or with no columns."""
+        if action_mask is None and not self.codec.mask_columns:
             return np.zeros((1, 0), bool)
+        if action_mask is None:
+            action_mask = encoded.reshape(-1)[self.codec.mask_columns]
         masks = self.codec.flat_mask(action_mask)[None]
+        self.codec.allow_for_empty_sets(encoded.reshape(1, -1), masks)
         if len(self.codec.rows_without_action(masks)):
             raise UsageError("the action mask leaves no legal action")
         return masks

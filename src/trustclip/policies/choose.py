@@ -2,12 +2,14 @@
 
 import copy
 import importlib.util
+from functools import partial
 from typing import Any
 
 from trustclip.envs.roster import Roster
 from trustclip.envs.sources.making import import_named
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
+from trustclip.envs.spaces.sets import Pointer, Room, room_in
 from trustclip.envs.spaces.tree import Space, is_image, leaves
 from trustclip.envs.spaces.views import Views
 from trustclip.errors import UsageError, require_extra
@@ -20,13 +22,28 @@ from trustclip.settings.traits import Trait
 
 
 def policy_kind(observation_space: Space, config: PPOConfig, module: Any) -> str:
-    """One of "mlp", "cnn", either with "_lstm", "module" (a user's own) and "module:function"."""
+    """It is "mlp", "cnn", either with "_lstm", "attention", "module" or "module:function"."""
     if module is not None:
         return "module"
-    observation_space = Views.of(observation_space, config).actor
+    views = Views.of(observation_space, config)
     if config.policy == "lstm":
-        return f"{_for_observations(observation_space)}_lstm"
-    return _for_observations(observation_space) if config.policy == "auto" else config.policy
+        return f"{_for_observations(views.actor)}_lstm"
+    if config.policy != "auto":
+        return config.policy
+    has_sequence = any(leaf.is_sequence for leaf in leaves(views.both, "observation"))
+    return "attention" if has_sequence or config.pointer else _for_observations(views.actor)
+
+
+def sets_for(
+    kind: str, views: Views, action_space: Space, config: PPOConfig
+) -> tuple[Pointer | None, Room]:
+    """The pointer, if there is one, and the room for each set that this kind of policy reads."""
+    if not Design.of(kind).reads_sets:
+        config.refuse(["pointer"], "policy 'attention'")
+        return None, {}
+    config.refuse(["frame_stack"], "a policy other than attention, whose rows have no past")
+    pointer = Pointer.of(views.actor, action_space, config.pointer)
+    return pointer, room_in(views.both, pointer)
 
 
 def _for_observations(observation_space: Space) -> str:
@@ -62,10 +79,13 @@ def make_policy(
     """With no `seed`, the weights are to be loaded, and no time is spent on starting them."""
     refuse_huge_spaces(observation_space, action_space)
     refuse_deep_networks(config)
-    is_mlp, is_cnn, has_lstm = Design.of(kind)
+    is_mlp, is_cnn, has_lstm, reads_sets = Design.of(kind)
     views = Views.of(observation_space, config)
-    encoder = ObservationEncoder(views.actor, not is_mlp, is_cnn, config.chooses_entries)
+    pointer, room = sets_for(kind, views, action_space, config)
+    keeps_shape = not (is_mlp or reads_sets)
+    encoder = ObservationEncoder(views.actor, keeps_shape, is_cnn, config.chooses_entries, room)
     codec = ActionCodec(action_space, bool(config.rescale_actions))
+    codec.point(pointer, encoder.sets)
     spec = PolicySpec(encoder, codec, config, kind, roster, views)
     if views.critic is not None:
         config.refuse(["shared_lstm"], "a critic that sees what the actor does: see critic_keys")
@@ -82,6 +102,11 @@ def make_policy(
 
 def _torch_policy(spec: PolicySpec, module: Any, seed: int | None) -> Policy:
     design, device = Design.of(spec.kind), spec.config.device
+    if design.reads_sets:
+        require_extra("torch", "Attention", "torch")
+        from trustclip.policies.torch.sets import SetPolicy
+
+        return SetPolicy(spec, seed, partial(make_policy, spec.kind))
     what = "An MLP on a GPU" if design.is_mlp else "A torch policy"
     require_extra("torch", "A CNN on a GPU or in bfloat16" if design.is_cnn else what, "torch")
     from trustclip.policies.torch.policy import TorchPolicy

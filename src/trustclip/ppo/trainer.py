@@ -53,6 +53,7 @@ class Trainer:
             rates = group.rates_at(self.remaining)
             update = partial(group.learner.update, group.rollout, ranks=self.ranks)
             losses = guard(update, group, order, rates)
+            group.policy.take_up_statistics()
             results.append((losses, rates._replace(learning_rate=group.keep_rate())))
 
         [(losses, rates)] = results
@@ -69,6 +70,11 @@ class Trainer:
         with collector.envs.driver.playing():
             group.rollout = rollout = collector.collect()
         group.policy.look_at_images(rollout.inputs[: rollout.depth], self.ranks.gather)
+        rows = rollout.rows
+        if group.policy.design.reads_sets:
+            shown = rows.inputs[rows.valid], rows.states[rows.valid]
+            for normalizer, readings in group.policy.readings(*shown):
+                normalizer.add(readings)
         self._settle_normalizers(group.policy, collector)
 
     def _estimate_advantages(self, group: Group, holds: Array) -> None:

@@ -54,7 +54,9 @@ class Auto(NamedTuple):
 def _units(given: RunConfig, env: Description, codec: ActionCodec, design: Design) -> Settings:
     settings: Settings = {"normalize": True, "norm_epsilon": 1e-20, "center_rewards": True}
     settings["normalize_advantage"] = "running"
-    if is_image(Views.of(env.policy_space, given).actor) and not design.is_mlp:
+    if is_image(Views.of(env.policy_space, given).actor) and not (
+        design.is_mlp or design.reads_sets
+    ):
         settings["norm_obs"] = False  # images have a scale of their own
     if codec.is_rescaled:
         settings["rescale_actions"] = True

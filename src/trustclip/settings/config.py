@@ -134,7 +134,12 @@ class PPOConfig(BaseModel):
         Trait.SHAPES_WEIGHTS,
     )
     policy: str = setting(
-        "auto", "mlp, cnn, auto (cnn for images), lstm or module:function", Trait.SHAPES_WEIGHTS
+        "auto",
+        "mlp, cnn, attention, auto (by the observations), lstm or module:function",
+        Trait.SHAPES_WEIGHTS,
+    )
+    pointer: bool | str = setting(
+        False, "a Discrete action picks a row of the set, or of this entry", Trait.SHAPES_WEIGHTS
     )
     net_arch: tuple[Count, ...] | dict[Literal["pi", "vf"], tuple[Count, ...]] = setting(
         DEFAULT_WIDTHS,
@@ -244,10 +249,10 @@ class PPOConfig(BaseModel):
     def _known_policy(cls, policy: str) -> str:
         policy = _POLICY_ALIASES.get(policy, policy)
         if (
-            policy not in ("auto", "mlp", "cnn", "lstm", "mlp_lstm", "cnn_lstm")
+            policy not in ("auto", "mlp", "cnn", "attention", "lstm", "mlp_lstm", "cnn_lstm")
             and ":" not in policy
         ):
-            raise ValueError("expected auto, mlp, cnn, lstm or module:function")
+            raise ValueError("expected auto, mlp, cnn, attention, lstm or module:function")
         return policy
 
     @field_validator("net_arch")

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import InterfaceError, shown
 from trustclip.envs.spaces.integers import DiscreteActions
+from trustclip.envs.spaces.sets import Pointer, split_rows
 from trustclip.envs.spaces.tree import Leaf, Space, assemble, end_to_end, leaves, row_of
 from trustclip.errors import UsageError
 
@@ -49,6 +50,7 @@ class ActionCodec:
         """True for an agent from SB3's plain PPO, until it trains here."""
         self.mask_columns: list[int] = []
         """Where an encoded observation holds the mask, if it does. The policy sets this."""
+        self.point(None, [])
         self.action_size = sum(leaf.size for leaf in self.leaves)
         self._is_plain_choice = isinstance(space, spaces.Discrete) and space.start == 0
         self._is_leaf = not self.leaves[0].path
@@ -68,6 +70,31 @@ class ActionCodec:
         self.centres, self.scales = np.concatenate(units, axis=1)
         """The env's number is the stored one times its column's scale, plus its centre."""
         self.is_rescaled = bool(self.centres.any() or (self.scales != 1).any())
+
+    def point(self, pointer: Pointer | None, sets: Sequence[tuple[Leaf, slice]]) -> None:
+        """Have a choice pick a row of one of an encoder's `sets`."""
+        self.pointer, self.sets = pointer, sets
+        if pointer:
+            before = self.leaves[: [leaf.path for leaf in self.leaves].index(pointer.action.path)]
+            self.pointer_part = sum(len(_parts(leaf)) for leaf in before)
+            n_groups = sum(leaf.size for leaf in before if not holds_reals(leaf))
+            first = self.mask_starts[n_groups]
+            self._pointer_masks = slice(first, first + pointer.rows.n_rows)
+            self._pointed = next(each for each in sets if each[0].path == pointer.rows.path)
+
+    def present(self, observations: Array) -> Array:
+        """Flat masks that forbid only the rows that these encoded observations lack."""
+        masks = np.ones((len(observations), self.mask_size), bool)
+        if self.pointer:
+            leaf, columns = self._pointed
+            masks[:, self._pointer_masks] = split_rows(leaf, observations[:, columns])[1]
+        return masks
+
+    def allow_for_empty_sets(self, observations: Array, masks: Array) -> None:
+        """With no row to pick, a mask may forbid them all. The env must still get an action."""
+        if self.pointer and masks.size:
+            own = self._pointer_masks
+            masks[~(masks | self.present(observations))[:, own].any(axis=1), own.start] = True
 
     def real_bounds(self) -> Array:
         """A row of the real numbers' lowest values, as they are stored, and one of the highest."""
@@ -115,7 +142,9 @@ class ActionCodec:
 
     def flat_mask(self, mask: Any) -> Array:
         """One env's mask, given flat or nested like the space, as booleans."""
-        flat = mask.ravel() if type(mask) is np.ndarray else self._entries(mask)
+        flat = self.mask_entries(mask)
+        if self.pointer and self.pointer.rows.is_sequence and self.is_lone_choice:
+            flat = np.pad(flat, (0, max(0, self.mask_size - flat.size)))  # it may end with the set
         if flat.size != self.mask_size:
             raise InterfaceError(
                 f"the action mask has {flat.size} entries, but {self.space} needs {self.mask_size}"
@@ -156,7 +185,9 @@ class ActionCodec:
             return [] if mask is None else [mask]
         return [x for key in inner for x in self._pieces(inner[key], (*path, key), opens_lists)]
 
-    def _entries(self, mask: Any) -> Array:
+    def mask_entries(self, mask: Any) -> Array:
+        if type(mask) is np.ndarray:
+            return mask.ravel()
         pieces = self._pieces(mask, (), opens_lists=True)
         return np.array([entry for piece in pieces for entry in to_numpy(piece).ravel().tolist()])
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import MASK, InterfaceError, shown
+from trustclip.envs.spaces.sets import Room, decode_sequences, split_rows, write_rows
 from trustclip.envs.spaces.tree import Leaf, Space, assemble, end_to_end, is_image, leaves, only
 from trustclip.errors import UsageError
 
@@ -24,6 +25,7 @@ class ObservationEncoder:
     With `keep_shape`, a lone Box keeps its shape, and a lone image stays uint8. With
     `nested_images`, those in a Dict or Tuple count as images too, though stored as float32.
     With `is_chosen`, the space is some entries of an env's Dict, and the others are passed over.
+    The leaves in `room` are read as sets of rows: see `sets.py`.
     """
 
     def __init__(
@@ -32,9 +34,13 @@ class ObservationEncoder:
         keep_shape: bool = False,
         nested_images: bool = False,
         is_chosen: bool = False,
+        room: Room | None = None,
     ) -> None:
         self.space = space
-        self.leaves = leaves(space, "observation")
+        self.room = room = room or {}
+        self.leaves = [x._replace(n_rows=room.get(x.path, 0)) for x in leaves(space, "observation")]
+        if any(leaf.is_sequence and not leaf.n_rows for leaf in self.leaves):
+            raise UsageError("only policy 'attention' reads a Sequence: use it, or pad to a Box")
         self.is_chosen = is_chosen
         self.sizes = [sum(n for _, n in leaf.choices) or leaf.size for leaf in self.leaves]
         self.size = self.first_state = sum(self.sizes)
@@ -54,6 +60,7 @@ class ObservationEncoder:
 
     def _lay_out(self) -> None:
         self.columns = end_to_end(self.sizes)
+        self.sets = [each for each in zip(self.leaves, self.columns, strict=True) if each[0].n_rows]
         choices = [leaf.choices for leaf in self.leaves]
         self._parts = list(zip(self.leaves, choices, self.columns, self.is_image, strict=True))
 
@@ -77,7 +84,7 @@ class ObservationEncoder:
     @property
     def continuous(self) -> Array:
         """Which inputs come from a Box that is not an image. Only those are normalised."""
-        boxes = np.array([isinstance(leaf.space, spaces.Box) for leaf in self.leaves])
+        boxes = np.array([isinstance(x.space, spaces.Box) or x.is_sequence for x in self.leaves])
         return np.repeat(boxes & ~np.array(self.is_image), self.sizes)
 
     def mask_columns(self, mask_size: int) -> list[int]:
@@ -92,21 +99,39 @@ class ObservationEncoder:
         return columns if len(columns) == mask_size else []
 
     def features(self, given: Sequence[str] | None) -> tuple[list[str], Array]:
-        """Names of the observation's entries, `given` or made up, and each input's entry."""
-        names, widths = [], []
+        """Names of the observation's entries, `given` or made up, and each input's entry.
+
+        All the rows of a set share the entries of one row.
+        """
+        names, entries = list[str](), []
         for leaf in self.leaves:
             stem = leaf.name if leaf.path and isinstance(leaf.path[0], str) else ""
             stem = stem or ".".join(filter(None, ["observation", leaf.name]))
+            if leaf.n_rows:  # the 1 after a row of a Sequence goes with the row's last entry
+                own = np.minimum(range(leaf.size // leaf.n_rows), leaf.row_size - 1)
+                entries.append(len(names) + np.tile(own, leaf.n_rows))
+                names += [f"{stem}[:, {at}]" for at in range(leaf.row_size)]
+                continue
+            widths = [n for _, n in leaf.choices] or 1
+            entries.append(len(names) + np.repeat(np.arange(leaf.size), widths))
             indices = np.ndindex(leaf.space.shape)
             names += [stem if leaf.size == 1 else f"{stem}{list(index)}" for index in indices]
-            widths += [n for _, n in leaf.choices] or [1] * leaf.size
         if given is not None:
             n_entries, names = len(names), list(map(str, given))
             if not n_entries == len(names) == len(set(names)):
                 raise UsageError(
                     f"feature_names must be {n_entries} different names, one for each entry"
                 )
-        return names, np.repeat(np.arange(len(names)), widths)
+        return names, np.concatenate(entries)
+
+    def holds_readings(self, encoded: Array) -> Array:
+        """For each number of a flat batch, whether the env gave it. Padding it did not."""
+        is_reading = np.ones(encoded.shape, bool)
+        for leaf, columns in self.sets:
+            by_row = is_reading[:, columns].reshape(len(encoded), leaf.n_rows, -1)
+            by_row[...] = split_rows(leaf, encoded[:, columns])[1][..., None]
+            by_row[..., leaf.row_size :] = False
+        return is_reading
 
     def is_plain(self, observation: Any) -> bool:
         is_array = type(observation) is np.ndarray and observation.dtype in self.plain_dtypes
@@ -123,6 +148,9 @@ class ObservationEncoder:
             return
         flat = out.reshape(-1)
         for leaf, choices, columns, holds_pixels in self._parts:
+            if leaf.n_rows:
+                write_rows(leaf, _entry_of(leaf, observation), flat[columns])
+                continue
             values = _values_of(leaf, observation)
             if choices:
                 _write_one_hot(values, leaf, choices, flat[columns])
@@ -143,7 +171,8 @@ class ObservationEncoder:
         return arrays
 
     def batch_leaf(self, index: int, batch: Any, n_envs: int) -> Array | None:
-        leaf = self.leaves[index]
+        if (leaf := self.leaves[index]).is_sequence:  # each env's has its own length
+            return None
         try:
             values = to_numpy(leaf.pick(batch))
         except (LookupError, TypeError, ValueError, RuntimeError):
@@ -187,6 +216,9 @@ class ObservationEncoder:
         values = {}
         for leaf, choices, columns, _ in self._parts:
             part = rows[:, columns]
+            if leaf.is_sequence:
+                values[leaf.path] = decode_sequences(leaf, part)
+                continue
             if choices:
                 firsts, counts = zip(*choices, strict=True)
                 one_hots = np.split(part, np.cumsum(counts)[:-1], axis=1)
@@ -197,14 +229,18 @@ class ObservationEncoder:
         return assemble(self.space, (values[x.path] for x in leaves(self.space, "observation")))
 
 
-def _values_of(leaf: Leaf, observation: Any) -> Array:
-    """The leaf's part of an observation, as real numbers in the leaf's shape."""
+def _entry_of(leaf: Leaf, observation: Any) -> Any:
     try:
-        given = leaf.pick(observation)
+        return leaf.pick(observation)
     except (LookupError, TypeError) as error:
         raise InterfaceError(
             f"the observation has no entry {leaf.name!r}: nest it as observation_space is nested"
         ) from error
+
+
+def _values_of(leaf: Leaf, observation: Any) -> Array:
+    """The leaf's part of an observation, as real numbers in the leaf's shape."""
+    given = _entry_of(leaf, observation)
     try:
         values = to_numpy(given)
         if values.dtype == object and all(isinstance(each, Real) for each in values.flat):

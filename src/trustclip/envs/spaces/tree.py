@@ -1,7 +1,7 @@
 """Walks nested Gymnasium spaces, and turns them into plain data for checkpoints."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +20,8 @@ class Leaf(NamedTuple):
     path: tuple[Any, ...]
     space: Any
     is_action: bool = False
+    n_rows: int = 0
+    """If it is read as a set, the rows that it has room for."""
 
     def pick(self, value: Any) -> Any:
         for key in self.path:
@@ -32,7 +34,22 @@ class Leaf(NamedTuple):
 
     @property
     def size(self) -> int:
+        """Its entries when it is encoded, with a discrete value as one."""
+        if self.n_rows or self.is_sequence:
+            return self.n_rows * (self.row_size + self.is_sequence)
         return math.prod(self.space.shape)
+
+    @property
+    def is_sequence(self) -> bool:
+        return isinstance(self.space, spaces.Sequence)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(self.space.feature_space.shape if self.is_sequence else self.space.shape[1:])
+
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.row_shape)
 
     @property
     def choices(self) -> list[tuple[int, int]]:
@@ -78,14 +95,16 @@ def leaves(space: Space, role: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
                     "text, numbers or tuples of them, such as an enum's name"
                 )
         return [leaf for key, child in children for leaf in leaves(child, role, (*path, key))]
-    if not isinstance(space, _LEAF_KINDS) or 0 in (space.shape or ()):
+    is_set = role == "observation" and isinstance(space, spaces.Sequence)
+    inner, kinds = (space.feature_space, spaces.Box) if is_set else (space, _LEAF_KINDS)  # type: ignore[attr-defined]
+    if not isinstance(inner, kinds) or 0 in (inner.shape or ()):
         where = f" as its entry {Leaf(path, space).name!r}" if path else ""
         can_filter = path and role == "observation"
         cure = "leave it out with the wrapper FilterObservation, or " if can_filter else ""
         raise UsageError(
             f"the {role} space holds {type(space).__name__}{where}, which is not supported: {cure}"
             "wrap the env so that it uses non-empty Box, Discrete, MultiDiscrete, MultiBinary, "
-            "Tuple or Dict"
+            "Tuple or Dict" + ", or a Sequence of a Box" * (role == "observation")
         )
     return [Leaf(path, space, role == "action")]
 
@@ -97,6 +116,15 @@ def end_to_end(sizes: Iterable[int]) -> list[slice]:
 
 def only(space: spaces.Dict, keys: Iterable[str]) -> spaces.Dict:
     return spaces.Dict([(key, space[key]) for key in keys])  # a dict would be sorted
+
+
+def replaced(space: Space, others: Mapping[tuple[Any, ...], Space], path: Any = ()) -> Space:
+    """`space`, with `others` in place of the leaves at their paths."""
+    if (children := _children(space)) is None:
+        return others.get(path, space)
+    pairs = [(key, replaced(child, others, (*path, key))) for key, child in children]
+    is_dict = isinstance(space, spaces.Dict)
+    return spaces.Dict(pairs) if is_dict else spaces.Tuple([child for _, child in pairs])
 
 
 def assemble(space: Space, values: Any) -> Any:
@@ -131,7 +159,7 @@ def same_layout(found: Space, expected: Space, role: str) -> bool:
         space = leaf.space
         bounded = leaf.is_action and isinstance(space, spaces.Box)
         bounds = (space.low.tolist(), space.high.tolist()) if bounded else None
-        return space.shape, leaf.choices, bounds
+        return space.shape, leaf.is_sequence and leaf.row_shape, leaf.choices, bounds
 
     def fit(one: Space, other: Any) -> bool:
         return role == "action" or not is_image(one) or other.dtype == np.uint8
@@ -156,6 +184,8 @@ def describe(space: Any) -> dict[str, Any]:
     if (children := _children(space)) is not None:
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
         return {"kind": kind, "children": [[key, describe(child)] for key, child in children]}
+    if isinstance(space, spaces.Sequence):
+        return {"kind": "Sequence", "row": describe(space.feature_space), "stack": space.stack}
     if isinstance(space, spaces.Box):
         return {"kind": "Box", "low": space.low, "high": space.high}
     if isinstance(space, spaces.Discrete):
@@ -173,6 +203,8 @@ def rebuild(data: dict[str, Any]) -> Space:
             return spaces.Dict([(stored_key(key), rebuild(child)) for key, child in children])
         case "Tuple":
             return spaces.Tuple([rebuild(child) for _, child in data["children"]])
+        case "Sequence":
+            return spaces.Sequence(rebuild(data["row"]), stack=data["stack"])
         case "Box":
             return spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
         case "Discrete":

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from trustclip.backends.cpu import moments as rows
-from trustclip.backends.cpu.jit import inlined
+from trustclip.backends.cpu.jit import inlined, kernel
 from trustclip.backends.cpu.loops.bundles import Bundle
 from trustclip.backends.cpu.moments import EPSILON, LIMIT, WILD, add_reading, add_reward, scale
 from trustclip.backends.tensors import Array
@@ -147,6 +147,10 @@ class ObservationNormalizer(RunningMoments):
         scaled = ((shown - self.mean) / self.spread).clip(-LIMIT, LIMIT)
         return np.where(self.chosen, scaled, observations).astype(np.float32)
 
+    def add(self, readings: Array) -> None:
+        """Count a batch of flat rows, as if one env had given them in turn."""
+        _add_rows(self.table, np.array(readings, np.float32, order="C"))
+
     def judge_trials(self) -> bool:
         """Also, a column in which just one reading has differed is still constant."""
         table, (count, mean, squares) = self.table, self.moments
@@ -209,6 +213,12 @@ class Statistics(Bundle):
 def add_row(table: Array, row: Array, n_envs: int) -> None:
     for column in range(table.shape[1]):
         add_reading(table, column, np.float64(row[column]), n_envs)
+
+
+@kernel
+def _add_rows(table: Array, readings: Array) -> None:
+    for step in range(len(readings)):
+        add_row(table, readings[step], 1)
 
 
 @inlined

@@ -62,7 +62,7 @@ class Screen(Bundle):
         self.on_skip: Callable[[Array], None] = lambda skipped: None
         self.n_skipped = 0
         self.first_problem: str | None = None
-        self._is_real = codec.is_real
+        self._codec = codec
 
     @compiled
     def run(self) -> None:
@@ -90,6 +90,7 @@ class Screen(Bundle):
         self._report(is_bad | has_bad_final, "a NaN or infinite observation")
         self._report(has_bad_reward, "a NaN or infinite reward")
         if len(self.mask_bounds):
+            self._codec.allow_for_empty_sets(self.observations, self.masks)
             is_stuck = ~np.logical_or.reduceat(self.masks, self.mask_bounds[:-1], 1).all(1)
             self._report(is_stuck & ~is_bad, "a mask with no legal action", can_skip=False)
             self.masks[is_stuck] = True
@@ -120,7 +121,7 @@ class Screen(Bundle):
 
     def sanitize_actions(self, actions: Array, first: int, stop: int) -> None:
         """In the bad ones among these envs, real numbers become 0. Choices stay, and are legal."""
-        actions[first:stop][np.ix_(self.is_bad[first:stop], self._is_real)] = 0
+        actions[first:stop][np.ix_(self.is_bad[first:stop], self._codec.is_real)] = 0
 
 
 def _bad_rows(observations: Array) -> Array:

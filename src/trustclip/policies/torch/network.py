@@ -83,9 +83,9 @@ class ActorCritic(nn.Module):
             states = observations.new_zeros(observations.shape[0], self._state_size).float()
         batch = TorchBatch(self._of_layers, states, *(past or ()))
         for_actor, for_critic = self._before_heads(batch, observations, bfloat16)
-        features = _through(self._actor.head[:-1], batch, for_actor)
-        outputs = _through(self._actor.head[-1:], batch, features)
-        values = _through(self._critic.head, batch, for_critic)
+        features = through(self._actor.head[:-1], batch, for_actor)
+        outputs = through(self._actor.head[-1:], batch, features)
+        values = through(self._critic.head, batch, for_critic)
         memory = torch.cat(batch.next_memory, dim=1).float() if batch.next_memory else None
         return Outputs(outputs.float(), values.float().reshape(-1), features.detach(), memory)
 
@@ -99,8 +99,8 @@ class ActorCritic(nn.Module):
             if not actor.body:  # the heads' gradients are then added in full precision
                 features = features.to(self.input_type)
             view = batch.states if critic.view == "states" else features
-            for_actor = _through(actor.body, batch, features)
-            for_critic = _through(critic.body, batch, view)
+            for_actor = through(actor.body, batch, features)
+            for_critic = through(critic.body, batch, view)
         return for_actor.to(self.input_type), for_critic.to(self.input_type)
 
 
@@ -108,7 +108,7 @@ def precision(inputs: torch.Tensor, bfloat16: bool) -> AbstractContextManager[An
     return torch.autocast(inputs.device.type, torch.bfloat16) if bfloat16 else nullcontext()
 
 
-def _through(layers: list[Layer], batch: TorchBatch, values: torch.Tensor) -> torch.Tensor:
+def through(layers: list[Layer], batch: TorchBatch, values: torch.Tensor) -> torch.Tensor:
     for layer in layers:
         values = layer.torch_forward(batch, values)
     return values

@@ -50,13 +50,17 @@ class TorchPolicy(Policy):
         self.input_shape = encoder.shape if self.n_frames == 1 else (self.n_frames, *encoder.shape)
         with seeded(seed or 0, torch.device("cpu")), users_code():
             if make_body is None:
-                self.network = ActorCritic(nn.Module())
-                self.network.build(self, architect.built_in())
+                self.network = self._built_in(architect)
                 self.device = self.network.to(_available(device or "auto")).log_std.device
             else:
                 body = make_body(self.input_shape, self.layout.n_outputs)
                 self.network = self._around(body, device, architect)
         self.network.eval()
+
+    def _built_in(self, architect: Architect) -> ActorCritic:
+        network = ActorCritic(nn.Module())
+        network.build(self, architect.built_in())
+        return network
 
     def _around(self, body: Any, device: str | None, architect: Architect) -> ActorCritic:
         if not isinstance(body, nn.Module):

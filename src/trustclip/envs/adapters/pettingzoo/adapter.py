@@ -93,7 +93,8 @@ class GameDriver(Driver):
         if seating.agent_index:  # a row's seat never changes, so it is written once
             for array in self.observations, self.final_observations:
                 array[:, -n_seats:] = np.tile(np.eye(n_seats), (len(envs), 1))
-            encoder = ObservationEncoder(encoder.space["observation"])  # type: ignore[index]
+            room = {path[1:]: n_rows for path, n_rows in encoder.room.items()}
+            encoder = ObservationEncoder(encoder.space["observation"], room=room)  # type: ignore[index]
         kind = AecRunner if takes_turns(envs[0]) else ParallelRunner
         self._rows = [slice(at, at + n_seats) for at in range(0, self.n_envs, n_seats)]
         self._runners: list[GameRunner] = []

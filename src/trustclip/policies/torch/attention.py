@@ -1,0 +1,131 @@
+"""Attention over sets of rows.
+
+    plain entries, counts of rows -> context -+-> a token of its own -+
+                                              |                       +-> self-attention -> pooled
+    each set's rows -> embedded --------------+-> a token each -------+         |            |
+                                                                                +-> pointer <+
+
+No weight belongs to a row's place, so neither their order nor their number matters. The context's
+token is always there, so an empty set still has something to attend to and to pool.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trustclip.backends.cpu.moments import LIMIT
+
+WIDTH, _N_HEADS, _N_BLOCKS = 32, 2, 1
+_SHARPNESS = 4.0  # picking one row among many takes large logits, and Adam's steps are small
+_ABSENT = -1e6
+"""No row that is present has a logit near this."""
+
+
+class Rows(NamedTuple):
+    """A batch of one set."""
+
+    values: Tensor
+    """(batch, rows, entries)."""
+    is_present: Tensor
+
+
+class Seen(NamedTuple):
+    """A batch of what one network is shown."""
+
+    plain: Tensor
+    sets: Sequence[Rows]
+
+
+class Scaler(nn.Module):
+    """A normaliser's statistics, as they were at the end of the last iteration."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("scale", torch.ones(size))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) * self.scale).clamp(-LIMIT, LIMIT)
+
+
+class _Block(nn.Module):
+    """A transformer's layer. It is shallow and its inputs are bounded, so it needs no LayerNorm."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.queries_keys_values = nn.Linear(WIDTH, 3 * WIDTH)
+        self.mix = nn.Linear(WIDTH, WIDTH)
+        self.widen = nn.Linear(WIDTH, 2 * WIDTH)
+        self.narrow = nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, tokens: Tensor, is_present: Tensor) -> Tensor:
+        by_head = self.queries_keys_values(tokens).unflatten(2, (3 * _N_HEADS, -1)).transpose(1, 2)
+        queries, keys, values = by_head.chunk(3, dim=1)
+        # A mask of the keys alone is broadcast, so nothing of rows x rows is ever held.
+        mask = is_present[:, None, None]
+        read = functional.scaled_dot_product_attention(queries, keys, values, mask)
+        tokens = tokens + self.mix(read.transpose(1, 2).flatten(2))
+        result: Tensor = tokens + self.narrow(self.widen(tokens).relu())
+        return result
+
+
+class SetReader(nn.Module):
+    """`Seen` to features, and the tokens of each set."""
+
+    def __init__(self, n_plain: int, row_sizes: Sequence[int], normalises: bool) -> None:
+        super().__init__()
+        sizes = n_plain, *row_sizes
+        self.scalers = nn.ModuleList(Scaler(n) if normalises else nn.Identity() for n in sizes)
+        self.n_features = n_plain + 3 * WIDTH * bool(row_sizes)
+        if row_sizes:
+            self.context = nn.Linear(n_plain + len(row_sizes), WIDTH)
+            self.embeddings = nn.ModuleList(nn.Linear(size, WIDTH) for size in row_sizes)
+            self.blocks = nn.ModuleList(_Block() for _ in range(_N_BLOCKS))
+
+    def forward(self, seen: Seen) -> tuple[Tensor, Sequence[Tensor]]:
+        plain = self.scalers[0](seen.plain)
+        if not seen.sets:
+            return plain, []
+        # Attention and pooling take averages, which cannot count.
+        counts = [rows.is_present.sum(1, keepdim=True).float().log1p() for rows in seen.sets]
+        context = self.context(torch.cat([plain, *counts], dim=1))[:, None]
+        embedded = [
+            self.embeddings[at](self.scalers[at + 1](rows.values)) + context
+            for at, rows in enumerate(seen.sets)
+        ]
+        tokens = torch.cat([context, *embedded], dim=1)
+        always = torch.ones_like(counts[0], dtype=torch.bool)
+        is_present = torch.cat([always, *(rows.is_present for rows in seen.sets)], dim=1)
+        for block in self.blocks:
+            tokens = block(tokens, is_present)
+        shares = is_present / is_present.sum(1, keepdim=True)
+        mean = (tokens * shares[..., None]).sum(1)
+        highest = tokens.masked_fill(~is_present[..., None], -math.inf).amax(1)
+        own, *of_sets = tokens.split([1, *(each.shape[1] for each in embedded)], dim=1)
+        return torch.cat([plain, own[:, 0], mean, highest], dim=1), of_sets
+
+
+class PointerHead(nn.Module):
+    """A logit for each row, from its token and the pooled features."""
+
+    def __init__(self, n_features: int) -> None:
+        super().__init__()
+        self.of_row = nn.Linear(WIDTH, 2 * WIDTH, bias=False)
+        self.of_all = nn.Linear(n_features, 2 * WIDTH)
+        self.logit = nn.Linear(2 * WIDTH, 1, bias=False)
+        nn.init.orthogonal_(self.logit.weight, 0.01)
+
+    def forward(self, tokens: Tensor, is_present: Tensor, features: Tensor, width: int) -> Tensor:
+        hidden = (self.of_row(tokens) + self.of_all(features)[:, None]).relu()
+        extra = 0, width - tokens.shape[1]
+        logits = functional.pad(self.logit(hidden)[..., 0], extra) * _SHARPNESS
+        # Finite and falling: with no row to pick, the first legal action is certain.
+        absent = _ABSENT * torch.arange(1, width + 1, device=logits.device)
+        return torch.where(functional.pad(is_present, extra), logits, absent)
