@@ -107,3 +107,29 @@ class PoolForRslRl:
             self.last_returns[ended], self.returns[ended] = self.returns[ended], 0
         extras = {"time_outs": torch.tensor(truncated)}
         return self.get_observations(), torch.tensor(rewards).float(), torch.tensor(dones), extras
+
+
+class TaskForRslRl:
+    """A MujocoTask's vector env behind rsl_rl's interface, with its first episodes staggered."""
+
+    device = "cpu"
+
+    def __init__(self, envs, seed):
+        self.envs, self.num_envs, self.cfg = envs, envs.num_envs, {}
+        (self.num_actions,) = envs.single_action_space.shape
+        self.observations, _ = envs.reset(seed=1000 * seed)
+        envs.task.steps[:] = np.arange(self.num_envs) * envs.task.max_episode_steps // self.num_envs
+
+    @staticmethod
+    def as_groups(observations):
+        groups = {name: torch.from_numpy(each) for name, each in observations.items()}
+        return TensorDict(groups, [len(groups["policy"])])
+
+    def get_observations(self):
+        return self.as_groups(self.observations)
+
+    def step(self, actions):
+        self.observations, rewards, terminated, truncated, _ = self.envs.step(actions.numpy())
+        rewards = torch.from_numpy(np.nan_to_num(rewards)).float()
+        extras = {"time_outs": torch.from_numpy(truncated & ~terminated)}
+        return self.get_observations(), rewards, torch.from_numpy(terminated | truncated), extras

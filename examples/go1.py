@@ -25,21 +25,8 @@ STRIDES = 2.5  # a second
 STEP_HEIGHT = 0.08  # m
 FEET = {"FR": 0.0, "FL": np.pi, "RR": np.pi, "RL": 0.0}  # phases: diagonal feet lift together
 
-CONFIG = tc.PPOConfig(
-    n_envs=128,
-    n_steps=16,
-    batch_size=512,
-    n_epochs=4,
-    gamma=0.97,
-    gae_lambda=0.9,
-    learning_rate="lin_0.002",
-    max_grad_norm=1.0,
-    normalize=True,
-    center_rewards=True,
-    net_arch=[128, 64],
-    activation="elu",
-    log_std_init=-0.7,
-    info_keys=["mean:velocity_error", "mean:yaw_error", "fell"],
+CONFIG = tc.PPOConfig.preset(
+    "robot", n_envs=128, info_keys=["mean:velocity_error", "mean:yaw_error", "fell"]
 )
 
 
@@ -158,8 +145,8 @@ def walk(policy_path, command, seconds=5.0):
 Go1.register("Go1-v0")
 
 
-def main(steps=2_000_000, out=None):
-    run = tc.train("Go1-v0", CONFIG, steps=steps, out=out, eval_episodes=128)
+def main(steps=2_000_000, **settings):
+    run = tc.train("Go1-v0", CONFIG, steps=steps, eval_episodes=128, **settings)
     run.agent.export(policy_path := run.folder / "policy.onnx")
     command = np.array([0.8, 0.0, 0.5])
     speeds = walk(policy_path, command)

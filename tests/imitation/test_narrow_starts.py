@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 import trustclip as tc
 
 PLAIN = tc.PPOConfig(learning_rate=1e-3, n_steps=512, normalize=True)
-ROBOT = tc.PPOConfig.preset("robot", n_envs=16, net_arch=[128, 128])
+ROBOT = tc.PPOConfig.from_rsl_rl({"num_steps_per_env": 24}, n_envs=16, net_arch=[128, 128])
 QUIET = {"eval_episodes": 0, "progress": False}
 
 

@@ -119,7 +119,7 @@ class GuessWithBonus(gym.Env):
 @pytest.mark.parametrize("critic_key", ["reading", "bonus"])
 def test_a_module_with_its_own_values_trains_beside_a_privileged_critic(tmp_path, critic_key):
     keys = {"actor_keys": ["reading"], "critic_keys": [critic_key], "net_arch": [16]}
-    config = tc.PPOConfig.preset("robot", n_envs=8, **keys)
+    config = tc.PPOConfig.from_rsl_rl({"num_steps_per_env": 24}, n_envs=8, **keys)
     tc.PPO(GuessWithBonus, config, policy=Pair()).learn(3000).save(tmp_path / "agent")
     agent = tc.PPO.load(tmp_path / "agent", policy=Pair())
     found = agent.predict_batch([{"reading": [x], "bonus": [x]} for x in (-1.0, 1.0)])

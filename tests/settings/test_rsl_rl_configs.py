@@ -77,12 +77,6 @@ def test_rsl_rl_reads_the_same(train_cfg):
     assert sum(x.size for x in matrices) == sum(x.numel() for x in their_matrices)
 
 
-def test_the_preset_is_rsl_rls_defaults():
-    preset, bare = tc.PPOConfig.preset("robot"), tc.PPOConfig.from_rsl_rl(BARE)
-    assert bare.net_arch == dict.fromkeys(["pi", "vf"], preset.net_arch)
-    assert bare.replace(net_arch=preset.net_arch) == preset
-
-
 def test_the_loss_and_its_gradient_are_rsl_rls_own():
     """From the same weights and rollout, every weight gets the same gradient."""
     train_cfg = copy.deepcopy(BARE) | {"obs_groups": {"actor": ["policy"], "critic": ["critic"]}}

@@ -73,8 +73,10 @@ def _play_and_judge(envs: EnvOwner, source: EnvSource, config: PPOConfig) -> lis
     about = envs.describe(source)
     n_envs = about.fixed_size or 1
     found = probe(envs, source, config, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS)
-    again = probe(envs, source, config, _STEPS_REPLAYED * n_envs, _SECONDS / 2)
-    unrepeatable = [*_seeding(found, again)]
+    unrepeatable: list[str] = []
+    if about.can_reset:  # if not, it takes no seed from us, and a second play only carries on
+        again = probe(envs, source, config, _STEPS_REPLAYED * n_envs, _SECONDS / 2)
+        unrepeatable += _seeding(found, again, about)
     return [
         *_observations(found, config),
         *_rewards(found, config),
@@ -152,13 +154,16 @@ def _episodes(found: Probe) -> Iterator[str]:
         )
 
 
-def _seeding(found: Probe, again: Probe) -> Iterator[str]:
+def _seeding(found: Probe, again: Probe, about: Description) -> Iterator[str]:
     pairs = enumerate(zip(found.digests, again.digests, strict=False))
     if (step := next((step for step, (a, b) in pairs if a != b), None)) is not None:
         where = f"at step {step}" if step else "at the reset"
+        cure = "call super().reset(seed=seed), and draw from self.np_random"
+        if about.batch_size:
+            cure = "draw only from a generator that is seeded at the reset, and reset all state"
         yield (
             f"two plays with the same seed and actions differed {where}, so runs will not repeat: "
-            "call super().reset(seed=seed), and draw from self.np_random"
+            f"{cure}"
         )
 
 

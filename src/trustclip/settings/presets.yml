@@ -167,22 +167,18 @@ ALE/*-v5:
     - trustclip.envs.atari:FireToStart
     - FrameStackObservation: {stack_size: 4}
 
-# rsl_rl's defaults, and the rollout that its users choose. It is for hundreds of envs or more.
+# Tuned on examples/go1.py. It is for a hundred envs or more.
 robot:
-  n_steps: 24
+  n_steps: 16
   batch_size: 1/4
-  n_epochs: 5
-  gamma: 0.99
-  gae_lambda: 0.95
-  learning_rate: 0.001
-  desired_kl: 0.01
-  clip_range: 0.2
-  clip_range_vf: 0.2
-  ent_coef: 0.01
-  vf_coef: 1.0
+  n_epochs: 4
+  gamma: 0.97
+  gae_lambda: 0.9
+  learning_rate: lin_0.002
   max_grad_norm: 1.0
-  net_arch: [256, 256, 256]
+  normalize: true
+  center_rewards: true
+  net_arch: [128, 64]
   activation: elu
-  ortho_init: false
-  rescale_actions: false  # a robot's bounds, such as 100, are a safety clip and not its range
+  log_std_init: -0.7
   on_bad_step: skip

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from trustclip.errors import UsageError, printable
-from trustclip.settings.presets import named_preset
 from trustclip.settings.yaml_files import read_mapping
 
 Settings = dict[str, Any]
@@ -23,6 +22,22 @@ _CLASSES = {
     "runner_class_name": "OnPolicyRunner",
     "algorithm_class_name": "PPO",
     "policy_class_name": "ActorCritic",
+}
+_DEFAULTS = {
+    "n_epochs": 5,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "learning_rate": 0.001,
+    "desired_kl": 0.01,
+    "clip_range": 0.2,
+    "ent_coef": 0.01,
+    "vf_coef": 1.0,
+    "max_grad_norm": 1.0,
+    "net_arch": (256, 256, 256),
+    "activation": "elu",
+    "ortho_init": False,
+    "rescale_actions": False,  # a bound, such as 100, is a safety clip there and not a range
+    "on_bad_step": "skip",
 }
 _ALGORITHM = {
     "num_learning_epochs": "n_epochs",
@@ -140,7 +155,7 @@ def _top(train_cfg: Mapping[str, Any], check: Check) -> _Section:
 def _translate(top: _Section) -> Settings:
     if "num_steps_per_env" not in top.rest:
         raise UsageError("num_steps_per_env is missing, and rsl_rl has no default for it")
-    settings = named_preset("robot")
+    settings: Settings = dict(_DEFAULTS)
     settings["n_steps"] = top.take("num_steps_per_env", "n_steps", None)
     settings |= _algorithm(top.section("algorithm"), settings)
     settings |= _groups(top.section("obs_groups"))

@@ -60,9 +60,13 @@ def test_a_group_that_nobody_reads_is_refused_until_the_user_chooses():
     assert tc.PPO(Renamed(["policy", "camera"]), tc.PPOConfig(actor_keys=["policy"]))
 
 
+def test_check_does_not_ask_for_a_reset_that_the_interface_lacks():
+    assert not any("repeat" in finding for finding in tc.check_env(Clocks(7)))
+
+
 def test_a_share_of_the_rollout_gets_enough_envs_unless_their_number_is_given():
-    robot = tc.PPOConfig.preset("robot")  # a minibatch is 6 rows of each env
-    assert tc.PPO("Pendulum-v1", robot).config.n_envs == 11
+    robot = tc.PPOConfig.preset("robot")  # a minibatch is 4 rows of each env
+    assert tc.PPO("Pendulum-v1", robot).config.n_envs == 16
     assert tc.PPO("Pendulum-v1", robot.replace(n_envs=1)).config.n_envs == 1
     assert tc.PPO(gym.make("Pendulum-v1"), robot).config.n_envs == 1
 

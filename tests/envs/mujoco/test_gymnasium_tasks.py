@@ -16,11 +16,6 @@ NAMES = [
 CAN_FAIL = {"Hopper", "Walker2d", "Ant", "Humanoid", "InvertedDoublePendulum"}
 
 
-@pytest.fixture(autouse=True)
-def away_from_the_checkout(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # MuJoCo writes its warnings to a file
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_a_single_env_is_its_original_step_for_step(name):
     ours, theirs = gym.make(f"trustclip/{name}-v5"), gym.make(f"{name}-v5")

@@ -1,8 +1,11 @@
 """A `MujocoTask`, given as it is or in its own `VectorEnv`."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -78,52 +81,72 @@ class MujocoDriver(BatchDriver):
     def __init__(self, episodes: Episodes, config: DriverConfig) -> None:
         super().__init__(episodes.task, config)
         self._task_episodes = episodes
-        self._cut_early = np.zeros(self.n_envs, np.int64)
-        """How many steps before the time limit each episode will be cut."""
+        self._limits = np.zeros(self.n_envs, np.int64)
+        """The step at which each env's episode will be cut."""
         self._moving: Array | None = None
         """Once an evaluation's first episode has ended, the envs that are still playing."""
+        self._term_sums = defaultdict[str, Array](partial(np.zeros, self.n_envs))
+        self._n_summed = 0
         self._has_warned = False
+
+    @contextlib.contextmanager
+    def playing(self) -> Iterator[None]:
+        """The terms are logged once a rollout, since a small batch feels each call of NumPy."""
+        self._term_sums.clear()
+        self._n_summed = 0
+        with super().playing():
+            yield
+        for name, sums in self._term_sums.items():
+            self.numbers.average(f"{_LOGGED}{name}", sums.sum() / max(self._n_summed, 1))
 
     def reset(self, seed: int | None) -> None:
         self._forget_ends()
         self._moving = None
+        self._limits[:] = limit = self.env.max_episode_steps
         if not self._evaluating:  # the first env's episode is whole, for films
-            self._cut_early = np.arange(self.n_envs) * self.env.max_episode_steps // self.n_envs
+            self._limits -= np.arange(self.n_envs) * limit // self.n_envs
         self._expect_masks(bool(self.codec.mask_columns))
         with checks.calling("observe"):
             self._read(self._task_episodes.start(seed))
 
     def step(self, actions: Array) -> None:
+        try:
+            self._step(actions)
+        except (Exception, SystemExit):
+            with checks.calling("observe"):  # entering this would slow every step
+                raise
+
+    def _step(self, actions: Array) -> None:
         self._n_steps += 1
-        task, episodes = self.env, self._task_episodes
-        with checks.calling("observe"):
-            results = episodes.step(self.codec.batch(actions), self._moving)
-            observations, self.rewards[:], self.terminated[:] = results
-            self._read(observations)
-            np.greater_equal(task.steps + self._cut_early, task.max_episode_steps, self.truncated)
-            if episodes.blown_up is not None:
-                self._drop(episodes.blown_up)
-            elif not self._evaluating:
-                self._log_terms()
-            if self._moving is not None:
-                self.terminated &= self._moving
-                self.truncated &= self._moving
-                self.rewards[~self._moving] = 0
-            if self._tallies:
-                self._tally([episodes.info()])
-            if (ended := self.terminated | self.truncated).any():
-                self._end(ended)
+        episodes = self._task_episodes
+        results = episodes.step(self.codec.batch(actions), self._moving)
+        observations, self.rewards[:], self.terminated[:] = results
+        self._read(observations)
+        np.greater_equal(self.env.steps, self._limits, self.truncated)
+        terms = episodes.terms if episodes.blown_up is None else self._drop(episodes.blown_up)
+        for name, term in terms.items():
+            self._term_sums[name] += term
+        self._n_summed += self.n_envs
+        if self._moving is not None:
+            self.terminated &= self._moving
+            self.truncated &= self._moving
+            self.rewards[~self._moving] = 0
+        if self._tallies:
+            self._tally([episodes.info()])
+        if np.count_nonzero(ended := self.terminated | self.truncated):
+            self._end(ended)
 
     def _read(self, observations: Any, envs: Array | slice = slice(None)) -> None:
+        if self.encoder.is_box and getattr(observations, "shape", ()) == self.observations.shape:
+            self.observations[envs] = observations[envs]
+            return
         leaves = [leaf[envs] for leaf in self._leaves(observations)]
         self.encoder.write_batch(leaves, self.observations, envs)
         if self.masks is not None:
             self.masks[...] = self.observations[:, self.codec.mask_columns] != 0
 
-    def _drop(self, blown_up: Array) -> None:
-        """The screen skips a step whose reward is NaN, and leaves its episode out of all scores."""
-        self.rewards[blown_up] = math.nan
-        self.terminated[blown_up], self.truncated[blown_up] = False, True
+    def _drop(self, blown_up: Array) -> dict[str, Array]:
+        """Have the screen skip these envs' step, and their episodes. Gives the others' terms."""
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -131,19 +154,19 @@ class MujocoDriver(BatchDriver):
                 "NaN and its episode restarts. If that is frequent, shorten the model's timestep",
                 stacklevel=1,
             )
-
-    def _log_terms(self) -> None:
-        for name, term in self._task_episodes.terms.items():
-            total = term.sum() if isinstance(term, np.ndarray) else term * self.n_envs
-            self.numbers.average(f"{_LOGGED}{name}", float(total) / self.n_envs)
+        self.rewards[blown_up] = math.nan
+        self.terminated[blown_up], self.truncated[blown_up] = False, True
+        self._n_summed -= len(blown_up)
+        is_sound, terms = ~np.isnan(self.rewards), self._task_episodes.terms
+        return {name: np.where(is_sound, term, 0) for name, term in terms.items()}
 
     def _end(self, ended: Array) -> None:
-        envs = np.flatnonzero(ended)
+        envs, limit = np.flatnonzero(ended), self.env.max_episode_steps
         self.final_observations[envs] = self.observations[envs]
-        whole = self.terminated[envs] | (self._cut_early[envs] == 0)
+        whole = self.terminated[envs] | (self._limits[envs] >= limit)
         self._note_ends(envs, [self._task_episodes.info()], whole)
         self._restart_tallies(envs)
-        self._cut_early[envs] = 0
+        self._limits[envs] = limit
         if self._evaluating:
             # A reset would draw random numbers, and so change the episodes of the other envs.
             self._moving = ~ended if self._moving is None else self._moving & ~ended
@@ -159,11 +182,11 @@ class MujocoDriver(BatchDriver):
 
     def save_state(self) -> Any:
         saved = super().save_state()
-        return saved and saved | {"cut_early": self._cut_early.copy()}
+        return saved and saved | {"limits": self._limits.copy()}
 
     def load_state(self, state: Any) -> bool:
         if is_restored := super().load_state(state):
-            self._cut_early[:] = state["cut_early"]
+            self._limits[:] = state["limits"]
         return is_restored
 
 

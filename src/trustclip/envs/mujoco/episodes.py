@@ -60,7 +60,7 @@ class Episodes:
         self.blown_up = task.sim.advance(moving, task.substeps, task.max_speed)
         task.steps += 1
         rewards = task.reward()
-        if isinstance(rewards, Mapping):
+        if isinstance(rewards, dict):
             self.terms, rewards = rewards, np.zeros(self.n_envs)
             for name, term in self.terms.items():
                 # A sum with no axis is one number too, but it is one of NumPy's.
@@ -118,7 +118,7 @@ class Episodes:
         return spaces.Box(-np.inf, np.inf, given.shape[1:], self.task.observation_dtype)
 
     def _column(self, method: str, given: Any, name: str | None = None) -> Array:
-        if not (_holds_numbers(given) and given.shape == (self.n_envs,)):
+        if getattr(given, "shape", None) != (self.n_envs,):
             cure = f"return an array of shape ({self.n_envs},), with a number for each env"
             raise self._mistake(method, f"gave {_described(given, name)}: {cure}")
         column: Array = given

@@ -16,7 +16,6 @@ Terms = dict[str, Array]
 
 
 def _squared(rows: Array) -> Array:
-    rows = rows.reshape(len(rows), -1)
     squares: Array = np.vecdot(rows, rows)
     return squares
 
@@ -193,12 +192,14 @@ class Ant(_FeelingRunner):
         x: Array = self.sim.xpos[:, 1, 0]
         return x
 
+    def felt_forces(self) -> Array:
+        return self.forces.reshape(self.num_envs, -1).clip(*self.contact_force_range)
+
     def contact_cost(self) -> Array:
-        return self.contact_cost_weight * _squared(self.forces.clip(*self.contact_force_range))
+        return self.contact_cost_weight * _squared(self.felt_forces())
 
     def observe(self) -> Array:
-        forces = self.forces[:, 1:].clip(*self.contact_force_range)
-        return _joined(self.qpos[:, 2:], self.qvel, forces)
+        return _joined(self.qpos[:, 2:], self.qvel, self.felt_forces()[:, 6:])  # less the world's
 
 
 class Humanoid(_FeelingRunner):
@@ -219,7 +220,8 @@ class Humanoid(_FeelingRunner):
         return x
 
     def contact_cost(self) -> Array:
-        return np.clip(self.contact_cost_weight * _squared(self.forces), *self.contact_cost_range)
+        cost = self.contact_cost_weight * _squared(_joined(self.forces))
+        return cost.clip(*self.contact_cost_range)
 
     def observe(self) -> Array:
         sim = self.sim

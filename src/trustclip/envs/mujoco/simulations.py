@@ -74,10 +74,12 @@ class Simulations(Batch):  # type: ignore[misc]
             self.step(envs, substeps)
         except SimulationError as error:
             failed = error.ids
-        speeds = np.abs(self._qvel)
-        if failed is None and speeds.max(initial=0) <= max_speed and not self._n_unstable.any():
+        is_sound = np.abs(self._qvel) <= max_speed
+        # Counting is several times as quick as `all` and `any`, which matters in a small batch.
+        n_wrong = is_sound.size - np.count_nonzero(is_sound) + np.count_nonzero(self._n_unstable)
+        if failed is None and not n_wrong:
             return None
-        is_blown = ~(speeds <= max_speed).all(axis=1) | self._n_unstable.any(axis=1)
+        is_blown = ~is_sound.all(axis=1) | self._n_unstable.any(axis=1)
         if failed is not None:
             is_blown[failed] = True
         self.clear(blown := np.flatnonzero(is_blown))  # so that the task's code meets no NaN

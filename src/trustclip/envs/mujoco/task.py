@@ -94,7 +94,7 @@ class MujocoTask:
         """Apply the actions, before the substeps. By default they are the controls."""
         self.sim.ctrl[:] = actions
 
-    def reward(self) -> Array | Mapping[str, Array | float]:
+    def reward(self) -> Array | dict[str, Any]:
         """Each env's reward for the step, or a dict of terms, which are added up and logged."""
         raise UsageError(f"{type(self).__name__} needs a method reward(self)")
 
@@ -102,7 +102,7 @@ class MujocoTask:
         """Whether each env has failed or reached its goal. By default none ever does."""
         return np.zeros(self.num_envs, bool)
 
-    def observe(self) -> Array | Mapping[str, Array]:
+    def observe(self) -> Array | dict[str, Array]:
         """The observations, or a dict of them. It may be called again, so it changes nothing."""
         raise UsageError(f"{type(self).__name__} needs a method observe(self)")
 

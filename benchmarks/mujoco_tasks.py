@@ -1,0 +1,221 @@
+"""Trains on MujocoTask: HalfCheetah against Gymnasium's env, and the Go1 against rsl_rl.
+
+python benchmarks/mujoco_tasks.py {cheetah,example,race,recipes} [--rounds 3] [--write]
+
+It needs the `integrations` extra. In all but `cheetah`, a round is a seed.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+from reporting import ROOT, machine, publish, table
+
+import trustclip as tc
+
+sys.path.append(str(ROOT / "examples"))
+
+MOST_ERROR, MOST_FALLS = 0.10, 0.01  # m/s, and a share of the episodes
+RACE_STEPS, STEPS_BETWEEN_SCORES = 2_000_000, 61 * 2048
+FRESH_SEED = 10**6
+
+
+def cheetah(rounds):
+    """Sides take turns at four iterations. The first turn is not counted."""
+    config = tc.PPOConfig(n_envs=16, n_steps=128, batch_size=256, n_epochs=8, normalize=True)
+    agents = {
+        "`trustclip/HalfCheetah-v5`": tc.PPO("trustclip/HalfCheetah-v5", config),
+        "Gymnasium's, in two workers": tc.PPO("HalfCheetah-v5", config.replace(n_workers=2)),
+        "Gymnasium's, in one process": tc.PPO("HalfCheetah-v5", config),
+    }
+    steps, rates = 4 * config.n_envs * config.n_steps, defaultdict(list)
+    for _, (name, agent) in itertools.product(range(1 + rounds), agents.items()):
+        time.sleep(0.05)  # the last side's threads spin for a while before they sleep
+        start = time.perf_counter()
+        agent.learn(steps)
+        rates[name].append(steps / (time.perf_counter() - start))
+    for agent in agents.values():
+        agent.close()
+    medians = {name: statistics.median(each[1:]) for name, each in rates.items()}
+    ours = next(iter(medians.values()))
+    rows = [[name, f"{rate:,.0f}", f"{ours / rate:.2f}x"] for name, rate in medians.items()]
+    return table(["HalfCheetah", "steps a second", "the first row's lead"], rows)
+
+
+def score(act, episodes):
+    """The mean error in velocity and the share of falls, in new ten-second episodes."""
+    from go1 import Go1
+
+    envs = Go1.make_vec(episodes)
+    observations, _ = envs.reset(seed=FRESH_SEED)
+    playing, errors, n_falls = np.ones(episodes, bool), [], 0
+    while playing.any():
+        observations, rewards, fell, timed_out, info = envs.step(act(observations))
+        errors += info["velocity_error"][playing].tolist()
+        n_falls += (playing & (fell | np.isnan(rewards))).sum()
+        playing &= ~(fell | timed_out)
+    return float(np.mean(errors)), n_falls / episodes
+
+
+def acting(agent):
+    return lambda observations: agent.predict_batch(observations).actions
+
+
+def spread(values, form):
+    middle = f"{statistics.median(values):{form}}"
+    return (
+        middle if len(values) == 1 else f"{middle} ({min(values):{form}} to {max(values):{form}})"
+    )
+
+
+def rows_of(runs, forms):
+    return [
+        [name, *map(spread, zip(*results, strict=True), forms)] for name, results in runs.items()
+    ]
+
+
+def take_turns(sides, rounds):
+    runs = defaultdict(list)
+    for seed, (name, side) in itertools.product(range(rounds), sides.items()):
+        runs[name].append(side(seed))
+        print(name, seed, *runs[name][-1], file=sys.stderr)
+    return runs
+
+
+def example_run(seed):
+    """All of the example: its training, evaluation, baselines, export and plain loop."""
+    import go1
+
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        run, _ = go1.main(out=folder, seed=seed, progress=False)
+        return time.perf_counter() - start, *score(acting(run.agent), 1000)
+
+
+def example(rounds):
+    runs = take_turns({"`examples/go1.py`": example_run}, rounds)
+    header = [f"seeds 0 to {rounds - 1}", "seconds", "error, m/s", "falls in 1,000 episodes"]
+    return table(header, rows_of(runs, [".0f", ".3f", ".1%"]))
+
+
+def our_laps(seed):
+    """Trains for a lap each time that it is asked for a policy."""
+    from go1 import CONFIG, Go1
+
+    agent = tc.PPO(Go1, CONFIG, seed)
+    while True:
+        yield acting(agent.learn(STEPS_BETWEEN_SCORES, total_steps=RACE_STEPS))
+
+
+def their_laps(seed):
+    """rsl_rl gets the example's settings, with its falling rate."""
+    import torch
+    from go1 import CONFIG, Go1
+    from robot_envs import TaskForRslRl
+    from robots import their_runner
+
+    torch.manual_seed(seed)
+    rollout = CONFIG.n_envs * CONFIG.n_steps
+    model = {"class_name": "MLPModel", "hidden_dims": CONFIG.net_arch, "obs_normalization": True}
+    noise = {"class_name": "GaussianDistribution", "init_std": np.exp(CONFIG.log_std_init).item()}
+    algorithm = {
+        "class_name": "PPO",
+        "num_learning_epochs": CONFIG.n_epochs,
+        "num_mini_batches": rollout // CONFIG.minibatch_size(CONFIG.n_envs),
+        "gamma": CONFIG.gamma,
+        "lam": CONFIG.gae_lambda,
+        "entropy_coef": CONFIG.ent_coef,
+        "use_clipped_value_loss": False,
+        "schedule": "fixed",
+    }
+    config = {
+        "num_steps_per_env": CONFIG.n_steps,
+        "obs_groups": {"actor": ["policy"], "critic": ["critic"]},
+        "check_for_nan": False,
+        "algorithm": algorithm,
+        "actor": model | {"distribution_cfg": noise},
+        "critic": dict(model),
+    }
+    env = TaskForRslRl(Go1.make_vec(CONFIG.n_envs), seed)
+    runner, first_rate = their_runner(env, config), float(CONFIG.learning_rate.removeprefix("lin_"))
+
+    def act(observations):
+        return runner.get_inference_policy()(env.as_groups(observations)).detach().numpy()
+
+    for steps in itertools.count(0, rollout):
+        runner.alg.optimizer.param_groups[0]["lr"] = first_rate * (1 - steps / RACE_STEPS)
+        runner.learn(1)
+        if (steps + rollout) % STEPS_BETWEEN_SCORES == 0:
+            yield act
+
+
+def race_run(laps, seed):
+    """Seconds and steps to the score. Scoring is not timed, and a few episodes screen for it."""
+    policies, seconds = laps(seed), 0.0
+    for steps in range(STEPS_BETWEEN_SCORES, RACE_STEPS + 1, STEPS_BETWEEN_SCORES):
+        start = time.perf_counter()
+        act = next(policies)
+        seconds += time.perf_counter() - start
+        if score(act, 32)[0] <= 1.1 * MOST_ERROR:
+            error, falls = score(act, 300)
+            print(steps, seconds, error, falls, file=sys.stderr)
+            if error <= MOST_ERROR and falls < MOST_FALLS:
+                return seconds, steps
+    return np.inf, np.inf
+
+
+def race(rounds):
+    import torch
+
+    torch.set_num_threads(1)  # its idle threads would spin on the cores that the physics needs
+    sides = {"trustclip": partial(race_run, our_laps), "rsl_rl": partial(race_run, their_laps)}
+    header = [f"to {MOST_ERROR:.2f} m/s, seeds 0 to {rounds - 1}", "seconds", "steps"]
+    return table(header, rows_of(take_turns(sides, rounds), [".0f", ",.0f"]))
+
+
+def recipe_run(make, preset, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"out": folder, "eval_episodes": 0, "progress": False}
+        run = tc.train(make(), steps=1_000_000, preset=preset, seed=seed, **quiet)
+        return score(acting(run.agent), 200)
+
+
+def recipe_sides():
+    from go1 import Go1
+
+    def vector_env():
+        """Behind a wrapper it is like any user's: nothing is staggered, and its size is fixed."""
+        return gym.vector.VectorWrapper(Go1.make_vec(256))
+
+    return {
+        "no settings": partial(recipe_run, lambda: Go1, True),
+        "no settings, as a `VectorEnv` of 256": partial(recipe_run, vector_env, True),
+        "the preset `robot`, 256 envs": partial(recipe_run, lambda: Go1(256), "robot"),
+    }
+
+
+def recipes(rounds):
+    header = [f"a million steps, seeds 0 to {rounds - 1}", "error, m/s", "falls in 200 episodes"]
+    return table(header, rows_of(take_turns(recipe_sides(), rounds), [".3f", ".1%"]))
+
+
+def main():
+    parts = {part.__name__: part for part in (cheetah, example, race, recipes)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    options = parser.parse_args()
+    text = f"On {machine()}.\n\n{parts[options.part](options.rounds)}"
+    publish(f"mujoco-{options.part}", text, options.write)
+
+
+if __name__ == "__main__":
+    main()
