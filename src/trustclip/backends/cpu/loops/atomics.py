@@ -1,6 +1,5 @@
 """Whole numbers that threads share, and how a thread waits for one to change."""
 
-import platform
 import sys
 from typing import Any
 
@@ -9,10 +8,9 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from trustclip.backends.cpu.jit import inlined
-from trustclip.backends.cpu.vectors.simd import call_llvm, emits
+from trustclip.backends.cpu.vectors.simd import I32, IS_ARM, IS_X86, call_llvm, emits
 
 _LOOKS_BEFORE_YIELDING = 200  # a few microseconds
-_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 @intrinsic
@@ -53,7 +51,7 @@ def add(_: Any, word: Any, amount: Any) -> Any:
 @intrinsic
 def _yield_core(_: Any) -> Any:
     name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-    return emits(types.int32)(lambda context, builder: call_llvm(builder, name, ir.IntType(32), []))
+    return emits(types.int32)(lambda context, builder: call_llvm(builder, name, I32, []))
 
 
 @intrinsic
@@ -62,8 +60,10 @@ def _pause(_: Any) -> Any:
 
     @emits(types.none)
     def emit(context: Any, builder: Any) -> None:
-        if _IS_X86:
+        if IS_X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
+        elif IS_ARM:  # its `yield` takes no time, and `isb` about as long as a pause
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), [I32(15)])
 
     return emit
 

@@ -43,9 +43,8 @@ def _gelu(x: Any) -> Any:
     return x * below, below + x * density
 
 
-@outlined
-def activate(activation: int, values: Any, slopes: Any, size: int) -> None:
-    """Only GELU writes `slopes`: the others' derivatives follow from their outputs."""
+@inlined
+def _activate(activation: int, values: Any, slopes: Any, size: int) -> None:
     for at in range(0, size, STEP):
         x = load_like(zeros(values, STEP), values + at, STEP)
         if activation == TANH:
@@ -60,6 +59,18 @@ def activate(activation: int, values: Any, slopes: Any, size: int) -> None:
             y, slope = _gelu(x)
             store(slopes + at, slope, STEP)
         _overwrite(values + at, y)
+
+
+@outlined
+def activate(activation: int, values: Any, slopes: Any, size: int) -> None:
+    """Only GELU writes `slopes`: the others' derivatives follow from their outputs."""
+    # The usual two get loops of their own, whose constants then stay in registers.
+    if activation == TANH:
+        _activate(TANH, values, slopes, size)
+    elif activation == ELU:
+        _activate(ELU, values, slopes, size)
+    else:
+        _activate(activation, values, slopes, size)
 
 
 @outlined

@@ -17,21 +17,50 @@ from typing import Any
 
 from trustclip.backends.cpu.jit import inlined, outlined
 from trustclip.backends.cpu.softmax import to_columns
-from trustclip.backends.cpu.vectors.memory import load_like, scratch, store, zeros
-from trustclip.backends.cpu.vectors.simd import HAS_AVX512, LANES, total
+from trustclip.backends.cpu.vectors.memory import load_like, load_within, scratch, store, zeros
+from trustclip.backends.cpu.vectors.simd import (
+    HAS_AVX512,
+    HAS_MASKS,
+    LANES,
+    N_REGISTERS,
+    REGISTER_LANES,
+    total,
+)
 
-# Six rows of a panel fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
-PANEL = LANES * (4 if HAS_AVX512 else 2)
-_STRIP, _RUN, _THIN = 64, 4 * LANES, 3
+# Six rows of a panel fill three quarters of the registers.
+PANEL = N_REGISTERS // 8 * REGISTER_LANES
+_HALF_PANEL = PANEL // 2
+# One row's sums are enough to keep the multipliers busy, and leave as many registers for B.
+_STRIP = min(64, 8 * REGISTER_LANES)
+_HALF_STRIP = _STRIP // 2
 # A panel of B this deep fills half of the first-level cache.
-_DEPTH = 4096 // PANEL
-_PACKED_SIZE = _DEPTH * PANEL
+_DEPTH = 64 if HAS_AVX512 else 256
+_PACKED_SIZE = _DEPTH * max(PANEL, LANES)
+_FAR_APART = 64
+# Products with so few columns add up in runs, so `_RUN` and `_DEPTH` decide how they round.
+_THIN, _RUN = 3, 4 * LANES
+_THIN_SIZE, _THIN_SUMS = _THIN * _DEPTH + _RUN, _THIN * _STRIP
+
+
+@inlined
+def _row_of_b(model: Any, source: Any, n: int) -> Any:
+    return load_like(model, source, n if HAS_MASKS else _STRIP)
+
+
+@outlined
+def _padded(b: Any, depth: int, n: int, space: Any) -> Any:
+    """B, which has `n` columns left. Without masks, its rows must be at least whole vectors."""
+    if HAS_MASKS or n >= LANES:
+        return b
+    for k in range(depth):
+        row = load_within(zeros(space, LANES), b[0] + k * b[1], n, (depth - 1 - k) * b[1] + n)
+        store(space + k * LANES, row, LANES)
+    return space, LANES
 
 
 @inlined
 def _six_rows(zero: Any, a: Any, b: Any, c: Any, start: Any, shape: Any, copy: Any) -> None:
     """One tile, `n` columns wide. Past the last row, that row is done again.
-
     `copy` is (where to put the rows of B side by side, whether to).
     """
     rows, depth, n = shape
@@ -48,7 +77,7 @@ def _six_rows(zero: Any, a: Any, b: Any, c: Any, start: Any, shape: Any, copy: A
         c4 = load_like(zero, initial + r4 * initial_row, n)
         c5 = load_like(zero, initial + r5 * initial_row, n)
     for k in range(depth):
-        right, column = load_like(zero, b[0] + k * b[1], n), left + k * left_step
+        right, column = _row_of_b(zero, b[0] + k * b[1], n), left + k * left_step
         if copy[1]:
             store(copy[0] + k * n, right, n)
         c0 += column[0] * right
@@ -69,7 +98,7 @@ def _six_rows(zero: Any, a: Any, b: Any, c: Any, start: Any, shape: Any, copy: A
 def _one_row(zero: Any, a: Any, b: Any, c: Any, start: Any, depth: int, n: int) -> None:
     sums = load_like(zero, start[0], n) if start[2] else zero
     for k in range(depth):
-        sums += a[0][k * a[2]] * load_like(zero, b[0] + k * b[1], n)
+        sums += a[0][k * a[2]] * _row_of_b(zero, b[0] + k * b[1], n)
     store(c[0], sums, n)
 
 
@@ -87,15 +116,20 @@ def _corners(a: Any, c: Any, start: Any, row: int, column: int) -> Any:
 def _tiled_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
     rows, depth, columns = shape
     packed, column = scratch(c[0], _PACKED_SIZE), 0
-    wide, narrow, no_copy = zeros(packed, PANEL), zeros(packed, LANES), (packed, False)
+    wide, half, narrow = zeros(packed, PANEL), zeros(packed, _HALF_PANEL), zeros(packed, LANES)
+    no_copy = (packed, False)
     while column < columns:
-        n, right, row = columns - column, (b[0] + column, b[1]), 0
+        n, row = columns - column, 0
+        is_half = _HALF_PANEL > LANES and n >= _HALF_PANEL
+        right = _padded((b[0] + column, b[1]), depth, n, packed)
         while row < rows:
             left, out, first = _corners(a, c, start, row, column)
             rest, taken = rows - row, 6
-            if n < PANEL:
+            if n < PANEL and is_half:
+                _six_rows(half, left, right, out, first, (rest, depth, _HALF_PANEL), no_copy)
+            elif n < PANEL:
                 _six_rows(narrow, left, right, out, first, (rest, depth, n), no_copy)
-            elif right[1] > _STRIP and rest > 12:
+            elif right[1] > _FAR_APART and rest > 12:
                 # Rows of B that lie far apart would compete for the same few lines of the cache.
                 _six_rows(wide, left, right, out, first, (6, depth, PANEL), (packed, True))
                 right = (packed, PANEL)
@@ -105,22 +139,25 @@ def _tiled_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
                 taken = min(rest, 4)
                 _six_rows(wide, left, right, out, first, (taken, depth, PANEL), no_copy)
             row += taken
-        column += PANEL if n >= PANEL else LANES
+        column += PANEL if n >= PANEL else _HALF_PANEL if is_half else LANES
 
 
 @outlined
 def _row_by_row(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
     rows, depth, columns = shape
-    for row in range(rows):
-        column = 0
-        while column < columns:
-            n, right = columns - column, (b[0] + column, b[1])
+    packed, column = scratch(c[0], _PACKED_SIZE), 0
+    while column < columns:
+        n = columns - column
+        right = _padded((b[0] + column, b[1]), depth, n, packed)
+        for row in range(rows):
             left, out, first = _corners(a, c, start, row, column)
             if n >= _STRIP:
-                _one_row(zeros(c[0], _STRIP), left, right, out, first, depth, _STRIP)
+                _one_row(zeros(packed, _STRIP), left, right, out, first, depth, _STRIP)
+            elif n >= _HALF_STRIP:
+                _one_row(zeros(packed, _HALF_STRIP), left, right, out, first, depth, _HALF_STRIP)
             else:
-                _one_row(zeros(c[0], LANES), left, right, out, first, depth, n)
-            column += _STRIP if n >= _STRIP else LANES
+                _one_row(zeros(packed, LANES), left, right, out, first, depth, n)
+        column += _STRIP if n >= _STRIP else _HALF_STRIP if n >= _HALF_STRIP else LANES
 
 
 @outlined
@@ -128,40 +165,41 @@ def _thin_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
     """A few columns would leave most lanes idle, so here the vectors run along A instead."""
     rows, depth, columns = shape
     left, left_row, left_step = a
-    right, sums = scratch(c[0], _DEPTH), scratch(c[0], _RUN)
-    for column in range(columns):
-        for k in range(depth):
-            right[k] = b[0][k * b[1] + column]
-        for first in range(0, rows, _RUN):
-            n = min(_RUN, rows - first)
-            if left_step == 1:
+    right, sums = scratch(c[0], _THIN_SIZE), scratch(c[0], _THIN_SUMS)
+    nothing, no_start = total(zeros(sums, 1)), (sums, 0, False)
+    if left_step == 1:
+        for column in range(columns):
+            for k in range(depth):
+                right[column * depth + k] = b[0][k * b[1] + column]
+    for first in range(0, rows, _STRIP):
+        # `sums` gets the transpose of these rows of A B.
+        n, corner = min(_STRIP, rows - first), left + first * left_row
+        if left_step == 1:
+            for column in range(columns):
                 for row in range(n):
-                    sums[row] = _dot(left + (first + row) * left_row, right, depth)
-            elif n == _RUN:  # a constant count needs no masked loads, which can be slow
-                store(sums, _weighted_runs(left + first, left_step, right, depth, _RUN), _RUN)
-            else:
-                store(sums, _weighted_runs(left + first, left_step, right, depth, n), _RUN)
+                    x, y = corner + row * left_row, right + column * depth
+                    sums[column * n + row] = _dot(x, y, depth, (n - 1 - row) * left_row + depth)
+        elif n == 1:
+            _row_by_row((corner, 0, left_step), b, (sums, 0), no_start, (1, depth, columns))
+        else:
+            flipped = (b[0], 1, b[1])
+            _row_by_row(flipped, (corner, left_step), (sums, n), no_start, (columns, depth, n))
+        for column in range(columns):
             for row in range(first, first + n):
-                initial = start[0][row * start[1] + column] if start[2] else 0.0
-                c[0][row * c[1] + column] = initial + sums[row - first]
+                initial = start[0][row * start[1] + column] if start[2] else nothing
+                c[0][row * c[1] + column] = initial + sums[column * n + row - first]
 
 
 @inlined
-def _weighted_runs(first: Any, stride: int, weights: Any, depth: int, n: int) -> Any:
-    sums = zeros(weights, _RUN)
-    for k in range(depth):
-        sums += weights[k] * load_like(sums, first + k * stride, n)
-    return sums
-
-
-@inlined
-def _dot(x: Any, y: Any, size: int) -> Any:
+def _dot(x: Any, y: Any, size: int, readable: int) -> Any:
+    """This may touch `readable` values of `x`, and a run past the end of `y`."""
     sums, k = zeros(x, _RUN), 0
     while k + _RUN <= size:
         sums += load_like(sums, x + k, _RUN) * load_like(sums, y + k, _RUN)
         k += _RUN
     if k < size:
-        sums += load_like(sums, x + k, size - k) * load_like(sums, y + k, size - k)
+        n = size - k
+        sums += load_within(sums, x + k, n, readable - k) * load_within(sums, y + k, n, _RUN)
     return total(sums)
 
 

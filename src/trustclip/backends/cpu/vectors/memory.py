@@ -4,6 +4,7 @@ Loads widen half precision to float32, and stores round back: see `halves`.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -12,6 +13,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from trustclip.backends.cpu.vectors.halves import BFLOAT16, FLOAT16, narrow, widen
 from trustclip.backends.cpu.vectors.simd import (
+    HAS_MASKS,
     I32,
     I64,
     LANES,
@@ -104,11 +106,27 @@ def prefetch(_: Any, pointer: Any) -> Any:
     return emit
 
 
+def _masked(builder: Any, count: Any, lanes: int, emit: Callable[[Any], Any]) -> None:
+    """Emit a move of `count` lanes, given its mask. Without masks, a whole vector skips theirs."""
+    if HAS_MASKS:
+        emit(lanes_below(builder, count, lanes))
+        return
+    with builder.if_else(builder.icmp_signed(">=", count, I64(lanes)), likely=True) as cases:
+        for case, n in zip(cases, (I64(lanes), count), strict=True):
+            with case:
+                emit(lanes_below(builder, n, lanes))
+
+
 def _load(builder: Any, source: Any, dtype: Any, count: Any, lanes: int) -> Any:
     stored = ir.VectorType(source.type.pointee, lanes)
-    mask = lanes_below(builder, count, lanes)
-    arguments = [builder.bitcast(source, stored.as_pointer()), I32(1), mask, stored(None)]
-    value = call_llvm(builder, f"llvm.masked.load.{suffix(stored)}.p0", stored, arguments)
+    name, result = f"llvm.masked.load.{suffix(stored)}.p0", cgutils.alloca_once(builder, stored)
+
+    def emit(mask: Any) -> None:
+        arguments = [builder.bitcast(source, stored.as_pointer()), I32(1), mask, stored(None)]
+        builder.store(call_llvm(builder, name, stored, arguments), result)
+
+    _masked(builder, count, lanes, emit)
+    value = builder.load(result)
     return widen(builder, value, dtype) if dtype in (BFLOAT16, FLOAT16) else value
 
 
@@ -118,13 +136,18 @@ def _store(builder: Any, target: Any, dtype: Any, value: Any, count: Any) -> Non
     if dtype in (BFLOAT16, FLOAT16):
         floats = convert(builder, value, ir.VectorType(ir.FloatType(), lanes))
         value = narrow(builder, floats, dtype)
-    arguments = [
+    name = f"llvm.masked.store.{suffix(stored)}.p0"
+    arguments = (
         convert(builder, value, stored),
         builder.bitcast(target, stored.as_pointer()),
         I32(1),
-        lanes_below(builder, count, lanes),
-    ]
-    call_llvm(builder, f"llvm.masked.store.{suffix(stored)}.p0", ir.VoidType(), arguments)
+    )
+    _masked(
+        builder,
+        count,
+        lanes,
+        lambda mask: call_llvm(builder, name, ir.VoidType(), [*arguments, mask]),
+    )
 
 
 @intrinsic
@@ -141,6 +164,18 @@ def load_like(_: Any, model: Any, pointer: Any, count: Any) -> Any:
     return emits(Vector(pointer.computes_in, model.lanes), model, pointer, types.intp)(
         lambda context, builder, _, source, n: _load(builder, source, pointer.dtype, n, model.lanes)
     )
+
+
+@intrinsic
+def load_within(_: Any, model: Any, pointer: Any, count: Any, readable: Any) -> Any:
+    """`load_like`, which may touch `readable` values. Without masks, that is far quicker."""
+
+    @emits(model, model, pointer, types.intp, types.intp)
+    def emit(context: Any, builder: Any, like: Any, source: Any, n: Any, most: Any) -> Any:
+        value = _load(builder, source, pointer.dtype, n if HAS_MASKS else most, model.lanes)
+        return builder.select(lanes_below(builder, n, model.lanes), value, like.type(None))
+
+    return emit
 
 
 @intrinsic(prefer_literal=True)

@@ -20,6 +20,12 @@ if _FEATURES is None:
 HAS_AVX512 = "+avx512f" in _FEATURES
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES
 LANES = 16 if HAS_AVX512 else 8
+# NEON and SSE have no masked loads or stores. LLVM makes a branch for each lane of one.
+HAS_MASKS = "+avx" in _FEATURES
+_TRIPLE = llvmlite.binding.get_process_triple()
+IS_X86, IS_ARM = _TRIPLE.startswith("x86"), _TRIPLE.startswith(("aarch64", "arm64"))
+N_REGISTERS = 16 if IS_X86 and not HAS_AVX512 else 32
+REGISTER_LANES = LANES if HAS_MASKS else 4
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
