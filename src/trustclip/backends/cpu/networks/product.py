@@ -166,7 +166,7 @@ def _thin_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
     rows, depth, columns = shape
     left, left_row, left_step = a
     right, sums = scratch(c[0], _THIN_SIZE), scratch(c[0], _THIN_SUMS)
-    nothing, no_start = total(zeros(sums, 1)), (sums, 0, False)
+    no_start = (sums, 0, False)
     if left_step == 1:
         for column in range(columns):
             for k in range(depth):
@@ -185,9 +185,14 @@ def _thin_product(a: Any, b: Any, c: Any, start: Any, shape: Any) -> None:
             flipped = (b[0], 1, b[1])
             _row_by_row(flipped, (corner, left_step), (sums, n), no_start, (columns, depth, n))
         for column in range(columns):
-            for row in range(first, first + n):
-                initial = start[0][row * start[1] + column] if start[2] else nothing
-                c[0][row * c[1] + column] = initial + sums[column * n + row - first]
+            _, out, initial = _corners(a, c, start, first, column)
+            own = sums + column * n
+            if start[2]:
+                for row in range(n):
+                    out[0][row * out[1]] = initial[0][row * initial[1]] + own[row]
+            else:
+                for row in range(n):
+                    out[0][row * out[1]] = own[row]
 
 
 @inlined
