@@ -89,10 +89,8 @@ class Driver(ABC):
     @contextlib.contextmanager
     def playing(self) -> Iterator[None]:
         """Step the envs inside this, and do anything else that runs their code."""
-        with contextlib.ExitStack() as stack:
-            if self.may_draw_globally:
-                stack.enter_context(self.generators.in_use())
-            stack.enter_context(self.naming_errors())
+        own = self.generators.in_use() if self.may_draw_globally else contextlib.nullcontext()
+        with own, self.naming_errors():
             yield
 
     def start(self, seed: int | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Tuple
 
-from trustclip.backends.cpu.loops.calls import Task
+from trustclip.backends.cpu.loops.calls import Task, no_task
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.envs.roster import Roster
@@ -48,6 +48,8 @@ class Runner(NamedTuple):
     """Fills at least `values`."""
     distribution: Distribution
     values: Array
+    run_actor: Task = no_task
+    """Fills only the distribution's outputs. It is for a policy that has a `critic_work`."""
 
 
 class Policy(ABC):
@@ -83,6 +85,8 @@ class Policy(ABC):
         """The width of the layer that gSDE's noise is a function of."""
         self.work = 0
         """The multiply-adds of a row's forward pass, if a team's threads may run it."""
+        self.critic_work = 0
+        """The critic's part of those, if it has no memory and shares no layer with the actor."""
         self.splits_passes = False
         """Whether nearly all of that is in a CNN, which cuts its own passes into jobs."""
         self.brightest = [0] * sum(encoder.is_image) if self.design.is_cnn else []

@@ -42,6 +42,8 @@ class CompiledPolicy(Policy):
         if self.trunk:
             self.work += self.trunk.work - sum(cnn.size for cnn in self.cnns)
             self.splits_passes = self.trunk.work >= _NEARLY_ALL * self.work
+        elif not self.memory_size:
+            self.critic_work = self.work - self.critic_start
         self.log_std = self.log_std_of(self.parameters)
         if seed is not None:
             self.log_std[...] = self.config.log_std_init
@@ -125,4 +127,5 @@ class CompiledPolicy(Policy):
         both, critic_alone = all_of([actor.forward, critic.forward], team), critic.forward
         if trunk:
             both, critic_alone = (all_of([trunk.forward, rest]) for rest in (both, critic_alone))
-        return Runner(batch, both, critic_alone, self.distribution(actor), critic.outputs.ravel())
+        values = critic.outputs.ravel()
+        return Runner(batch, both, critic_alone, self.distribution(actor), values, actor.forward)

@@ -69,6 +69,7 @@ class Player(Bundle):
         rng: np.random.Generator | None,
         horizon: int = 1,
         team: Team | None = None,
+        needs_values: bool = True,
     ) -> None:
         """With no `rng`, it takes the likeliest actions. A kind may set its own horizon."""
         n_envs = len(seen.starts)
@@ -78,8 +79,10 @@ class Player(Bundle):
         self.input_view = View(seen.observations, seen.final_observations, inputs, normalizer)
         self.state_view = View(seen.states, seen.final_states, states, policy.state_normalizer)
         runner = policy.runner(n_envs, team)
-        self.batch, self.run_networks, self.values = runner.batch, runner.run, runner.values
-        self.ahead, _, self.run_critic, _, self.values_ahead = policy.runner(n_envs, team)
+        self.batch, self.values = runner.batch, runner.values
+        self.run_networks = runner.run if needs_values else runner.run_actor
+        ahead = policy.runner(n_envs, team)
+        self.ahead, self.run_critic, self.values_ahead = ahead.batch, ahead.run_critic, ahead.values
         self.envs_ahead = np.zeros(n_envs, np.int64)
         self.next_values = np.zeros(n_envs, np.float32)
 
@@ -106,7 +109,7 @@ class Player(Bundle):
 
     @compiled
     def act(self) -> None:
-        """Sets the distribution's `actions` and `log_probs`, and `values`."""
+        """Sets the distribution's `actions` and `log_probs`, and `values` if they are needed."""
         decide(self)
 
     @compiled

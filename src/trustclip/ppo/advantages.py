@@ -21,14 +21,16 @@ _Arrays = tuple[Array, ...]
 
 
 def estimate_advantages(rollout: "Rollout", gamma: float, gae_lambda: float) -> None:
-    if not (np.isfinite(rollout.values).all() and np.isfinite(rollout.next_values).all()):
-        raise diverged("the critic's values are not finite")
     used = slice(rollout.depth)
     inputs = rollout.rewards[used], rollout.values[used], rollout.next_values[used]
-    is_cut = rollout.truncated[used].copy()
-    is_cut[:-1] |= ~rollout.valid[used][1:]  # nothing is known of what came after a skipped step
+    ends = rollout.terminated[used], rollout.truncated[used], rollout.valid[used]
     outputs = rollout.advantages[used], rollout.returns[used]
-    _fill(outputs, inputs, (rollout.terminated[used], is_cut), gamma, gae_lambda)
+    try:
+        _fill(outputs, inputs, ends, gamma, gae_lambda)
+    except ValueError:
+        if np.isfinite(inputs[1:]).all():
+            raise
+        raise diverged("the critic's values are not finite") from None
 
 
 def standardise_advantages(advantages: Array, bounds: Array, ranks: Ranks) -> None:
@@ -68,7 +70,7 @@ def compute_gae(
         raise ValueError(f"gamma and gae_lambda must be in [0, 1], not {gamma} and {gae_lambda}")
 
     inputs = tuple(np.array(each, np.float64, order="C") for each in arrays[:3])
-    ends = tuple(np.array(each, bool, order="C") for each in arrays[3:])
+    ends = tuple(np.array(each, bool, order="C") for each in (*arrays[3:], np.ones(shape)))
     dtype = np.float32 if arrays[1].dtype == np.float32 else np.float64
     advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
     _fill((advantages, returns), inputs, ends, gamma, gae_lambda)

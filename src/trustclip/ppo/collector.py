@@ -24,6 +24,7 @@ from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 from trustclip.ppo.exploration import hold_noise
 from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.valuation import Valuation
 
 # A thread costs a step this many times what it costs a minibatch: the envs' results cross between
 # the cores, to be counted in order.
@@ -125,8 +126,12 @@ class Collector(Bundle):
         self.heartbeat = Heartbeat()
         self.rollout = self.record = record or Rollout(policy, config.n_steps, n_envs)
         self.is_compiled = envs.driver.is_compiled
+        self._valuation, work = None, policy.work
+        if policy.critic_work and not record:
+            self._valuation = Valuation(policy, self.record.rows, team)
+            work -= policy.critic_work
 
-        self._n_threads, self._rows = _plan_shards(policy, n_envs, self.is_compiled)
+        self._n_threads, self._rows = _plan_shards(policy, n_envs, work, self.is_compiled)
         players_team = team if len(self._rows) == 1 else None
         self.players, self._shards = list[Player](), list[EnvShard]()
         for rows in self._rows:
@@ -151,7 +156,8 @@ class Collector(Bundle):
             player.observe()
 
     def _new_player(self, policy: Policy, rows: slice, team: Team | None) -> Player:
-        return Player(policy, self.envs.seen.of_rows(rows), self._rng, policy.config.n_steps, team)
+        seen, needs_values = self.envs.seen.of_rows(rows), self._valuation is None
+        return Player(policy, seen, self._rng, policy.config.n_steps, team, needs_values)
 
     @compiled
     def play(self) -> None:
@@ -180,7 +186,8 @@ class Collector(Bundle):
             arrays = player.distribution.arrays
             player.age = 0
             arrays.noise[...] = self._noise[:, rows]
-            self._rng.standard_normal(dtype=np.float32, out=arrays.directions)
+            if arrays.directions.size:
+                self._rng.standard_normal(dtype=np.float32, out=arrays.directions)
 
     def collect(self) -> Rollout:
         self.step = 0
@@ -202,10 +209,18 @@ class Collector(Bundle):
         for shard in self._shards:
             shard.step = 0
         self.play()
-        # Where an episode went on, the next decision has valued what the step led to.
-        record, later = self.record, slice(1, self.record.depth)
-        next_values = record.next_values[: record.depth - 1]
-        np.copyto(next_values, record.values[later], where=~record.starts[later])
+        if self._valuation:
+            self._valuation.run()
+        self._fill_next_values()
+
+    @compiled
+    def _fill_next_values(self) -> None:
+        """Where an episode went on, the next decision has valued what the step led to."""
+        rows, n_envs = self.record.rows, self.record.values.shape[1]
+        next_values, values, starts = rows.next_values, rows.values[n_envs:], rows.starts[n_envs:]
+        for row in range((self.record.depth - 1) * n_envs):
+            if not starts[row]:
+                next_values[row] = values[row]
 
     def keep_observations(self) -> None:
         for rollout in self.rollout, self.record:
@@ -240,9 +255,11 @@ class Collector(Bundle):
             player.load_state({name: array[rows] for name, array in state.items()})
 
 
-def _plan_shards(policy: Policy, n_envs: int, is_compiled: bool) -> tuple[int, list[slice]]:
+def _plan_shards(
+    policy: Policy, n_envs: int, work_per_env: int, is_compiled: bool
+) -> tuple[int, list[slice]]:
     """How many threads a step can pay for, and each shard's envs."""
-    work = n_envs * policy.work
+    work = n_envs * work_per_env
     wants_team = is_compiled or work >= _MIN_WORK_TO_WAKE
     n_threads = threads_for(work // _ROLLOUT_THREAD_COST) if wants_team else 1
     if policy.splits_passes:  # a CNN cuts its own passes into jobs

@@ -108,7 +108,7 @@ class Learner(ABC):
         self.objective = Objective.of(self.config, rates)._replace(imitates=self.imitates)
         if self.holds_actor:  # its KL is 0, which would only run the rate up
             self.objective = self.objective._replace(desired_kl=0.0)
-        advantages = rollout.rows.advantages[order.rows]
+        advantages = rollout.rows.advantages.take(order.rows)
         if self.config.normalize_advantage is True:
             standardise_advantages(advantages, order.bounds, ranks)
         history = self._run_epochs(rollout, order, advantages, ranks)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from trustclip.backends.cpu.loops.bundles import Bundle
+from trustclip.backends.cpu.shuffling import shuffle_rows
 from trustclip.backends.tensors import Array
 from trustclip.policies.base import Policy
 from trustclip.policies.limits import refuse_huge_noise, refuse_if_too_large
@@ -189,7 +190,7 @@ def shuffled(rollout: Rollout, config: PPOConfig, rng: np.random.Generator) -> O
     if rows.shape[1] <= batch_size:  # a lone minibatch gets the same rows in any order
         rows[:] = rng.permutation(rows[0])
     else:
-        rng.permuted(rows, axis=1, out=rows)
+        shuffle_rows(rows, rng)
     return Order.in_batches(rows, batch_size)
 
 
@@ -197,7 +198,7 @@ def _shuffled_chunks(rollout: Rollout, config: PPOConfig, rng: np.random.Generat
     n_chunks, k = len(rollout.chunk_rows), chunks_in_a_minibatch(rollout, config)
     chunks = np.tile(np.arange(n_chunks), (config.n_epochs, 1))
     if k < n_chunks:
-        rng.permuted(chunks, axis=1, out=chunks)
+        shuffle_rows(chunks, rng)
     is_trained = rollout.valid.ravel()[rollout.chunk_rows] & rollout.chunk_trains
     is_empty = ~is_trained.any(axis=1)
     if is_empty.any():  # those go last, so that the others fill their minibatches

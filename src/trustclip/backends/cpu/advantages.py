@@ -11,7 +11,7 @@ from trustclip.backends.tensors import Array
 @kernel
 def generalised_advantages(
     inputs: tuple[Array, Array, Array],
-    ends: tuple[Array, Array],
+    ends: tuple[Array, Array, Array],
     gamma: float,
     decay: float,
     outputs: tuple[Array, Array],
@@ -21,7 +21,7 @@ def generalised_advantages(
 
     Gives the flat index of the first one-step error that is not finite, or else -1.
     """
-    (rewards, values, next_values), (terminated, truncated) = inputs, ends
+    (rewards, values, next_values), (terminated, truncated, valid) = inputs, ends
     (advantages, returns), first_bad = outputs, -1
     for step in range(len(rewards) - 1, -1, -1):
         for env in range(len(sums) - 1, -1, -1):
@@ -32,7 +32,9 @@ def generalised_advantages(
                 first_bad = step * len(sums) + env
             if not (terminated[step, env] or truncated[step, env]):
                 advantage += decay * sums[env]
-            sums[env] = advantages[step, env] = advantage
+            # Nothing is known of what came after a skipped step.
+            sums[env] = advantage if valid[step, env] else 0.0
+            advantages[step, env] = advantage
             returns[step, env] = advantage + value
     return first_bad
 

@@ -154,6 +154,8 @@ class ObservationNormalizer(RunningMoments):
     def judge_trials(self) -> bool:
         """Also, a column in which just one reading has differed is still constant."""
         table, (count, mean, squares) = self.table, self.moments
+        if table[rows.N_NOTES].min(initial=np.inf) > 3:  # as in nearly every rollout
+            return super().judge_trials()
         low, high = table[rows.LOW], table[rows.HIGH]
         of_prior = self._prior * (1 + mean**2 * count / np.maximum(count - self._prior, 1))
         # One such reading adds the square of the range, and two would add twice that.

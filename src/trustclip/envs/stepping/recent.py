@@ -10,11 +10,38 @@ from typing import Any
 
 import numpy as np
 
+from trustclip.backends.cpu.jit import kernel
 from trustclip.backends.tensors import Array
 from trustclip.envs.stepping.batch import Episode
 
 RECENT_EPISODES = 100
 """The envs share this many between them, and each has at least one."""
+
+
+@kernel
+def _add(rows: Array, rings: Array, counts: Array, in_order: Array, means: Array) -> None:
+    n_envs, depth, width = rings.shape
+    for row in range(len(rows)):
+        if not (0 <= rows[row, 0] < n_envs and rows.shape[1] == 1 + width):
+            raise ValueError("a recent episode is impossible")
+        env = int(rows[row, 0])
+        for column in range(width):
+            rings[env, counts[env] % depth, column] = rows[row, 1 + column]
+        counts[env] += 1
+    for env in range(n_envs):
+        n_kept = min(counts[env], depth)
+        for column in range(width):
+            # Sorted, so that a resumed run, whose rings start elsewhere, rounds the same way.
+            for place in range(n_kept):
+                value, at = rings[env, place, column], place
+                while at and in_order[at - 1] > value:
+                    in_order[at] = in_order[at - 1]
+                    at -= 1
+                in_order[at] = value
+            total = 0.0
+            for place in range(n_kept):
+                total += in_order[place]
+            means[env, column] = total / n_kept
 
 
 class Latest:
@@ -24,14 +51,11 @@ class Latest:
         self._depth = math.ceil(RECENT_EPISODES / n_envs)
         self._rings = np.zeros((n_envs, self._depth, width))
         self.counts = np.zeros(n_envs, np.int64)
+        self._means, self._sorted = np.zeros((n_envs, width)), np.zeros(self._depth)
 
     def add(self, rows: Array) -> None:
         """Each row is an env's number and then its values. The oldest comes first."""
-        rows = rows[rows[:, 0].argsort(kind="stable")]
-        envs = rows[:, 0].astype(np.int64)
-        n_earlier = np.arange(len(envs)) - envs.searchsorted(envs)
-        self._rings[envs, (self.counts[envs] + n_earlier) % self._depth] = rows[:, 1:]
-        self.counts += np.bincount(envs, minlength=len(self.counts))
+        _add(np.ascontiguousarray(rows, float), self._rings, self.counts, self._sorted, self._means)
 
     def rows(self) -> Array:
         """What is kept, as `add` takes it."""
@@ -41,12 +65,7 @@ class Latest:
 
     def means(self, envs: slice = slice(None)) -> Array:
         """A row for each of those envs that has any."""
-        counts = np.minimum(self.counts[envs, None], self._depth)
-        # Sorted, so that a resumed run, whose rings start elsewhere, rounds the same way.
-        sums = np.sort(self._rings[envs], axis=1).sum(axis=1)
-        if not counts.all():
-            sums, counts = sums[counts[:, 0] > 0], counts[counts[:, 0] > 0]
-        means: Array = sums / counts
+        means: Array = self._means[envs].compress(self.counts[envs], axis=0)
         return means
 
 

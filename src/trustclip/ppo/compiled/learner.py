@@ -212,7 +212,7 @@ class CompiledLearner(Learner):
         self._epochs.optimizer.measure_again()
 
     def _weights_are_finite(self) -> bool:
-        return bool(np.isfinite(self.policy.parameters).all())
+        return math.isfinite(self.policy.weight_norm())
 
     def snapshot(self) -> Any:
         return self.policy.parameters.copy(), self.mean.copy(), self.square.copy(), self.steps

@@ -139,15 +139,17 @@ class CriticLoss(Bundle):
         values, held, grad = self.values, self.held_values, self.grad_values
         chosen = batch.order[batch.epoch, shard.start : shard.stop]
         n_rows, bound = len(chosen), np.float32(self.bound)
+        # In locals, or each row would read them again.
+        old_values, all_returns, vf_coef = batch.rows.values, batch.rows.returns, self.vf_coef
 
         for row in range(n_rows):
-            old = batch.rows.values[chosen[row]]
+            old = old_values[chosen[row]]
             held[row] = min(max(values[row], old - bound), old + bound)
-            self.returns[row] = batch.rows.returns[chosen[row]]
+            self.returns[row] = all_returns[chosen[row]]
         loss = self.mse_rows(held[:n_rows], self.returns, grad, FLOAT32_MAX)
         batch.losses[shard.number, _VALUE_LOSS] = loss
         for row in range(n_rows):
-            grad[row] *= self.vf_coef if held[row] == values[row] else 0.0
+            grad[row] *= vf_coef if held[row] == values[row] else 0.0
 
 
 class ShardDivergence(Bundle):
