@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The tests start many processes, and each would compile all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-envs test-lowest bench-env gpu-check
+.PHONY: run test test-slow test-envs test-lowest test-windows test-arm bench-env gpu-check
 
 # Trains CartPole in an environment of its own, which has no torch.
 run: .venv-run/installed
@@ -31,6 +31,24 @@ NOT_BASE = against_sb3 cnn_engines cuda_compiles distributed examples gpu_check 
 test-lowest: .venv-lowest/installed
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/compiled .venv-lowest/bin/pytest -n 2 --dist worksteal \
 		-k "not cuda" --ignore tests/released $(NOT_BASE:%=--ignore-glob '*/test_%.py')
+
+# The base install on other platforms, emulated. Each script says what it needs, and sets itself up.
+# Emulation is slow, so these are the tests of what differs there.
+ON_BOTH = tests/platforms tests/backends/test_team.py \
+	'tests/ppo/test_recorded_updates.py::test_three_updates_give_the_recorded_gradients_and_weights[mixed, varied]'
+
+# Files, signals and processes.
+test-windows:
+	tests/platforms/windows.sh -m pytest $(ON_BOTH) tests/runs/test_held_files.py tests/runs/test_faults.py \
+		tests/envs/test_starting_workers.py tests/agent/test_training_files.py \
+		tests/runs/test_runs.py::test_seeds_from_python_equal_single_runs \
+		'tests/envs/test_other_processes.py::test_workers_in_an_unguarded_script_get_one_line_that_names_the_guard[spawn]' \
+		tests/envs/test_other_processes.py::test_idle_workers_close_their_envs_when_their_parent_is_killed
+
+# The kernels' numbers and bounds. The stored run has an LSTM.
+test-arm:
+	tests/platforms/arm.sh -m pytest $(ON_BOTH) tests/backends/test_products.py tests/backends/test_shuffling.py \
+		'tests/checkpoints/test_migrations.py::test_two_more_iterations_give_the_stored_figures[version2-False]'
 
 bench-env: .venv/installed
 	.venv/bin/pip install --quiet -e ".[bench]"

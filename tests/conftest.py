@@ -12,8 +12,8 @@ import trustclip as tc
 from trustclip.policies import choose
 from trustclip.policies.compiled import CompiledPolicy
 
-# `make test-windows` and `make test-arm` have only the base install.
-if importlib.util.find_spec("torch"):
+# `make test-windows` and `make test-arm` have no torch, and would find the folder tests/torch.
+if getattr(importlib.util.find_spec("torch"), "origin", None):
     import torch
 
     torch.set_num_threads(1)

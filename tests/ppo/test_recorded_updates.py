@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from oracle import relative_error
 from processes import TESTS
 from recorded import CASES, three_updates
 from safetensors.numpy import load_file
@@ -27,8 +26,9 @@ def figures(case):
 @pytest.mark.parametrize("case", CASES)
 def test_three_updates_give_the_recorded_gradients_and_weights(case):
     recorded, found = load_file(TESTS / "fixtures" / "updates.safetensors"), figures(case)
-    assert relative_error(found["weights"], recorded[f"{case}/weights"]) <= 1e-5
-    assert relative_error(found["gradients"], recorded[f"{case}/gradients"]) <= 1e-4
+    for name, tolerance in ("weights", 1e-5), ("gradients", 1e-4):
+        expected = recorded[f"{case}/{name}"].astype(float)
+        assert np.linalg.norm(found[name] - expected) <= tolerance * np.linalg.norm(expected)
     # That release averaged over episodes, where each env now weighs the same.
     same = [name not in ("mean_return", "mean_length") for name in tc.Metrics._fields]
     metrics = found["metrics"][:, same], recorded[f"{case}/metrics"][:, same]

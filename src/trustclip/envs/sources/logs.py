@@ -15,22 +15,19 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 from trustclip.envs.adapters.base import Adapter, Logs
+from trustclip.envs.sources.open_files import open_files
 
 # Video recorders write through another process. These attributes tell them when to.
 _TRIGGERS = ("episode_trigger", "step_trigger", "record_video_trigger")
 _RECORDERS = ("RecordVideo", "VecVideoRecorder")
 _CLOCK_SLACK = 0.02  # seconds. A file's time comes from a coarser clock than Python's
-_WINDOWS_DESCRIPTORS = range(8192)  # all that its C library has
 
 
 def make_first_env(make: Callable[[], Adapter]) -> Adapter:
     """Make an env, and note its logs."""
-    before, started = _open_files(), time.time() - _CLOCK_SLACK
+    before, started = open_files(), time.time() - _CLOCK_SLACK
     adapter = make()
 
     def is_fresh(path: str) -> bool:
@@ -38,9 +35,8 @@ def make_first_env(make: Callable[[], Adapter]) -> Adapter:
 
     held = {
         file.path
-        for key, file in _open_files().items()
-        # Only Linux tells how a file was opened.
-        if key not in before and (file.mode in "wa" if psutil.LINUX else is_fresh(file.path))
+        for file in open_files() - before
+        if (file.mode in "wa" if file.mode else is_fresh(file.path))
     }
     written = {os.path.realpath(path) for path in _paths_in(adapter) if is_fresh(path)}
     adapter.logs = Logs(sorted(held), sorted(written - held))
@@ -84,18 +80,14 @@ def _never(_: int) -> bool:
     return False
 
 
-def _open_files() -> dict[tuple[int, str], Any]:
-    return {(file.fd, file.path): file for file in psutil.Process().open_files()}
-
-
 def _descriptors_of(paths: Sequence[str]) -> set[int]:
-    """This process's open descriptors of these files. On Windows, psutil does not know them."""
+    """This process's open descriptors of these files."""
     found = set()
     for path in paths:
-        for descriptor in _WINDOWS_DESCRIPTORS if psutil.WINDOWS else dict(_open_files().keys()):
+        for file in open_files():
             with contextlib.suppress(OSError):
-                if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                    found.add(descriptor)
+                if os.path.samestat(os.fstat(file.descriptor), os.stat(path)):
+                    found.add(file.descriptor)
     return found
 
 
