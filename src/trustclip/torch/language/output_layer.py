@@ -38,7 +38,7 @@ class Chunking(NamedTuple):
 
 
 CHUNKING = {
-    "cpu": Chunking(rows=512, logits=2**21, columns=4096),
+    "cpu": Chunking(rows=416, logits=2**21, columns=4096),
     "cuda": Chunking(rows=8192, logits=2**26, columns=None, alignment=64, half_products=True),
     "plain": Chunking(rows=1024, logits=2**24, columns=16_384),
 }
