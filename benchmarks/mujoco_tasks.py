@@ -23,7 +23,7 @@ import trustclip as tc
 sys.path.append(str(ROOT / "examples"))
 
 MOST_ERROR, MOST_FALLS = 0.10, 0.01  # m/s, and a share of the episodes
-RACE_STEPS, STEPS_BETWEEN_SCORES = 2_000_000, 61 * 2048
+RACE_STEPS, STEPS_BETWEEN_SCORES = 1_500_000, 61 * 2048
 FRESH_SEED = 10**6
 
 

@@ -20,11 +20,13 @@ SCENE = files("envpool_assets_mujoco_large").joinpath(
     "scene_mjx_feetonly_flat_terrain.xml",
 )
 TOP_SPEEDS = np.array([1.0, 0.5, 1.0])  # m/s forward, m/s to the left, rad/s to the left
-ACTION_SCALE = 0.3  # rad from the standing pose, for an action of 1
+ACTION_SCALE = 0.3  # rad for an action of 1
 STRIDES = 2.5  # a second
-STEP_HEIGHT = 0.08  # m
+STEP_HEIGHT = 0.06  # m
 FEET = {"FR": 0.0, "FL": np.pi, "RR": np.pi, "RL": 0.0}  # phases: diagonal feet lift together
 
+FOLDED_LEG = np.array([0.0, 0.3, -0.6])  # rad at the hip, the thigh and the calf
+POSTURE_COSTS = np.tile([1.0, 0.1, 0.1], 4)  # splayed or crossed legs cost the most
 CONFIG = tc.PPOConfig.preset(
     "robot", n_envs=128, info_keys=["mean:velocity_error", "mean:yaw_error", "fell"]
 )
@@ -49,13 +51,24 @@ def senses(data, pose, last_action, command):
     return np.concatenate(parts, axis=-1)
 
 
+def lifts(data):
+    """How far each foot should be off the ground, from 0 to 1."""
+    angles = 2 * np.pi * STRIDES * np.asarray(data.time)[..., None] + [*FEET.values()]
+    return np.sin(angles).clip(0)
+
+
+def joint_targets(data, pose, action):
+    """The policy corrects a trot on the spot. Finding the rhythm too would take it much longer."""
+    return pose + np.kron(lifts(data), FOLDED_LEG) + ACTION_SCALE * action
+
+
 def squared(rows):
     return np.vecdot(rows, rows)
 
 
 class Go1(MujocoTask):
     model = load_model()
-    keyframe = "home"
+    keyframe = "home_higher"  # in "home" the feet are so close together that it tips over
     substeps = 2  # so the policy acts at 50 Hz
     max_episode_steps = 500
     action_space = gym.spaces.Box(-np.inf, np.inf, (12,))
@@ -63,7 +76,7 @@ class Go1(MujocoTask):
 
     def setup(self):
         sim = self.sim
-        self.pose = sim.model.key("home").qpos[7:].copy()
+        self.pose = sim.model.key(self.keyframe).qpos[7:].copy()
         self.command, self.next_command = np.zeros((2, self.num_envs, 3))
         self.action, self.jerk = np.zeros((2, self.num_envs, 12))
         self.velocity, self.spin = sim.sensor("local_linvel").data, sim.sensor("gyro").data
@@ -81,7 +94,7 @@ class Go1(MujocoTask):
 
     def act(self, actions):
         self.jerk[:], self.action[:] = actions - self.action, actions
-        self.sim.ctrl[:] = self.pose + ACTION_SCALE * actions
+        self.sim.ctrl[:] = joint_targets(self.sim, self.pose, actions)
         halfway = self.steps == self.max_episode_steps // 2
         self.command[halfway] = self.next_command[halfway]
 
@@ -95,17 +108,16 @@ class Go1(MujocoTask):
     def reward(self):
         sim = self.sim
         miss, yaw_miss, _ = self.info().values()
-        angles = 2 * np.pi * STRIDES * sim.time[:, None] + [*FEET.values()]
-        wanted = 0.02 + STEP_HEIGHT * np.sin(angles).clip(0)
+        wanted = 0.02 + STEP_HEIGHT * lifts(sim)
         return {
             # The bell pays for precision. With no slope beside it, the robot would only stand.
             "velocity": 1.5 * np.exp(-(miss**2) / 0.25) - miss,
             "yaw": 0.75 * np.exp(-(yaw_miss**2) / 0.25) - 0.3 * yaw_miss,
             "trot": -4 * np.abs(sim.site_xpos[:, self.feet, 2] - wanted).sum(axis=1),
             "alive": 2.0,
-            "tilt": -5 * squared(self.up[:, :2]),
+            "tilt": -10 * squared(self.up[:, :2]) - 0.05 * squared(self.spin[:, :2]),
             "hop": -0.5 * self.velocity[:, 2] ** 2,
-            "posture": -0.1 * squared(sim.qpos[:, 7:] - self.pose),
+            "posture": -np.vecdot((sim.qpos[:, 7:] - self.pose) ** 2, POSTURE_COSTS),
             "jerk": -0.01 * squared(self.jerk),
         }
 
@@ -130,13 +142,13 @@ def walk(policy_path, command, seconds=5.0):
 
     policy = onnxruntime.InferenceSession(policy_path)
     model, data = Go1.model, mujoco.MjData(Go1.model)
-    mujoco.mj_resetDataKeyframe(model, data, model.key("home").id)
+    mujoco.mj_resetDataKeyframe(model, data, model.key(Go1.keyframe).id)
     mujoco.mj_forward(model, data)
     pose, action, speeds = data.qpos[7:].copy(), np.zeros(12), []
     while data.time < seconds:
         observation = senses(data, pose, action, command).astype(np.float32)
         ((action,),) = policy.run(["action"], {"observation.policy": observation[None]})
-        data.ctrl = pose + ACTION_SCALE * action
+        data.ctrl = joint_targets(data, pose, action)
         mujoco.mj_step(model, data, Go1.substeps)
         speeds.append([*data.sensor("local_linvel").data[:2], data.sensor("gyro").data[2]])
     return np.mean(speeds, axis=0)
@@ -145,7 +157,7 @@ def walk(policy_path, command, seconds=5.0):
 Go1.register("Go1-v0")
 
 
-def main(steps=2_000_000, **settings):
+def main(steps=1_500_000, **settings):
     run = tc.train("Go1-v0", CONFIG, steps=steps, eval_episodes=128, **settings)
     run.agent.export(policy_path := run.folder / "policy.onnx")
     command = np.array([0.8, 0.0, 0.5])
