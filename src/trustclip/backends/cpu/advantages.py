@@ -62,5 +62,6 @@ def standardise_minibatches(values: Array, bounds: Array, sums: Array) -> None:
             if count > 1.0:
                 variance = max(0.0, own[2] - count * mean * mean) / (count - 1.0)
                 scale = 1.0 / (math.sqrt(variance) + 1e-8)
-                for row in range(bounds[epoch, batch], bounds[epoch, batch + 1]):
-                    values[epoch, row] = (values[epoch, row] - mean) * scale
+                rows = values[epoch, bounds[epoch, batch] : bounds[epoch, batch + 1]]
+                for row in range(len(rows)):  # counted from 0, it is vectorised
+                    rows[row] = (rows[row] - mean) * scale

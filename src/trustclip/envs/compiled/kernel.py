@@ -117,7 +117,9 @@ class Simulator(Bundle):
                         self.final_info[env, at] = state[self.info_at[at]]
                     self.orders[env], restarts = RESET, resets_at_once != 0
             self.rewards[env] = reward
-            self.terminated[env], self.truncated[env] = terminated, truncated
+            # Other threads' envs share these lines of the cache, so each write is dear.
+            if terminated or truncated or self.terminated[env] or self.truncated[env]:
+                self.terminated[env], self.truncated[env] = terminated, truncated
             if restarts:
                 self.running[env] = RESET
                 _zeroed(state[: self.state_size])
