@@ -16,3 +16,11 @@ import pytest
 def test_the_example_learns(name, untrained, trained):
     before, after = importlib.import_module(name).main()
     assert before < untrained <= trained < after
+
+
+@pytest.mark.slow
+def test_the_scheduler_comes_near_the_optimum(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    as_trained, with_more_jobs = importlib.import_module("scheduling").main()
+    assert 1 <= as_trained < 1.02
+    assert 1 <= with_more_jobs < 1.05

@@ -132,7 +132,9 @@ def test_it_picks_only_legal_rows_of_any_number_and_lives_through_empty_sets(kin
 
 def test_a_sequence_gets_attention_with_no_settings_and_its_baselines_pick_rows(tmp_path):
     env = partial(Jobs, kind="tuples", action="reals")
-    assert tc.PPO(env).core.policy.kind == "attention"
+    agent = tc.PPO(env)
+    assert agent.core.policy.kind == "attention"
+    assert agent.config.normalizes_observations
     run = tc.train(
         partial(Jobs, kind="stacked"),
         steps=256,

@@ -12,6 +12,7 @@ from trustclip.agent.fitting import (
     with_action_units,
     with_enough_envs,
     with_named_widths,
+    with_normalised_sets,
     with_usual_skipping,
     with_usual_views,
 )
@@ -102,7 +103,7 @@ class Core:
         else:
             config.refuse(("actor_keys", "critic_keys"), "an env of one agent: see critic_state")
         kind = policy_kind(observation_space, config, module)
-        config = with_named_widths(config, kind)
+        config = with_normalised_sets(with_named_widths(config, kind), kind)
         policy = make_policy(kind, observation_space, action_space, config, module, seed, roster)
         refuse_if_rollout_too_large(policy, config.n_envs)
         if ranks.size > 1:

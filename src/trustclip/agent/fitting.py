@@ -59,6 +59,14 @@ def with_action_units(config: PPOConfig, action_space: Space) -> PPOConfig:
     return config
 
 
+def with_normalised_sets(config: PPOConfig, policy_kind: str) -> PPOConfig:
+    """Attention multiplies its inputs together, so it cannot do with large units as an MLP can."""
+    is_open = config.norm_obs is None and "normalize" not in config.model_fields_set
+    return (
+        config.replace(norm_obs=True) if is_open and Design.of(policy_kind).reads_sets else config
+    )
+
+
 def with_named_widths(config: PPOConfig, policy_kind: str) -> PPOConfig:
     """The default `net_arch` puts no layers on a CNN's or a module's features. A named one does."""
     is_named = "net_arch" in config.model_fields_set

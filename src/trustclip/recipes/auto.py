@@ -19,6 +19,7 @@ from trustclip.settings.run_config import RunConfig
 Settings = dict[str, Any]
 
 _N_ENVS, _FEWEST_STEPS, _MOST_MINIBATCHES = 8, 16, 32
+_N_ENVS_ON_SETS = 32  # a call of torch costs about the same for 8 as for 32
 # Small rollouts make many updates of a small budget. Past this many, a rollout grows instead.
 _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _MOST_UPDATES = 512, 8192, 4000
 _EXPLORING_UPDATES, _MOST_EXPLORING_SHARE = 100, 0.15
@@ -34,7 +35,7 @@ class Auto(NamedTuple):
         codec = ActionCodec(env.action_space, rescale=True)
         design = Design.of(policy_kind(env.policy_space, given, module))
         budget = given.n_timesteps / n_ranks
-        sizes = _sizes(given, env, budget)
+        sizes = _sizes(given, env, budget, design)
         n_updates = budget / (sizes["n_envs"] * sizes["n_steps"])
         chosen: Settings = {}
         for topic, settings in {
@@ -54,9 +55,8 @@ class Auto(NamedTuple):
 def _units(given: RunConfig, env: Description, codec: ActionCodec, design: Design) -> Settings:
     settings: Settings = {"normalize": True, "norm_epsilon": 1e-20, "center_rewards": True}
     settings["normalize_advantage"] = "running"
-    if is_image(Views.of(env.policy_space, given).actor) and not (
-        design.is_mlp or design.reads_sets
-    ):
+    reads_pixels = not (design.is_mlp or design.reads_sets)
+    if reads_pixels and is_image(Views.of(env.policy_space, given).actor):
         settings["norm_obs"] = False  # images have a scale of their own
     if codec.is_rescaled:
         settings["rescale_actions"] = True
@@ -76,16 +76,19 @@ def _exploration(given: RunConfig, codec: ActionCodec, n_updates: float) -> Sett
 
 
 def _network(design: Design) -> Settings:
+    if design.reads_sets:  # an epoch is dear, and each decision teaches about all its rows
+        return {"net_arch": [64], "activation": "relu", "learning_rate": "lin_0.003", "n_epochs": 2}
     if not design.is_mlp:  # a CNN or the user's module keeps its own shape
         return {"learning_rate": "lin_0.0003", "n_epochs": 4}
     widths = {"pi": [64, 64], "vf": [96, 96]}
     return {"net_arch": widths, "activation": "elu", "learning_rate": "lin_0.001", "n_epochs": 6}
 
 
-def _sizes(given: RunConfig, env: Description, budget: float) -> Settings:
+def _sizes(given: RunConfig, env: Description, budget: float, design: Design) -> Settings:
     own = given.explicit()
+    usual = _N_ENVS_ON_SETS if design.reads_sets else _N_ENVS
     # Several copies of an env that starts a log would all write to that one file.
-    n_envs = env.fixed_size or own.get("n_envs") or (1 if any(env.logs) else _N_ENVS)
+    n_envs = env.fixed_size or own.get("n_envs") or (1 if any(env.logs) else usual)
     rows = 2 ** round(math.log2(max(1, budget / _MOST_UPDATES)))
     rows = min(max(rows, _SMALLEST_ROLLOUT), _LARGEST_ROLLOUT)
     n_steps = min(max(rows // n_envs, _FEWEST_STEPS), max(1, math.ceil(budget / n_envs)))

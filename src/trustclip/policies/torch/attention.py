@@ -1,15 +1,14 @@
 """Attention over sets of rows.
 
-    plain entries, counts of rows -> context -+-> a token of its own -+
-                                              |                       +-> self-attention -> pooled
-    each set's rows -> embedded --------------+-> a token each -------+         |            |
-                                                                                +-> pointer <+
+    plain entries -> context --+-> a token of its own -+
+                               |                       +-> self-attention -> pooled -> heads
+    each set's rows -> embedded + -> a token each -----+         |             |
+                                                                 +-> pointer <-+
 
 No weight belongs to a row's place, so neither their order nor their number matters. The context's
 token is always there, so an empty set still has something to attend to and to pool.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,10 +18,9 @@ from torch.nn import functional
 
 from trustclip.backends.cpu.moments import LIMIT
 
-WIDTH, _N_HEADS, _N_BLOCKS = 32, 2, 1
+WIDTH, _N_HEADS = 32, 2
 _SHARPNESS = 4.0  # picking one row among many takes large logits, and Adam's steps are small
 _ABSENT = -1e6
-"""No row that is present has a logit near this."""
 
 
 class Rows(NamedTuple):
@@ -45,34 +43,50 @@ class Scaler(nn.Module):
 
     mean: Tensor
     scale: Tensor
+    is_fitted: Tensor
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
+        self.register_buffer("is_fitted", torch.tensor(False))
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) * self.scale).clamp(-LIMIT, LIMIT)
+        deviations = ((values - self.mean) * self.scale).clamp(-LIMIT, LIMIT)
+        # Until there are statistics, any units are squeezed to about 1.
+        return torch.where(self.is_fitted, deviations, values.asinh() / 4)
+
+
+def _log_count(is_present: Tensor) -> Tensor:
+    return is_present.sum(1, keepdim=True).float().log1p()
+
+
+def _gated(hidden: Tensor) -> Tensor:
+    """ReGLU (arXiv 2002.05202). Its products learn distances and ratios sooner than ReLU does."""
+    gates, values = hidden.chunk(2, dim=-1)
+    return gates.relu() * values
 
 
 class _Block(nn.Module):
-    """A transformer's layer. It is shallow and its inputs are bounded, so it needs no LayerNorm."""
+    """A transformer's layer. There is only one, so it needs no LayerNorm."""
 
     def __init__(self) -> None:
         super().__init__()
         self.queries_keys_values = nn.Linear(WIDTH, 3 * WIDTH)
         self.mix = nn.Linear(WIDTH, WIDTH)
         self.widen = nn.Linear(WIDTH, 2 * WIDTH)
-        self.narrow = nn.Linear(2 * WIDTH, WIDTH)
+        self.narrow = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, tokens: Tensor, is_present: Tensor) -> Tensor:
         by_head = self.queries_keys_values(tokens).unflatten(2, (3 * _N_HEADS, -1)).transpose(1, 2)
         queries, keys, values = by_head.chunk(3, dim=1)
+        # Among more rows a softmax is flatter, so its logits grow with the log of their number.
+        queries = queries * _log_count(is_present)[..., None, None]
         # A mask of the keys alone is broadcast, so nothing of rows x rows is ever held.
         mask = is_present[:, None, None]
         read = functional.scaled_dot_product_attention(queries, keys, values, mask)
         tokens = tokens + self.mix(read.transpose(1, 2).flatten(2))
-        result: Tensor = tokens + self.narrow(self.widen(tokens).relu())
+        result: Tensor = tokens + self.narrow(_gated(self.widen(tokens)))
         return result
 
 
@@ -83,49 +97,54 @@ class SetReader(nn.Module):
         super().__init__()
         sizes = n_plain, *row_sizes
         self.scalers = nn.ModuleList(Scaler(n) if normalises else nn.Identity() for n in sizes)
-        self.n_features = n_plain + 3 * WIDTH * bool(row_sizes)
+        self.n_pooled = n_plain + 2 * WIDTH * bool(row_sizes)
+        self.n_features = self.n_pooled + len(row_sizes)
+        """The last ones count each set's rows, which averages cannot."""
         if row_sizes:
-            self.context = nn.Linear(n_plain + len(row_sizes), WIDTH)
+            self.context = nn.Linear(n_plain + 1, WIDTH, bias=False)
             self.embeddings = nn.ModuleList(nn.Linear(size, WIDTH) for size in row_sizes)
-            self.blocks = nn.ModuleList(_Block() for _ in range(_N_BLOCKS))
+            self.block = _Block()
 
     def forward(self, seen: Seen) -> tuple[Tensor, Sequence[Tensor]]:
         plain = self.scalers[0](seen.plain)
         if not seen.sets:
             return plain, []
-        # Attention and pooling take averages, which cannot count.
-        counts = [rows.is_present.sum(1, keepdim=True).float().log1p() for rows in seen.sets]
-        context = self.context(torch.cat([plain, *counts], dim=1))[:, None]
+        counts = [_log_count(rows.is_present) for rows in seen.sets]
+        ones = torch.ones_like(counts[0])  # for a bias, since a layer needs at least one input
+        context = self.context(torch.cat([plain, ones], dim=1))[:, None]
         embedded = [
             self.embeddings[at](self.scalers[at + 1](rows.values)) + context
             for at, rows in enumerate(seen.sets)
         ]
         tokens = torch.cat([context, *embedded], dim=1)
-        always = torch.ones_like(counts[0], dtype=torch.bool)
-        is_present = torch.cat([always, *(rows.is_present for rows in seen.sets)], dim=1)
-        for block in self.blocks:
-            tokens = block(tokens, is_present)
+        is_present = torch.cat([ones.bool(), *(rows.is_present for rows in seen.sets)], dim=1)
+        tokens = self.block(tokens, is_present)
         shares = is_present / is_present.sum(1, keepdim=True)
         mean = (tokens * shares[..., None]).sum(1)
-        highest = tokens.masked_fill(~is_present[..., None], -math.inf).amax(1)
         own, *of_sets = tokens.split([1, *(each.shape[1] for each in embedded)], dim=1)
-        return torch.cat([plain, own[:, 0], mean, highest], dim=1), of_sets
+        return torch.cat([plain, own[:, 0], mean, *counts], dim=1), of_sets
 
 
 class PointerHead(nn.Module):
-    """A logit for each row, from its token and the pooled features."""
+    """A logit for each row, from its token and the pooled features.
 
-    def __init__(self, n_features: int) -> None:
+    It is not shown the counts, which would mislead it on sets of other sizes.
+    """
+
+    def __init__(self, n_pooled: int) -> None:
         super().__init__()
         self.of_row = nn.Linear(WIDTH, 2 * WIDTH, bias=False)
-        self.of_all = nn.Linear(n_features, 2 * WIDTH)
-        self.logit = nn.Linear(2 * WIDTH, 1, bias=False)
+        self.of_all = nn.Linear(n_pooled, 2 * WIDTH)
+        self.logit = nn.Linear(WIDTH, 1, bias=False)
         nn.init.orthogonal_(self.logit.weight, 0.01)
 
     def forward(self, tokens: Tensor, is_present: Tensor, features: Tensor, width: int) -> Tensor:
-        hidden = (self.of_row(tokens) + self.of_all(features)[:, None]).relu()
+        """There are `width` logits, however many tokens there are."""
+        pooled = features[:, None, : self.of_all.in_features]
+        hidden = _gated(self.of_row(tokens) + self.of_all(pooled))
         extra = 0, width - tokens.shape[1]
-        logits = functional.pad(self.logit(hidden)[..., 0], extra) * _SHARPNESS
+        logits = (_SHARPNESS * self.logit(hidden)[..., 0]).clamp(min=_ABSENT / 2)
+        logits = functional.pad(logits, extra)
         # Finite and falling: with no row to pick, the first legal action is certain.
         absent = _ABSENT * torch.arange(1, width + 1, device=logits.device)
         return torch.where(functional.pad(is_present, extra), logits, absent)

@@ -86,7 +86,7 @@ class SetActorCritic(ActorCritic):
         super().__init__(nn.ModuleList(readers))
         self._views, self._has_own_view = policy.views, policy.critic_encoder is not None
         n_features, n_outputs = readers[0].n_features, policy.layout.n_outputs
-        self.pointer = PointerHead(n_features) if codec.pointer else None
+        self.pointer = PointerHead(readers[0].n_pooled) if codec.pointer else None
         if codec.pointer:
             paths = [leaf.path for leaf, _ in self._views[0].sets]
             self._pointed_set = paths.index(codec.pointer.rows.path)
@@ -176,6 +176,7 @@ class SetPolicy(TorchPolicy):
             scale = np.where(normalizer.is_constant, 0, 1 / normalizer.spread)
             scaler.mean.copy_(torch.tensor(np.where(has_seen, normalizer.mean, 0)))
             scaler.scale.copy_(torch.tensor(np.where(has_seen, scale, 1)))
+            scaler.is_fitted.fill_(bool((normalizer.moments[0] >= 1).any()))
 
     def neutral(self, inputs: Array) -> Array:
         [view, *_], reader = self.views, next(self.network.body.children())
