@@ -39,7 +39,8 @@ def refuse_misfits(saved: PPOConfig, config: PPOConfig, policy_kind: str) -> Non
             if before[name] != after[name]:
                 shown = "norm_obs (which follows normalize)" if name == "norm_obs" else name
                 raise UsageError(
-                    f"{shown} cannot change from {before[name]} to {after[name]}: {reason}"
+                    f"{shown} cannot change from {before[name]!s:.200} to {after[name]!s:.200}: "
+                    f"{reason}"
                 )
 
 

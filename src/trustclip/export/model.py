@@ -55,25 +55,16 @@ def to_onnx(policy: Policy, probabilities: bool = False, values: bool = False) -
 def _with_sets(graph: Graph, policy: Any, probabilities: bool, values: bool) -> onnx.ModelProto:
     from trustclip.export.sets import set_network
 
-    name_of, encoded = partial(_input_name, policy), partial(_encoded, graph, policy)
-    outputs, value, mask = set_network(graph, policy, name_of, encoded)
+    encoded = partial(_encoded, graph, policy)
+    outputs, value, mask = set_network(graph, policy, policy.name_of, encoded)
     _add_actions(graph, policy, outputs, mask, probabilities)
     if values:
         graph.output("value", value, np.float32, [])
     return graph.model()
 
 
-def _leaf_name(stem: str, leaf: Leaf) -> str:
-    return f"{stem}.{leaf.name}" if leaf.path else stem
-
-
-def _input_name(policy: Policy, leaf: Leaf) -> str:
-    """With an index, the leaves are already under "observation" and "agent"."""
-    return leaf.name if policy.config.agent_index else _leaf_name("observation", leaf)
-
-
 def _encoded(graph: Graph, policy: Policy, leaf: Leaf) -> str:
-    given = graph.input(_input_name(policy, leaf), leaf.space.dtype, leaf.space.shape)
+    given = graph.input(policy.name_of(leaf), leaf.space.dtype, leaf.space.shape)
     flat = graph.reshape(given, [leaf.size])
     if leaf.choices:
         entries = [at for at, (_, count) in enumerate(leaf.choices) for _ in range(count)]
@@ -113,7 +104,7 @@ def _add_actions(
     for leaf, columns in zip(codec.leaves, codec.columns, strict=True):
         stored = graph.join([chosen[at] for at in chosen if columns.start <= at < columns.stop])
         value = _decoded(graph, codec, leaf, columns, stored)
-        graph.output(_leaf_name("action", leaf), value, leaf.space.dtype, leaf.space.shape)
+        graph.output(policy.name_of(leaf), value, leaf.space.dtype, leaf.space.shape)
     if probabilities:
         width = "outputs" if codec.pointer else layout.n_outputs
         graph.output("probabilities", graph.join(shares), np.float32, [width])

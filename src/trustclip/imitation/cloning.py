@@ -17,8 +17,9 @@ from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
 from trustclip.errors import UsageError
 from trustclip.imitation.episodes import Demonstration, read_demonstrations
+from trustclip.imitation.likeness import Likeness
 from trustclip.imitation.normalizing import add_to_normalizers
-from trustclip.imitation.replay import Played, Replay
+from trustclip.imitation.replay import Played, Replay, as_rollout
 from trustclip.policies.base import Policy
 from trustclip.ppo.group import learner_for
 from trustclip.ppo.learner import Rates
@@ -27,12 +28,7 @@ from trustclip.ppo.rollout import chunks_in_a_minibatch, shuffled
 from trustclip.ppo.trainer import Trainer
 from trustclip.settings.kinds import whole
 
-_PLAIN_DESCENT: dict[str, Any] = {
-    "normalize_advantage": False,
-    "clip_range_vf": None,
-    "target_kl": None,
-    "desired_kl": None,
-}
+_PLAIN_DESCENT: dict[str, Any] = {"clip_range_vf": None, "target_kl": None, "desired_kl": None}
 _LARGEST_MINIBATCH = 256
 _HELD_OUT, _FEWEST_TO_SPARE_ONE = 0.1, 5  # the second is a number of episodes
 # The held-out loss is measured after each round, which is whole epochs.
@@ -40,9 +36,6 @@ _MINIBATCHES_IN_A_ROUND, _MOST_ROUNDS = 100, 200
 # After some rounds without a real gain the rate is cut, and after some cuts the fit ends.
 _PATIENCE, _CUT, _MOST_CUTS = 5, 1 / 3, 2
 _LEAST_GAIN, _LEAST_SHARE_GAINED = 1e-4, 0.005
-# A perfect clone must still explore, by this share of the spread of the expert's actions.
-# An expert that swings from bound to bound gets less: no more than this share of half the range.
-_LEAST_NOISE, _ENOUGH_NOISE = 0.5, 0.25
 _WARMUP_ROLLOUTS, _FEWEST_WARMUP_STEPS = 3, 5000
 
 
@@ -141,27 +134,17 @@ class Cloning:
         self._seed, self._rng = seed, np.random.default_rng([seed, 0, 3])
         self._most_epochs = most_epochs
         self._learning_rate = learning_rate
-        self._replay = Replay(self._policy, episodes)
-        self._columns = self._replay.rollout.rows
-        self._trained, self._held_out = _split(self._replay.rows_of, self._rng)
+        rollout, rows_of = as_rollout(policy, episodes)
+        self._replay, self._columns = Replay(policy, rollout), rollout.rows
+        self._trained, self._held_out = _split(rows_of, self._rng)
         self._columns.valid[self._trained] = True
-
-        self._is_real = policy.codec.is_real
-        self._has_log_std = self._replay.has_log_std[self._is_real]
-        self._scales = policy.codec.scales[self._is_real]
-        self._low, self._high = policy.codec.real_bounds()
-        spread = self._columns.actions[self._trained][:, self._is_real].std(axis=0, dtype=float)
-        # An entry that the expert hardly uses still needs a scale.
-        reach = np.where(self._high > self._low, (self._high - self._low) / 2, 1)
-        self._spread = np.maximum(spread, 0.1 * np.minimum(reach, 1) + 1e-8)
-        self._least_noise = np.minimum(_LEAST_NOISE * self._spread, _ENOUGH_NOISE * reach)
+        self._likeness = Likeness(self._replay, self._trained)
 
     def run(self, warmup_steps: int) -> Imitation:
         self._columns.advantages[...] = 1
         epochs = self._fit(self._actor_loss, of_critic=False)
-        played = self._replay.play()
-        errors = np.sqrt(self._squared_errors(played, self._held_out))
-        deviations = np.maximum(errors, self._least_noise)
+        played, likeness = self._replay.play(), self._likeness
+        deviations = likeness.noise(played, self._held_out)
         self._explore_by(deviations, played)
 
         returns = [each.rewards.sum() for each in self._episodes if each.rewards is not None]
@@ -176,11 +159,11 @@ class Cloning:
             held_out_steps=len(self._held_out),
             epochs=epochs,
             expert_return=float(np.mean(returns)) if returns else None,
-            error=self._error(played, self._held_out),
-            training_error=self._error(played, self._trained),
-            accuracy=self._accuracy(played, self._held_out),
-            training_accuracy=self._accuracy(played, self._trained),
-            deviations=(deviations * self._scales)[self._has_log_std],
+            error=likeness.error(played, self._held_out),
+            training_error=likeness.error(played, self._trained),
+            accuracy=likeness.accuracy(played, self._held_out),
+            training_accuracy=likeness.accuracy(played, self._trained),
+            deviations=(deviations * likeness.scales)[likeness.has_log_std],
             warmup_steps=warmup_steps,
         )
 
@@ -220,33 +203,18 @@ class Cloning:
         They are set back each time. Left to shrink, they would make the loss rise while the
         actions are still getting closer, and real numbers would drown out choices.
         """
-        played = self._replay.play()
-        self._explore_by(self._spread, played)
-        squares = self._squared_errors(played, self._held_out) / self._spread**2
-        return float(squares[self._has_log_std].sum() / 2 - played.log_probs[self._held_out].mean())
+        played, likeness, rows = self._replay.play(), self._likeness, self._held_out
+        self._explore_by(likeness.spread, played)
+        squares = likeness.squared_errors(played, rows) / likeness.spread**2
+        return float(squares[likeness.has_log_std].sum() / 2 - played.log_probs[rows].mean())
 
     def _critic_loss(self) -> float:
         errors = (self._replay.play().values - self._columns.returns)[self._held_out]
         return float(np.square(errors).mean() / (self._columns.returns[self._trained].var() or 1))
 
     def _explore_by(self, deviations: Array, played: Played) -> None:
-        if self._has_log_std.any():
-            gain = math.sqrt(played.feature_squares[self._trained].mean()) or 1
-            self._policy.set_log_std(np.log(deviations / gain)[self._has_log_std, None])
-
-    def _squared_errors(self, played: Played, rows: Array) -> Array:
-        """The mean for each real number, held within its bounds."""
-        taken = played.actions[rows][:, self._is_real].clip(self._low, self._high)
-        errors: Array = np.square(taken - self._columns.actions[rows][:, self._is_real]).mean(0)
-        return errors
-
-    def _error(self, played: Played, rows: Array) -> float | None:
-        squares = self._squared_errors(played, rows) * self._scales**2
-        return math.sqrt(squares.mean()) if self._is_real.any() else None
-
-    def _accuracy(self, played: Played, rows: Array) -> float | None:
-        agrees = (played.actions[rows] == self._columns.actions[rows])[:, ~self._is_real]
-        return float(agrees.mean()) if agrees.size else None
+        if self._likeness.has_log_std.any():
+            self._policy.set_log_std(self._likeness.log_std_for(deviations, played))
 
 
 def _split(rows_of: list[Array], rng: np.random.Generator) -> tuple[Array, Array]:

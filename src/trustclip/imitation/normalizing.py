@@ -26,6 +26,9 @@ def add_to_normalizers(policy: Policy, episodes: list[Demonstration], in_a_rollo
     for normalizer, readings in views:
         if normalizer and readings:
             _add_readings(normalizer, readings, max(_FEWEST_ROLLOUTS * in_a_rollout, _FEWEST_STEPS))
+    if policy.symmetry:
+        for name, each in policy.normalizers.items():
+            policy.symmetry.pool(name, each)
     policy.take_up_statistics()
     if policy.reward_normalizer and not policy.config.center_rewards:
         for episode in episodes:

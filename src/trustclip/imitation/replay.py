@@ -1,4 +1,4 @@
-"""Demonstrations as a rollout, which the learners can read, and the policy's play over it."""
+"""Demonstrations as a rollout, which the learners can read, and a policy's play over a rollout."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from trustclip.policies.base import Policy
 from trustclip.policies.limits import refuse_if_too_large
 from trustclip.ppo.adaptation import gamma_for
 from trustclip.ppo.advantages import compute_gae
-from trustclip.ppo.rollout import Rollout
+from trustclip.ppo.rollout import Columns, Rollout
 
 _MOST_SIDE_BY_SIDE = 64  # episodes, for a policy with memory
 _ROWS_AT_A_TIME = 256  # for one without
@@ -32,29 +32,11 @@ class Played(NamedTuple):
 
 
 class Replay:
-    """The episodes lie end to end in the rollout's columns. Its `valid` is left to the caller."""
+    """Runs a policy over a rollout's rows, with the weights that it has at the time."""
 
-    def __init__(self, policy: Policy, episodes: list[Demonstration]) -> None:
-        self._policy = policy
-        heights = np.zeros(min(len(episodes), _MOST_SIDE_BY_SIDE) if policy.memory_size else 1, int)
-        self.rows_of: list[Array] = []
-        """For each episode, its rows."""
-        for episode in episodes:
-            column, n_steps = heights.argmin(), len(episode.actions)
-            self.rows_of.append((heights[column] + np.arange(n_steps)) * len(heights) + column)
-            heights[column] += n_steps
-        n_steps, n_columns = int(heights.max()), len(heights)
-
-        row_bytes = policy.input_size * policy.encoder.dtype.itemsize + 4 * policy.state_size + 100
-        refuse_if_too_large(n_steps * n_columns * row_bytes, "the demonstrations", "their number")
-        self.rollout = Rollout(policy, n_steps, n_columns)
-        self.rollout.masks[...] = True
-        for episode, rows in zip(episodes, self.rows_of, strict=True):
-            self._record(episode, rows)
-
-        n_rows = n_steps * n_columns
-        width = n_columns if policy.memory_size else min(n_rows, _ROWS_AT_A_TIME)
-        self._grid = np.resize(np.arange(n_rows), (math.ceil(n_rows / width), width))
+    def __init__(self, policy: Policy, rollout: Rollout) -> None:
+        self.policy, self.rollout = policy, rollout
+        width = rollout.n_envs if policy.memory_size else min(rollout.valid.size, _ROWS_AT_A_TIME)
         self._runner = policy.runner(width)
         arrays = self._runner.distribution.arrays
         arrays.masks = np.ones((width, self.rollout.masks.shape[2]), bool)
@@ -67,25 +49,17 @@ class Replay:
             else:
                 self._scored_parts.append(place.kind(arrays, place))
 
-    def _record(self, episode: Demonstration, rows: Array) -> None:
-        policy, columns = self._policy, self.rollout.rows
-        _stack(episode.observations, policy.observation_normalizer, columns.inputs, rows)
-        if episode.states is not None:
-            _stack(episode.states, policy.state_normalizer, columns.states, rows)
-        columns.actions[rows], columns.starts[rows[0]] = episode.actions, True
-        if episode.masks is not None:
-            columns.masks[rows] = episode.masks
-        if episode.rewards is not None:
-            columns.returns[rows] = _returns(policy, episode.rewards, episode.is_cut)
-
     def play(self) -> Played:
         """This also stores the memory that each chunk now starts from."""
         rollout, columns, runner = self.rollout, self.rollout.rows, self._runner
         batch, distribution, arrays = runner.batch, runner.distribution, runner.distribution.arrays
-        n_rows, width = len(columns.actions), self._grid.shape[1]
+        n_rows, width = rollout.depth * rollout.n_envs, len(batch.inputs)
+        grid = np.resize(np.arange(n_rows), (math.ceil(n_rows / width), width))
         played = Played(np.zeros_like(columns.actions), *np.ones((3, n_rows)))
-        for step, rows in enumerate(self._grid):
-            if self._policy.memory_size:
+        if self.policy.memory_size:
+            batch.next_memory[...] = rollout.memories[0]
+        for step, rows in enumerate(grid):
+            if self.policy.memory_size:
                 batch.memory[...] = np.where(columns.starts[rows, None], 0, batch.next_memory)
                 if (chunk := rollout.chunk_at[step]) >= 0:
                     rollout.memories[chunk] = batch.memory
@@ -102,6 +76,36 @@ class Replay:
                 part.score(width)
             played.log_probs[rows] = arrays.log_probs
         return played
+
+
+def as_rollout(policy: Policy, episodes: list[Demonstration]) -> tuple[Rollout, list[Array]]:
+    """The episodes, end to end in its columns, and each one's rows. None is marked as valid."""
+    heights = np.zeros(min(len(episodes), _MOST_SIDE_BY_SIDE) if policy.memory_size else 1, int)
+    rows_of = []
+    for episode in episodes:
+        column, n_steps = heights.argmin(), len(episode.actions)
+        rows_of.append((heights[column] + np.arange(n_steps)) * len(heights) + column)
+        heights[column] += n_steps
+    n_steps, n_columns = int(heights.max()), len(heights)
+
+    row_bytes = policy.input_size * policy.encoder.dtype.itemsize + 4 * policy.state_size + 100
+    refuse_if_too_large(n_steps * n_columns * row_bytes, "the demonstrations", "their number")
+    rollout = Rollout(policy, n_steps, n_columns)
+    rollout.masks[...] = True
+    for episode, rows in zip(episodes, rows_of, strict=True):
+        _record(policy, episode, rollout.rows, rows)
+    return rollout, rows_of
+
+
+def _record(policy: Policy, episode: Demonstration, columns: Columns, rows: Array) -> None:
+    _stack(episode.observations, policy.observation_normalizer, columns.inputs, rows)
+    if episode.states is not None:
+        _stack(episode.states, policy.state_normalizer, columns.states, rows)
+    columns.actions[rows], columns.starts[rows[0]] = episode.actions, True
+    if episode.masks is not None:
+        columns.masks[rows] = episode.masks
+    if episode.rewards is not None:
+        columns.returns[rows] = _returns(policy, episode.rewards, episode.is_cut)
 
 
 def _stack(

@@ -72,7 +72,7 @@ class Loop:
         training.updated_with = self.context.rollout = self.context.evaluation = None
         with compiling_on_every_core():
             collector = self.context.open_envs()
-            if self.callbacks.objects:
+            if self.callbacks.objects or training.is_taught:
                 collector.keep_observations()
             self.started_from = start = training.snapshot()
             try:
@@ -127,6 +127,8 @@ class Loop:
         """Make the update. Only a clone, a fine-tune and `on_bad_step="skip"` may take it back."""
         start = self.started_from.groups[group]
         eased = partial(self.training.easing.update, update, start)
+        if self.training.is_taught:
+            eased = partial(self.training.teaching.update, update)
         if group.policy.config.on_bad_step == "skip":
             return self.training.skipping.update(eased, start, order, rates)
         return eased(order, rates)

@@ -16,6 +16,7 @@ from trustclip.loop.easing import Easing
 from trustclip.loop.envs import EnvOwner
 from trustclip.loop.skipping import Skipping
 from trustclip.loop.snapshot import GroupSnapshot, Snapshot
+from trustclip.loop.teaching import Teaching
 from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import standardise_advantages
 from trustclip.ppo.collector import Collector
@@ -42,6 +43,7 @@ class TrainingState:
         envs.serve(trainer, opponents)
         self.steering = Steering(policy, ranks)
         self.easing = Easing(trainer)
+        self.teaching = Teaching(trainer.groups[0], ranks)
         self.skipping = Skipping(ranks)
         self.blow_up_check = BlowUpCheck()
         self.absent_keys = AbsentKeys(policy.config, ranks)
@@ -49,6 +51,11 @@ class TrainingState:
         """The clip range of the update on the latest rollout. None until that is complete."""
         self._ratios: dict[str, Any] | None = None
         self._has_warned_of_schedule = False
+
+    @property
+    def is_taught(self) -> bool:
+        """Whether the next update learns from a teacher."""
+        return self.trainer.progress.steps < self.teaching.until
 
     def open_envs(self) -> Collector:
         progress, rank = self.trainer.progress, self.trainer.ranks.rank
@@ -119,6 +126,7 @@ class TrainingState:
             **self.steering.save_state(),
             "warmup_until": self.easing.warmup_until,
             "rate_share": self.easing.rate_share,
+            **self.teaching.save_state(),
             "blow_up_check": self.blow_up_check.save_state(),
             **self.opponents.save_state(),
             **self.envs.save_state(),
@@ -137,6 +145,7 @@ class TrainingState:
         self.steering.load_state(state)
         self.easing.warmup_until = int(state.get("warmup_until", 0))
         self.easing.rate_share = state.get("rate_share")
+        self.teaching.load_state(state)
         if check := state.get("blow_up_check"):
             self.blow_up_check.load_state(check)
         self.opponents.load_state(state)

@@ -14,6 +14,7 @@ from trustclip.envs.roster import Roster
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.sets import Room
+from trustclip.envs.spaces.tree import Leaf
 from trustclip.envs.spaces.views import Views
 from trustclip.envs.stepping.normalize import ObservationNormalizer, RewardMoments, RunningMoments
 from trustclip.errors import UsageError
@@ -24,6 +25,7 @@ from trustclip.policies.layers.convolution import BRIGHTEST, Cnn, brightest_so_f
 from trustclip.policies.layers.network import Architecture, StoredNames
 from trustclip.policies.layout import ActionLayout
 from trustclip.policies.limits import BYTES_PER_WEIGHT, refuse_if_too_large
+from trustclip.policies.symmetry import Symmetry
 from trustclip.settings.config import PPOConfig
 
 
@@ -95,6 +97,7 @@ class Policy(ABC):
         """True for a module that would act differently in training mode, as with dropout."""
         self.masked = False
         """Whether the env gave action masks in training."""
+        self.symmetry: Symmetry | None = None
 
         self.observation_normalizer = self.state_normalizer = self.reward_normalizer = None
         epsilon = config.norm_epsilon
@@ -125,6 +128,8 @@ class Policy(ABC):
         self.memory_size += actor.memory_size + critic.memory_size
         if self.layout.reads_features:
             self.n_noise_features = actor.last_stack.sizes[-2]
+        if self.config.mirror:
+            self.symmetry = Symmetry(self, architecture)
 
     @abstractmethod
     def runner(self, n_rows: int, team: Team | None = None) -> Runner:
@@ -176,6 +181,12 @@ class Policy(ABC):
         weights = self.weights()
         log_std = np.full_like(weights["log_std"], values)
         self.load_weights(weights | {"log_std": log_std})
+        self.keep_symmetry()
+
+    def keep_symmetry(self) -> None:
+        """Call this after the weights have changed."""
+        if self.symmetry:
+            self.load_weights(self.symmetry.averaged(self.weights()))
 
     @property
     def normalizers(self) -> dict[str, RunningMoments]:
@@ -194,6 +205,13 @@ class Policy(ABC):
     @property
     def rows_per_env(self) -> int:
         return self.roster.rows_per_env
+
+    def name_of(self, leaf: Leaf) -> str:
+        """What users call a part of the observation or the action, as in `observation.speed`."""
+        if self.config.agent_index and not leaf.is_action:
+            return leaf.name  # the leaves are already under "observation" and "agent"
+        stem = "action" if leaf.is_action else "observation"
+        return f"{stem}.{leaf.name}" if leaf.path else stem
 
     def activation_bytes(self) -> int:
         """What a pass keeps for each row, as far as that is known."""

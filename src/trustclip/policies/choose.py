@@ -91,13 +91,19 @@ def make_policy(
         config.refuse(["shared_lstm"], "a critic that sees what the actor does: see critic_keys")
     if not has_lstm:
         config.refuse(config.names_with(Trait.NEEDS_LSTM), "policy 'lstm'")
+    if not is_mlp:
+        config.refuse(["mirror"], "the built-in MLP or its LSTM, whose units it can pair")
     if is_mlp and config.bfloat16:
         raise UsageError("bfloat16 needs a CNN or torch policy: the MLP runs in float32")
     if is_cnn and not (any(encoder.is_image) or 2 <= len(encoder.shape) <= 4):
         raise UsageError(f"the CNN needs an image, not {encoder.space}")
     if (is_mlp and not mlp_needs_torch(config)) or (is_cnn and not cnn_needs_torch(config)):
-        return CompiledPolicy(spec, seed)
-    return _torch_policy(spec, module, seed)
+        policy: Policy = CompiledPolicy(spec, seed)
+    else:
+        policy = _torch_policy(spec, module, seed)
+    if policy.symmetry and seed is not None:
+        policy.load_weights(policy.symmetry.first_weights(policy.weights()))
+    return policy
 
 
 def _torch_policy(spec: PolicySpec, module: Any, seed: int | None) -> Policy:

@@ -106,16 +106,17 @@ class Learner(ABC):
         """Take a step for each minibatch of `order`. Gives a row of `Losses` for each."""
         self.learning_rate = rates.learning_rate
         self.objective = Objective.of(self.config, rates)._replace(imitates=self.imitates)
-        if self.holds_actor:  # its KL is 0, which would only run the rate up
+        if self.holds_actor or self.imitates:  # the KL is then no guide to the rate
             self.objective = self.objective._replace(desired_kl=0.0)
         advantages = rollout.rows.advantages.take(order.rows)
-        if self.config.normalize_advantage is True:
+        if self.config.normalize_advantage is True and not self.imitates:
             standardise_advantages(advantages, order.bounds, ranks)
         history = self._run_epochs(rollout, order, advantages, ranks)
         if not math.isfinite(ranks.mean(float(history.sum()))):
             raise diverged("a loss is not finite")
         if not self._weights_are_finite():
             raise diverged("a gradient or a weight is not finite")
+        self.policy.keep_symmetry()
         return history
 
     @abstractmethod

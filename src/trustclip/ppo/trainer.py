@@ -97,11 +97,13 @@ class Trainer:
 
     def _settle_normalizers(self, policy: Policy, collector: Collector) -> None:
         """Pool the ranks' statistics, and take out of them what has turned out to be wild."""
-        have_changed = self.ranks.size > 1
+        have_changed = self.ranks.size > 1 or policy.symmetry is not None
         for name, normalizer in policy.normalizers.items():
             if self.ranks.size > 1:
                 normalizer.agree(self.ranks.add_up)
                 normalizer.pool_trials(self.ranks.gather)
+            if policy.symmetry:
+                policy.symmetry.pool(name, normalizer)
             if normalizer.judge_trials():
                 have_changed = True
                 if name == "rewards":  # the returns so far may still hold the wild one

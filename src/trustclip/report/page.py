@@ -21,6 +21,8 @@ from trustclip.report.standings import common_baselines, compared, verdicts_of
 from trustclip.runs.records.logs import EVAL_BAD, EVAL_CUT, is_logged
 from trustclip.runs.run import agent_of
 from trustclip.settings.config import PPOConfig
+from trustclip.settings.run_config import RunConfig
+from trustclip.settings.traits import Trait
 
 _DIAGNOSTICS = {
     "approx_kl": "approximate KL",
@@ -69,7 +71,7 @@ def render_report(paths: Sequence[str | PathLike[str]], allow_import: bool = Fal
 
 def _settings(groups: Sequence[Group]) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """The settings in which the configs differ, and their common ones that are not the defaults."""
-    defaults = PPOConfig().stored() | {"start_from": None, "demonstrations": None}
+    defaults = PPOConfig().stored() | dict.fromkeys(RunConfig.names_with(Trait.STARTS))
     present = [_shown_run(group).config.stored() for group in groups]
     changed = {name for group in groups for run in group.runs for name in run.changes}
     differing, shared = {}, {}

@@ -9,16 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gymnasium.spaces import Dict
+
 from trustclip.agent.core import Core
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
+from trustclip.checkpoints.files import read_checkpoint
 from trustclip.diagnosis.actors import Rule, check_rules
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
-from trustclip.ppo.ranks import Ranks
+from trustclip.policies.base import Policy
+from trustclip.policies.design import Design
+from trustclip.ppo.ranks import ALONE, Ranks
 from trustclip.recipes.auto import Auto
-from trustclip.runs.records.folder import CONFIG
+from trustclip.runs.records.folder import CONFIG, one_run
 from trustclip.settings.config import PPOConfig
 from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
@@ -33,6 +38,7 @@ class UserObjects:
     eval_env: EnvLike | None = None
     callback: CallbackLike | None = None
     baselines: Mapping[str, Rule] | None = None
+    teacher: PPO | None = None
     # These two are needed only once: the run keeps the agent that they give.
     start: PPO | None = None
     vec_normalize: Any = None
@@ -42,6 +48,10 @@ class UserObjects:
     @property
     def shape_the_start(self) -> bool:
         return self.start is not None or self.vec_normalize is not None
+
+    @property
+    def teachers_policy(self) -> Policy | None:
+        return self.teacher.core.policy if self.teacher else None
 
     def refuse_sharing(self, among: str) -> None:
         """Stop if several runs, which are called `among`, would all use one object."""
@@ -59,8 +69,12 @@ class UserObjects:
 
 
 def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
-    env = _env_of(config, objects)
+    env, teacher = _env_of(config, objects), _teacher_of(config, objects)
     if config.start_from is None and objects.start is None:
+        # The teacher's entries reach the rollout as the critic's, which they also serve well.
+        entries = teacher.observation_space if teacher and not teacher.roster.agents else None
+        if isinstance(entries, Dict) and config.critic_keys is None:
+            config = config.replace(critic_keys=tuple(entries))
         recipe = objects.recipe and partial(
             objects.recipe.choose, config, objects.policy, ranks.size
         )
@@ -73,7 +87,23 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
         core.training.easing.begin(start.training.easing.warmup_left)
         # So that its first evaluation meets the same opponent as the later ones.
         core.self_play.stakes = start.self_play.stakes
+    if teacher and config.teacher_steps:
+        core.training.teaching.begin(teacher, config.teacher_steps)
+        core.training.easing.begin(warmup_steps=0)
     return _checked(core, config)
+
+
+def _teacher_of(config: RunConfig, objects: UserObjects) -> Policy | None:
+    if objects.teacher or not config.teacher:
+        return objects.teachers_policy
+    path = one_run(Path(config.teacher))
+    state = read_checkpoint(path)
+    if not Design.of(state["policy_kind"]).is_built_in:
+        raise UsageError(
+            f"{path} has a torch module of its own: open it with PPO.load, and give that agent as "
+            "the teacher of one seed"
+        )
+    return Core.from_state(state, path, None, {"device": config.device}, None, False, ALONE).policy
 
 
 def _starting_agent(env: EnvLike, config: RunConfig, objects: UserObjects, ranks: Ranks) -> Core:
@@ -95,7 +125,10 @@ def resumed_agent(
     path: Path, state: dict[str, Any], config: RunConfig, objects: UserObjects, ranks: Ranks
 ) -> PPO:
     saved = _settings_of_run(state)
-    refuse_changes({"env": state["env"], "seed": state["seed"], **saved}, config)
+    of_run = {"env": state["env"], "seed": state["seed"]}
+    if teaching := state.get("teaching"):
+        of_run["teacher_steps"] = teaching["until"]
+    refuse_changes(of_run | saved, config)
     # What a callback has changed stays changed, unless the user has now set it to something new.
     kept = {name: saved[name] for name in _changed_from(state).keys() - differences(saved, config)}
     steered = PPOConfig.from_stored(state["config"])
@@ -105,6 +138,8 @@ def resumed_agent(
     core.training.steering.changed_from = kept
     core.training.steering.note_changes(steered, core.trainer.progress.steps)
     core.envs.record.id = config.env
+    if core.training.is_taught:
+        core.training.teaching.prepare(objects.teachers_policy)
     return _checked(core, config)
 
 

@@ -106,10 +106,14 @@ def configure(
     if keywords.get("demonstrations") is not None:
         place = _path("demonstrations", keywords, _MINARI)
         keywords["demonstrations"] = str(place.absolute()) if place.exists() else place.as_posix()
+    if keywords.get("teacher") is not None:
+        keywords["teacher"] = str(_path("teacher", keywords, "a run or a checkpoint").absolute())
     about_env = {"env": env_id, "env_modules": modules_that_register(env_id)}
     run_config = RunConfig.checked(_merged(base, from_config, keywords) | about_env)
     if iterations and "n_timesteps" not in keywords:
         run_config = run_config.replace(n_timesteps=iterations * _rollout_size(run_config, env))
+    if run_config.teacher and not run_config.teacher_steps:  # a longer `resume` must not move it
+        run_config = run_config.replace(teacher_steps=max(1, run_config.n_timesteps // 2))
     for name in run_config.names_with(Trait.SCHEDULED) if start else ():
         if gap := first_gap(getattr(run_config, name), name):
             flag = "--" + name.replace("_", "-")

@@ -37,6 +37,7 @@ from trustclip.runs.records.progress import Progress
 from trustclip.runs.records.trackers import anchored_variables, with_variables
 from trustclip.runs.records.verdicts import read_verdicts
 from trustclip.runs.starts import (
+    TEACHER,
     begin_run_of,
     check_demonstrations,
     copy_of_module,
@@ -57,6 +58,7 @@ def train(
     out: str | PathLike[str] | None = None,
     start_from: PPO | str | PathLike[str] | None = None,
     vec_normalize: Any = None,
+    teacher: PPO | str | PathLike[str] | None = None,
     policy: Any = None,
     eval_env: EnvLike | None = None,
     callback: CallbackLike | None = None,
@@ -82,6 +84,8 @@ def train(
         start_from: an agent, a run or a checkpoint: its weights, normalisers and settings.
         vec_normalize: if that is SB3's `.zip`, its `VecNormalize`, or {"mean": ..., "var": ...}.
             False says that its observations were not normalised.
+        teacher: an agent, a run or a checkpoint. For `teacher_steps`, the new agent learns what
+            that would have done in its place, and PPO then goes on: see `docs/teachers.md`.
         policy: a `torch.nn.Module`, or the setting of that name.
         eval_env: the env of evaluations, if it is not one like `env`.
         callback: a `Callback`, a function or a list of those. A function is given the `Metrics`
@@ -106,11 +110,16 @@ def train(
         module = copy_of_module(agent) if module is None else module
     elif start_from is not None:
         keywords["start_from"] = start_from
+    held_teacher = teacher if isinstance(teacher, PPO) else None
+    if teacher is not None:
+        keywords["teacher"] = TEACHER if held_teacher else teacher  # the run keeps such a file
     chosen = None if seeds is None else _checked_seeds(seeds, keywords)
     run_config, origin = configure(env, config, keywords, section, preset, allow_import, agent)
     if vec_normalize is not None and (agent or not run_config.start_from):
         raise UsageError("vec_normalize= needs SB3's .zip as start_from=")
-    objects = UserObjects(env, module, eval_env, callback, baselines, agent, vec_normalize)
+    objects = UserObjects(
+        env, module, eval_env, callback, baselines, held_teacher, agent, vec_normalize
+    )
     name = run_config.env or getattr(env, "__name__", type(env).__name__)
 
     with launched_ranks() as ranks, contextlib.ExitStack() as stack:
@@ -135,7 +144,9 @@ def train(
         run_config = run_config.replace(**trial.config.explicit())
         with claimed(run.folder):
             run_config = begin_run_of(trial, run.folder, run_config, objects, chosen)
-            objects = dataclasses.replace(objects, start=None, vec_normalize=None, recipe=None)
+            objects = dataclasses.replace(
+                objects, teacher=None, start=None, vec_normalize=None, recipe=None
+            )
             return run._train_many(run_config, objects, shown, jobs, backend)
 
 
@@ -196,6 +207,7 @@ class Run:
         *,
         steps: int | None = None,
         policy: Any = None,
+        teacher: PPO | None = None,
         eval_env: EnvLike | None = None,
         callback: CallbackLike | None = None,
         baselines: Mapping[str, Rule] | None = None,
@@ -206,8 +218,9 @@ class Run:
     ) -> Self:
         """Carry on from the last checkpoint. The arguments are those of `train`.
 
-        What no file can hold must be given again: an env without an id, a torch module, a function
-        as a schedule, a `Callback` (or `callback=[]`, to do without), and `baselines`.
+        What no file can hold must be given again: an env without an id, a torch module or a
+        teacher with one, a function as a schedule, a `Callback` (or `callback=[]`, to do without),
+        and `baselines`.
 
         `steps` is a new total. `settings` may change the run's own, such as `eval_every`, and all
         that a callback can, such as `gamma`. After a blow-up, a new `learning_rate` starts from the
@@ -224,7 +237,9 @@ class Run:
             keywords = {"eval_every": None, "target_return": None} | keywords
         config = saved.replace(**keywords | ({"env": env} if isinstance(env, str) else {}))
         module = None if isinstance(policy, str) else policy
-        objects = UserObjects(env, module, eval_env, callback, baselines)
+        if teacher is not None and not (saved.teacher and isinstance(teacher, PPO)):
+            raise UsageError("resume takes a teacher only as the agent that the run began with")
+        objects = UserObjects(env, module, eval_env, callback, baselines, teacher)
         with launched_ranks() as ranks, with_variables(anchored_variables(config)):
             _check_parallel(many, objects, jobs, backend, ranks)
             shown = Progress(visible=progress and ranks.rank == 0)

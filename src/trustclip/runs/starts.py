@@ -12,7 +12,7 @@ from trustclip.runs.agents import UserObjects
 from trustclip.runs.records.folder import begin_run
 from trustclip.settings.run_config import RunConfig
 
-START = "start.safetensors"
+START, TEACHER = "start.safetensors", "teacher.safetensors"
 
 
 def env_function_of(agent: PPO) -> EnvLike | None:
@@ -36,7 +36,11 @@ def begin_run_of(
     """A start that came from objects is kept as a file, for each seed and for `resume`."""
     if objects.shape_the_start:
         config = config.replace(start_from=str(folder.absolute() / START))
+    if objects.teacher:
+        config = config.replace(teacher=str(folder.absolute() / TEACHER))
     begin_run(folder, config, seeds)
+    if objects.teacher:
+        objects.teacher.save(folder / TEACHER)
     if objects.shape_the_start:
         agent.save(folder / START)
     return config

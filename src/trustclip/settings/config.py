@@ -26,6 +26,7 @@ from trustclip.settings.kinds import (
     ShareOrAuto,
     Wrapper,
 )
+from trustclip.settings.mirror import Mirrors
 from trustclip.settings.presets import named_preset
 from trustclip.settings.rsl_rl import read_rsl_rl
 from trustclip.settings.stored import first_gap, from_plain, to_plain
@@ -177,6 +178,11 @@ class PPOConfig(BaseModel):
         None,
         "entries of a Dict observation that the critic sees",
         Trait.SHAPES_WEIGHTS | Trait.NAMES,
+    )
+    mirror: Mirrors = setting(
+        (),
+        "how observations and actions reflect, as from left to right",
+        Trait.SHAPES_WEIGHTS | Trait.LIST,
     )
     lstm_hidden_size: Count = setting(
         256, "units in each LSTM", Trait.SHAPES_WEIGHTS | Trait.NEEDS_LSTM
@@ -365,7 +371,10 @@ class PPOConfig(BaseModel):
 
     @classmethod
     def from_rsl_rl(
-        cls, train_cfg: Mapping[str, Any] | str | PathLike[str], **changes: Any
+        cls, train_cfg: Mapping[str, Any] | str | PathLike[str], env: Any = None, **changes: Any
     ) -> Self:
-        """rsl_rl's config, as a dict or a YAML file, with `changes` on top: see docs/robots.md."""
-        return cls.checked(read_rsl_rl(train_cfg, cls.checked) | changes)
+        """rsl_rl's config, as a dict or a YAML file, with `changes` on top: see docs/robots.md.
+
+        Only a `symmetry_cfg` needs the `env`.
+        """
+        return cls.checked(read_rsl_rl(train_cfg, cls.checked, env) | changes)

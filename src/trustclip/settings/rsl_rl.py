@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trustclip.errors import UsageError, printable
+from trustclip.settings.rsl_rl_symmetry import mirrors_of
 from trustclip.settings.yaml_files import read_mapping
 
 Settings = dict[str, Any]
@@ -124,16 +125,18 @@ def is_rsl_rl_config(values: Mapping[str, Any]) -> bool:
     return any(isinstance(values.get(key), Mapping) for key in ("algorithm", "runner"))
 
 
-def read_rsl_rl(train_cfg: Mapping[str, Any] | str | PathLike[str], check: Check) -> Settings:
+def read_rsl_rl(
+    train_cfg: Mapping[str, Any] | str | PathLike[str], check: Check, env: Any = None
+) -> Settings:
     """Refuses what would change the learning, and warns of whatever else it leaves out."""
     if isinstance(train_cfg, Mapping):
-        return _translate(_top(train_cfg, check))
+        return _translate(_top(train_cfg, check), env)
     if not isinstance(train_cfg, str | PathLike):
         kind = type(train_cfg).__name__
         raise TypeError(f"train_cfg must be a dict or a path, not {kind}: try its to_dict()")
     values = read_mapping(Path(train_cfg))
     try:
-        return _translate(_top(values, check))
+        return _translate(_top(values, check), env)
     except UsageError as error:
         raise UsageError(f"{train_cfg}: {error}") from error
 
@@ -152,12 +155,13 @@ def _top(train_cfg: Mapping[str, Any], check: Check) -> _Section:
     return top
 
 
-def _translate(top: _Section) -> Settings:
+def _translate(top: _Section, env: Any) -> Settings:
     if "num_steps_per_env" not in top.rest:
         raise UsageError("num_steps_per_env is missing, and rsl_rl has no default for it")
     settings: Settings = dict(_DEFAULTS)
     settings["n_steps"] = top.take("num_steps_per_env", "n_steps", None)
-    settings |= _algorithm(top.section("algorithm"), settings)
+    algorithm = top.section("algorithm")
+    settings |= _algorithm(algorithm, settings) | _symmetry(algorithm.section("symmetry_cfg"), env)
     settings |= _groups(top.section("obs_groups"))
 
     actor, critic, init_std = _networks(top, settings)
@@ -199,10 +203,26 @@ def _algorithm(given: _Section, defaults: Mapping[str, Any]) -> Settings:
     given.allow("class_name", "PPO")
     given.allow("optimizer", "adam")
     given.allow("use_mixed_precision", False)
-    for key in "rnd_cfg", "symmetry_cfg":
-        given.allow(key, None)
+    given.allow("rnd_cfg", None)
     given.drop("normalize_advantage_per_mini_batch", "share_cnn_encoders", "grad_reduce_bucket_mb")
     return settings
+
+
+def _symmetry(given: _Section, env: Any) -> Settings:
+    """A symmetric policy is what both its uses aim at. With neither, rsl_rl only logs."""
+    augments = given.take("use_data_augmentation", _FLAG, False)
+    has_loss = given.take("use_mirror_loss", _FLAG, False)
+    weight = given.take("mirror_loss_coeff", "vf_coef", 0.0)
+    function = given.rest.pop("data_augmentation_func", None)
+    given.drop("env", "_env")  # rsl_rl's runner writes its env here
+    if not (augments or (has_loss and weight)):
+        return {}
+    if env is None:
+        raise UsageError(
+            "algorithm.symmetry_cfg needs the env, to try its function on: in Python, use "
+            "PPOConfig.from_rsl_rl(train_cfg, env=env)"
+        )
+    return {"mirror": mirrors_of(function, env)}
 
 
 def _groups(given: _Section) -> Settings:

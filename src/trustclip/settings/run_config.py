@@ -27,6 +27,12 @@ class RunConfig(PPOConfig):
     demonstrations: str | None = setting(
         None, "id or folder of a local Minari dataset to clone", Trait.STARTS
     )
+    teacher: str | None = setting(
+        None, "a run or checkpoint whose actions this run first learns", Trait.STARTS
+    )
+    teacher_steps: Count | None = setting(
+        None, "steps to learn from the teacher before PPO; if none, half of all", Trait.STARTS
+    )
     seed: Annotated[int, Field(ge=0, le=MOST_SEED), NUMBER] = setting(
         0, "seed of the weights, the sampling and the envs"
     )
@@ -72,6 +78,12 @@ class RunConfig(PPOConfig):
     def _evaluates_if_asked(self) -> Self:
         if not self.eval_episodes and (self.eval_every or self.target_return is not None):
             raise ValueError("eval_every and target_return need eval_episodes above 0")
+        return self
+
+    @model_validator(mode="after")
+    def _has_the_teacher(self) -> Self:
+        if self.teacher_steps and not self.teacher:
+            raise ValueError("teacher_steps needs a teacher")
         return self
 
     def algorithm(self) -> PPOConfig:

@@ -1,0 +1,133 @@
+"""What `mirror` gains on the Go1 of the example, and what students make of their teachers.
+
+python benchmarks/teacher.py {cartpole,mirror,student} [--seeds 0 1 2]
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict
+from reporting import ROOT
+
+import trustclip as tc
+
+sys.path.insert(0, str(ROOT / "examples"))
+from go1 import CONFIG, Go1
+
+MIRROR_STEPS = 1_000_000
+TEACHER_STEPS, STUDENT_STEPS, EPISODES = 2_000_000, 1_000_000, 128
+
+LEGS = [1, 0, 3, 2]  # front right and left change places, and so do the rear ones
+JOINTS = [3 * leg + joint for leg in LEGS for joint in range(3)], [-1, 1, 1] * 4
+VECTOR, SPIN, NUMBER = ([0, 1, 2], [1, -1, 1]), ([0, 1, 2], [-1, 1, -1]), ([0], [1])
+COMMAND, CLOCK = ([0, 1, 2], [1, -1, -1]), ([0, 1], [-1, -1])  # the other feet's turn
+SENSES = [VECTOR, SPIN, VECTOR, JOINTS, JOINTS, JOINTS, COMMAND, CLOCK]
+HIDDEN = [NUMBER, (LEGS, [1] * 4), NUMBER, NUMBER]
+# The largest errors of the gyro, gravity, and the joints' angles and speeds, in SI units.
+NOISE = np.repeat([0.2, 0.05, 0.03, 1.5, 0.0], [3, 3, 12, 12, 17])
+
+
+def end_to_end(parts):
+    order, signs = [], []
+    for own_order, own_signs in parts:
+        order, signs = order + [len(order) + at for at in own_order], signs + own_signs
+    return {"order": order, "signs": signs}
+
+
+MIRROR = {
+    "observation.policy": end_to_end(SENSES),
+    "observation.critic": end_to_end(SENSES + HIDDEN),
+    "observation.noisy": end_to_end(SENSES[1:]),
+    "action": end_to_end([JOINTS]),
+}
+
+
+class NoisyGo1(Go1):
+    """The entry `noisy` has what a real robot reads: all but its velocity, with errors."""
+
+    def setup(self):
+        super().setup()
+        self.errors = np.zeros((self.num_envs, len(NOISE)))
+
+    def act(self, actions):
+        super().act(actions)
+        self.errors[:] = NOISE * self.rng.uniform(-1, 1, self.errors.shape)
+
+    def observe(self):
+        exact = super().observe()
+        return {"noisy": exact["policy"][:, 3:] + self.errors, "critic": exact["critic"]}
+
+
+NoisyGo1.register("NoisyGo1-v0")
+
+
+def train(env, config=None, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"eval_episodes": 0, "progress": False} | settings
+        return tc.train(env, config, out=folder, **options).agent
+
+
+def tracking(agent):
+    info = agent.evaluate(EPISODES).mean_info
+    return f"{info['mean:velocity_error']:.3f} m/s, falls {info['fell']:.1%}"
+
+
+class Scoring(tc.Callback):
+    """Prints a score once training has passed `steps`."""
+
+    def __init__(self, label, steps, score):
+        self.label, self.steps, self.score = label, steps, score
+
+    def on_iteration(self, training):
+        if training.metrics.steps >= self.steps:
+            print(self.label, self.score(training.agent), flush=True)
+            self.steps = np.inf
+
+
+def cart_pole():
+    space = Dict(positions=Box(-5, 5, (2,)), speeds=Box(-np.inf, np.inf, (2,)))
+    return gym.wrappers.TransformObservation(
+        gym.make("CartPole-v1"), lambda x: {"positions": x[::2], "speeds": x[1::2]}, space
+    )
+
+
+def cartpole(seed):
+    teacher = train(cart_pole, seed=seed, target_return=500, eval_episodes=20)
+    blind = partial(
+        train, cart_pole, steps=30_000, actor_keys="positions", frame_stack=3, seed=seed
+    )
+    for name, agent in ("student", blind(teacher=teacher)), ("PPO alone", blind()):
+        print(seed, name, agent.evaluate(20).mean_return, flush=True)
+
+
+def mirror(seed):
+    for name, declared in ("plain", ()), ("mirror", MIRROR):
+        started = time.process_time()
+        agent = train("Go1-v0", CONFIG, steps=MIRROR_STEPS, seed=seed, mirror=declared)
+        seconds = time.process_time() - started
+        print(seed, name, tracking(agent), f"{seconds:.0f} CPU seconds", flush=True)
+
+
+def student(seed):
+    noisy = partial(train, "NoisyGo1-v0", CONFIG, critic_keys="critic", mirror=MIRROR, seed=seed)
+    teacher = noisy(actor_keys="critic", steps=TEACHER_STEPS)
+    print(seed, "teacher", tracking(teacher), flush=True)
+    blind = partial(noisy, actor_keys="noisy", frame_stack=3, steps=STUDENT_STEPS)
+    before_ppo = Scoring(f"{seed} student", STUDENT_STEPS // 2, tracking)
+    print(seed, "after PPO", tracking(blind(teacher=teacher, callback=before_ppo)), flush=True)
+    print(seed, "PPO alone", tracking(blind()), flush=True)
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (cartpole, mirror, student)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options = parser.parse_args()
+    for seed in options.seeds:
+        parts[options.part](seed)
