@@ -1,6 +1,6 @@
 """Trains on MujocoTask: HalfCheetah against Gymnasium's env, and the Go1 against rsl_rl.
 
-python benchmarks/mujoco_tasks.py {cheetah,example,race,recipes} [--rounds 3] [--write]
+python benchmarks/mujoco_tasks.py {cheetah,walk,auto} [--rounds 3] [--write]
 
 It needs the `integrations` extra. In all but `cheetah`, a round is a seed.
 """
@@ -22,8 +22,7 @@ import trustclip as tc
 
 sys.path.append(str(ROOT / "examples"))
 
-MOST_ERROR, MOST_FALLS = 0.10, 0.01  # m/s, and a share of the episodes
-RACE_STEPS, STEPS_BETWEEN_SCORES = 1_500_000, 61 * 2048
+STEPS, EPISODES = 1_000_000, 300
 FRESH_SEED = 10**6
 
 
@@ -89,32 +88,17 @@ def take_turns(sides, rounds):
     return runs
 
 
-def example_run(seed):
-    """All of the example: its training, evaluation, baselines, export and plain loop."""
+def our_walker(seed, **steps):
+    """Gives the seconds of training, those of the whole example, and the policy."""
     import go1
 
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        run, _ = go1.main(out=folder, seed=seed, progress=False)
-        return time.perf_counter() - start, *score(acting(run.agent), 1000)
+        run, _ = go1.main(out=folder, seed=seed, progress=False, **steps)
+        return run.metrics["seconds"][-1], time.perf_counter() - start, acting(run.agent)
 
 
-def example(rounds):
-    runs = take_turns({"`examples/go1.py`": example_run}, rounds)
-    header = [f"seeds 0 to {rounds - 1}", "seconds", "error, m/s", "falls in 1,000 episodes"]
-    return table(header, rows_of(runs, [".0f", ".3f", ".1%"]))
-
-
-def our_laps(seed):
-    """Trains for a lap each time that it is asked for a policy."""
-    from go1 import CONFIG, Go1
-
-    agent = tc.PPO(Go1, CONFIG, seed)
-    while True:
-        yield acting(agent.learn(STEPS_BETWEEN_SCORES, total_steps=RACE_STEPS))
-
-
-def their_laps(seed):
+def their_walker(seed):
     """rsl_rl gets the example's settings, with its falling rate."""
     import torch
     from go1 import CONFIG, Go1
@@ -146,48 +130,42 @@ def their_laps(seed):
     env = TaskForRslRl(Go1.make_vec(CONFIG.n_envs), seed)
     runner, first_rate = their_runner(env, config), float(CONFIG.learning_rate.removeprefix("lin_"))
 
-    def act(observations):
-        return runner.get_inference_policy()(env.as_groups(observations)).detach().numpy()
-
-    for steps in itertools.count(0, rollout):
-        runner.alg.optimizer.param_groups[0]["lr"] = first_rate * (1 - steps / RACE_STEPS)
+    start = time.perf_counter()
+    for steps in range(0, STEPS, rollout):
+        runner.alg.optimizer.param_groups[0]["lr"] = first_rate * (1 - steps / STEPS)
         runner.learn(1)
-        if (steps + rollout) % STEPS_BETWEEN_SCORES == 0:
-            yield act
+    seconds, policy = time.perf_counter() - start, runner.get_inference_policy()
+    return (
+        seconds,
+        seconds,
+        lambda observations: policy(env.as_groups(observations)).detach().numpy(),
+    )
 
 
-def race_run(laps, seed):
-    """Seconds and steps to the score. Scoring is not timed, and a few episodes screen for it."""
-    policies, seconds = laps(seed), 0.0
-    for steps in range(STEPS_BETWEEN_SCORES, RACE_STEPS + 1, STEPS_BETWEEN_SCORES):
-        start = time.perf_counter()
-        act = next(policies)
-        seconds += time.perf_counter() - start
-        if score(act, 32)[0] <= 1.1 * MOST_ERROR:
-            error, falls = score(act, 300)
-            print(steps, seconds, error, falls, file=sys.stderr)
-            if error <= MOST_ERROR and falls < MOST_FALLS:
-                return seconds, steps
-    return np.inf, np.inf
+def walker_run(train, seed):
+    *seconds, act = train(seed)
+    return *seconds, *score(act, EPISODES)
 
 
-def race(rounds):
-    import torch
+def walk(rounds):
+    sides = {
+        "`examples/go1.py`, 1.5 million steps": our_walker,
+        "the same, 1 million": partial(our_walker, steps=STEPS),
+        "rsl_rl, 1 million": their_walker,
+    }
+    runs = take_turns({name: partial(walker_run, each) for name, each in sides.items()}, rounds)
+    header = ["Go1", "seconds of training", "seconds in all", "error, m/s", "falls"]
+    return table(header, rows_of(runs, [".0f", ".0f", ".3f", ".1%"]))
 
-    torch.set_num_threads(1)  # its idle threads would spin on the cores that the physics needs
-    sides = {"trustclip": partial(race_run, our_laps), "rsl_rl": partial(race_run, their_laps)}
-    header = [f"to {MOST_ERROR:.2f} m/s, seeds 0 to {rounds - 1}", "seconds", "steps"]
-    return table(header, rows_of(take_turns(sides, rounds), [".0f", ",.0f"]))
 
-
-def recipe_run(make, preset, seed):
+def auto_run(make, seed):
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"out": folder, "eval_episodes": 0, "progress": False}
-        run = tc.train(make(), steps=1_000_000, preset=preset, seed=seed, **quiet)
-        return score(acting(run.agent), 200)
+        run = tc.train(make(), steps=STEPS, seed=seed, **quiet)
+        return score(acting(run.agent), 100)
 
 
-def recipe_sides():
+def auto_sides():
     from go1 import Go1
 
     def vector_env():
@@ -195,25 +173,25 @@ def recipe_sides():
         return gym.vector.VectorWrapper(Go1.make_vec(256))
 
     return {
-        "no settings": partial(recipe_run, lambda: Go1, True),
-        "no settings, as a `VectorEnv` of 256": partial(recipe_run, vector_env, True),
-        "the preset `robot`, 256 envs": partial(recipe_run, lambda: Go1(256), "robot"),
+        "as a `MujocoTask`": partial(auto_run, lambda: Go1),
+        "as a `VectorEnv` of 256": partial(auto_run, vector_env),
     }
 
 
-def recipes(rounds):
-    header = [f"a million steps, seeds 0 to {rounds - 1}", "error, m/s", "falls in 200 episodes"]
-    return table(header, rows_of(take_turns(recipe_sides(), rounds), [".3f", ".1%"]))
+def auto(rounds):
+    header = ["a million steps", "error, m/s", "falls"]
+    return table(header, rows_of(take_turns(auto_sides(), rounds), [".3f", ".1%"]))
 
 
 def main():
-    parts = {part.__name__: part for part in (cheetah, example, race, recipes)}
+    parts = {part.__name__: part for part in (cheetah, walk, auto)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    text = f"On {machine()}.\n\n{parts[options.part](options.rounds)}"
+    text = f"On {machine()}, with `--rounds {options.rounds}`.\n\n"
+    text += parts[options.part](options.rounds)
     publish(f"mujoco-{options.part}", text, options.write)
 
 

@@ -20,13 +20,14 @@ SCENE = files("envpool_assets_mujoco_large").joinpath(
     "scene_mjx_feetonly_flat_terrain.xml",
 )
 TOP_SPEEDS = np.array([1.0, 0.5, 1.0])  # m/s forward, m/s to the left, rad/s to the left
+RAMP = 0.06  # the most by which a command changes in a step, so 3 m/s² and 3 rad/s²
 ACTION_SCALE = 0.3  # rad for an action of 1
 STRIDES = 2.5  # a second
 STEP_HEIGHT = 0.06  # m
 FEET = {"FR": 0.0, "FL": np.pi, "RR": np.pi, "RL": 0.0}  # phases: diagonal feet lift together
-
 FOLDED_LEG = np.array([0.0, 0.3, -0.6])  # rad at the hip, the thigh and the calf
 POSTURE_COSTS = np.tile([1.0, 0.1, 0.1], 4)  # splayed or crossed legs cost the most
+
 CONFIG = tc.PPOConfig.preset(
     "robot", n_envs=128, info_keys=["mean:velocity_error", "mean:yaw_error", "fell"]
 )
@@ -58,8 +59,13 @@ def lifts(data):
 
 
 def joint_targets(data, pose, action):
-    """The policy corrects a trot on the spot. Finding the rhythm too would take it much longer."""
+    """The policy corrects a trot on the spot. Left to itself, it shuffles and trips."""
     return pose + np.kron(lifts(data), FOLDED_LEG) + ACTION_SCALE * action
+
+
+def ramped(command, stick):
+    """The command follows the joystick. If it jumped, the robot would trip over its own legs."""
+    return command + np.clip(stick - command, -RAMP, RAMP)
 
 
 def squared(rows):
@@ -77,7 +83,7 @@ class Go1(MujocoTask):
     def setup(self):
         sim = self.sim
         self.pose = sim.model.key(self.keyframe).qpos[7:].copy()
-        self.command, self.next_command = np.zeros((2, self.num_envs, 3))
+        self.command, self.stick, self.next_stick = np.zeros((3, self.num_envs, 3))
         self.action, self.jerk = np.zeros((2, self.num_envs, 12))
         self.velocity, self.spin = sim.sensor("local_linvel").data, sim.sensor("gyro").data
         self.up = sim.sensor("upvector").data
@@ -89,25 +95,27 @@ class Go1(MujocoTask):
         self.sim.qpos[envs, 7:] += uniform(-0.1, 0.1, (n, 12))
         self.sim.expand("geom_friction")[envs, self.floor, 0] = uniform(0.5, 1.0, n)
         self.sim.expand("body_mass")[envs, self.trunk] += uniform(-1, 1, n)  # kg
-        self.command[envs], self.next_command[envs] = uniform(-1, 1, (2, n, 3)) * TOP_SPEEDS
-        self.action[envs] = 0
+        self.stick[envs], self.next_stick[envs] = uniform(-1, 1, (2, n, 3)) * TOP_SPEEDS
+        self.action[envs] = self.command[envs] = 0
 
     def act(self, actions):
         self.jerk[:], self.action[:] = actions - self.action, actions
         self.sim.ctrl[:] = joint_targets(self.sim, self.pose, actions)
         halfway = self.steps == self.max_episode_steps // 2
-        self.command[halfway] = self.next_command[halfway]
+        self.stick[halfway] = self.next_stick[halfway]
+        self.command[:] = ramped(self.command, self.stick)
+
+    def misses(self, wanted):
+        miss = np.sqrt(squared(self.velocity[:, :2] - wanted[:, :2]))
+        return miss, np.abs(self.spin[:, 2] - wanted[:, 2])
 
     def info(self):
-        return {
-            "velocity_error": np.sqrt(squared(self.velocity[:, :2] - self.command[:, :2])),
-            "yaw_error": np.abs(self.spin[:, 2] - self.command[:, 2]),
-            "fell": self.terminated(),
-        }
+        miss, yaw_miss = self.misses(self.stick)  # so the ramp's lag counts as an error
+        return {"velocity_error": miss, "yaw_error": yaw_miss, "fell": self.terminated()}
 
     def reward(self):
         sim = self.sim
-        miss, yaw_miss, _ = self.info().values()
+        miss, yaw_miss = self.misses(self.command)
         wanted = 0.02 + STEP_HEIGHT * lifts(sim)
         return {
             # The bell pays for precision. With no slope beside it, the robot would only stand.
@@ -136,7 +144,7 @@ class Go1(MujocoTask):
         return {"policy": policy, "critic": np.concatenate([policy, *hidden], axis=1)}
 
 
-def walk(policy_path, command, seconds=5.0):
+def walk(policy_path, stick, seconds=5.0):
     """Run the exported policy with no trustclip. Gives the mean of the robot's three speeds."""
     import onnxruntime
 
@@ -144,11 +152,12 @@ def walk(policy_path, command, seconds=5.0):
     model, data = Go1.model, mujoco.MjData(Go1.model)
     mujoco.mj_resetDataKeyframe(model, data, model.key(Go1.keyframe).id)
     mujoco.mj_forward(model, data)
-    pose, action, speeds = data.qpos[7:].copy(), np.zeros(12), []
+    pose, action, command, speeds = data.qpos[7:].copy(), np.zeros(12), np.zeros(3), []
     while data.time < seconds:
         observation = senses(data, pose, action, command).astype(np.float32)
         ((action,),) = policy.run(["action"], {"observation.policy": observation[None]})
         data.ctrl = joint_targets(data, pose, action)
+        command = ramped(command, stick)
         mujoco.mj_step(model, data, Go1.substeps)
         speeds.append([*data.sensor("local_linvel").data[:2], data.sensor("gyro").data[2]])
     return np.mean(speeds, axis=0)
@@ -160,10 +169,10 @@ Go1.register("Go1-v0")
 def main(steps=1_500_000, **settings):
     run = tc.train("Go1-v0", CONFIG, steps=steps, eval_episodes=128, **settings)
     run.agent.export(policy_path := run.folder / "policy.onnx")
-    command = np.array([0.8, 0.0, 0.5])
-    speeds = walk(policy_path, command)
-    print(f"In a plain MuJoCo loop, the command {command} gave {speeds.round(2)}")
-    return run, np.abs(speeds - command)
+    stick = np.array([0.8, 0.0, 0.5])
+    speeds = walk(policy_path, stick)
+    print(f"In a plain MuJoCo loop, the joystick at {stick} gave {speeds.round(2)}")
+    return run, np.abs(speeds - stick)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def test_the_exported_policy_moves_a_plain_simulation_as_the_agent_moves_the_tas
 
     class Nominal(go1.Go1):
         def reset(self, envs):
-            self.command[envs], self.action[envs] = command, 0
+            self.stick[envs], self.command[envs], self.action[envs] = command, 0, 0
 
     agent = tc.PPO(go1.Go1, go1.CONFIG.replace(n_envs=8)).learn(512)
     agent.export("policy.onnx")
@@ -36,6 +36,6 @@ def test_the_exported_policy_moves_a_plain_simulation_as_the_agent_moves_the_tas
 
 @pytest.mark.slow
 def test_it_learns_to_follow_a_command(go1):
-    run, misses = go1.main(steps=700_000, progress=False)
-    assert run.metrics["eval_info/mean:velocity_error"][-1] < 0.17
+    run, misses = go1.main(progress=False)
+    assert run.metrics["eval_info/mean:velocity_error"][-1] < 0.10
     assert misses.max() < 0.2
