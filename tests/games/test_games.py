@@ -200,12 +200,6 @@ def stepping(change):
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
-        (
-            changed(Shifts, action_space=wider_for_b),
-            {},
-            "of 'A' .* of 'B' .*PadActionSpaceParallel",
-        ),
-        (changed(Turns, observation_space=wider_for_b), {}, "of 'A' .* of 'B' .*PadObservationsV1"),
         (changed(Shifts, possible_agents=()), {}, "no possible_agents"),
         (partial(Turns, "AC"), {}, "env 0, in step: the agent 'C' is not in possible_agents"),
         (stepping(lambda result: result[:4]), {}, "env 0, in step: it gave 4 values"),
@@ -227,7 +221,10 @@ def test_what_cannot_be_trained_on_is_refused_by_name(env, settings, message):
         one_rollout(env, 8, **settings)
 
 
-def test_the_cure_for_different_spaces_works():
+def test_padded_agents_share_one_policy():
     env = changed(Shifts, action_space=wider_for_b)
     wrapper = "pettingzoo.utils.wrappers.PadActionSpaceParallelV1"
-    assert one_rollout(env, 5, env_wrapper=wrapper).steps == 7
+    agent = one_rollout(env, 5, env_wrapper=wrapper)
+    assert (agent.steps, agent.config.groups) == (7, None)
+    with pytest.raises(UsageError, match="'A' and 'B' share a policy, but their action spaces"):
+        tc.PPO(Shifts).evaluate(1, env=env)

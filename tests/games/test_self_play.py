@@ -78,7 +78,7 @@ def test_a_seat_that_never_moved_has_a_result_and_a_cut_game_is_counted():
     [
         ("CartPole-v1", lambda: "random", "needs a PettingZoo env"),
         (Nim, lambda: "best", "must be 'random' or another agent"),
-        (Nim, lambda: tc.PPO(Turns), "the opponent's observation space"),
+        (Nim, lambda: tc.PPO(Turns), "to play 'B' has the observation space"),
     ],
 )
 def test_an_opponent_that_cannot_play_is_refused(env, opponent, message):

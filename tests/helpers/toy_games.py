@@ -153,3 +153,66 @@ class Roles(Shifts):
     def step(self, actions):
         observations, _, *rest = super().step(actions)
         return observations, {x: float(actions[x] == "AB".index(x)) for x in actions}, *rest
+
+
+class Hunt(ParallelEnv):
+    """Two wolves and a sheep, whose spaces differ. Each step shows a cue, for four steps.
+
+    A wolf earns 1 for each wolf that names the cue, and costs the sheep as much. The sheep earns
+    by how near its number is to 10 + 2 * cue. `log` gets (agent, cue, action, reward).
+    """
+
+    possible_agents, metadata, render_mode = ("wolf_0", "sheep", "wolf_1"), {"name": "hunt"}, None
+
+    def __init__(self, log=None):
+        self.log = [] if log is None else log
+
+    def observation_space(self, agent):
+        return spaces.Discrete(3) if agent == "sheep" else spaces.Box(-9, 9, (2,), np.float32)
+
+    def action_space(self, agent):
+        return spaces.Box(8, 16, (1,), np.float32) if agent == "sheep" else spaces.Discrete(3)
+
+    def state(self):
+        return np.array([self.cue, self.time, 7.0])
+
+    def _deal(self):
+        self.cue = int(self.rng.integers(3))
+        wolfs = np.float32([self.cue - 1, abs(self.cue - 1)])
+        return {agent: self.cue if agent == "sheep" else wolfs for agent in self.possible_agents}
+
+    def reset(self, seed=None, options=None):
+        self.rng, self.time, self.agents = np.random.default_rng(seed), 0, [*self.possible_agents]
+        return self._deal(), {agent: {} for agent in self.agents}
+
+    def _pay(self, actions):
+        hits = sum(actions[agent] == self.cue for agent in ("wolf_0", "wolf_1"))
+        miss = abs(float(actions["sheep"][0]) - 10 - 2 * self.cue)
+        return {"wolf_0": float(hits), "sheep": -miss - hits, "wolf_1": float(hits)}
+
+    def step(self, actions):
+        assert all(self.action_space(agent).contains(x) for agent, x in actions.items())
+        rewards, self.time = self._pay(actions), self.time + 1
+        self.log += [(x, self.cue, np.ravel(actions[x])[0], rewards[x]) for x in actions]
+        is_over = self.time == 4
+        self.agents = [] if is_over else self.agents
+        flags = (dict.fromkeys(actions, each) for each in (False, is_over))
+        return self._deal(), rewards, *flags, {agent: {} for agent in actions}
+
+
+class UnevenNim(Nim):
+    """B may take only 1 or 2. It sees the heap as a number, in a dict with its mask."""
+
+    def observation_space(self, agent):
+        own = {"heap": spaces.Discrete(12), "action_mask": spaces.MultiBinary(2)}
+        return spaces.Dict(own) if agent == "B" else self.observations
+
+    def action_space(self, agent):
+        return spaces.Discrete(2) if agent == "B" else self.actions
+
+    def _show_masks(self):
+        self.infos = {"A": {"action_mask": np.arange(3) < self.heap}, "B": {}}
+
+    def observe(self, agent):
+        own = {"heap": self.heap, "action_mask": np.int8(np.arange(2) < self.heap)}
+        return own if agent == "B" else super().observe(agent)

@@ -79,6 +79,7 @@ def test_the_rule_for_a_blow_up(updates, blows_up, recwarn):
         policy=policy,
         learner=SimpleNamespace(snapshot=dict),
         adapted_rate=None,
+        rate_share=None,
         adaptation=Adaptation(),
     )
     check = BlowUpCheck()

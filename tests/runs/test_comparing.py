@@ -143,8 +143,8 @@ def test_a_file_needs_consent_to_import_and_an_env_if_it_names_none(tmp_path):
         tc.compare(train(tmp_path / "b", Tips).folder)
 
 
-def test_a_game_is_played_against_random_moves(tmp_path):
+def test_a_games_returns_are_those_against_random_moves(tmp_path):
     runs = [train(tmp_path / str(n), Nim, n_envs=n, eval_episodes=0) for n in (1, 2)]
     result = tc.compare(runs, 20)
     assert set(np.ravel([*result.returns.values()])) == {-1, 1}  # self-play would give 0
-    assert "against random moves" in str(result)
+    assert [*result.cross_table] == ["A", "B"]

@@ -13,6 +13,7 @@ from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import assemble
 from trustclip.envs.stepping.batch import Observed
 from trustclip.errors import UsageError
+from trustclip.games.roles import Roles
 from trustclip.policies.base import Policy, refuse_whole_result
 from trustclip.policies.masks import require_mask
 from trustclip.policies.player import Player
@@ -114,6 +115,27 @@ class AgentPlayer:
             log_probs=distribution.arrays.log_probs.astype(np.float32),
             probabilities=policy.layout.probabilities(distribution.arrays.outputs),
         )
+
+
+class GroupsPlayer:
+    """An `AgentPlayer` for each agent of a game with groups."""
+
+    def __init__(self, roles: Roles, rng: np.random.Generator | None, n_envs: int | None) -> None:
+        self._roles, self._rng, self._n_envs = roles, rng, n_envs
+        self._players: dict[object, AgentPlayer] = {}
+
+    def reset(self, ended: Any = None) -> None:
+        """Start new episodes: in every env, or in those for which `ended` is true."""
+        for player in self._players.values():
+            player.reset(ended)
+
+    def __call__(self, observation: Any, action_mask: Any = None, *, agent: Any = None) -> Any:
+        """The action, as `env.step` takes it. `agent` says whose it is."""
+        policy = self._roles.policy_of_all(agent) if self._n_envs else self._roles.policy_of(agent)
+        key = tuple(agent) if self._n_envs and agent is not None else agent
+        if key not in self._players:
+            self._players[key] = AgentPlayer(policy, self._rng, self._n_envs)
+        return self._players[key](observation, action_mask, agent=agent)
 
 
 class Predictor:

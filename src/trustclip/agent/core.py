@@ -8,15 +8,14 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from trustclip.agent.fitting import (
-    with_action_units,
-    with_enough_envs,
-    with_named_widths,
-    with_normalised_sets,
-    with_usual_skipping,
-    with_usual_views,
+from trustclip.agent.fitting import fitted, with_groups
+from trustclip.checkpoints.changes import (
+    changed_config,
+    differences,
+    group_states,
+    kwargs_for,
+    with_only,
 )
-from trustclip.checkpoints.changes import changed_config, differences, kwargs_for
 from trustclip.checkpoints.env import EnvRecord
 from trustclip.checkpoints.files import damaged, read_checkpoint
 from trustclip.checkpoints.migrations import name_tensors
@@ -25,10 +24,17 @@ from trustclip.checkpoints.sb3.files import is_sb3_file
 from trustclip.checkpoints.sb3.importing import Sb3Import
 from trustclip.checkpoints.sb3.wrappers import without_vec_normalize
 from trustclip.envs.adapters.base import Description
+from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.adapters.pettingzoo.table import part_of
 from trustclip.envs.sources.source import EnvLike, EnvSource
+from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.errors import UsageError, is_from_users_code
-from trustclip.games.self_play import SelfPlay, Stakes
-from trustclip.loop.envs import EnvOwner
+from trustclip.games.matches import Match
+from trustclip.games.planning import plan_match
+from trustclip.games.roles import Roles, groups_for, learning_groups
+from trustclip.games.self_play import SelfPlay
+from trustclip.games.stakes import Stakes
+from trustclip.loop.envs import EnvOwner, derived_seed
 from trustclip.loop.paused import Paused
 from trustclip.loop.state import TrainingState
 from trustclip.policies.base import Policy
@@ -42,17 +48,19 @@ from trustclip.settings.traits import Trait
 
 
 class Core:
-    """An agent's policy, its envs and its training."""
+    """An agent's policies, its envs and its training."""
 
-    def __init__(self, envs: EnvOwner, policy: Policy, seed: int, ranks: Ranks) -> None:
-        """Training starts afresh, from the policy's present weights."""
+    def __init__(self, envs: EnvOwner, roles: Roles, seed: int, ranks: Ranks) -> None:
+        """Training starts afresh, from the policies' present weights."""
         self.envs = envs
-        self.policy = policy
+        self.roles = roles
+        self.policy = roles.first
+        """In a game with several, that of the first group that learns."""
         self.seed = seed
         self.eval_seed = 0
         """Chooses the episodes of evaluations. Agents share it, so that their scores compare."""
-        self.self_play = SelfPlay(policy)
-        self.training = TrainingState(envs, policy, seed, ranks, self.self_play)
+        self.self_play = SelfPlay(roles)
+        self.training = TrainingState(envs, roles, seed, ranks, self.self_play)
         self.trainer = self.training.trainer
         self.predict_rng = np.random.default_rng([seed, 0, 2])
 
@@ -65,50 +73,56 @@ class Core:
         module: Any,
         ranks: Ranks = ALONE,
         is_imported: bool = False,
-        recipe: Callable[[Description], Mapping[str, Any]] | None = None,
+        recipe: Callable[[Description, str | None], Mapping[str, Any]] | None = None,
     ) -> Self:
         """If it `is_imported`, its weights are for the entries that `config` says.
 
-        A `recipe` gives further settings, once the env has described itself.
+        A `recipe` gives further settings, once the env has described itself. If a game has
+        groups, it is asked for each, and told the name.
         """
-        if module is not None and config.policy != "auto":
-            raise UsageError(
-                f"give a policy module or the setting policy={config.policy!r}, not both"
-            )
         envs = EnvOwner.of(env, config)
         source = envs.source_for(config)
         found = envs.describe(source)
-        if recipe:
-            config = config.replace(**recipe(found))
-        observation_space, action_space = found.policy_space, found.action_space
-        n_envs = found.fixed_size
-        if n_envs is None:
-            config = with_enough_envs(config)
-        elif n_envs != config.n_envs:
-            if "n_envs" in config.model_fields_set:
-                raise UsageError(
-                    f"n_envs is {config.n_envs}, but the env that was given has {n_envs}"
-                )
-            config = config.model_copy(update={"n_envs": n_envs})
         if is_imported:
             envs.record.may_normalise = found.normalises_itself
         else:
             envs.record.refuse_self_normalising(found)
-            config = with_usual_skipping(with_usual_views(config, found), found)
-        config = with_action_units(config, action_space)
-        seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
-        roster = envs.describe(source, config.critic_state).roster
-        if not roster.agents:
+        groups = groups_for(config, found.roster) if isinstance(found.roster, Seating) else {}
+        if not groups:
             config.refuse(config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
-        else:
-            config.refuse(("actor_keys", "critic_keys"), "an env of one agent: see critic_state")
-        kind = policy_kind(observation_space, config, module)
-        config = with_normalised_sets(with_named_widths(config, kind), kind)
-        policy = make_policy(kind, observation_space, action_space, config, module, seed, roster)
-        refuse_if_rollout_too_large(policy, config.n_envs)
-        if ranks.size > 1:
-            policy.load_weights(ranks.gather(policy.weights())[0])
-        return cls(envs, policy, seed, ranks)
+        elif len(groups) > 1:
+            config = config.replace(groups=config.groups or groups)
+        names = learning_groups(config, groups) if groups else [""]
+        if module is not None and len(names) > 1:
+            raise UsageError("groups cannot share a torch module: give module:function as policy")
+
+        def seen_by(name: str, own: PPOConfig, game: Description) -> Description:
+            return (
+                part_of(game, groups[name], own.agent_index, own.critic_state) if groups else game
+            )
+
+        configs = {}
+        for name in names:
+            seen = seen_by(name, own := config.of_group(name), found)
+            if recipe:
+                own = own.replace(**recipe(seen, name if config.groups else None))
+            configs[name] = fitted(own, seen, module, is_imported)
+        config = with_groups(config, configs)
+        seed = secrets.randbits(32) if seed is None else whole("seed", seed, highest=MOST_SEED)
+        found = envs.describe(source, any(each.critic_state for each in configs.values()))
+        policies = {}
+        for number, name in enumerate(names):
+            seen = seen_by(name, own := config.of_group(name), found)
+            both = seen.policy_space, seen.action_space
+            own_seed = derived_seed(seed, number) if number else seed
+            kind = policy_kind(seen.policy_space, own, module)
+            policies[name] = policy = make_policy(kind, *both, own, module, own_seed, seen.roster)
+            refuse_if_rollout_too_large(policy, config.n_envs)
+            if ranks.size > 1:
+                policy.load_weights(ranks.gather(policy.weights())[0])
+        core = cls(envs, Roles(policies, config, _roles_of), seed, ranks)
+        core.self_play.table(found.roster)  # so that a misfit is refused before a run has a folder
+        return core
 
     @classmethod
     def load(
@@ -151,15 +165,26 @@ class Core:
             if "env_kwargs" not in settings:
                 config = config.replace(env_kwargs=kwargs_for(env, state["env"], config.env_kwargs))
             envs, are_others = _saved_envs(state, env, config, settings, allow_import)
-            policy = blank_policy(state, config, module, allow_import, path)
-            if policy.design.reads_sets and envs.source and (are_others or env is not None):
-                saved, policy = policy, for_env(policy, envs.describe(envs.source_for(config)))
-                are_others |= policy is not saved
-            core = cls(envs, policy, state["seed"], ranks)
-            core.training.load_state(name_tensors(state, policy))
+            if config.groups:
+                state = with_only(state, learning_groups(config, config.members))
+            policies = {
+                name: blank_policy(own, config.of_group(name), module, allow_import, path)
+                for name, own in group_states(state).items()
+            }
+            if module is not None and len(policies) > 1:
+                raise UsageError(f"{path} holds a policy for each group, so it takes no policy=")
+            for name, saved in policies.items():
+                if saved.design.reads_sets and envs.source and (are_others or env is not None):
+                    seen, own = envs.describe(envs.source_for(config)), saved.config
+                    if config.groups:
+                        seen = part_of(seen, config.members[name], own.agent_index, False)
+                    policies[name] = for_env(saved, seen)
+                    are_others |= policies[name] is not saved
+            core = cls(envs, Roles(policies, config, _roles_of), state["seed"], ranks)
+            core.training.load_state(name_tensors(state, core.policy))
             core.eval_seed = whole("eval_seed", state["eval_seed"])
             core.predict_rng.bit_generator.state = state["predict_random"]
-            for each in policy, *core.self_play.snapshots:
+            for each in *policies.values(), *core.self_play.snapshots:
                 if not math.isfinite(each.weight_norm()):
                     raise damaged(path, "(a weight is NaN or infinite)")
         except UsageError:
@@ -179,7 +204,7 @@ class Core:
         return {
             "seed": self.seed,
             "eval_seed": self.eval_seed,
-            "config": self.policy.config.stored(),
+            "config": self.roles.config.stored(),
             **describe_policy(self.policy),
             "predict_random": self.predict_rng.bit_generator.state,
             **self.training.save_state(),
@@ -195,8 +220,36 @@ class Core:
 
     def opponent(self, choice: str = "auto") -> Literal["random"] | None:
         """Whom a value of `eval_opponent` stands for."""
-        is_contest = choice == "auto" and self.self_play.is_zero_sum
+        is_contest = choice == "auto" and self.self_play.stakes.is_contest
         return "random" if choice == "random" or is_contest else None
+
+    def step_limit(self, source: EnvSource, given: int | None = None) -> StepLimit:
+        if given is not None:
+            return StepLimit(cut_at=given, wait=given)
+        progress = self.trainer.progress
+        mean_length = progress.steps // progress.episodes if progress.episodes else 0
+        return StepLimit.usual(self.envs.describe(source).time_limit, mean_length)
+
+    def match(
+        self,
+        source: EnvSource,
+        opponent: Any = None,
+        fixed: Mapping[str, Any] | None = None,
+        policy: Policy | None = None,
+    ) -> Match:
+        """Who plays what in an evaluation on these envs: see `plan_match`."""
+        game = self.envs.describe(source)
+        return plan_match(self.roles, self.self_play.stakes, game, opponent, fixed, policy)
+
+
+def _roles_of(who: Any) -> Roles:
+    """Of a `PPO`, or of the agent at a path."""
+    core = (
+        Core.load(Path(who), None, {"device": "auto"}, None, False)
+        if isinstance(who, str)
+        else who.core
+    )
+    return core.roles
 
 
 def _saved_envs(
@@ -219,4 +272,6 @@ def _saved_envs(
         env = without_vec_normalize(env)
     source = None if env is None else EnvSource.from_config(env, config, loading=not is_remade)
     has_other_id = None not in (record.id, state["env"]) and record.id != state["env"]
-    return EnvOwner(source, record), has_other_id or is_remade or "n_envs" in changed
+    has_other_players = (state["config"].get("fixed") or {}).keys() != (config.fixed or {}).keys()
+    are_others = has_other_id or is_remade or "n_envs" in changed or has_other_players
+    return EnvOwner(source, record), are_others

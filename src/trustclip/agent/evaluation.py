@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -13,12 +14,11 @@ from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.stepping.batch import EnvBatch, Episode
 from trustclip.envs.stepping.step_limit import StepLimit
-from trustclip.games.matches import Match, Opponent, Record
+from trustclip.games.matches import Match, Record
 from trustclip.games.player import PolicyActor
 from trustclip.games.rounds import Actor, Round
 from trustclip.loop.envs import EnvOwner
 from trustclip.policies.base import Policy
-from trustclip.policies.masks import require_env_masks
 from trustclip.policies.resizing import for_env
 
 RATES = ("win_rate", "draw_rate", "loss_rate")
@@ -45,7 +45,10 @@ class Evaluation:
     """Of each episode in the means. They are all 1 unless the envs played unequally often."""
     seats: Mapping[str, Record] = field(default_factory=dict, repr=False, compare=False)
     """In a PettingZoo env, by the name of the seat's agent."""
-    had_opponent: bool = field(default=False, repr=False, compare=False)
+    groups: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
+    """In a PettingZoo env, the mean return of each group's agents."""
+    verdicts: Sequence[int] = field(default=(), repr=False, compare=False)
+    """Against others, 1, 0 or -1 for each game that the agent's side won, drew or lost."""
     seed: int = field(default=0, repr=False, compare=False)
     step_limit: StepLimit = field(
         default_factory=lambda: StepLimit.usual(0, 0), repr=False, compare=False
@@ -102,10 +105,8 @@ class Evaluation:
     @property
     def rates(self) -> dict[str, float]:
         """Against an opponent, the shares of games by `RATES`. Otherwise it is empty."""
-        counts = np.sum([record[:3] for record in self.seats.values()], axis=0)
-        if not (self.had_opponent and counts.any()):
-            return {}
-        return dict(zip(RATES, (counts / counts.sum()).tolist(), strict=True))
+        shares = (self.verdicts.count(each) / len(self.verdicts) for each in (1, 0, -1))
+        return dict(zip(RATES, shares, strict=True)) if self.verdicts else {}
 
     @property
     def mean_info(self) -> dict[str, float]:
@@ -128,7 +129,7 @@ def evaluate(
     episodes: int,
     seed: int,
     step_limit: StepLimit,
-    opponent: Opponent = None,
+    match: Match,
     deterministic: bool = True,
     actor_for: Callable[[EnvBatch], Actor] | None = None,
     codec: ActionCodec | None = None,
@@ -136,11 +137,10 @@ def evaluate(
     """Each env plays one episode a round. Taking episodes as they end would favour short ones.
 
     `actor_for` makes an actor that plays the same episodes in the policy's place. Its actions
-    are in the units of `codec`, or else in the policy's.
+    are in the units of `codec`, or else in the policy's. The games stay in `match.played`.
     """
     found = owner.describe(source)
-    policy = for_env(policy, found)
-    opponent = for_env(opponent, found) if isinstance(opponent, Policy) else opponent
+    policy = for_env(policy, match.view or found)
     is_plain_compiled = found.is_compiled and isinstance(source.env, str)
     # A batch may lay out its tasks by index, so no env of it can stand for another.
     envs_differ = found.envs_may_differ and not is_plain_compiled
@@ -150,31 +150,32 @@ def evaluate(
     n_envs = min(episodes, _MOST_COMPILED_ENVS if is_plain_compiled else n_envs)
     played_in: list[int] = []
     codec = codec or policy.codec
-    with owner.lend(source, n_envs, policy.encoder, codec, evaluating=True) as games:
-        match, n_cut = Match(games, policy, opponent, deterministic), 0
-        envs = EnvBatch(match.driver, seed, on_bad_step=policy.config.on_bad_step)
+    with owner.lend(source, n_envs, policy.encoder, codec, True, match.table) as games:
+        driver, n_cut = match.seat(games, policy, codec, deterministic), 0
+        envs = EnvBatch(driver, seed, on_bad_step=policy.config.on_bad_step)
         envs.begin()
-        if isinstance(opponent, Policy):
-            require_env_masks(opponent, games)
         rng = None if deterministic else np.random.default_rng(seed)
         actor = actor_for(envs) if actor_for else PolicyActor(policy, envs, rng)
-        while len(match.played) < episodes:
-            if match.played:
-                envs.reset(seed + len(match.played))
-            n_games = games.n_envs // games.roster.rows_per_env
-            n_playing = min(n_games, episodes - len(match.played))
+        n_games = games.n_envs // games.roster.rows_per_env
+        for leg, first in product(range(len(match.legs)), range(0, episodes, n_games)):
+            if leg and not first:
+                match.played.append([])
+            if leg or first:
+                envs.reset(seed + first)
+            n_playing = min(n_games, episodes - first)
             spread_over = n_games if envs_differ else n_playing
             playing = [at * spread_over // n_playing for at in range(n_playing)]
             one_each = Round(envs, games, playing, step_limit)
             one_each.play(actor)
-            match.played += one_each.results
-            n_cut += one_each.n_cut
+            match.played[leg] += one_each.results
+            n_cut += 0 if leg else one_each.n_cut
             played_in += playing
     played = match.episodes()  # these are numbered, and so all weigh the same
     if envs_differ:
         played = [each._replace(env=env) for each, env in zip(played, played_in, strict=True)]
     evaluation = Evaluation.of(played, n_cut)
-    evaluation = replace(evaluation, seats=match.records(), had_opponent=opponent is not None)
+    seats, groups, verdicts = match.tally()
+    evaluation = replace(evaluation, seats=seats, groups=groups, verdicts=verdicts)
     evaluation = replace(evaluation, seed=seed, step_limit=step_limit)
     if n_bad := evaluation.bad_episodes:
         message = f"in an evaluation, {n_bad} of {episodes} episodes had a bad step"

@@ -5,13 +5,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
-from trustclip.agent.acting import AgentPlayer, Prediction, Predictor
+from trustclip.agent.acting import AgentPlayer, GroupsPlayer, Prediction, Predictor
 from trustclip.agent.core import Core
 from trustclip.agent.evaluation import Evaluation, evaluate
 from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import write_checkpoint, write_output
-from trustclip.envs.sources.source import EnvLike, EnvSource
-from trustclip.envs.stepping.step_limit import StepLimit
+from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError, require_extra
 from trustclip.explain.decision import Explainer, Explanation
 from trustclip.explain.history import history_of
@@ -58,13 +57,13 @@ class PPO:
 
     def _wrap(self, core: Core) -> Self:
         self.core = core
-        self._predictor = Predictor(core.policy, core.predict_rng)
+        self._predictors = {x: Predictor(x, core.predict_rng) for x in core.roles.policies.values()}
         return self
 
     @property
     def config(self) -> PPOConfig:
         """The settings now in use, with any that a callback has changed."""
-        return self.core.policy.config
+        return self.core.roles.config
 
     @property
     def steps(self) -> int:
@@ -133,9 +132,10 @@ class PPO:
         Args:
             deterministic: True gives the likeliest action, and False draws one.
             action_mask: true for each legal action.
-            agent: with `agent_index`, the one whose observation this is.
+            agent: with groups or `agent_index`, the one whose observation this is.
         """
-        return self._predictor.one(observation, deterministic, action_mask, agent)
+        predictor = self._predictors[self.core.roles.policy_of(agent)]
+        return predictor.one(observation, deterministic, action_mask, agent)
 
     def predict_batch(
         self,
@@ -149,17 +149,21 @@ class PPO:
 
         The other arguments are those of `predict`, with an entry for each observation.
         """
-        return self._predictor.batch(observations, deterministic, action_masks, agents)
+        predictor = self._predictors[self.core.roles.policy_of_all(agents)]
+        return predictor.batch(observations, deterministic, action_masks, agents)
 
-    def player(self, deterministic: bool = True, n_envs: int | None = None) -> AgentPlayer:
+    def player(
+        self, deterministic: bool = True, n_envs: int | None = None
+    ) -> AgentPlayer | GroupsPlayer:
         """A function from observations to actions that remembers the episode so far.
 
         Call its `reset` when an episode starts. With `n_envs`, it takes and gives batches.
         """
         n_envs = None if n_envs is None else whole("n_envs", n_envs, 1, MOST_ENVS)
-        return AgentPlayer(
-            self.core.policy, None if deterministic else self.core.predict_rng, n_envs
-        )
+        roles, rng = self.core.roles, None if deterministic else self.core.predict_rng
+        if self.config.groups:
+            return GroupsPlayer(roles, rng, n_envs)
+        return AgentPlayer(roles.first, rng, n_envs)
 
     def evaluate(
         self,
@@ -171,6 +175,7 @@ class PPO:
         env: EnvLike | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
         opponent: "PPO | Literal['random'] | None" = None,
+        fixed: Mapping[str, Any] | None = None,
     ) -> Evaluation:
         """Play whole episodes on separate envs, with the normaliser frozen.
 
@@ -180,7 +185,9 @@ class PPO:
         once, and weighs the same. Episodes are cut at `max_episode_steps`: by default,
         only if they seem endless. With no `seed`, all agents play the same episodes.
 
-        In a PettingZoo env the agent plays every seat or, against an `opponent`, each in turn.
+        In a PettingZoo env the agent plays every seat or, against an `opponent`, each side in turn.
+        `fixed` gives groups or agents to others, as that setting does. The result has each group's
+        mean return in `groups`, and `mean_return` is that of the first one that the agent plays.
 
         Returns:
             `mean_return` and other figures, and each episode's `returns`, `lengths` and `info`.
@@ -195,20 +202,10 @@ class PPO:
         seed = whole("seed", seed, highest=MOST_SEED)
         envs = self.core.envs
         source = envs.source_for(self.config, env, env_kwargs)
-        if opponent is not None and not envs.describe(source).roster.agents:
-            raise UsageError("an opponent needs a PettingZoo env")
-        other = opponent.core.policy if isinstance(opponent, PPO) else opponent
-        step_limit = self._step_limit(source, max_episode_steps)
-        return evaluate(
-            self.core.policy, envs, source, episodes, seed, step_limit, other, deterministic
-        )
-
-    def _step_limit(self, source: EnvSource, given: int | None = None) -> StepLimit:
-        if given is not None:
-            return StepLimit(cut_at=given, wait=given)
-        progress = self.core.trainer.progress
-        mean_length = progress.steps // progress.episodes if progress.episodes else 0
-        return StepLimit.usual(self.core.envs.describe(source).time_limit, mean_length)
+        match = self.core.match(source, opponent, self.config.replace(fixed=fixed).fixed)
+        step_limit = self.core.step_limit(source, max_episode_steps)
+        policy = match.policy or self.core.policy
+        return evaluate(policy, envs, source, episodes, seed, step_limit, match, deterministic)
 
     def explain(
         self,
@@ -230,7 +227,7 @@ class PPO:
             rule: a relevance rule from `trustclip.nn`, in place of the default.
             feature_names: of the observation's entries, in place of the config's.
         """
-        policy = self.core.policy
+        policy = self.core.roles.policy_of(agent)
         if policy.design.reads_sets:
             seen, mask = policy.as_seen(observation, action_mask, agent)
             policy = for_observations(policy, [seen], [mask])
@@ -247,41 +244,49 @@ class PPO:
         feature_names: Sequence[str] | None = None,
         top: int = 20,
         measured_episodes: int | None = None,
+        group: str | None = None,
     ) -> Ranking:
         """Each feature's share of relevance in greedy episodes: see `docs/explaining.md`.
 
         The `top` ones also get the return that is lost when they are held at their mean.
 
-        That is measured over `measured_episodes`. The other arguments are those of `explain`.
+        That is measured over `measured_episodes`. `group` chooses among a game's policies. The
+        other arguments are those of `explain`.
         """
         episodes = None if episodes is None else whole("episodes", episodes, 1, MOST_EPISODES)
         if measured_episodes:
             measured_episodes = whole("measured_episodes", measured_episodes, 2, MOST_EPISODES)
-        explainer = Explainer(self.core.policy, target, part, rule, feature_names)
+        policy, top = self.core.roles.policy_of_group(group), whole("top", top)
+        explainer = Explainer(policy, target, part, rule, feature_names)
         envs, source = self.core.envs, self.core.source()
-        step_limit = self._step_limit(source)
+        step_limit = self.core.step_limit(source)
+        match = self.core.match(source, self.core.opponent(), policy=policy).first_leg()
 
         def returns_of(player: Policy, n_episodes: int) -> Array:
-            seed, opponent = derived_seed(self.core.eval_seed), self.core.opponent()
-            return evaluate(player, envs, source, n_episodes, seed, step_limit, opponent).by_episode
+            seed = derived_seed(self.core.eval_seed)
+            return evaluate(player, envs, source, n_episodes, seed, step_limit, match).by_episode
 
-        policy, top = self.core.policy, whole("top", top)
-        with envs.lend(source, 1, policy.encoder, policy.codec, evaluating=True) as driver:
-            has_opponent = bool(self.core.opponent())
-            found = survey(policy, driver, explainer, episodes, step_limit, has_opponent)
+        with envs.lend(source, 1, policy.encoder, policy.codec, True, match.table) as driver:
+            found = survey(policy, driver, explainer, episodes, step_limit, match)
         return rank_features(found, returns_of, top, measured_episodes)
 
     def export(
-        self, path: str | PathLike[str], *, probabilities: bool = False, values: bool = False
+        self,
+        path: str | PathLike[str],
+        *,
+        probabilities: bool = False,
+        values: bool = False,
+        group: str | None = None,
     ) -> None:
         """Write deterministic `predict` as an ONNX model: see `docs/explaining.md`.
 
         `path` ends in .onnx. `probabilities` and `values` add those outputs to the model.
+        `group` chooses among a game's policies.
         """
         require_extra("onnx", "Export", "onnx", "onnxscript")
         from trustclip.export.model import to_onnx
 
-        model = to_onnx(self.core.policy, probabilities, values)
+        model = to_onnx(self.core.roles.policy_of_group(group), probabilities, values)
         write_output(Path(path), ".onnx", model.SerializeToString())
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -1,7 +1,7 @@
 """A saved agent under other settings, or on another env."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -23,9 +23,29 @@ def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPO
     config = saved.replace(**settings)
     if config.rescale_actions is None:
         config = config.replace(rescale_actions=saved.rescale_actions)
-    refuse_misfits(saved, config, state["policy_kind"])
+    if (saved.groups or config.groups) and config.members != saved.members:
+        raise UsageError("the agents of groups cannot change: the weights were trained for them")
+    for name, own in group_states(state).items():
+        refuse_misfits(saved.of_group(name), config.of_group(name), own["policy_kind"])
     # Both have several spellings, and the saved ones are those that built the networks.
     return config.replace(policy=saved.policy, net_arch=saved.net_arch)
+
+
+def group_states(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each policy's part of a checkpoint, by its group. The first one's is at the top."""
+    return {state.get("group", ""): state, **state.get("groups", {})}
+
+
+def with_only(state: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:
+    """A checkpoint of the policies of these groups. Without the others, its games start afresh."""
+    saved = group_states(state)
+    if missing := [name for name in groups if name not in saved]:
+        raise UsageError(f"the group {missing[0]!r} has no policy, so it must stay in fixed")
+    first, *others = (name for name in saved if name in groups)
+    if len(groups) == len(saved):
+        return state
+    rest = {"group": first, "groups": {name: saved[name] for name in others}}
+    return {**state, **saved[first], **rest, "ranks": [], "snapshots": None}
 
 
 def refuse_misfits(saved: PPOConfig, config: PPOConfig, policy_kind: str) -> None:

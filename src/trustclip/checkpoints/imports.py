@@ -10,7 +10,8 @@ from trustclip.settings.config import PPOConfig
 
 def modules_named(env_id: str | None, config: PPOConfig) -> list[str]:
     """The modules that these settings would have imported, beyond those trustclip knows."""
-    policy = [config.policy.partition(":")[0]] if ":" in config.policy else []
+    kinds = [config.policy, *(config.of_group(name).policy for name in config.members)]
+    policy = [kind.partition(":")[0] for kind in kinds if ":" in kind]
     return [*imports_named(env_id, config.env_wrapper), *policy]
 
 

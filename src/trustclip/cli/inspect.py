@@ -32,7 +32,11 @@ def _add_env_flags(parser: Parser) -> None:
     parser.add_argument("--env", help="play on this env id instead of the saved one")
     parser.add_no_vec_normalize()
     title = "settings (env_kwargs add to the saved ones; the bare flag clears those)"
-    add_setting_flags(parser, title, ["env_kwargs", "info_keys"])
+    add_setting_flags(parser, title, ["env_kwargs", "info_keys", "fixed"])
+
+
+def _add_group_flag(parser: Parser) -> None:
+    parser.add_argument("--group", metavar="NAME", help="whose policy, in a game with several")
 
 
 def _load(options: argparse.Namespace) -> PPO:
@@ -90,8 +94,10 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
     info = describe_info(result.rates | result.mean_info)
     print(f"mean return {score} {result.basis}{info}")
     for name, (wins, draws, losses, mean_return) in result.seats.items():
-        record = f"{wins} wins, {draws} draws, {losses} losses, " if result.had_opponent else ""
+        record = f"{wins} wins, {draws} draws, {losses} losses, " if result.rates else ""
         print(f"as {printable(name)}: {record}mean return {format_number(mean_return)}")
+    for name, mean_return in result.groups.items() if len(result.groups) > 1 else ():
+        print(f"the group {printable(name)}: mean return {format_number(mean_return)}")
 
 
 def _opponent(agent: PPO, options: argparse.Namespace, run: Path) -> Any:
@@ -116,6 +122,8 @@ def _as_json(result: Evaluation) -> dict[str, Any]:
     figures = {name: None if math.isnan(x) else x for name, x in _figures(result).items()}
     if result.bad_episodes:
         figures["bad_episodes"] = result.bad_episodes
+    if len(result.groups) > 1:
+        figures["groups"] = {name: x for name, x in result.groups.items() if not math.isnan(x)}
     return figures | each | result.rates | ({"seats": seats} if seats else {})
 
 
@@ -146,6 +154,7 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
         metavar="FILE.png",
         help="draw which pixels of an image mattered",
     )
+    _add_group_flag(parser)
     options = parser.parse_all(arguments)
     ranking = _load(options).rank_features(
         options.episodes,
@@ -155,6 +164,7 @@ def explain_command(parser: Parser, arguments: Sequence[str]) -> None:
         feature_names=options.feature_names,
         top=options.top,
         measured_episodes=options.measured_episodes,
+        group=options.group,
     )
     if options.json:
         lost = {name: loss._asdict() for name, loss in ranking.lost_return.items()}
@@ -223,10 +233,13 @@ def export_command(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--out", type=Anchored, metavar="FILE.onnx", required=True)
     parser.add_argument("--probabilities", action="store_true", help="also give probabilities")
     parser.add_argument("--values", action="store_true", help="also give the critic's values")
+    _add_group_flag(parser)
     options = parser.parse_all(arguments)
     require_extra("onnx", "Export", "onnx", "onnxscript")  # say so before a load can fail
     import onnx
 
-    _load(options).export(options.out, probabilities=options.probabilities, values=options.values)
+    _load(options).export(
+        options.out, probabilities=options.probabilities, values=options.values, group=options.group
+    )
     inputs = onnx.load_from_string(Path(options.out).read_bytes()).graph.input
     print(printable(f"wrote {options.out}: inputs {', '.join(each.name for each in inputs)}"))

@@ -16,6 +16,7 @@ from trustclip.settings.yaml_files import parse
 
 _PREFIX = "setting:"  # keeps them apart from a command's own flags, such as the seed of `eval`
 _MOST_SEEDS = 10_000
+_PAIRS = ("env_kwargs", "groups", "fixed")
 
 
 def add_config_flags(parser: Parser) -> None:
@@ -54,7 +55,7 @@ def add_setting_flags(
             options |= {
                 "nargs": "*",
                 "action": "extend",
-                "metavar": "KEY=X" if name == "env_kwargs" else "X",
+                "metavar": "KEY=X" if name in _PAIRS else "X",
             }
         elif field.annotation is bool or bool in get_args(field.annotation):
             options |= {"nargs": "?", "const": "true", "metavar": "BOOL"}
@@ -85,9 +86,9 @@ def _flag_value(name: str, words: Any) -> Any:
 
     if Trait.NAMES in RunConfig.traits_of(name):
         return words
-    if name == "env_kwargs":
+    if name in _PAIRS:
         if not all("=" in word for word in words):
-            raise UsageError("--env-kwargs takes words of the form KEY=VALUE")
+            raise UsageError(f"--{name.replace('_', '-')} takes words of the form KEY=VALUE")
         return {key: read(value) for key, _, value in (word.partition("=") for word in words)}
     if Trait.LIST not in RunConfig.traits_of(name):
         return read(words)

@@ -13,11 +13,11 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.envs.checks import shown
 from trustclip.envs.spaces.actions import UNBOUNDED, ActionCodec
+from trustclip.envs.spaces.encoding import encoded_actions
 from trustclip.envs.spaces.tree import map_leaves
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError, users_code
 from trustclip.games.rounds import Actor
-from trustclip.imitation.episodes import encoded_actions
 
 RANDOM, CONSTANT = "random", "constant"
 Rule: TypeAlias = Callable[[Any], Any]
@@ -26,11 +26,16 @@ Rule: TypeAlias = Callable[[Any], Any]
 
 def check_rules(rules: object, taken_names: Sequence[str] = (RANDOM, CONSTANT)) -> None:
     """Refuse a `baselines=` that could never be played, before any time is spent."""
-    if not (isinstance(rules, Mapping) and all(map(callable, rules.values()))):
+    if not (isinstance(rules, Mapping) and all(map(_is_rule, rules.values()))):
         raise UsageError('baselines must name functions of the observation, as in {"rule": rule}')
     for name in rules:
         if not isinstance(name, str) or name in taken_names:
             raise UsageError(f"a baseline of your own cannot be named {shown(name)}: rename it")
+
+
+def _is_rule(rule: object) -> bool:
+    """In a game, it may be a function for each group."""
+    return all(map(callable, rule.values())) if isinstance(rule, Mapping) else callable(rule)
 
 
 def unscaled(codec: ActionCodec) -> ActionCodec:

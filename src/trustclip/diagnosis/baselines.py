@@ -25,7 +25,7 @@ from trustclip.diagnosis.verdict import Standing, Verdict, label
 from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError
-from trustclip.games.matches import Opponent
+from trustclip.games.matches import Match
 from trustclip.games.rounds import Actor, Round
 from trustclip.loop.envs import derived_seed
 from trustclip.policies.resizing import for_env
@@ -64,16 +64,14 @@ class _Budget:
 class Baselines:
     """Plays the baselines for one evaluation. One that fails is left out, with its reason."""
 
-    def __init__(
-        self, core: Core, source: EnvSource, evaluation: Evaluation, opponent: Opponent
-    ) -> None:
+    def __init__(self, core: Core, source: EnvSource, evaluation: Evaluation, match: Match) -> None:
         self._core = core
         self._source = source
         self._evaluation = evaluation
-        self._opponent = opponent
+        self._match = match
         self._n_episodes = len(evaluation.is_sound)
         found = core.envs.describe(source)
-        self._policy = for_env(core.policy, found)
+        self._policy = for_env(core.policy, match.view or found)
         self._codec = actors.unscaled(self._policy.codec)
         self._n_envs = found.fixed_size or core.policy.config.n_envs
         is_ours = found.is_compiled and isinstance(source.env, str)
@@ -137,8 +135,12 @@ class Baselines:
         n_envs = self._n_envs if self._plays_all_envs else min(wanted, self._n_envs)
         n_rounds = max(1, wanted // n_envs)
         seed = derived_seed(self._evaluation.seed, 1)
-        with core.envs.lend(self._source, n_envs, self._policy.encoder, self._codec, True) as games:
-            envs = EnvBatch(games, seed, on_bad_step=core.policy.config.on_bad_step)
+        policy, codec, match = self._policy, self._codec, self._match
+        with core.envs.lend(
+            self._source, n_envs, policy.encoder, codec, True, match.table
+        ) as games:
+            driver = match.seat(games, policy, codec, greedy=True)
+            envs = EnvBatch(driver, seed, on_bad_step=core.policy.config.on_bad_step)
 
             def trial(name: object, actor_for: ActorFor, share: _Budget) -> float:
                 scores = []
@@ -152,7 +154,7 @@ class Baselines:
 
             with self._leaving_out(label(RANDOM)):
                 trial(RANDOM, random, budget.part(0.5 if self._plays_all_envs else 0.2))
-            if self._opponent is None:  # no constant makes a player
+            if match.table is None:  # no constant makes a player
                 with self._leaving_out(label(CONSTANT)):
                     usual = costs.get(RANDOM, 0) * n_rounds * n_envs
                     _search(search, trial, budget.part(0.5), min(usual, budget.left / 2))
@@ -188,7 +190,7 @@ class Baselines:
             episodes,
             agents.seed,
             copy.copy(agents.step_limit),
-            self._opponent,
+            self._match,
             actor_for=partial(self._paid_from, budget, actor_for),
             codec=self._codec,
         )

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,11 +12,13 @@ from gymnasium.utils import env_checker
 
 from trustclip.diagnosis.probe import MOST_STEPS, Probe, probe
 from trustclip.envs.adapters.base import Description
+from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.generators import GlobalGenerators
 from trustclip.envs.sources.making import make_env
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.envs.spaces.integers import DiscreteAction
 from trustclip.errors import UsageError
+from trustclip.games.roles import groups_for, learning_groups
 from trustclip.loop.envs import EnvOwner
 from trustclip.settings.config import PPOConfig
 
@@ -50,7 +52,7 @@ def check_env(env: EnvLike, config: PPOConfig | None = None, **settings: Any) ->
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            findings = _play_and_judge(envs, source, config)
+            findings = _judge_each_group(envs, source, config)
         except UsageError as error:
             findings = [f"training would stop: {error}"]
         finally:
@@ -69,13 +71,27 @@ def _plain(message: object) -> str:
     return " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(message)).split())
 
 
-def _play_and_judge(envs: EnvOwner, source: EnvSource, config: PPOConfig) -> list[str]:
+def _judge_each_group(envs: EnvOwner, source: EnvSource, config: PPOConfig) -> list[str]:
+    roster = envs.describe(source).roster
+    groups = groups_for(config, roster) if isinstance(roster, Seating) else {}
+    if len(groups) < 2:
+        return _play_and_judge(envs, source, config)
+    return [
+        f"for {name}, {finding}"
+        for name in learning_groups(config, groups)
+        for finding in _play_and_judge(envs, source, config.of_group(name), groups[name])
+    ]
+
+
+def _play_and_judge(
+    envs: EnvOwner, source: EnvSource, config: PPOConfig, agents: Sequence[str] = ()
+) -> list[str]:
     about = envs.describe(source)
     n_envs = about.fixed_size or 1
-    found = probe(envs, source, config, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS)
+    found = probe(envs, source, config, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS, agents)
     unrepeatable: list[str] = []
     if about.can_reset:  # if not, it takes no seed from us, and a second play only carries on
-        again = probe(envs, source, config, _STEPS_REPLAYED * n_envs, _SECONDS / 2)
+        again = probe(envs, source, config, _STEPS_REPLAYED * n_envs, _SECONDS / 2, agents)
         unrepeatable += _seeding(found, again, about)
     return [
         *_observations(found, config),

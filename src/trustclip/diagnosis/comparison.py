@@ -47,6 +47,11 @@ class Comparison:
         means = {name: float(self._counted(name).mean()) for name in self.returns}
         return dict(sorted(means.items(), key=lambda each: -each[1]))
 
+    @property
+    def ranking(self) -> list[str]:
+        """The sides, best first."""
+        return [*self.means]
+
     def gain(self, name: str, over: str) -> Estimate:
         """One side's mean less another's. 95% of the time, the intervals of all pairs hold."""
         ours, theirs = self._counted(name), self._counted(over)
@@ -62,12 +67,12 @@ class Comparison:
     @property
     def winner(self) -> str | None:
         """The side that clearly beats every other, or None if the seeds cannot tell."""
-        best, *others = self.means
+        best, *others = self.ranking
         return best if others and all(self.gain(best, each).low > 0 for each in others) else None
 
     def verdict(self) -> list[str]:
         """Who won, the best side's lead over each other one, and what that is a statement about."""
-        best, *others = self.means
+        best, *others = self.ranking
         if not others:
             return [f"there is nothing to compare {best} with", *self.notes]
         gains = {name: self.gain(best, name) for name in others}

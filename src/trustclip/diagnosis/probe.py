@@ -2,16 +2,21 @@
 
 import time
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from trustclip.backends.tensors import Array
+from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.adapters.pettingzoo.table import Table, part_of
 from trustclip.envs.drivers import Driver
 from trustclip.envs.sources.source import EnvSource
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.views import Views
+from trustclip.games.group_driver import GroupDriver
+from trustclip.games.opponents import AGENT, OpponentDriver
 from trustclip.loop.envs import EnvOwner
 from trustclip.policies.choose import policy_kind, sets_for
 from trustclip.policies.limits import refuse_huge_spaces
@@ -79,10 +84,20 @@ class Probe:
 
 
 def probe(
-    envs: EnvOwner, source: EnvSource, config: PPOConfig, steps: int, seconds: float
+    envs: EnvOwner,
+    source: EnvSource,
+    config: PPOConfig,
+    steps: int,
+    seconds: float,
+    agents: Sequence[str] = (),
 ) -> Probe:
-    """About `steps` steps, or as many as fit in `seconds`. The seed is always the same."""
-    about = envs.describe(source)
+    """About `steps` steps, or as many as fit in `seconds`. The seed is always the same.
+
+    With `agents`, it is about that group of a game.
+    """
+    about = game = envs.describe(source)
+    if agents:
+        about = part_of(game, agents, config.agent_index, critic_state=False)
     observation_space, action_space = about.policy_space, about.action_space
     refuse_huge_spaces(observation_space, action_space)
     codec = ActionCodec(action_space, rescale=True)
@@ -101,7 +116,16 @@ def probe(
         lowest=np.full(encoder.size, np.inf),
         highest=np.full(encoder.size, -np.inf),
     )
-    with envs.lend(source, 1, encoder, codec) as driver:
+    table = None
+    if agents and isinstance(game.roster, Seating) and isinstance(about.roster, Seating):
+        seats = [*map(game.roster.agents.index, agents)]
+        readers = dict.fromkeys(seats, about.roster.formats(encoder, codec)[0]) if room else {}
+        table = Table.around(game.roster, 0, readers)
+        owners = [AGENT if seat in seats else 0 for seat in range(len(table.agents))]
+    with envs.lend(source, 1, encoder, codec, table=table) as driver:
+        if table:
+            others = OpponentDriver(driver, ["random"], lambda *_: owners)
+            driver = GroupDriver(others, encoder, codec, about.roster)  # type: ignore[arg-type]
         driver.start(0)
         _play(driver, found, steps // driver.n_envs, time.monotonic() + seconds)
     return found

@@ -27,6 +27,9 @@ class Roster:
         """For a driver that is to read that much of the state, if the env has one."""
         return self
 
+    def refuse_different_spaces(self) -> None:
+        """For agents that are to share a policy."""
+
     def blank_arrays(
         self, n_rows: int, encoder: ObservationEncoder, codec: ActionCodec
     ) -> StepArrays:

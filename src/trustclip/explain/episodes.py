@@ -10,7 +10,7 @@ from trustclip.envs.drivers import Driver
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.envs.stepping.step_limit import StepLimit
 from trustclip.explain.history import History
-from trustclip.games.opponents import against_random
+from trustclip.games.matches import Match
 from trustclip.games.player import PolicyActor
 from trustclip.games.rounds import Round
 from trustclip.policies.base import Policy
@@ -25,14 +25,14 @@ class Decisions(PolicyActor):
     """
 
     def __init__(
-        self, policy: Policy, games: Driver, seed: int, limit: StepLimit, has_opponent: bool = False
+        self, policy: Policy, games: Driver, seed: int, limit: StepLimit, match: Match | None = None
     ) -> None:
-        driver = against_random(games) if has_opponent else games
+        driver = match.first_leg(seed).seat(games, policy, policy.codec, True) if match else games
         self._envs = EnvBatch(driver, seed, on_bad_step=policy.config.on_bad_step)
         self._envs.begin()
         super().__init__(policy, self._envs)
         self.round = Round(self._envs, games, [0], limit)
-        length, seats = _STEPS_BACK if policy.memory_size else 1, range(games.roster.rows_per_env)
+        length, seats = _STEPS_BACK if policy.memory_size else 1, range(driver.roster.rows_per_env)
         self._recent = [deque[tuple[Array, Array]](maxlen=length) for _ in seats]
         """Each seat's latest inputs, with the memory that they met."""
 

@@ -15,6 +15,7 @@ from trustclip.explain.decision import Explainer
 from trustclip.explain.episodes import Decisions
 from trustclip.explain.history import History
 from trustclip.explain.thinning import Thinned
+from trustclip.games.matches import Match
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 
@@ -160,11 +161,11 @@ def survey(
     explainer: Explainer,
     episodes: int | None,
     step_limit: StepLimit,
-    has_opponent: bool,
+    match: Match,
 ) -> Survey:
     found = Survey(policy, explainer)
     for seed in range(episodes or MOST_EPISODES):
-        found.add(Decisions(policy, driver, seed, step_limit, has_opponent))
+        found.add(Decisions(policy, driver, seed, step_limit, match))
         if not episodes and found.episodes >= FEWEST_EPISODES and found.steps >= _ENOUGH_STEPS:
             break
     if not found.steps:

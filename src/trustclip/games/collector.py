@@ -44,15 +44,40 @@ class GameCollector(Collector):
         return GamePlayer(policy, seen, waiting, self._rng, policy.config.n_steps, team)
 
     def _fill_rollout(self) -> None:
-        rollout, window = self.rollout, self.record
-        rollout.valid[...] = False
-        n_steps = len(rollout.valid)
-        lengths = np.zeros(rollout.n_envs, np.int64)
+        parts, n_steps = self.parts, len(self.rollout.valid)
+        lengths = [np.zeros(each.rollout.n_envs, np.int64) for each in parts]
+        for each in parts:
+            each.rollout.valid[...] = False
+            each.step = 0
         for first in range(0, n_steps, _WINDOW_STEPS):
-            window.depth = min(_WINDOW_STEPS, n_steps - first)
-            super()._fill_rollout()
-            lengths += _append(window, rollout, lengths)
-        _trim(rollout, depth=max(1, int(lengths.max())))
+            for each in parts:
+                each.record.depth = min(_WINDOW_STEPS, n_steps - first)
+                each._rewind()
+            if self.followers:
+                self._play_together()
+            else:
+                self.play()
+            for each, own in zip(parts, lengths, strict=True):
+                each._fill_next_values()
+                own += _append(each.record, each.rollout, own)
+        for each, own in zip(parts, lengths, strict=True):
+            _trim(each.rollout, depth=max(1, int(own.max())))
+
+    def _play_together(self) -> None:
+        """`play`, for groups that share each step. The first one's driver takes it."""
+        parts = self.parts
+        for _ in range(self.record.depth):
+            for each in parts:
+                if each.step % each.horizon == 0:
+                    each._draw_noise()
+                each.step += 1
+                each._play_all()
+            for each in reversed(parts):
+                each.envs.driver.step(each.envs.actions)
+            for each in parts:
+                each.envs.count_step()
+        for each in parts:
+            each._play_all()
 
 
 def _append(window: Rollout, rollout: Rollout, lengths: Array) -> Array:

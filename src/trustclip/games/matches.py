@@ -1,25 +1,31 @@
-"""Who plays which seat in an evaluation, and how the agent did in each."""
+"""Who plays which seat outside training, and how each side did."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from trustclip.envs.adapters.base import Description
+from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.adapters.pettingzoo.table import Table
 from trustclip.envs.drivers import Driver
-from trustclip.envs.spaces.tree import Space, leaves, same_layout
+from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.stepping.batch import Episode
 from trustclip.envs.stepping.episodes import SeatResult
-from trustclip.errors import UsageError
-from trustclip.games.opponents import AGENT, OpponentDriver, seats_shown
+from trustclip.games.group_driver import GroupDriver
+from trustclip.games.opponents import AGENT, OpponentDriver
+from trustclip.games.roles import Groups, Performer
+from trustclip.games.stakes import exact_mean, is_nonzero_sum
 from trustclip.policies.base import Policy
 
 Results: TypeAlias = dict[int, SeatResult]
-Opponent: TypeAlias = Policy | Literal["random"] | None
+Side: TypeAlias = Sequence[int]
 
 
 class Record(NamedTuple):
-    """How the agent did in one seat of a game."""
+    """How the agent did in one seat of a game. The wins are those of that seat's side."""
 
     wins: int
     draws: int
@@ -27,53 +33,134 @@ class Record(NamedTuple):
     mean_return: float
 
 
-class Match:
-    """Against an opponent, the agent has seat g of game g, going round. Else it has them all.
+class LineUp(NamedTuple):
+    """Who plays each seat of a game. None stands for the policy that is being evaluated."""
 
-    An env with one agent is a game with one seat.
+    performers: Sequence[Performer | None]
+    own: Sequence[Side]
+    """The sides whose results are reported. Against others, the agent's is the first."""
+
+
+@dataclass
+class Match:
+    """The line-ups of an evaluation. An env with one agent is a game with one seat.
+
+    Each leg plays the same episodes, and its games go round its line-ups. The first gives the
+    score. With several groups, an opponent takes a leg for each side.
     """
 
-    def __init__(self, games: Driver, agent: Policy, opponent: Opponent, greedy: bool) -> None:
-        self._n_seats = games.roster.rows_per_env
-        self._has_opponent = opponent is not None
-        self._names = games.roster.agents
-        self.played: list[Results] = []
-        self.driver = games
-        if opponent is not None:
-            policy = None if opponent == "random" else opponent
-            if policy:
-                _refuse_misfit(policy, agent, self._n_seats)
-            self.driver = OpponentDriver(games, [policy], self._line_up, greedy)
+    legs: Sequence[Sequence[LineUp]] = ((LineUp([None], [[0]]),),)
+    agents: Sequence[str] = ()
+    sides: Sequence[Side] = ([0],)
+    groups: Groups = field(default_factory=dict)
+    policy: Policy | None = None
+    """In a game, the one that is evaluated."""
+    table: Table | None = None
+    """None if that policy has every seat."""
+    view: Description | None = None
+    """The game as that policy sees it, at the table."""
+    has_opponent: bool = False
+    has_fixed: bool = False
+    played: list[list[Results]] = field(default_factory=list)
+    """The games of each leg so far."""
 
-    def _agent_seats(self, game: int) -> Sequence[int]:
-        return [game % self._n_seats] if self._has_opponent else range(self._n_seats)
+    def first_leg(self, first_game: int = 0) -> Self:
+        """All that the score rests on. Its line-ups start from those of `first_game`."""
+        leg = self.legs[0]
+        return replace(self, legs=[[self._line_up(0, first_game + x) for x in range(len(leg))]])
 
-    def _line_up(self, env: int, _: np.random.Generator) -> list[int]:
-        seats = self._agent_seats(len(self.played) + env)
-        return [AGENT if seat in seats else 0 for seat in range(self._n_seats)]
+    def for_a_baseline(self) -> Self:
+        """Only the first leg. A baseline stands for the whole side, so allies move at random."""
+
+        def without_allies(line_up: LineUp) -> LineUp:
+            performers = [
+                "random" if who and seat in line_up.own[0] else who
+                for seat, who in enumerate(line_up.performers)
+            ]
+            return line_up._replace(performers=performers)
+
+        return replace(self, legs=[[*map(without_allies, self.legs[0])]])
+
+    def seat(self, games: Driver, policy: Policy, codec: ActionCodec, greedy: bool) -> Driver:
+        """The driver in which `policy` plays, with actions of `codec`. The match starts anew."""
+        self.played = [[]]
+        if self.view is None:
+            return games
+        line_ups = (each for leg in self.legs for each in leg)
+        others = {id(who): who for each in line_ups for who in each.performers if who}
+        places = {key: place for place, key in enumerate(others)}
+
+        def draw(env: int, _: np.random.Generator) -> list[int]:
+            line_up = self._line_up(len(self.played) - 1, len(self.played[-1]) + env)
+            return [AGENT if who is None else places[id(who)] for who in line_up.performers]
+
+        driver = OpponentDriver(games, [*others.values()], draw, greedy)
+        assert isinstance(self.view.roster, Seating)
+        return GroupDriver(driver, policy.encoder, codec, self.view.roster)
+
+    def _line_up(self, leg: int, game: int) -> LineUp:
+        return self.legs[leg][game % len(self.legs[leg])]
 
     def episodes(self) -> list[Episode]:
-        """Each game as the agent had it."""
-        return [
-            _as_episode(
-                game, [results[seat] for seat in self._agent_seats(game) if seat in results]
-            )
-            for game, results in enumerate(self.played)
-        ]
+        """Each game of the first leg, as the evaluated policy had it."""
+        episodes = []
+        for game, results in enumerate(self.played[0]):
+            performers, own = self._line_up(0, game)
+            seats = [seat for seat, who in enumerate(performers) if who is None] or own[0]
+            episodes.append(_as_episode(game, [results[x] for x in seats if x in results]))
+        return episodes
 
-    def records(self) -> dict[str, Record]:
-        """By the name of each seat's agent."""
-        return {name: self._record(seat) for seat, name in enumerate(self._names)}
+    def _outcomes(self) -> Iterator[tuple[Side, int, Results, bool]]:
+        """Each reported side of each game: its verdict, and whether it is the agent's own."""
+        # Where sides are paid on different scales, only the same side's returns compare.
+        swaps = len(self.played) == len(self.sides) == 2 and not self.is_zero_sum
+        for leg, games in enumerate(self.played):
+            for game, results in enumerate(games):
+                scores = [*filter(math.isfinite, (return_of(x, results) for x in self.sides))]
+                for at, side in enumerate(self._line_up(leg, game).own):
+                    if math.isnan(own := return_of(side, results)):
+                        continue
+                    rivals = [own, return_of(side, self.played[1 - leg][game])] if swaps else scores
+                    verdict = -1 if max(rivals) > own else int(min(rivals) < own)
+                    yield side, verdict, results, at == 0
 
-    def _record(self, seat: int) -> Record:
-        games = [
-            results
-            for game, results in enumerate(self.played)
-            if seat in results and seat in self._agent_seats(game)
-        ]
-        verdicts = [_verdict(seat, results) for results in games]
-        mean_return = float(np.mean([each[seat].score for each in games])) if games else math.nan
-        return Record(verdicts.count(1), verdicts.count(0), verdicts.count(-1), mean_return)
+    @property
+    def is_zero_sum(self) -> bool:
+        seats = range(len(self.agents))
+        games = (results for leg in self.played for results in leg)
+        returns = [[each[x].score if x in each else 0.0 for x in seats] for each in games]
+        return not is_nonzero_sum(np.array(returns))
+
+    def tally(self) -> tuple[dict[str, Record], dict[str, float], list[int]]:
+        """Each agent's record, each group's mean return, and the agent's own verdicts."""
+        verdicts, scores = ([[] for _ in self.agents] for _ in range(2))  # type: ignore[var-annotated]
+        own_verdicts = []
+        for side, verdict, results, is_own in self._outcomes() if self.agents else ():
+            own_verdicts += [verdict] * is_own
+            for seat in results.keys() & side:
+                verdicts[seat].append(verdict)
+                scores[seat].append(results[seat].score)
+        records = {
+            agent: Record(own.count(1), own.count(0), own.count(-1), _mean(returns))
+            for agent, own, returns in zip(self.agents, verdicts, scores, strict=True)
+        }
+        by_agent: Mapping[str, list[float]] = dict(zip(self.agents, scores, strict=True))
+        means = {
+            name: _mean([score for agent in agents for score in by_agent[agent]])
+            for name, agents in self.groups.items()
+        }
+        is_contest = self.has_opponent or (self.has_fixed and self.is_zero_sum)
+        return records, means, own_verdicts if is_contest else []
+
+
+def return_of(side: Side, results: Results) -> float:
+    """The mean over the seats that took part, or NaN."""
+    scores = [results[seat].score for seat in side if seat in results]
+    return float(exact_mean(np.array(scores))) if scores else math.nan
+
+
+def _mean(values: Sequence[float]) -> float:
+    return float(np.mean(values)) if values else math.nan
 
 
 def _as_episode(game: int, seats: Sequence[SeatResult]) -> Episode:
@@ -83,30 +170,3 @@ def _as_episode(game: int, seats: Sequence[SeatResult]) -> Episode:
     info = {key: float(np.mean([x.info[key] for x in seats if key in x.info])) for key in keys}
     score = sum(each.score for each in seats) / len(seats)
     return Episode(game, score, max(each.decisions for each in seats), info)
-
-
-def _verdict(seat: int, results: Results) -> int:
-    """-1 if another seat scored more, 0 if all scored the same, and else 1."""
-    scores = [each.score for each in results.values()]
-    return -1 if max(scores) > results[seat].score else int(min(scores) < max(scores))
-
-
-def _refuse_misfit(opponent: Policy, policy: Policy, n_seats: int) -> None:
-    """The opponent reads the policy's rows, so their entries must also come in the same order."""
-    pairs = {"observation": (_space_without_index(opponent), _space_without_index(policy))}
-    for role, pair in (pairs | {"action": (opponent.codec.space, policy.codec.space)}).items():
-        theirs, ours = ([leaf.path for leaf in leaves(each, role)] for each in pair)
-        if theirs != ours or not same_layout(pair[0], pair[1], role):
-            raise UsageError(f"the opponent's {role} space is {pair[0]}, not {pair[1]}")
-    units = [
-        (each.codec.centres.tolist(), each.codec.scales.tolist()) for each in (opponent, policy)
-    ]
-    if units[0] != units[1]:
-        raise UsageError("the opponent and the agent must agree on rescale_actions")
-    if (n_known := seats_shown(opponent.roster)) not in (0, n_seats):
-        raise UsageError(f"the opponent knows {n_known} seats, not {n_seats}")
-
-
-def _space_without_index(policy: Policy) -> Space:
-    has_index = seats_shown(policy.roster)
-    return policy.encoder.space["observation"] if has_index else policy.encoder.space  # type: ignore[index]

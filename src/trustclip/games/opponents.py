@@ -1,28 +1,35 @@
-"""Seats that other policies play. To the agent they are part of the env."""
+"""Seats that other policies, scripts or chance play. To the agent they are part of the env."""
 
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import compress
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.adapters.pettingzoo.seating import GameArrays, Seating
+from trustclip.envs.adapters.pettingzoo.seating import Format, GameArrays, Seating
+from trustclip.envs.adapters.pettingzoo.table import Table
+from trustclip.envs.checks import MASK, shown
 from trustclip.envs.drivers import Driver
 from trustclip.envs.requests import Request
 from trustclip.envs.roster import Roster
 from trustclip.envs.spaces.actions import ActionCodec
+from trustclip.envs.spaces.encoding import encoded_actions
+from trustclip.envs.spaces.tree import leaves, map_leaves, same_layout
 from trustclip.envs.stepping.batch import Observed
 from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd
+from trustclip.errors import UsageError, users_code
 from trustclip.games.player import GamePlayer
+from trustclip.games.roles import Performer, Script
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 
 AGENT = -1
 """In a line-up, a seat that the agent plays itself. Any other number is that of an opponent."""
-LineUp: TypeAlias = Callable[[int, np.random.Generator], Sequence[int]]
+Draw: TypeAlias = Callable[[int, np.random.Generator], Sequence[int]]
 """Who plays each seat in the next game of the env with this number."""
 
 _OUTCOMES = ("rewards", "terminated", "truncated", "valid")
@@ -35,18 +42,26 @@ class OpponentDriver(Driver):
     def __init__(
         self,
         games: Driver,
-        opponents: Sequence[Policy | None],
-        line_up: LineUp,
+        opponents: Sequence[Performer],
+        draw: Draw,
         deterministic: bool = False,
+        on_game_end: Callable[[Array, float], None] | None = None,
     ) -> None:
-        """An opponent that is None makes random legal moves. More may be appended at any time."""
+        """More opponents may be appended at any time.
+
+        `on_game_end` is given each game's line-up, and the sum of the agent's rewards in it.
+        """
         assert isinstance(games.arrays, GameArrays)
+        assert isinstance(games.roster, Seating)
         copies = {name: getattr(games.arrays, name).copy() for name in _OUTCOMES + _TURNS}
         arrays = dataclasses.replace(games.arrays, **copies)
         super().__init__(games.n_envs, games.encoder, games.codec, arrays, games.roster)
         self.on_close.callback(games.close)
         self.generators, self.may_draw_globally = games.generators, games.may_draw_globally
-        self._games, self._opponents, self._line_up = games, opponents, line_up
+        self._games, self._opponents, self._draw = games, opponents, draw
+        self._formats = games.roster.formats(games.encoder, games.codec)
+        self._on_game_end = on_game_end
+        self._scores = np.zeros(self.n_envs)
         self._deterministic = deterministic
         self._n_seats = games.roster.rows_per_env
         self._game_numbers = games.arrays.game_numbers[:: self._n_seats]
@@ -66,6 +81,7 @@ class OpponentDriver(Driver):
         self._rng.bit_generator.state = np.random.default_rng([seed or 0, 3]).bit_generator.state
         self._numbers[:] = -1
         self._starts[:] = True
+        self._scores[:] = 0
         self._ends_are_agents.clear()
         self._seat_new_games()
 
@@ -73,19 +89,33 @@ class OpponentDriver(Driver):
         games = self._games
         actions = actions.copy()
         is_agents = self._owners == AGENT
+        scripted: dict[tuple[int, int], list[int]] = {}
         for row in np.flatnonzero(games.deciding & ~is_agents).tolist():
-            actions[row] = self._move_of(row)
+            owner, seat = int(self._owners[row]), row % self._n_seats
+            if callable(self._opponents[owner]):
+                scripted.setdefault((owner, seat), []).append(row)
+            else:
+                actions[row, : self._formats[seat].codec.action_size] = self._move_of(row)
+        for (owner, seat), rows in scripted.items():
+            moves = self._moves_of_script(self._opponents[owner], seat, rows)  # type: ignore[arg-type]
+            actions[rows, : moves.shape[1]] = moves
         games.step(actions)
         for name in _OUTCOMES:
             np.multiply(getattr(games, name), is_agents, out=getattr(self, name))
         ended = games.terminated | games.truncated
         self._starts |= ended
         self._ends_are_agents += is_agents[ended].tolist()
+        if self._on_game_end:
+            self._scores += self.rewards
+            owners, scores = (x.reshape(-1, self._n_seats) for x in (self._owners, self._scores))
+            for env in np.flatnonzero(self._game_numbers != self._numbers):
+                self._on_game_end(owners[env], float(scores[env].sum()))
+                scores[env] = 0
         self._seat_new_games()
 
     def _seat_new_games(self) -> None:
         for env in np.flatnonzero(self._game_numbers != self._numbers).tolist():
-            self._owners.reshape(-1, self._n_seats)[env] = self._line_up(env, self._rng)
+            self._owners.reshape(-1, self._n_seats)[env] = self._draw(env, self._rng)
         self._numbers[:] = self._game_numbers
         is_agents = self._owners == AGENT
         for name in _TURNS:
@@ -94,34 +124,56 @@ class OpponentDriver(Driver):
             )
 
     def _move_of(self, row: int) -> Array:
-        mask = self.arrays.masks[row]
+        seat = row % self._n_seats
+        _, encoder, codec = self._formats[seat]
+        mask = self.arrays.masks[row, : codec.mask_size]
         if (player := self._player_of(row)) is None:
-            is_present = self.codec.present(self.observations[[row]])[0]
-            return random_action(self.codec, mask & is_present, self._rng)
-        seen, observation = player.seen, self.observations[row].reshape(-1)
-        # Either side may be shown the seat, after the observation itself.
-        size = len(observation) - seats_shown(self.roster)
-        seen.observations[0, :size], seen.observations[0, size:] = observation[:size], 0
-        if size < seen.observations.shape[1]:
-            seen.observations[0, size + row % self._n_seats] = 1
-        seen.masks[0] = mask
-        seen.starts[0] = self._starts[row]
+            is_present = codec.present(self.observations[[row]])[0]
+            return random_action(codec, mask & is_present, self._rng)
+        player.seen.observations[0, : encoder.size] = self.observations[row].ravel()[: encoder.size]
+        player.seen.masks[0] = mask
+        player.seen.starts[0] = self._starts[row]
         self._starts[row] = False
         player.forget_noise()
         player.observe()
         player.act()
-        action: Array = player.actions[0]
-        return action
+        own, action = player.policy.codec, player.actions[0]
+        if (
+            own.is_rescaled == codec.is_rescaled
+            and own.rescales_open_ranges == codec.rescales_open_ranges
+        ):
+            return action  # type: ignore[no-any-return]
+        return codec.in_stored_units(action * own.scales + own.centres)
 
     def _player_of(self, row: int) -> Player | None:
-        key = int(self._owners[row]), row
-        if (policy := self._opponents[key[0]]) is not None and key not in self._players:
+        key, seat = (int(self._owners[row]), row), row % self._n_seats
+        if isinstance(policy := self._opponents[key[0]], Policy) and key not in self._players:
             observations = np.zeros((1, policy.encoder.size), policy.encoder.dtype)
-            seen = Observed(observations, np.ones((1, self.codec.mask_size), bool), None)
+            if n_shown := seats_shown(policy.roster):  # after the observation itself
+                agent, own = self.roster.agents[seat], policy.roster.agents
+                observations[0, (own.index(agent) if agent in own else seat) - n_shown] = 1
+            seen = Observed(observations, np.ones((1, policy.codec.mask_size), bool), None)
             # It is asked only on its turn. A plain `Player` would do, but be compiled as well.
             rng = None if self._deterministic else self._rng
             self._players[key] = GamePlayer(policy, seen, np.zeros(1, bool), rng)
         return self._players.get(key)
+
+    def _moves_of_script(self, script: Script, seat: int, rows: list[int]) -> Array:
+        """A script gets each observation in the env's own form."""
+        (seating, encoder, codec), agent = self._formats[seat], self.roster.agents[seat]
+        batch = encoder.decode(self.observations[rows, : encoder.size])
+        masks = self.arrays.masks[rows, : codec.mask_size]
+        if keys := seating.beside_mask:
+            batch = ({keys[0]: batch} if len(keys) == 1 else batch) | {MASK: masks.astype(np.int8)}
+        with users_code():
+            given = [script(map_leaves(itemgetter(at), batch), agent) for at in range(len(rows))]
+        try:
+            moves = encoded_actions(codec, given)
+        except UsageError as error:
+            raise UsageError(f"the script that plays {agent!r}: {error}") from None
+        if not codec.allows(moves, masks):
+            raise UsageError(f"the script that plays {agent!r} chose what its mask forbids")
+        return moves
 
     def drain_episodes(self) -> list[EpisodeEnd]:
         are_agents, self._ends_are_agents = self._ends_are_agents, []
@@ -150,6 +202,7 @@ class OpponentDriver(Driver):
             "games": games,
             "owners": self._owners.copy(),
             "starts": self._starts.copy(),
+            "scores": self._scores.copy(),
             "players": [
                 (x.batch.inputs.copy(), x.batch.memory.copy()) for x in self._players_under_way()
             ],
@@ -161,9 +214,14 @@ class OpponentDriver(Driver):
         if not (fits and self._games.load_state(state["games"])):
             return False
         self._owners[:], self._starts[:] = state["owners"], state["starts"]
+        self._scores[:] = state.get("scores", 0)
         self._numbers[:] = self._game_numbers
         self._seat_new_games()
-        for player, saved in zip(self._players_under_way(), state["players"], strict=True):
+        players = self._players_under_way()
+        shapes = [(x.batch.inputs.shape, x.batch.memory.shape) for x in players]
+        if shapes != [(inputs.shape, memory.shape) for inputs, memory in state["players"]]:
+            return False  # others are fixed now
+        for player, saved in zip(players, state["players"], strict=True):
             player.batch.inputs[...], player.batch.memory[...] = saved
         self._rng.bit_generator.state = state["random"]
         return True
@@ -174,15 +232,43 @@ def seats_shown(roster: Roster) -> int:
     return len(roster.agents) if isinstance(roster, Seating) and roster.agent_index else 0
 
 
-def against_random(games: Driver) -> Driver:
-    """The agent draws a seat for each game, and the others make random moves."""
-    n_seats = games.roster.rows_per_env
+def table_for(game: Roster, players: Sequence[tuple[int, Performer]], state_size: int) -> Table:
+    """A table at which each of these can take its seat."""
+    assert isinstance(game, Seating)
+    readers = {
+        seat: who.roster.formats(who.encoder, who.codec)[0]  # type: ignore[attr-defined]
+        for seat, who in players
+        if isinstance(who, Policy) and who.design.reads_sets
+    }
+    table = Table.around(game, state_size, readers)
+    for seat, who in players:
+        _refuse_misfit(who, table.seat_formats[seat], game.agents[seat], len(game.agents))
+    return table
 
-    def line_up(_: int, rng: np.random.Generator) -> list[int]:
-        agent_seat = rng.integers(n_seats)
-        return [AGENT if seat == agent_seat else 0 for seat in range(n_seats)]
 
-    return OpponentDriver(games, [None], line_up)
+def _refuse_misfit(who: Performer, seat: Format, agent: str, n_seats: int) -> None:
+    """A policy reads the seat's row, so their entries must also come in the same order."""
+    if not isinstance(who, Policy):
+        return
+    n_known = seats_shown(who.roster)
+    seen = who.encoder.space["observation"] if n_known else who.encoder.space  # type: ignore[index]
+    pairs = {
+        "observation": (seen, seat.encoder.space),
+        "action": (who.codec.space, seat.codec.space),
+    }
+    for role, (own, needed) in pairs.items():
+        paths = [[leaf.path for leaf in leaves(each, role)] for each in (own, needed)]
+        if paths[0] != paths[1] or not same_layout(own, needed, role):
+            raise UsageError(
+                f"the policy that is to play {agent!r} has the {role} space {shown(own)}, "
+                f"not {shown(needed)}"
+            )
+    if who.encoder.size - n_known != seat.encoder.size:
+        raise UsageError(f"the policies that are to play {agent!r} must agree on pointer")
+    if n_known not in (0, n_seats) and agent not in who.roster.agents:
+        raise UsageError(
+            f"the policy that is to play {agent!r} knows {n_known} seats, not {n_seats}"
+        )
 
 
 def random_action(codec: ActionCodec, mask: Array, rng: np.random.Generator) -> Array:

@@ -1,83 +1,159 @@
-"""Self-play: snapshots of a policy take the other seats in a share of its games."""
+"""Who else plays in training: fixed players, and snapshots of the policies that learn."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from trustclip.backends.cpu.loops.team import Team
+from trustclip.backends.tensors import Array
+from trustclip.envs.adapters.pettingzoo.seating import Seating
+from trustclip.envs.adapters.pettingzoo.table import Table
 from trustclip.envs.drivers import Driver
+from trustclip.envs.roster import Roster
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError
 from trustclip.games.collector import GameCollector
-from trustclip.games.opponents import AGENT, OpponentDriver
+from trustclip.games.group_driver import GroupDriver
+from trustclip.games.opponents import AGENT, OpponentDriver, table_for
+from trustclip.games.roles import Performer, Roles
+from trustclip.games.stakes import Stakes
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import blank_twin
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.ranks import Ranks
 from trustclip.settings.traits import Trait
 
-_STORED_STAKES = ("had_winner", "had_surplus")  # a checkpoint's names for the fields
-
-
-class Stakes(NamedTuple):
-    """What the games so far have shown. It tells whether one seat's gain is the others' loss."""
-
-    saw_score: bool = False
-    saw_nonzero_sum: bool = False
+_GAMES_REMEMBERED = 50  # in a mean return against a snapshot
+_HARDEST_OVER_EASIEST = 5
 
 
 class SelfPlay:
-    """A policy's latest `n_snapshots`. A new one overwrites the oldest, even during a game."""
+    """The latest `n_snapshots` of each policy. A new one overwrites the oldest, even during a game.
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._config = policy, policy.config
+    In a game against snapshots, the learner is one group or, if only one learns, one of its seats.
+    """
+
+    def __init__(self, roles: Roles) -> None:
+        self._roles, self._config = roles, roles.config
+        self._policies = [*roles.policies.values()]
         self.snapshots: list[Policy] = []
+        """In sets, each of which has one of every policy."""
+        self._opponents: list[Performer] = []
+        """The fixed players, and then the snapshots."""
         self._n_taken, self._steps = 0, 0
         self.stakes = Stakes()
+        self._results: dict[tuple[int, int], tuple[int, float]] = {}
+        """The number of games and the mean return, by the learner's first seat and the set."""
 
-    @property
-    def is_zero_sum(self) -> bool:
-        return self.stakes.saw_score and not self.stakes.saw_nonzero_sum
+    def table(self, game: Roster) -> Table | None:
+        """The table to train at, unless one policy has every seat."""
+        if not (self._roles.needs_table and (agents := game.agents)):
+            return None
+        fixed = self._roles.fixed(agents)
+        players = [
+            (x, fixed.get(x) or self._roles.policy_of(name)) for x, name in enumerate(agents)
+        ]
+        return table_for(game, players, max(each.state_size for each in self._policies))
 
-    def join(self, driver: Driver, ranks: Ranks) -> Driver:
-        """The driver to train on."""
-        if not driver.roster.agents:
-            self._config.refuse(self._config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
+    def join(self, driver: Driver, ranks: Ranks) -> list[Driver]:
+        """The driver that each policy trains on."""
+        config, agents = self._config, driver.roster.agents
+        if not agents:
+            config.refuse(config.names_with(Trait.NEEDS_GAME), "a PettingZoo env")
         elif ranks.size > 1:
             raise UsageError("a PettingZoo env trains on one rank: use n_workers for more cores")
-        elif self._config.on_bad_step == "skip":
+        elif config.on_bad_step == "skip":
             raise UsageError(
                 "on_bad_step='skip' is not for PettingZoo envs, whose agents share steps"
             )
-        self._policy.roster = driver.roster
-        n_seats = driver.roster.rows_per_env
-        if not self._config.snapshot_share:
-            return driver
-        if not self.snapshots:
+        self._agents, self._groups = agents, self._roles.groups(agents)
+        fixed = self._roles.fixed(agents)
+        self._learning = [seat for seat in range(len(agents)) if seat not in fixed]
+        if config.snapshot_share or fixed:
+            driver = self._with_opponents(driver, fixed)
+        if not self._roles.needs_table:
+            self._roles.first.roster = driver.roster
+            return [driver]
+
+        views: list[GroupDriver] = []
+        for policy in self._policies:
+            seating = policy.roster
+            assert isinstance(seating, Seating)
+            if not config.groups:
+                policy.roster = seating = replace(seating, agents=agents)
+            views.append(GroupDriver(driver, policy.encoder, policy.codec, seating, *views[:1]))
+        return [*views]
+
+    def _with_opponents(self, driver: Driver, fixed: dict[int, Performer]) -> Driver:
+        config, n_policies = self._config, len(self._policies)
+        if config.snapshot_share and not self.snapshots:
             self._take_snapshot(self._steps)
+        self._opponents = [*fixed.values(), *self.snapshots]
+        usual = np.full(len(self._agents), AGENT)
+        usual[[*fixed]] = range(len(fixed))
+        seats = np.array(self._learning)
+        groups = np.array(
+            [self._policies.index(self._roles.policy_of(self._agents[x])) for x in seats]
+        )
+        learners = (
+            [seats[groups == x] for x in range(n_policies)] if n_policies > 1 else seats[:, None]
+        )
+        is_picky = n_policies > 1 if config.hard_snapshots is None else config.hard_snapshots
 
-        def line_up(env: int, rng: np.random.Generator) -> list[int]:
-            if rng.random() >= self._config.snapshot_share:
-                return [AGENT] * n_seats
-            agent_seat, opponent = rng.integers([n_seats, len(self.snapshots)]).tolist()
-            return [AGENT if seat == agent_seat else opponent for seat in range(n_seats)]
+        def draw(env: int, rng: np.random.Generator) -> Sequence[int]:
+            owners = usual.copy()
+            if config.snapshot_share and rng.random() < config.snapshot_share:
+                n_sets = len(self.snapshots) // n_policies
+                learner, place = rng.integers([len(learners), n_sets]).tolist()
+                if is_picky:
+                    place = rng.choice(n_sets, p=self._chances(learners[learner][0], n_sets))
+                owners[seats] = len(fixed) + place * n_policies + groups
+                owners[learners[learner]] = AGENT
+            return owners.tolist()  # type: ignore[no-any-return]
 
-        return OpponentDriver(driver, self.snapshots, line_up)
+        def note(owners: Array, score: float) -> None:
+            if (place := (int(owners.max()) - len(fixed)) // n_policies) >= 0:
+                key = int((owners == AGENT).argmax()), place
+                n_games, mean = self._results.get(key, (0, 0.0))
+                n_games = min(n_games + 1, _GAMES_REMEMBERED)
+                self._results[key] = n_games, mean + (score - mean) / n_games
 
-    def collector(self, envs: EnvBatch, rng: np.random.Generator, team: Team) -> Collector:
-        """The collector for the envs of a driver that `join` gave."""
-        kind = GameCollector if envs.driver.roster.agents else Collector
-        return kind(self._policy, envs, rng, team)
+        return OpponentDriver(driver, self._opponents, draw, False, note if is_picky else None)
+
+    def _chances(self, seat: int, n_sets: int) -> Array:
+        """The lower the learner's return against a set, the likelier. A new one counts as hard."""
+        means = np.array([self._results.get((seat, x), (0, np.nan))[1] for x in range(n_sets)])
+        hardness = np.ones(n_sets)
+        if len(known := means[~np.isnan(means)]) and np.ptp(known):
+            hardness = np.nan_to_num((known.max() - means) / np.ptp(known), nan=1.0)
+        weights: Array = 1 + (_HARDEST_OVER_EASIEST - 1) * hardness
+        return weights / weights.sum()  # type: ignore[no-any-return]
+
+    def collector(
+        self, envs: Sequence[EnvBatch], rng: np.random.Generator, team: Team
+    ) -> Collector:
+        """The collector for the envs of the drivers that `join` gave."""
+        if not self._agents:
+            return Collector(self._roles.first, envs[0], rng, team)
+        first, *others = (
+            GameCollector(policy, own, rng, team)
+            for policy, own in zip(self._policies, envs, strict=True)
+        )
+        first.followers = others
+        return first
 
     def learn_from(self, driver: Driver) -> None:
         """Take note of the games that have ended."""
-        for game in driver.drain_games() if driver.roster.agents else ():
-            scores = [each.score for each in game.results.values()]
-            at_stake = sum(map(abs, scores))
-            self.stakes = Stakes(
-                self.stakes.saw_score or at_stake > 0,
-                self.stakes.saw_nonzero_sum or abs(sum(scores)) > 1e-5 * at_stake,
-            )
+        if not (games := driver.drain_games() if self._agents else ()):
+            return
+        returns = np.zeros((len(games), len(self._agents)))
+        for row, game in zip(returns, games, strict=True):
+            for seat, result in game.results.items():
+                row[seat] = result.score
+        agents = [self._agents[seat] for seat in self._learning]
+        self.stakes.add(returns[:, self._learning], agents, self._groups)
 
     def snapshot_if_due(self, steps: int) -> None:
         """Take a snapshot if one has come due. After an interruption, a second call finishes it."""
@@ -86,32 +162,41 @@ class SelfPlay:
             self._take_snapshot(steps)
 
     def _take_snapshot(self, steps: int) -> None:
-        place = min(self._n_taken % self._config.n_snapshots, len(self.snapshots))
-        self._put(place, _state_of(self._policy))
+        n_policies = len(self._policies)
+        place = min(self._n_taken % self._config.n_snapshots, len(self.snapshots) // n_policies)
+        for at, policy in enumerate(self._policies, place * n_policies):
+            self._put(at, _state_of(policy))
+        self._results = {key: each for key, each in self._results.items() if key[1] != place}
         self._n_taken, self._steps = self._n_taken + 1, steps
 
-    def _put(self, place: int, state: dict[str, Any]) -> None:
-        if place == len(self.snapshots):
-            self.snapshots.append(blank_twin(self._policy))
-        snapshot = self.snapshots[place]
+    def _put(self, at: int, state: dict[str, Any]) -> None:
+        if at == len(self.snapshots):
+            self.snapshots.append(blank_twin(self._policies[at % len(self._policies)]))
+            self._opponents.append(self.snapshots[at])
+        snapshot = self.snapshots[at]
         snapshot.load_weights(state["policy"])
         snapshot.set_brightest(state.get("brightest"))
         if snapshot.observation_normalizer:
             snapshot.observation_normalizer.load(state["moments"], state.get("trial"))
 
     def save_state(self) -> dict[str, Any]:
+        kept = [*map(_state_of, self.snapshots)]
+        results = [[*key, *each] for key, each in self._results.items()]
         return {
-            "snapshots": {"taken": self._n_taken, "kept": [*map(_state_of, self.snapshots)]},
-            "stakes": dict(zip(_STORED_STAKES, self.stakes, strict=True)),
+            "snapshots": {"taken": self._n_taken, "kept": kept, "results": results},
+            "stakes": self.stakes.save_state(),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._steps = state["progress"]["steps"]
-        if "snapshots" in state:
-            self._n_taken = int(state["snapshots"]["taken"])
-            self.stakes = Stakes(*(state["stakes"][key] for key in _STORED_STAKES))
-            for place, each in enumerate(state["snapshots"]["kept"][: self._config.n_snapshots]):
-                self._put(place, each)
+        if saved := state.get("snapshots"):
+            self._n_taken = int(saved["taken"])
+            self.stakes = Stakes.from_state(state["stakes"])
+            self._results = {(a, b): (n, mean) for a, b, n, mean in saved.get("results", ())}
+            for at, each in enumerate(
+                saved["kept"][: self._config.n_snapshots * len(self._policies)]
+            ):
+                self._put(at, each)
 
 
 def _state_of(policy: Policy) -> dict[str, Any]:

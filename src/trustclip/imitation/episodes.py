@@ -1,7 +1,6 @@
 """Checks and encodes demonstrations. A bad one is refused by its episode and step, from 0."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from os import PathLike
 from typing import Any, NamedTuple
@@ -11,8 +10,14 @@ from gymnasium import spaces
 
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import shown
-from trustclip.envs.spaces.actions import ActionCodec, holds_reals
-from trustclip.envs.spaces.tree import Leaf
+from trustclip.envs.spaces.encoding import (
+    BadStep,
+    at_step,
+    convert_each,
+    encoded_actions,
+    finite_rows,
+    refuse_unless,
+)
 from trustclip.errors import UsageError
 from trustclip.imitation.datasets import episodes_of
 from trustclip.policies.base import Policy
@@ -33,14 +38,6 @@ class Demonstration(NamedTuple):
     """It ended by truncation alone."""
 
 
-class _BadStep(UsageError):
-    """A problem with one step of an episode."""
-
-    def __init__(self, step: int, problem: object) -> None:
-        super().__init__(problem)
-        self.step = step
-
-
 def read_demonstrations(policy: Policy, given: Any) -> list[Demonstration]:
     if isinstance(given, Mapping) or not (np.iterable(given) or isinstance(given, PathLike)):
         raise UsageError(
@@ -55,7 +52,7 @@ def read_demonstrations(policy: Policy, given: Any) -> list[Demonstration]:
             if (episodes[-1].states is None) != (episodes[0].states is None):
                 raise UsageError("give the entries in critic_keys in every episode, or in none")
         except UsageError as error:
-            step = f", step {error.step}" if isinstance(error, _BadStep) else ""
+            step = f", step {error.step}" if isinstance(error, BadStep) else ""
             raise UsageError(f"the demonstrations' episode {number}{step}: {error}") from None
     if sum(len(each.actions) for each in episodes) < 2:
         raise UsageError("the demonstrations need two steps or more, since some are held out")
@@ -82,7 +79,7 @@ def _checked(policy: Policy, episode: Any) -> Demonstration:
         return values[:n_steps]
 
     def numbers(key: str) -> Array:
-        return _numbers(column(key), (), key[:-1]).ravel() if key in given else np.zeros(n_steps)
+        return finite_rows(column(key), (), key[:-1]).ravel() if key in given else np.zeros(n_steps)
 
     masks = column("action_masks", policy.codec.space, True) if "action_masks" in given else None
     steps = column("observations", policy.observation_space, True)
@@ -90,11 +87,11 @@ def _checked(policy: Policy, episode: Any) -> Demonstration:
     rows = encoded_actions(policy.codec, actions)
     if masks is not None and not policy.codec.allows(rows, masks):
         is_legal = [*map(policy.codec.allows, rows[:, None], masks[:, None])]
-        _refuse_unless(is_legal, actions, "the action", "is illegal under that step's mask")
+        refuse_unless(is_legal, actions, "the action", "is illegal under that step's mask")
 
     terminated, truncated = numbers("terminations") != 0, numbers("truncations") != 0
     if len(early := np.flatnonzero((terminated | truncated)[:-1])):
-        raise _BadStep(early[0], "it ends here, but more steps follow: split it into episodes")
+        raise BadStep(early[0], "it ends here, but more steps follow: split it into episodes")
     rewards = numbers("rewards") if "rewards" in given else None
     states, is_cut = _encoded_states(policy, steps), truncated[-1] and not terminated[-1]
     rows = policy.codec.in_stored_units(rows)
@@ -136,7 +133,7 @@ def _encoded_observations(
     rows = np.zeros((n_steps, encoder.size), encoder.dtype)
     legal, has_masks = np.ones((n_steps, policy.codec.mask_size), bool), False
     for step, observation in enumerate(observations):
-        with _at(step):
+        with at_step(step):
             seen, mask = policy.as_seen(observation, None if masks is None else masks[step], agent)
             rows[step] = policy.encoded(seen)[0]
             if (mask is not None or policy.codec.mask_columns) and policy.codec.mask_size:
@@ -148,74 +145,4 @@ def _encoded_states(policy: Policy, observations: Any) -> Array | None:
     view = policy.critic_encoder
     if view is None or any(leaf.path[0] not in observations[0] for leaf in view.leaves):
         return None
-    return np.concatenate(_each(partial(policy.encoded, encoder=view), observations))
-
-
-def encoded_actions(codec: ActionCodec, actions: Any) -> Array:
-    """A row for each action as an env takes it. Real numbers stay in the env's units."""
-    return np.hstack([_columns_of(leaf, actions) for leaf in codec.leaves])
-
-
-def _columns_of(leaf: Leaf, actions: Any) -> Array:
-    """The leaf's columns of the action rows, in which a choice is counted from 0."""
-    name = f"action's entry {leaf.name!r}" if leaf.path else "action"
-    given = _each(partial(_entry, leaf), actions) if leaf.path else actions
-    values = _numbers(given, leaf.space.shape, name)
-    if holds_reals(leaf):
-        # The env acted on the clipped action, as it will on the agent's.
-        values = values.clip(leaf.space.low.ravel(), leaf.space.high.ravel())
-    else:
-        firsts, counts = np.array(leaf.choices or [(0, 2)]).T
-        values = values - firsts
-        fits = (values >= 0) & (values < counts) & (values == values.round())
-        _refuse_unless(fits.all(axis=1), given, f"the {name}", f"is not in {leaf.space}")
-    return values.astype(np.float32)
-
-
-def _entry(leaf: Leaf, action: Any) -> Any:
-    try:
-        return leaf.pick(action)
-    except (LookupError, TypeError) as error:
-        raise UsageError(f"the action {shown(action)} has no entry {leaf.name!r}") from error
-
-
-def _numbers(given: Any, shape: tuple[int, ...], name: str) -> Array:
-    """A flat float64 row for each step, from values that must be finite and have this shape."""
-
-    def row(value: Any) -> Array:
-        with contextlib.suppress(ValueError):  # from rows of different lengths
-            array = to_numpy(value)
-            fits = array.shape == shape or array.size == np.prod(shape) == 1
-            if fits and array.dtype.kind in "biuf":
-                return array.ravel()
-        wanted = f"numbers of shape {shape}" if shape else "a number"
-        raise UsageError(f"the {name} is {shown(value)}, not {wanted}")
-
-    is_plain = isinstance(given, np.ndarray) and given.dtype.kind in "biuf"
-    rows = given if is_plain and given.shape[1:] == shape else _each(row, given)
-    values = np.array(rows, np.float64).reshape(len(given), -1)
-    is_finite = (np.abs(values) <= np.finfo(np.float32).max).all(axis=1)
-    _refuse_unless(is_finite, given, f"the {name}", "is not finite")
-    return values
-
-
-def _each(convert: Callable[[Any], Any], values: Any) -> list[Any]:
-    converted = []
-    for step, value in enumerate(values):
-        with _at(step):
-            converted.append(convert(value))
-    return converted
-
-
-@contextlib.contextmanager
-def _at(step: int) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise _BadStep(step, error) from None
-
-
-def _refuse_unless(is_sound: Any, values: Any, name: str, problem: str) -> None:
-    if not np.all(is_sound):
-        step = int(np.argmin(is_sound))
-        raise _BadStep(step, f"{name} {shown(values[step])} {problem}")
+    return np.concatenate(convert_each(partial(policy.encoded, encoder=view), observations))

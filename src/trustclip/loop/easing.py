@@ -25,12 +25,11 @@ class Easing:
         self._trainer = trainer
         self.warmup_until = 0
         """An iteration that starts before this many steps trains only the critic."""
-        self.rate_share: float | None = None
-        """The share of the learning rate to try next. None when there is nothing to ease."""
 
     def begin(self, warmup_steps: int) -> None:
         self.warmup_until = self._trainer.progress.steps + warmup_steps
-        self.rate_share = 1.0
+        for group in self._trainer.groups:
+            group.rate_share = 1.0
 
     @property
     def warmup_left(self) -> int:
@@ -39,7 +38,7 @@ class Easing:
     def update(self, update: Update, start: GroupSnapshot, order: Order, rates: Rates) -> Array:
         """Make the `update`, and again from `start` for as long as it goes too far."""
         group = start.group
-        share = self.rate_share
+        share = group.rate_share
         group.learner.holds_actor = self.warmup_left > 0
         if share is None or group.learner.holds_actor:
             return update(order, rates)
@@ -53,7 +52,7 @@ class Easing:
             share *= max(math.sqrt(_MOST_KL / 2 / kl), 0.1)
         # `desired_kl` carries on from the lowered rate by itself.
         if share == 1 or group.policy.config.desired_kl:
-            self.rate_share = None
+            group.rate_share = None
         else:
-            self.rate_share = min(2 * share, 1.0) if kl < _MOST_KL / 2 else share
+            group.rate_share = min(2 * share, 1.0) if kl < _MOST_KL / 2 else share
         return losses

@@ -13,6 +13,7 @@ from trustclip.checkpoints.changes import kwargs_for
 from trustclip.checkpoints.env import EnvRecord, id_of
 from trustclip.checkpoints.sb3.wrappers import without_vec_normalize
 from trustclip.envs.adapters.base import Adapter, Description, Logs
+from trustclip.envs.adapters.pettingzoo.table import Table
 from trustclip.envs.checks import refuse_repeats
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.sources.logs import kept, make_first_env, make_later_env
@@ -128,14 +129,18 @@ class EnvOwner:
         encoder: ObservationEncoder,
         codec: ActionCodec,
         evaluating: bool = False,
+        table: Table | None = None,
     ) -> Iterator[Driver]:
-        """Envs to play in outside training: `n_envs`, or as many as a ready vector env has."""
+        """Envs to play in outside training: `n_envs`, or as many as a ready vector env has.
+
+        With a `table`, the rows are of that, and not of this encoder and codec.
+        """
         if self.is_training_env(source):
             self.close()
         config = DriverConfig(encoder, codec, source.info_keys, evaluating=evaluating)
         with (
             kept(self._guarded_logs(source).reopened),
-            contextlib.closing(self._open(source, n_envs, config)) as driver,
+            contextlib.closing(self._open(source, n_envs, config, table)) as driver,
             driver.playing(),
         ):
             yield driver
@@ -156,13 +161,15 @@ class EnvOwner:
         found = self.describe(source := self.source_for(policy.config))
         self.paused.recognise(found.identity)
         n_envs = found.fixed_size or policy.config.n_envs
-        refuse_if_rollout_too_large(policy, n_envs)
+        for group in self._trainer.groups:
+            refuse_if_rollout_too_large(group.policy, n_envs)
+        table = self._opponents.table(found.roster)
         policy.codec.ignores_env_masks = False
         if self.record.has_trained:
             self.close_idle(source)  # those write to no log
         self.record.has_trained = True
         config = DriverConfig(policy.training_encoder, policy.codec, source.info_keys)
-        driver = self._open(source, n_envs, config, policy.state_size, is_training=True)
+        driver = self._open(source, n_envs, config, table, policy.state_size, is_training=True)
         try:
             self.collector, is_exact = self.paused.resume(
                 driver, self._trainer, self._opponents, seed
@@ -216,7 +223,8 @@ class EnvOwner:
         state = {"envs": None, "player": None, "random": self._trainer.rng.bit_generator.state}
         if self.is_broken:
             return [state]  # other ranks may be gone, so there is no asking them
-        return self._trainer.ranks.gather(state | self.collector.save_state())
+        first, *others = (each.save_state() for each in self.collector.parts)
+        return self._trainer.ranks.gather(state | first | {"others": others})
 
     def _is_own(self, source: EnvSource) -> bool:
         return self.source is not None and source.env is self.source.env
@@ -253,13 +261,18 @@ class EnvOwner:
         source: EnvSource,
         n_envs: int,
         config: DriverConfig,
+        table: Table | None,
         state_size: int = 0,
         is_training: bool = False,
     ) -> Driver:
         found = self.describe(source)
-        found.refuse_other_spaces(config.encoder, config.codec)
+        if table:
+            config = table.fit(config)
+        else:
+            found.roster.refuse_different_spaces()
+            found.refuse_other_spaces(config.encoder, config.codec)
+            config = config._replace(roster=found.roster.with_state_size(state_size))
         self.record.refuse_self_normalising(found)
-        config = config._replace(roster=found.roster.with_state_size(state_size))
         n_envs = found.fixed_size or n_envs
         n_workers = source.count_workers(found, n_envs)
         batch_size = n_envs if found.batch_size else 1

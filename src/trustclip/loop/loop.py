@@ -15,7 +15,7 @@ from trustclip.loop.state import TrainingState
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.group import Group
 from trustclip.ppo.learner import Rates
-from trustclip.ppo.metrics import Metrics, take_numbers
+from trustclip.ppo.metrics import Metrics, group_column, take_numbers
 from trustclip.ppo.rollout import Order
 from trustclip.ppo.trainer import Update
 
@@ -69,7 +69,8 @@ class Loop:
     def iterate(self) -> Metrics:
         """An iteration counts whole or not at all, whatever interrupts it."""
         training = self.training
-        training.updated_with = self.context.rollout = self.context.evaluation = None
+        training.updated_with = self.context.evaluation = None
+        self.context.rollouts = {}
         with compiling_on_every_core():
             collector = self.context.open_envs()
             if self.callbacks.objects or training.is_taught:
@@ -78,8 +79,9 @@ class Loop:
             try:
                 after_rollout = partial(self._after_rollout, collector)
                 metrics = self.trainer.iterate(collector, after_rollout, self._guard)
-                metrics.logged = self._take_numbers(collector)
-                training.blow_up_check.check(start.groups[self.trainer.groups[0]], metrics)
+                metrics.logged = {**metrics.logged, **self._take_numbers(collector)}
+                for group, check in training.blow_up_checks.items():
+                    check.check(start.groups[group], group.metrics._replace(steps=metrics.steps))
                 training.steering.metrics = metrics
             except BaseException:
                 training.envs.mark_broken()
@@ -118,10 +120,15 @@ class Loop:
             self.training.skipping.leave_out_bad_steps(rollout, collector.envs.screen)
         self.training.opponents.learn_from(collector.envs.driver)
         if self.callbacks.objects:
-            view = self.context.rollout = RolloutView.of(policy, rollout)
-            view.unlock_rewards()
+            views = {
+                group: RolloutView.of(group.policy, group.rollout) for group in self.trainer.groups
+            }
+            self.context.rollouts = {group.name: view for group, view in views.items()}
+            for view in views.values():
+                view.unlock_rewards()
             self._call("on_rollout")
-            view.write_rewards(rollout)
+            for group, view in views.items():
+                view.write_rewards(group.rollout)
 
     def _guard(self, update: Update, group: Group, order: Order, rates: Rates) -> Array:
         """Make the update. Only a clone, a fine-tune and `on_bad_step="skip"` may take it back."""
@@ -134,8 +141,15 @@ class Loop:
         return eased(order, rates)
 
     def _take_numbers(self, collector: Collector) -> dict[str, float]:
-        parts = collector.envs.driver, self.trainer.learner, self.training.skipping
-        return take_numbers([part.numbers for part in parts], self.trainer.ranks)
+        groups, ranks = self.trainer.groups, self.trainer.ranks
+        parts = [collector.envs.driver.numbers, self.training.skipping.numbers]
+        if len(groups) == 1:
+            return take_numbers([parts[0], groups[0].learner.numbers, parts[1]], ranks)
+        return take_numbers(parts, ranks) | {
+            group_column(group.name, name): value
+            for group in groups
+            for name, value in take_numbers([group.learner.numbers], ranks).items()
+        }
 
     def _call(self, hook: str) -> None:
         """A hook that fails leaves the state and the settings as it found them."""

@@ -43,30 +43,36 @@ class Paused:
         self, driver: Driver, trainer: Trainer, opponents: SelfPlay, seed: int
     ) -> tuple[Collector, bool]:
         """Start the envs. Also gives whether they carry on exactly where training stopped."""
-        policy, config, ranks = trainer.policy, trainer.policy.config, trainer.ranks
-        driver = opponents.join(driver, ranks)
+        ranks = trainer.ranks
+        drivers = opponents.join(driver, ranks)
         if driver.skips_steps and ranks.size > 1:
             raise UsageError("several ranks need envs that reset in the step that ends an episode")
-        envs = EnvBatch(driver, seed, policy.normalizers, config.on_bad_step)
-        saved: dict[str, Any] = {"envs": None}
-        if len(self.ranks) == ranks.size:
-            saved = self.ranks[ranks.rank]
-        if saved["envs"] is None:
-            envs.begin()
-        with _restoring():
-            is_restored = saved["envs"] is not None and envs.load_state(saved["envs"], seed)
+        saved: list[dict[str, Any]] = [{"envs": None}] * len(drivers)
+        if len(self.ranks) == ranks.size and (first := self.ranks[ranks.rank])["envs"] is not None:
+            saved = [first, *first.get("others", ())]
+        batches, is_restored = [], True
+        for group, own, state in zip(trainer.groups, drivers, saved, strict=True):
+            policy = group.policy
+            batches.append(
+                envs := EnvBatch(own, seed, policy.normalizers, policy.config.on_bad_step)
+            )
+            if state["envs"] is None:
+                envs.begin()
+            with _restoring():
+                is_restored &= state["envs"] is not None and envs.load_state(state["envs"], seed)
 
-        require_env_masks(policy, driver)
-        if not self.ranks:  # a stored run goes on as it began
-            refuse_unused_mask(policy, driver)
-        policy.masked = driver.masks is not None
-        collector = opponents.collector(envs, trainer.rng, trainer.team)
-        with _restoring():
-            if "recent" in saved:
-                collector.recent.load_state(saved["recent"])
-            if is_restored and saved["player"]:
-                collector.load_players(saved["player"])
-        collector.stale = set(saved.get("stale", ()))
+            require_env_masks(policy, own)
+            if not self.ranks:  # a stored run goes on as it began
+                refuse_unused_mask(policy, own)
+            policy.masked = own.masks is not None
+        collector = opponents.collector(batches, trainer.rng, trainer.team)
+        for part, state in zip(collector.parts, saved, strict=True):
+            with _restoring():
+                if "recent" in state:
+                    part.recent.load_state(state["recent"])
+                if is_restored and state["player"]:
+                    part.load_players(state["player"])
+            part.stale = set(state.get("stale", ()))
         return collector, is_restored or not self.ranks
 
 

@@ -7,6 +7,7 @@ nothing of the envs: after an undone iteration, their episodes restart.
 import copy
 from typing import Any, NamedTuple
 
+from trustclip.checkpoints.policy import describe_policy
 from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
 from trustclip.loop.callbacks.steering import CallbackSnapshot
 from trustclip.ppo.adaptation import Adaptation
@@ -23,6 +24,7 @@ class GroupSnapshot:
         self.group = group
         self._weights_and_adam = group.learner.snapshot()
         self._adapted_rate = group.adapted_rate
+        self._rate_share = group.rate_share
         self._adaptation = dict(vars(group.adaptation))
         self._normalizers = save_normalizers(group.policy.normalizers)
         self._brightest = group.policy.brightest
@@ -36,6 +38,7 @@ class GroupSnapshot:
     def restore(self) -> None:
         self.undo_update()
         self.group.adapted_rate = self._adapted_rate
+        self.group.rate_share = self._rate_share
         self.group.adaptation = Adaptation(**self._adaptation)
         self.group.policy.set_brightest(self._brightest)
         load_normalizers(self.group.policy.normalizers, self._normalizers)
@@ -52,6 +55,7 @@ class GroupSnapshot:
             learner.restore(self._weights_and_adam)
             return copy.deepcopy(self.group.save_state()) | {
                 "adapted_rate": self._adapted_rate,
+                "rate_share": self._rate_share,
                 "adaptation": self._adaptation,
                 "normalizers": self._normalizers,
                 "brightest": self._brightest,
@@ -65,15 +69,19 @@ class Snapshot(NamedTuple):
 
     groups: dict[Group, GroupSnapshot]
     progress: Progress
-    rate_share: float | None
     callbacks: CallbackSnapshot
 
     def save_state(self) -> dict[str, Any]:
         """Its part of a checkpoint."""
-        [group] = self.groups.values()
         return {
-            **group.save_state(),
+            **by_group({group: each.save_state() for group, each in self.groups.items()}),
             "progress": self.progress._asdict(),
-            "rate_share": self.rate_share,
             **self.callbacks.save_state(),
         }
+
+
+def by_group(states: dict[Group, dict[str, Any]]) -> dict[str, Any]:
+    """As a checkpoint has them: the first group's at the top, and the others' in `groups`."""
+    first, *others = states
+    rest = {each.name: describe_policy(each.policy) | states[each] for each in others}
+    return states[first] | {"group": first.name, "groups": rest}

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from trustclip.backends.tensors import Array
+from trustclip.checkpoints.changes import group_states
 from trustclip.errors import UsageError
+from trustclip.games.roles import Roles
 from trustclip.games.self_play import SelfPlay
 from trustclip.imitation.cloning import Imitation, imitate
 from trustclip.loop.callbacks.steering import Steering
@@ -15,7 +17,7 @@ from trustclip.loop.checks import AbsentKeys, BlowUpCheck
 from trustclip.loop.easing import Easing
 from trustclip.loop.envs import EnvOwner
 from trustclip.loop.skipping import Skipping
-from trustclip.loop.snapshot import GroupSnapshot, Snapshot
+from trustclip.loop.snapshot import GroupSnapshot, Snapshot, by_group
 from trustclip.loop.teaching import Teaching
 from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import standardise_advantages
@@ -34,19 +36,19 @@ class TrainingState:
     """The trainer, its envs, and what the loop keeps around them."""
 
     def __init__(
-        self, envs: EnvOwner, policy: Policy, seed: int, ranks: Ranks, opponents: SelfPlay
+        self, envs: EnvOwner, roles: Roles, seed: int, ranks: Ranks, opponents: SelfPlay
     ) -> None:
         self.seed = seed
-        self.trainer = trainer = Trainer(policy, seed, ranks)
+        self.trainer = trainer = Trainer(roles.policies, seed, ranks)
         self.opponents = opponents
         self.envs = envs
         envs.serve(trainer, opponents)
-        self.steering = Steering(policy, ranks)
+        self.steering = Steering(roles, ranks)
         self.easing = Easing(trainer)
         self.teaching = Teaching(trainer.groups[0], ranks)
         self.skipping = Skipping(ranks)
-        self.blow_up_check = BlowUpCheck()
-        self.absent_keys = AbsentKeys(policy.config, ranks)
+        self.blow_up_checks = {group: BlowUpCheck() for group in trainer.groups}
+        self.absent_keys = AbsentKeys(roles.config, ranks)
         self.updated_with: float | None = None
         """The clip range of the update on the latest rollout. None until that is complete."""
         self._ratios: dict[str, Any] | None = None
@@ -65,13 +67,12 @@ class TrainingState:
     def snapshot(self) -> Snapshot:
         groups = {group: GroupSnapshot(group) for group in self.trainer.groups}
         callbacks = self.steering.snapshot()
-        return Snapshot(groups, self.trainer.progress, self.easing.rate_share, callbacks)
+        return Snapshot(groups, self.trainer.progress, callbacks)
 
     def restore(self, snapshot: Snapshot) -> None:
         for group in snapshot.groups.values():
             group.restore()
         self.trainer.progress = snapshot.progress
-        self.easing.rate_share = snapshot.rate_share
         self.steering.restore(snapshot.callbacks)
         self.skipping.numbers.clear()
 
@@ -102,6 +103,8 @@ class TrainingState:
         self, episodes: Any, epochs: int | None, learning_rate: float, warmup_steps: int | None
     ) -> Imitation:
         """Clone an expert. If anything interrupts that, the agent is as it was."""
+        if len(self.trainer.groups) > 1:
+            raise UsageError("demonstrations are for one policy: give the other groups to fixed")
         before = GroupSnapshot(self.trainer.groups[0])
         try:
             result = imitate(self.trainer, episodes, self.seed, epochs, learning_rate, warmup_steps)
@@ -116,38 +119,40 @@ class TrainingState:
 
     def save_state(self) -> dict[str, Any]:
         """Every rank must call this."""
-        trainer, [group] = self.trainer, self.trainer.groups
+        trainer, group = self.trainer, self.trainer.groups[0]
         self.opponents.snapshot_if_due(trainer.progress.steps)
         if self.updated_with and group.rollout.valid.any():
             self._ratios = _sample_ratios(group.policy, group.rollout, self.updated_with)
+        groups = {
+            each: each.save_state() | {"blow_up_check": check.save_state()}
+            for each, check in self.blow_up_checks.items()
+        }
         return {
             "progress": trainer.progress._asdict() | {"planned_steps": trainer.total_steps},
-            **group.save_state(),
+            **by_group(groups),
             **self.steering.save_state(),
             "warmup_until": self.easing.warmup_until,
-            "rate_share": self.easing.rate_share,
             **self.teaching.save_state(),
-            "blow_up_check": self.blow_up_check.save_state(),
             **self.opponents.save_state(),
             **self.envs.save_state(),
             "last_update": self._ratios,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        trainer, [group] = self.trainer, self.trainer.groups
+        trainer, saved = self.trainer, group_states(state)
         counts = state["progress"]
         for name, count in counts.items():
             if not 0 <= count < 2**64:
                 raise ValueError(f"its count of {name} is out of range")
         trainer.total_steps = counts["planned_steps"]
         trainer.progress = Progress(*(counts[name] for name in Progress._fields))
-        group.load_state(state)
+        for group, check in self.blow_up_checks.items():
+            group.load_state(own := saved.get(group.name, state))
+            if own.get("blow_up_check"):
+                check.load_state(own["blow_up_check"])
         self.steering.load_state(state)
         self.easing.warmup_until = int(state.get("warmup_until", 0))
-        self.easing.rate_share = state.get("rate_share")
         self.teaching.load_state(state)
-        if check := state.get("blow_up_check"):
-            self.blow_up_check.load_state(check)
         self.opponents.load_state(state)
         self.envs.load_state(state)
         self._ratios = state["last_update"]

@@ -5,6 +5,7 @@ thread, and the cut changes no bit.
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -143,6 +144,8 @@ class Collector(Bundle):
         self.horizon, self.draw_noise = player.horizon, self._draw_noise
         self._noise = np.zeros((self.horizon, n_envs, policy.layout.action_size))
 
+        self.followers: Sequence[Collector] = ()
+        """In a game, those of the other groups. This one's `collect` fills their rollouts too."""
         self.holds = np.zeros(n_envs, bool)
         """Which envs hold their noise: see `exploration.py`."""
         self.episodes: list[Episode] = []
@@ -154,6 +157,11 @@ class Collector(Bundle):
         self._numba_type_  # noqa: B018 - so that a first run compiles all of this side by side
         for player in self.players:
             player.observe()
+
+    @property
+    def parts(self) -> list["Collector"]:
+        """One for each group of the trainer."""
+        return [self, *self.followers]
 
     def _new_player(self, policy: Policy, rows: slice, team: Team | None) -> Player:
         seen, needs_values = self.envs.seen.of_rows(rows), self._valuation is None
@@ -195,23 +203,30 @@ class Collector(Bundle):
             with self._team.awake(self._n_threads if self.is_compiled else 1):
                 self._fill_rollout()
         except Exception as error:
-            if not np.isfinite(self.envs.actions).all():  # then the env is not to blame
-                raise diverged("the actions are not finite") from error
+            if not all(np.isfinite(each.envs.actions).all() for each in self.parts):
+                raise diverged("the actions are not finite") from error  # the env is not to blame
             raise
+        for each in self.parts:
+            each._close_rollout()
+        return self.rollout
+
+    def _close_rollout(self) -> None:
         self.rollout.log_std[...] = self.players[0].distribution.arrays.log_std
 
         ended = self.envs.drain_episodes()
         self.episodes = [each for each in ended if abs(each.score) < self._largest_return]
         self.recent.add(self._without_stale(self.episodes))
-        return self.rollout
 
     def _fill_rollout(self) -> None:
-        for shard in self._shards:
-            shard.step = 0
+        self._rewind()
         self.play()
         if self._valuation:
             self._valuation.run()
         self._fill_next_values()
+
+    def _rewind(self) -> None:
+        for shard in self._shards:
+            shard.step = 0
 
     @compiled
     def _fill_next_values(self) -> None:
@@ -223,12 +238,14 @@ class Collector(Bundle):
                 next_values[row] = values[row]
 
     def keep_observations(self) -> None:
-        for rollout in self.rollout, self.record:
-            rollout.keep_observations(self.players[0].policy)
+        for each in self.parts:
+            for rollout in each.rollout, each.record:
+                rollout.keep_observations(each.players[0].policy)
 
     def forget_episodes(self) -> None:
-        self.stale = set(range(self.envs.n_envs))
-        self.recent.clear()
+        for each in self.parts:
+            each.stale = set(range(each.envs.n_envs))
+            each.recent.clear()
 
     def _without_stale(self, episodes: list[Episode]) -> list[Episode]:
         if not self.stale:

@@ -10,6 +10,7 @@ from trustclip.policies.compiled import CompiledPolicy
 from trustclip.ppo.adaptation import Adaptation
 from trustclip.ppo.compiled.learner import CompiledLearner
 from trustclip.ppo.learner import Learner, Rates
+from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.rollout import Rollout
 from trustclip.settings.kinds import scheduled
 
@@ -19,13 +20,18 @@ class Group:
 
     rollout: Rollout
     """The latest. There is none before the first iteration."""
+    metrics: Metrics
+    """Its own figures of the latest iteration."""
 
-    def __init__(self, policy: Policy, team: Team, seed: int) -> None:
+    def __init__(self, name: str, policy: Policy, team: Team, seed: int) -> None:
+        self.name = name
         self.policy = policy
         self.learner = learner_for(policy, team, seed)
         self.adaptation = Adaptation()
         self.adapted_rate: tuple[float, float] | None = None
         """With `desired_kl`, the learning rate that was set, and the one that it has become."""
+        self.rate_share: float | None = None
+        """While it is eased in, the share of the learning rate to try next."""
 
     def rates_at(self, remaining: float) -> Rates:
         """The values for an update, when this share of the planned steps is still to come."""
@@ -50,6 +56,7 @@ class Group:
             "policy": self.policy.weights(),
             "optimizer": self.learner.save_state(),
             "adapted_rate": self.adapted_rate,
+            "rate_share": self.rate_share,
             "adaptation": dataclasses.asdict(self.adaptation),
             "normalizers": save_normalizers(self.policy.normalizers),
             "masked": self.policy.masked,
@@ -61,6 +68,7 @@ class Group:
         self.learner.load_state(state["optimizer"])
         if adapted := state.get("adapted_rate"):
             self.adapted_rate = float(adapted[0]), float(adapted[1])
+        self.rate_share = state.get("rate_share")
         self.adaptation = Adaptation(**state.get("adaptation", {}))
         load_normalizers(self.policy.normalizers, state["normalizers"])
         self.policy.masked = state["masked"]

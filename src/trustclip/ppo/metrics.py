@@ -17,6 +17,7 @@ from trustclip.ppo.ranks import Ranks
 
 INFO, EVAL_INFO = "info/", "eval_info/"
 _LONGEST_NAME = 200
+_OF_EACH_GROUP = ("mean_return", *Losses._fields, "explained_variance", "learning_rate")
 
 
 class Progress(NamedTuple):
@@ -124,6 +125,34 @@ def measure(
         key: total["sum", key] / total["count", key] for key in info if total["count", key]
     }
     return metrics
+
+
+def combined(groups: Mapping[str, Metrics], before: Progress) -> Metrics:
+    """The first group's figures, with the counts of all, and with columns for each."""
+    first, *others = every = [*groups.values()]
+    if not others:
+        return first
+    steps, episodes = (
+        sum(getattr(each, name) - getattr(before, name) for each in every)
+        for name in ("steps", "episodes")
+    )
+    metrics = first._replace(
+        steps=before.steps + steps,
+        episodes=before.episodes + episodes,
+        seconds=every[-1].seconds,
+        steps_per_second=steps / (every[-1].seconds - before.seconds),
+    )
+    metrics.info = {key: x for each in (*every, first) for key, x in each.info.items()}
+    metrics.logged = {
+        group_column(group, name): getattr(each, name)
+        for group, each in groups.items()
+        for name in _OF_EACH_GROUP
+    }
+    return metrics
+
+
+def group_column(group: str, name: str) -> str:
+    return f"{group}/{name}"
 
 
 def take_numbers(parts: Sequence[Numbers], ranks: Ranks) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """One iteration of PPO: collect a rollout, estimate its advantages, and update the policy."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,7 @@ from trustclip.ppo.collector import Collector
 from trustclip.ppo.exploration import OPTIMISM, bound_disasters, choose_holders
 from trustclip.ppo.group import Group
 from trustclip.ppo.learner import Learner, Rates
-from trustclip.ppo.metrics import Metrics, Progress, measure, squared_deviations
+from trustclip.ppo.metrics import Metrics, Progress, combined, measure, squared_deviations
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Order, Rollout, shuffled
 
@@ -26,13 +26,16 @@ Guard = Callable[[Update, Group, Order, Rates], Array]
 
 
 class Trainer:
-    """Runs PPO's iterations for a list of groups. So far the list has one."""
+    """Runs PPO's iterations for a list of groups."""
 
-    def __init__(self, policy: Policy, seed: int, ranks: Ranks) -> None:
+    def __init__(self, policies: Mapping[str, Policy], seed: int, ranks: Ranks) -> None:
         self.ranks = ranks
         self.team = Team()
         self.rng = np.random.default_rng([seed, ranks.rank, 1])
-        self.groups = [Group(policy, self.team, seed + (ranks.rank << 40))]
+        self.groups = [
+            Group(name, policy, self.team, seed + (ranks.rank << 40) + (number << 32))
+            for number, (name, policy) in enumerate(policies.items())
+        ]
         self.progress = Progress()
         self.total_steps = 0
         """The steps that the schedules span."""
@@ -45,37 +48,39 @@ class Trainer:
         self._collect(collector)
         after_rollout()
 
-        results = []
-        for group in self.groups:
-            group.adaptation.observe(group.policy.config, collector, self.ranks)
-            self._estimate_advantages(group, collector.holds)
+        for group, own in zip(self.groups, collector.parts, strict=True):
+            group.adaptation.observe(group.policy.config, own, self.ranks)
+            self._estimate_advantages(group, own.holds)
             order = shuffled(group.rollout, group.policy.config, self.rng)
             rates = group.rates_at(self.remaining)
             update = partial(group.learner.update, group.rollout, ranks=self.ranks)
             losses = guard(update, group, order, rates)
             group.policy.take_up_statistics()
-            results.append((losses, rates._replace(learning_rate=group.keep_rate())))
+            rates = rates._replace(learning_rate=group.keep_rate())
+            group.metrics = measure(own, losses, rates, self.progress, started, self.ranks)
 
-        [(losses, rates)] = results
-        metrics = measure(collector, losses, rates, self.progress, started, self.ranks)
+        metrics = combined({group.name: group.metrics for group in self.groups}, self.progress)
         self.progress = Progress(*(getattr(metrics, name) for name in Progress._fields))
         return metrics
 
     def _collect(self, collector: Collector) -> None:
-        [group] = self.groups
-        config, adaptation = group.policy.config, group.adaptation
-        collector.envs.statistics.gamma = adaptation.gamma(config)
-        exploration = adaptation.exploration(config, self.total_steps)
-        collector.holds = choose_holders(collector.envs.n_envs, exploration, self.rng)
+        pairs = [*zip(self.groups, collector.parts, strict=True)]
+        for group, own in pairs:
+            config, adaptation = group.policy.config, group.adaptation
+            own.envs.statistics.gamma = adaptation.gamma(config)
+            exploration = adaptation.exploration(config, self._steps_of(group))
+            own.holds = choose_holders(own.envs.n_envs, exploration, self.rng)
         with collector.envs.driver.playing():
-            group.rollout = rollout = collector.collect()
-        group.policy.look_at_images(rollout.inputs[: rollout.depth], self.ranks.gather)
-        rows = rollout.rows
-        if group.policy.design.reads_sets:
-            shown = rows.inputs[rows.valid], rows.states[rows.valid]
-            for normalizer, readings in group.policy.readings(*shown):
-                normalizer.add(readings)
-        self._settle_normalizers(group.policy, collector)
+            collector.collect()
+        for group, own in pairs:
+            group.rollout = rollout = own.rollout
+            group.policy.look_at_images(rollout.inputs[: rollout.depth], self.ranks.gather)
+            rows = rollout.rows
+            if group.policy.design.reads_sets:
+                shown = rows.inputs[rows.valid], rows.states[rows.valid]
+                for normalizer, readings in group.policy.readings(*shown):
+                    normalizer.add(readings)
+            self._settle_normalizers(group.policy, own)
 
     def _estimate_advantages(self, group: Group, holds: Array) -> None:
         config, rollout, adaptation = group.policy.config, group.rollout, group.adaptation
@@ -83,7 +88,7 @@ class Trainer:
         if config.center_rewards:
             moments = group.policy.reward_normalizer
             center_rewards(rollout, gamma, moments, adaptation.termination_rate, self.ranks)
-            if moments and (exploration := adaptation.exploration(config, self.total_steps)):
+            if moments and (exploration := adaptation.exploration(config, self._steps_of(group))):
                 rollout.rewards[rollout.valid] -= OPTIMISM * exploration
         estimate_advantages(rollout, gamma, gae_lambda)
         rollout.unexplained = squared_deviations(rollout.advantages[rollout.valid])
@@ -111,6 +116,11 @@ class Trainer:
         if have_changed:
             for player in collector.players:
                 player.renormalise()
+
+    def _steps_of(self, group: Group) -> int:
+        """Its share of `total_steps`, if all agents move equally often."""
+        n_agents = sum(each.policy.rows_per_env for each in self.groups)
+        return self.total_steps * group.policy.rows_per_env // n_agents
 
     @property
     def remaining(self) -> float:

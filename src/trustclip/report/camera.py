@@ -14,6 +14,7 @@ from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array, to_numpy
 from trustclip.envs.checks import base_of
 from trustclip.envs.sources.source import EnvSource
+from trustclip.games.matches import Match
 from trustclip.loop.envs import EnvOwner
 
 _NO_FRAMES = "this env gives no frames: it must be made with render_mode='rgb_array'"
@@ -24,8 +25,9 @@ _BATCH_OF_IMAGES = 4  # dimensions
 class Camera:
     """Takes pictures of a driver's first env."""
 
-    def __init__(self, driver: Any) -> None:
+    def __init__(self, driver: Any, match: Match) -> None:
         self.driver = driver
+        self.match = match
         self._env = driver.env_to_draw()
         self.problem = (
             None if getattr(self._env, "render_mode", None) == "rgb_array" else _NO_FRAMES
@@ -52,7 +54,7 @@ class Camera:
 
 
 @contextlib.contextmanager
-def camera_on(agent: PPO) -> Iterator[Camera]:
+def camera_on(agent: PPO, opponent: str | None = None) -> Iterator[Camera]:
     # Frames are only drawn into memory; without these, pygame complains where there is no screen.
     unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
     with contextlib.ExitStack() as stack:
@@ -60,8 +62,10 @@ def camera_on(agent: PPO) -> Iterator[Camera]:
             os.environ[name] = "dummy"
             stack.callback(os.environ.pop, name)
         envs, policy = agent.core.envs, agent.core.policy
+        match = agent.core.match(agent.core.source(), opponent)
         source = _drawing(envs, agent.core.source())
-        yield Camera(stack.enter_context(envs.lend(source, 1, policy.encoder, policy.codec)))
+        lent = envs.lend(source, 1, policy.encoder, policy.codec, table=match.table)
+        yield Camera(stack.enter_context(lent), match)
 
 
 def _drawing(envs: EnvOwner, source: EnvSource) -> EnvSource:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from trustclip.backends.tensors import Array
+from trustclip.diagnosis.intervals import Estimate
 from trustclip.errors import printable
 from trustclip.report.runs import Group
 from trustclip.report.scale import stretch_the_ends
@@ -118,6 +119,20 @@ def _draw_baselines(axes: Any, baselines: Mapping[str, float]) -> None:
     legend = axes.figure.legend(lines, names, loc="outside upper right", ncols=4, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
+
+
+def ratings(estimates: Mapping[str, Estimate], configs: Sequence[str]) -> str:
+    """A point and an interval for each entrant. The `configs` have the colours of their curves."""
+    figure, axes = new_chart(9, 0.8 + 0.35 * len(estimates), "rating", "")
+    for row, (name, (mean, low, high)) in enumerate(estimates.items()):
+        own = colour(configs.index(name)) if name in configs else "0.4"
+        axes.plot([low, high], [row, row], color=own, linewidth=1.5)
+        axes.plot(mean, row, "o", color=own)
+    names = [printable(name)[:40] for name in estimates]
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.grid(axis="x", alpha=0.25)
+    return inline(figure)
 
 
 def clip_at_work(

@@ -23,8 +23,8 @@ _MOST_STEPS, _MOST_FRAMES, _FRAME_SIZE = 1000, 100, 360
 def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
     """What the page shows of the agent at play. The animation takes at most `n_bytes`."""
     shown = _filmed(agent, n_bytes)
-    try:
-        ranking = agent.rank_features()  # as the explain command does; it starts with that episode
+    try:  # as the explain command does; it starts with that episode
+        ranking = agent.rank_features(group=next(iter(agent.core.roles.policies)))
     except UsageError as error:
         return shown | {"no_relevance": str(error)}
     return shown | {
@@ -36,9 +36,9 @@ def describe_episode(agent: PPO, n_bytes: int) -> dict[str, Any]:
 
 def _filmed(agent: PPO, n_bytes: int) -> dict[str, Any]:
     frames, length = Thinned(_MOST_FRAMES), 0
-    with camera_on(agent) as camera:
-        limit, has_opponent = StepLimit(_MOST_STEPS, _MOST_STEPS), bool(agent.core.opponent())
-        decisions = Decisions(agent.core.policy, camera.driver, 0, limit, has_opponent)
+    with camera_on(agent, agent.core.opponent()) as camera:
+        limit = StepLimit(_MOST_STEPS, _MOST_STEPS)
+        decisions = Decisions(agent.core.policy, camera.driver, 0, limit, camera.match)
         for _ in decisions:
             frame = camera.picture() if frames.wants_next else None
             frames.offer(None if frame is None else _small(frame))

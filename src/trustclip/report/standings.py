@@ -6,8 +6,10 @@ from typing import Any
 
 import gymnasium as gym
 
+from trustclip.diagnosis.tournament import Tournament
 from trustclip.diagnosis.verdict import Verdict, baseline_scores, label
 from trustclip.errors import UsageError
+from trustclip.report import charts
 from trustclip.report.runs import Group
 from trustclip.runs.comparing import compare_sides
 from trustclip.runs.records.verdicts import read_verdicts
@@ -26,7 +28,11 @@ def compared(groups: Sequence[Group], allow_import: bool) -> dict[str, Any]:
         result = compare_sides(sides, episodes, None, {}, allow_import)
     except (UsageError, gym.error.DependencyNotInstalled) as error:
         return {"missing": str(error)}
-    return {"episodes": episodes, "scores": result.scores(), "verdict": result.verdict()}
+    shown = {"episodes": episodes, "scores": result.scores(), "verdict": result.verdict()}
+    if isinstance(result, Tournament):
+        chart = charts.ratings(result.ratings, [group.name for group in groups])
+        shown |= {"ratings": chart, "cross_table": result.cross_table}
+    return shown
 
 
 def verdicts_of(*groups: Group) -> list[Verdict]:

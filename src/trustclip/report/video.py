@@ -31,7 +31,7 @@ def film(agent: PPO, seeds: Iterable[int], step_limit: int, suffix: str) -> byte
 def _frames(agent: PPO, camera: Camera, seeds: Iterable[int], step_limit: int) -> Iterator[Array]:
     for seed in seeds:
         limit = StepLimit(step_limit, step_limit)
-        decisions = Decisions(agent.core.policy, camera.driver, seed, limit)
+        decisions = Decisions(agent.core.policy, camera.driver, seed, limit, camera.match)
         for _ in decisions:
             if (frame := camera.picture()) is None:
                 raise UsageError(camera.problem)

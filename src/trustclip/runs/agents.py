@@ -13,9 +13,10 @@ from gymnasium.spaces import Dict
 
 from trustclip.agent.core import Core
 from trustclip.agent.ppo import PPO
-from trustclip.checkpoints.changes import differences
+from trustclip.checkpoints.changes import differences, group_states
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.diagnosis.actors import Rule, check_rules
+from trustclip.envs.adapters.base import Description
 from trustclip.envs.sources.source import EnvLike, EnvSource
 from trustclip.errors import UsageError, require_extra
 from trustclip.loop.callbacks.base import CallbackLike, Callbacks
@@ -51,7 +52,7 @@ class UserObjects:
 
     @property
     def teachers_policy(self) -> Policy | None:
-        return self.teacher.core.policy if self.teacher else None
+        return _only_policy(self.teacher.core) if self.teacher else None
 
     def refuse_sharing(self, among: str) -> None:
         """Stop if several runs, which are called `among`, would all use one object."""
@@ -75,19 +76,19 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
         entries = teacher.observation_space if teacher and not teacher.roster.agents else None
         if isinstance(entries, Dict) and config.critic_keys is None:
             config = config.replace(critic_keys=tuple(entries))
-        recipe = objects.recipe and partial(
-            objects.recipe.choose, config, objects.policy, ranks.size
-        )
+        recipe = objects.recipe and partial(_choose, objects.recipe, config, objects.policy, ranks)
         core = Core.new(env, config.algorithm(), config.seed, objects.policy, ranks, recipe=recipe)
     else:
         start = _starting_agent(env, config, objects, ranks)
-        core = Core(start.envs, start.policy, config.seed, ranks)
-        core.trainer.groups[0].adaptation = start.trainer.groups[0].adaptation.for_a_new_run()
+        core = Core(start.envs, start.roles, config.seed, ranks)
+        for group, earlier in zip(core.trainer.groups, start.trainer.groups, strict=True):
+            group.adaptation = earlier.adaptation.for_a_new_run()
         # A clone's critic gets the steps that it still had to itself.
         core.training.easing.begin(start.training.easing.warmup_left)
         # So that its first evaluation meets the same opponent as the later ones.
         core.self_play.stakes = start.self_play.stakes
     if teacher and config.teacher_steps:
+        _only_policy(core)
         core.training.teaching.begin(teacher, config.teacher_steps)
         core.training.easing.begin(warmup_steps=0)
     return _checked(core, config)
@@ -103,7 +104,22 @@ def _teacher_of(config: RunConfig, objects: UserObjects) -> Policy | None:
             f"{path} has a torch module of its own: open it with PPO.load, and give that agent as "
             "the teacher of one seed"
         )
-    return Core.from_state(state, path, None, {"device": config.device}, None, False, ALONE).policy
+    settings = {"device": config.device}
+    return _only_policy(Core.from_state(state, path, None, settings, None, False, ALONE))
+
+
+def _only_policy(core: Core) -> Policy:
+    if len(core.roles.policies) > 1:
+        raise UsageError("a teacher and its student must each have just one group that learns")
+    return core.policy
+
+
+def _choose(
+    recipe: Auto, config: RunConfig, module: Any, ranks: Ranks, env: Description, group: str | None
+) -> Mapping[str, Any]:
+    if group is not None:
+        recipe.say(f"the group {group}:")
+    return recipe.choose(config.of_group(group or ""), module, ranks.size, env)
 
 
 def _starting_agent(env: EnvLike, config: RunConfig, objects: UserObjects, ranks: Ranks) -> Core:
@@ -115,9 +131,10 @@ def _starting_agent(env: EnvLike, config: RunConfig, objects: UserObjects, ranks
     else:
         state = ranks.gather(objects.start.core.state())[0]
         start = Core.from_state(state, Path("the agent"), env, settings, module, True, ranks)
-    if config.reset_noise or log_std_init != start.policy.config.log_std_init:
-        start.policy.config = start.policy.config.replace(log_std_init=log_std_init)
-        start.policy.set_log_std(log_std_init)
+    if config.reset_noise or log_std_init != start.roles.config.log_std_init:
+        start.roles.config = start.roles.config.replace(log_std_init=log_std_init)
+        for policy in start.roles.policies.values():
+            policy.set_log_std(policy.config.log_std_init)
     return start
 
 
@@ -135,6 +152,11 @@ def resumed_agent(
     settings = config.replace(**{name: getattr(steered, name) for name in kept})
     env, module = _env_of(config, objects), objects.policy
     core = Core.load(path, env, dict(settings.algorithm()), module, allow_import=True, ranks=ranks)
+    if len(core.roles.policies) < len(group_states(state)):
+        raise UsageError(
+            "a group cannot become fixed mid-run: start a new run from this one, with train "
+            "--from (in Python, start_from=)"
+        )
     core.training.steering.changed_from = kept
     core.training.steering.note_changes(steered, core.trainer.progress.steps)
     core.envs.record.id = config.env
@@ -144,7 +166,7 @@ def resumed_agent(
 
 
 def changes_rate(state: dict[str, Any], config: RunConfig) -> bool:
-    return "learning_rate" in differences(_settings_of_run(state), config)
+    return bool({"learning_rate", "groups"} & {*differences(_settings_of_run(state), config)})
 
 
 def _changed_from(state: dict[str, Any]) -> dict[str, Any]:
@@ -179,7 +201,8 @@ def _checked(core: Core, config: RunConfig) -> PPO:
             require_extra(tracker, f"The setting {tracker}", tracker)
     if config.eval_opponent != "auto" and not core.plays_a_game:
         raise UsageError("eval_opponent needs a PettingZoo env")
-    if config.feature_names is not None:
-        core.policy.encoder.features(config.feature_names)
+    for policy in core.roles.policies.values():
+        if policy.config.feature_names is not None:
+            policy.encoder.features(policy.config.feature_names)
     core.trainer.ranks.refuse_shared_gpus(getattr(core.policy, "device", None))
     return PPO.from_core(core)

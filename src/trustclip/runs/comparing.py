@@ -14,16 +14,18 @@ from trustclip.agent.evaluation import Evaluation, evaluate
 from trustclip.agent.ppo import PPO
 from trustclip.checkpoints.changes import differences
 from trustclip.checkpoints.files import LAST, read_checkpoint
-from trustclip.diagnosis.actors import Rule, check_rules, rule_actor, unscaled
+from trustclip.diagnosis.actors import RANDOM, Rule, check_rules, rule_actor, unscaled
 from trustclip.diagnosis.comparison import Comparison
+from trustclip.diagnosis.tournament import Tournament
 from trustclip.envs.sources.making import is_env
 from trustclip.envs.sources.source import EnvLike
 from trustclip.errors import UsageError
-from trustclip.games.matches import Opponent
+from trustclip.games.matches import Match
 from trustclip.loop.envs import derived_seed
 from trustclip.runs.records.folder import SEEDS, read_config, seed_folders
 from trustclip.runs.run import Run
 from trustclip.runs.starts import copy_of_module, env_function_of
+from trustclip.runs.tournaments import as_fixed, play_tournament
 from trustclip.settings.config import MOST_EPISODES
 from trustclip.settings.kinds import whole
 from trustclip.settings.run_config import RunConfig
@@ -41,7 +43,7 @@ def compare(
     runs: PathName | Iterable[PathName],
     episodes: int = 100,
     env: EnvLike | None = None,
-    baselines: Mapping[str, Rule] | None = None,
+    baselines: Mapping[str, Any] | None = None,
     *,
     allow_import: bool = False,
 ) -> Comparison:
@@ -51,11 +53,13 @@ def compare(
         runs: finished runs, folders of seeds or checkpoints. Each is named by its path.
         episodes: how many greedy episodes each agent plays.
         env: replaces the runs' own. It is needed if theirs differ, or have no id.
-        baselines: functions from an observation to an action, by name. They can win too.
+        baselines: functions from an observation to an action, by name. They can win too. In a
+            game, each is a function(observation, agent), or a dict of those by group.
         allow_import: whether modules that the runs' files name may be imported.
 
     Returns:
-        Each side's `returns`, and the `winner`. Print it for the verdict in words.
+        Each side's `returns`, and the `winner`. Print it for the verdict in words. In a game with
+        opposed sides they play each other, and it also has a `cross_table` and `ratings`.
     """
     listed = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
@@ -87,40 +91,44 @@ def compare_sides(
         settings |= {name: _WITHOUT[name] for name in left_out}
     limits = [each.config.eval_max_episode_steps or 0 for each in entrants]
     limit = max(limits) if all(limits) else None
-    opponents = (each.agent.core.opponent(each.config.eval_opponent) for each in entrants)
-    opponent = next(filter(None, opponents), None)
+    notes = [f"all played without their own {name}" for name in left_out]
+    for host in filter(_has_rivals, entrants):
+        if RANDOM in names:
+            raise UsageError(f"{RANDOM} stands for random moves, which always play: rename it")
+        agents = {name: [x.agent for x in entrants if x.name == name] for name, _ in sides}
+        with contextlib.closing(host.load(settings)) as agent:
+            step_limit = agent.core.step_limit(agent.core.source(), limit)
+            games, returns = play_tournament(agent, agents, baselines, episodes, _SEED, step_limit)
+        return Tournament(returns, [*baselines, RANDOM], notes, games)
 
     results: dict[str, list[Evaluation]] = {name: [] for name in names}
     for each in entrants:
         with contextlib.closing(each.load(settings)) as agent:
             with _naming(each.name):
-                played = agent.evaluate(
-                    episodes, seed=_SEED, max_episode_steps=limit, opponent=opponent
-                )
+                played = agent.evaluate(episodes, seed=_SEED, max_episode_steps=limit)
             results[each.name].append(played)
             for name, rule in baselines.items() if each is entrants[0] else ():
                 with _naming(name):
-                    results[name].append(_play_rule(rule, agent, played, opponent))
+                    results[name].append(_play_rule(rule, agent, played))
     returns = {name: np.array([each.by_episode for each in results[name]]) for name in names}
-    notes = [f"all played without their own {name}" for name in left_out]
-    notes += ["all played against random moves"] if opponent else []
     return Comparison(returns, [*baselines], notes)
 
 
-def _play_rule(rule: Rule, agent: PPO, played: Evaluation, opponent: Opponent) -> Evaluation:
-    """In the agent's place, on the episodes that it has `played`."""
-    core = agent.core
-    return evaluate(
-        core.policy,
-        core.envs,
-        core.source(),
-        len(played.is_sound),
-        played.seed,
-        copy.copy(played.step_limit),
-        opponent,
-        actor_for=partial(rule_actor, rule),
-        codec=unscaled(core.policy.codec),
+def _has_rivals(entrant: "_Entrant") -> bool:
+    return bool(
+        entrant.agent.core.opponent(entrant.config.eval_opponent) or entrant.agent.config.fixed
     )
+
+
+def _play_rule(rule: Rule, agent: PPO, played: Evaluation) -> Evaluation:
+    """In the agent's place, on the episodes that it has `played`."""
+    core, source = agent.core, agent.core.source()
+    episodes = len(played.is_sound), played.seed, copy.copy(played.step_limit)
+    if groups := core.roles.groups(core.envs.describe(source).roster.agents):
+        match = core.match(source, fixed=as_fixed(rule, groups))
+        return evaluate(match.policy or core.policy, core.envs, source, *episodes, match)
+    actor_for, codec = partial(rule_actor, rule), unscaled(core.policy.codec)
+    return evaluate(core.policy, core.envs, source, *episodes, Match(), True, actor_for, codec)
 
 
 @contextlib.contextmanager

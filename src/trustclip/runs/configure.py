@@ -171,7 +171,9 @@ def _saved_settings(path: Path, keywords: Settings) -> tuple[str | None, Setting
 def _refuse_imports_of(layer: Settings, above: Settings, origin: object) -> None:
     """A module that the user names is imported. One that only a file names needs consent."""
     shown: Settings = {
-        name: layer[name] for name in ("policy", "env_wrapper") if name in layer.keys() - above
+        name: layer[name]
+        for name in ("policy", "env_wrapper", "groups")
+        if name in layer.keys() - above
     }
     refuse_imports(modules_named(None, PPOConfig.checked(shown)), origin)
 

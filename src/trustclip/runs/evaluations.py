@@ -113,6 +113,8 @@ def shown_info(evaluation: Evaluation) -> dict[str, float]:
     """What is printed beside the mean return."""
     info = evaluation.rates | evaluation.mean_info
     seats = {return_key(name): each.mean_return for name, each in evaluation.seats.items()}
-    if not evaluation.had_opponent and len({*seats.values()}) > 1:
+    if len(evaluation.groups) > 1:
+        info |= {return_key(name): x for name, x in evaluation.groups.items() if not np.isnan(x)}
+    elif not evaluation.rates and len({*seats.values()}) > 1:
         info |= seats  # their mean hides how each did
     return info

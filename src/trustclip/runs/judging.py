@@ -50,8 +50,10 @@ def _verdict(setup: RunSetup, agent: PPO, evaluation: Evaluation | None) -> Verd
     config = setup.config.replace(**dict(agent.config))  # a callback may change it
     source = core.envs.source_for(agent.config, env)
     evaluation = evaluation or evaluations.evaluate_as_set(agent, config, env, config.eval_episodes)
-    baselines = Baselines(core, source, evaluation, evaluations.opponent_of(agent, config))
+    match = core.match(source, evaluations.opponent_of(agent, config))
+    baselines = Baselines(core, source, evaluation, match.for_a_baseline())
     verdict = baselines.play(setup.objects.baselines or {})
     if agent.steps:
-        verdict.advice = advise(verdict, read_metrics(setup.folder), config, core.policy.codec)
+        own = config.of_group(core.trainer.groups[0].name)
+        verdict.advice = advise(verdict, read_metrics(setup.folder), own, core.policy.codec)
     return verdict

@@ -87,7 +87,7 @@ class RunLoop(Loop):
             self._evaluation_due = config.eval_episodes > 0
         self._on_iteration_due = bool(saved.get("unfinished"))
         if self._on_iteration_due:
-            self.context.load_rollout(core.policy, saved["unfinished"]["rollout"])
+            self.context.load_rollout(core.roles.policies, saved["unfinished"]["rollout"])
         self._checkpoint_due = False
         self._first_iteration = self.trainer.progress.iteration
         self._interrupted = False
@@ -123,7 +123,8 @@ class RunLoop(Loop):
         self.finish_iteration()
 
     def _open_log(self) -> MetricsLog:
-        config, agents = self._config, self.trainer.policy.roster.agents
+        config = self._config
+        agents = [agent for each in self.trainer.groups for agent in each.policy.roster.agents]
         return MetricsLog(
             self._setup.folder,
             self.trainer.progress.iteration,
@@ -271,7 +272,8 @@ class RunLoop(Loop):
                 summary += ", with no score: not every env has finished a sound episode"
             return summary
         score = format_number(self.score)
-        summary += f": mean return {score} {self._basis}"
+        whose = f" for {self.trainer.groups[0].name}" if len(self._config.members) > 1 else ""
+        summary += f": mean return {score}{whose} {self._basis}"
         if evaluations.opponent_of(self.agent, self._config):
             summary += " against random moves"
         summary += describe_info(self._info)

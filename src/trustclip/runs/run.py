@@ -42,6 +42,7 @@ from trustclip.runs.starts import (
     check_demonstrations,
     copy_of_module,
     env_function_of,
+    say_groups,
 )
 from trustclip.runs.training import train_to_the_end
 from trustclip.settings.config import PPOConfig
@@ -141,6 +142,7 @@ def train(
             return run._train_one(run_config, objects, ranks, shown, new=True)
         (trial := new_agent(run_config, objects, ranks)).close()  # one error, not one for each seed
         check_demonstrations(trial, run_config)
+        say_groups(trial, shown)
         run_config = run_config.replace(**trial.config.explicit())
         with claimed(run.folder):
             run_config = begin_run_of(trial, run.folder, run_config, objects, chosen)

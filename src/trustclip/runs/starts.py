@@ -6,10 +6,12 @@ from typing import Any
 
 from trustclip.agent.ppo import PPO
 from trustclip.envs.sources.source import EnvLike
+from trustclip.games.roles import describe_groups
 from trustclip.imitation.cloning import Imitation
 from trustclip.imitation.episodes import read_demonstrations
 from trustclip.runs.agents import UserObjects
 from trustclip.runs.records.folder import begin_run
+from trustclip.runs.records.progress import Progress
 from trustclip.settings.run_config import RunConfig
 
 START, TEACHER = "start.safetensors", "teacher.safetensors"
@@ -44,6 +46,12 @@ def begin_run_of(
     if objects.shape_the_start:
         agent.save(folder / START)
     return config
+
+
+def say_groups(agent: PPO, progress: Progress) -> None:
+    if agent.core.plays_a_game:
+        groups = agent.config.members or agent.core.roles.groups(agent.core.policy.roster.agents)
+        progress.say(describe_groups(groups, agent.config.fixed))
 
 
 def check_demonstrations(agent: PPO, config: RunConfig) -> None:

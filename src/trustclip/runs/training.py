@@ -13,7 +13,7 @@ from trustclip.runs.loop import RunLoop, RunSetup, Status
 from trustclip.runs.records.checkpoints import where_to_resume
 from trustclip.runs.records.folder import claimed
 from trustclip.runs.records.logs import has_rows
-from trustclip.runs.starts import begin_run_of, clone
+from trustclip.runs.starts import begin_run_of, clone, say_groups
 
 
 class Outcome(NamedTuple):
@@ -59,6 +59,7 @@ def _start(setup: RunSetup) -> RunLoop:
     # Building the agent checks the env and the settings, before any file is written.
     agent = _make_agent(setup)
     setup.config = setup.config.replace(**dict(agent.config))
+    say_groups(agent, setup.progress)
     if setup.ranks.rank == 0:
         setup.stack.enter_context(claimed(setup.folder))
         setup.config = begin_run_of(agent, setup.folder, setup.config, setup.objects, None)

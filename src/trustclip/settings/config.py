@@ -18,6 +18,8 @@ from trustclip.settings.kinds import (
     ClipRange,
     ColumnName,
     Count,
+    FixedPlayers,
+    GroupTable,
     Keys,
     Positive,
     Real,
@@ -70,8 +72,10 @@ class PPOConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    n_envs: Annotated[int, Field(ge=1, le=MOST_ENVS), NUMBER] = setting(1, "envs stepped together")
-    n_steps: Count = setting(2048, "steps of each env in a rollout")
+    n_envs: Annotated[int, Field(ge=1, le=MOST_ENVS), NUMBER] = setting(
+        1, "envs stepped together", Trait.WHOLE_GAME
+    )
+    n_steps: Count = setting(2048, "steps of each env in a rollout", Trait.WHOLE_GAME)
     batch_size: BatchSize = setting(
         64, "rows in a minibatch, or a share of the rollout such as 1/4"
     )
@@ -114,7 +118,7 @@ class PPOConfig(BaseModel):
     on_bad_step: Literal["stop", "skip"] = setting(
         "stop",
         "at a NaN from an env or an update: stop, or skip it and train on",
-        Trait.NEW_ON_RESUME,
+        Trait.NEW_ON_RESUME | Trait.WHOLE_GAME,
     )
     normalize: bool = setting(False, "normalise observations and rewards")
     norm_obs: bool | None = setting(
@@ -196,6 +200,16 @@ class PPOConfig(BaseModel):
         Trait.SHAPES_WEIGHTS | Trait.NEEDS_LSTM,
     )
     chunk_length: Count | None = setting(None, "steps that gradients go back through a memory")
+    groups: GroupTable | None = setting(
+        None,
+        "the agents that share each policy; if none, those whose spaces are the same",
+        Trait.NEW_ON_RESUME | Trait.NEEDS_GAME | Trait.WHOLE_GAME | Trait.LIST,
+    )
+    fixed: FixedPlayers | None = setting(
+        None,
+        "who plays the groups that do not learn: random, a run or, in Python, a function",
+        Trait.NEW_ON_RESUME | Trait.NEEDS_GAME | Trait.WHOLE_GAME | Trait.LIST,
+    )
     agent_index: bool = setting(
         False,
         "show a policy that agents share which of them it is",
@@ -207,11 +221,18 @@ class PPOConfig(BaseModel):
         Trait.SHAPES_WEIGHTS | Trait.NEEDS_GAME,
     )
     snapshot_share: Share = setting(
-        0.0, "share of games played against earlier snapshots", Trait.NEEDS_GAME
+        0.0, "share of games played against earlier snapshots", Trait.NEEDS_GAME | Trait.WHOLE_GAME
     )
-    snapshot_every: Count = setting(50_000, "steps between snapshots", Trait.NEEDS_GAME)
+    snapshot_every: Count = setting(
+        50_000, "steps between snapshots", Trait.NEEDS_GAME | Trait.WHOLE_GAME
+    )
     n_snapshots: Annotated[int, Field(ge=1, le=1000), NUMBER] = setting(
-        10, "how many of the latest snapshots to play against", Trait.NEEDS_GAME
+        10, "how many of the latest snapshots to play against", Trait.NEEDS_GAME | Trait.WHOLE_GAME
+    )
+    hard_snapshots: bool | None = setting(
+        None,
+        "favour the snapshots that the agent loses to; if none, where several groups learn",
+        Trait.NEEDS_GAME | Trait.WHOLE_GAME,
     )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = setting(
         "auto",
@@ -221,20 +242,26 @@ class PPOConfig(BaseModel):
     bfloat16: bool = setting(
         False, "run a CNN or torch policy in bfloat16; slow where hardware lacks it"
     )
-    env_kwargs: dict[str, Any] = setting({}, "keyword arguments of the env", Trait.LIST)
+    env_kwargs: dict[str, Any] = setting(
+        {}, "keyword arguments of the env", Trait.LIST | Trait.WHOLE_GAME
+    )
     env_wrapper: Annotated[tuple[Wrapper, ...], AS_LIST] = setting(
-        (), "wrappers, innermost first: Name or {Name: {argument: value}}", Trait.LIST
+        (),
+        "wrappers, innermost first: Name or {Name: {argument: value}}",
+        Trait.LIST | Trait.WHOLE_GAME,
     )
     n_workers: Count | Literal["auto"] | None = setting(
-        None, "processes to spread the envs over, or auto for one to a core", Trait.NEW_ON_RESUME
+        None,
+        "processes to spread the envs over, or auto for one to a core",
+        Trait.NEW_ON_RESUME | Trait.WHOLE_GAME,
     )
     async_envs: bool = setting(
-        False, "run each env in a worker process of its own", Trait.NEW_ON_RESUME
+        False, "run each env in a worker process of its own", Trait.NEW_ON_RESUME | Trait.WHOLE_GAME
     )
     info_keys: Annotated[tuple[ColumnName, ...], AS_LIST] = setting(
         ("is_success",),
         "keys of an episode's last info to log, or sum:KEY or mean:KEY",
-        Trait.NEW_ON_RESUME | Trait.NAMES,
+        Trait.NEW_ON_RESUME | Trait.NAMES | Trait.WHOLE_GAME,
     )
     feature_names: tuple[str, ...] | None = setting(
         None, "names of the observation's entries", Trait.NEW_ON_RESUME | Trait.NAMES
@@ -274,6 +301,36 @@ class PPOConfig(BaseModel):
             raise ValueError("shared_lstm needs enable_critic_lstm to be false")
         return self
 
+    @model_validator(mode="after")
+    def _check_each_group(self) -> Self:
+        for group in self.members:
+            try:
+                for name in self.overrides(group):
+                    if name in type(self).model_fields and (
+                        name not in PPOConfig.model_fields
+                        or Trait.WHOLE_GAME in self.traits_of(name)
+                    ):
+                        raise UsageError(f"{name} is the same for all groups: set it beside groups")
+                self.of_group(group)
+            except UsageError as error:
+                raise ValueError(f"in the group {group!r}, {error}") from None
+        return self
+
+    @property
+    def members(self) -> dict[str, list[str]]:
+        """The agents of each of `groups`."""
+        groups = (self.groups or {}).items()
+        return {name: own["agents"] if isinstance(own, dict) else own for name, own in groups}
+
+    def overrides(self, group: str) -> dict[str, Any]:
+        """The settings that one of `groups` has for itself."""
+        own = (self.groups or {}).get(group)
+        return {x: own[x] for x in own if x != "agents"} if isinstance(own, dict) else {}
+
+    def of_group(self, group: str) -> Self:
+        """The settings that a group's policy has: these, with its own on top."""
+        return self.replace(groups=None, **self.overrides(group)) if self.groups else self
+
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
         """A config from `values`, or a one-line error about the first bad one."""
@@ -282,7 +339,8 @@ class PPOConfig(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             problem = first["msg"].removeprefix("Value error, ")
-            if first["loc"]:
+            is_whole = first["loc"] == ("groups",) and problem.startswith("the ")
+            if first["loc"] and not is_whole:
                 problem = f"{first['loc'][0]}: {problem}, not {first['input']!r:.80}"
             raise UsageError(problem) from error
 
@@ -338,7 +396,7 @@ class PPOConfig(BaseModel):
 
     def require_schedules(self) -> None:
         """Stop if a schedule was a function, and so was lost when it was stored."""
-        self.require(*self.names_with(Trait.SCHEDULED))
+        self.require(*self.names_with(Trait.SCHEDULED), "groups")
 
     @property
     def normalizes_observations(self) -> bool:

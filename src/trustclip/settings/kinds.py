@@ -3,8 +3,9 @@
 import contextlib
 import math
 import operator
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, WrapValidator
@@ -94,6 +95,33 @@ def _printable(name: str) -> str:
     return name
 
 
+def _groups(value: Any) -> Any:
+    """Each group becomes a list of agents or, if it has settings, a dict that holds that list."""
+    if not (isinstance(value, Mapping) and value):
+        raise ValueError('expected the agents of each group, as in {"prey": ["agent_0"]}')
+    groups, homes = {}, dict[str, str]()
+    for name, given in value.items():
+        own = dict(given) if isinstance(given, Mapping) else {"agents": given}
+        agents = _as_list(own.get("agents"))
+        if not (isinstance(agents, list | tuple) and agents):
+            raise UsageError(f"the group {name!r} must list its agents")
+        own["agents"] = [*map(str, agents)]
+        for agent in own["agents"]:
+            if agent in homes:
+                raise UsageError(f"the agent {agent!r} is in both {homes[agent]!r} and {name!r}")
+            homes[agent] = name
+        groups[name] = own if len(own) > 1 else own["agents"]
+    return groups
+
+
+def _fixed_player(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):  # an env may change the working directory
+        return value if value == "random" else os.path.abspath(value)
+    if not (callable(value) or isinstance(value, NotStored) or hasattr(value, "core")):
+        raise ValueError("expected a function(observation, agent), an agent, a run or 'random'")
+    return value
+
+
 NUMBER, AS_LIST = BeforeValidator(_number), BeforeValidator(_as_list)
 Count = Annotated[int, Field(ge=1, le=_MOST), NUMBER]
 Whole = Annotated[int, Field(ge=0, le=_MOST), NUMBER]
@@ -113,3 +141,5 @@ Activation = Annotated[
 ColumnName = Annotated[str, AfterValidator(_printable)]
 Wrapper = str | Annotated[dict[str, dict[str, Any]], Field(min_length=1, max_length=1)]
 Keys = Annotated[tuple[str, ...], AS_LIST]
+GroupTable = Annotated[dict[ColumnName, Any], BeforeValidator(_groups)]
+FixedPlayers = dict[str, Annotated[Any, AfterValidator(_fixed_player)]]

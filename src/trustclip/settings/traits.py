@@ -23,6 +23,8 @@ class Trait(enum.Flag):
     """It names what a run's first weights come from."""
     NEEDS_LSTM = enum.auto()
     NEEDS_GAME = enum.auto()
+    WHOLE_GAME = enum.auto()
+    """All of a game's groups share it, so none can have a value of its own."""
     LIST = enum.auto()
     """Its flag takes several words, each read as YAML."""
     NAMES = enum.auto()

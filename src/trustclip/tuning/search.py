@@ -155,7 +155,7 @@ def _start_and_space(
         return start, changed_space(default, changes or {}, start)
 
     space = changed_space(default, read_mapping(Path(changes)), start)
-    for name in space.keys() & {"policy", "env_wrapper"} if not allow_import else ():
+    for name in space.keys() & {"policy", "env_wrapper", "groups"} if not allow_import else ():
         for choice in space[name].stored():
             refuse_imports(modules_named(None, PPOConfig.from_stored({name: choice})), changes)
     return start, space

@@ -112,7 +112,7 @@ class Study:
         start = start.replace(rescale_actions=bool(start.rescale_actions))
         for name in differences(saved, start):
             traits = start.traits_of(name)
-            if Trait.SCORES in traits or Trait.NEW_ON_RESUME not in traits:
+            if traits & (Trait.SCORES | Trait.NEEDS_GAME) or Trait.NEW_ON_RESUME not in traits:
                 raise UsageError(f"the study in {self.folder} has {name}={saved[name]!r}: {cure}")
         for name in [*self.space, *space]:
             if self.space.get(name) != space.get(name):

@@ -1,6 +1,6 @@
 """The `training` that a callback is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,8 @@ class CallbackContext:
     def __init__(self, steering: Steering, open_envs: Callable[[], Collector]) -> None:
         self.steering = steering
         self.open_envs = open_envs
-        self.rollout: RolloutView | None = None
+        self.rollouts: dict[str, RolloutView] = {}
+        """By group."""
         self.evaluation: Any = None
         self.logged: dict[str, float] = {}
         """What is not yet in an iteration's `Metrics`."""
@@ -60,11 +61,15 @@ class CallbackContext:
 
     def save_rollout(self) -> dict[str, Any] | None:
         """What a resumed run needs besides the agent, to call an `on_iteration` that is due."""
-        return self.rollout.save_state() if self.rollout and self.reads_rollout_late else None
+        if not (self.rollouts and self.reads_rollout_late):
+            return None
+        first, *others = (each.save_state() for each in self.rollouts.values())
+        return first | {"others": others}
 
-    def load_rollout(self, policy: Policy, saved: dict[str, Any] | None) -> None:
+    def load_rollout(self, policies: Mapping[str, Policy], saved: dict[str, Any] | None) -> None:
         if saved:
-            self.rollout = RolloutView.from_state(policy, saved)
+            states = zip(policies.items(), [saved, *saved.get("others", ())], strict=False)
+            self.rollouts = {name: RolloutView.from_state(x, own) for (name, x), own in states}
             self.reads_rollout_late = True
 
 
@@ -95,10 +100,19 @@ class Controls:
     @property
     def rollout(self) -> RolloutView:
         """The latest rollout's observations, actions and rewards."""
-        if (rollout := self._context.rollout) is None:
+        first, *others = self.rollouts.values()
+        if others:
+            raise UsageError("each group has a rollout of its own: read training.rollouts[group]")
+        return first
+
+    @property
+    def rollouts(self) -> Mapping[str, RolloutView]:
+        """The same for each group of a game that learns, by its name."""
+        if not (rollouts := self._context.rollouts):
             raise UsageError("there is no rollout at this point: read it in on_rollout")
-        self._context.reads_rollout_late |= not rollout.rewards.flags.writeable
-        return rollout
+        is_late = not any(each.rewards.flags.writeable for each in rollouts.values())
+        self._context.reads_rollout_late |= is_late
+        return rollouts
 
     @property
     def state(self) -> dict[Any, Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from trustclip.envs.saving import UnstorableError, packed, unpacked
 from trustclip.errors import UsageError
-from trustclip.policies.base import Policy
+from trustclip.games.roles import Roles
 from trustclip.ppo.metrics import Metrics
 from trustclip.ppo.ranks import Ranks
 from trustclip.settings.config import PPOConfig
@@ -36,8 +36,8 @@ class CallbackSnapshot(NamedTuple):
 class Steering:
     """What the callbacks have done so far. `CallbackSnapshot` describes the fields."""
 
-    def __init__(self, policy: Policy, ranks: Ranks) -> None:
-        self._policy = policy
+    def __init__(self, roles: Roles, ranks: Ranks) -> None:
+        self._roles = roles
         self._ranks = ranks
         self.state: dict[Any, Any] = {}
         self.changed_from: Mapping[str, Any] = {}
@@ -46,7 +46,7 @@ class Steering:
         self._changes: Mapping[str, list[Any]] = {}
 
     def change(self, settings: Mapping[str, Any]) -> None:
-        config = self._policy.config.replace(**settings)
+        config = self._roles.config.replace(**settings)
         steerable = config.names_with(Trait.STEERABLE)
         for name, value in settings.items():
             if name not in steerable:
@@ -56,15 +56,15 @@ class Steering:
                     f"{name} cannot change to a function, which no checkpoint can hold: change it "
                     "to a number in each iteration"
                 )
-        before = self._policy.config.stored()
+        before = self._roles.config.stored()
         self.changed_from = {name: before[name] for name in settings} | dict(self.changed_from)
-        self._policy.config = config
+        self._roles.config = config
 
     def note_changes(self, earlier: PPOConfig, steps: int) -> None:
         """Record, for the report, how the settings differ from `earlier` ones."""
-        if earlier is self._policy.config:
+        if earlier is self._roles.config:
             return
-        before, after, changes = earlier.stored(), self._policy.config.stored(), dict(self._changes)
+        before, after, changes = earlier.stored(), self._roles.config.stored(), dict(self._changes)
         for name in earlier.names_with(Trait.STEERABLE):
             if before[name] != after[name]:
                 past = changes.get(name, [])
@@ -74,20 +74,20 @@ class Steering:
 
     def commit(self) -> None:
         """Take a copy of the state, or refuse it. Every rank must call this."""
-        changes = {name: getattr(self._policy.config, name) for name in self.changed_from}
+        changes = {name: getattr(self._roles.config, name) for name in self.changed_from}
         states, all_changes = zip(*self._ranks.gather((_packed(self.state), changes)), strict=True)
         if any(each != changes for each in all_changes):
             raise UsageError(f"every rank must make the same training.change, not {all_changes}")
         self._states = list(states)
 
     def snapshot(self) -> CallbackSnapshot:
-        config = self._policy.config
+        config = self._roles.config
         return CallbackSnapshot(
             config, self.changed_from, self._states, self.metrics, self._changes
         )
 
     def restore(self, earlier: CallbackSnapshot) -> None:
-        self._policy.config, self.changed_from, self._states, self.metrics, self._changes = earlier
+        self._roles.config, self.changed_from, self._states, self.metrics, self._changes = earlier
         states = earlier.states or [{}]
         self.state.clear()
         # A rank that the run did not have before starts from the first one's state.
@@ -109,7 +109,7 @@ class Steering:
             metrics = Metrics(**parts["figures"])
             vars(metrics).update({name: parts[name] for name in parts.keys() - {"figures"}})
         changed_from, states = dict(saved["changed_from"]), list(saved["states"])
-        config = self._policy.config
+        config = self._roles.config
         self.restore(CallbackSnapshot(config, changed_from, states, metrics, saved["changes"]))
 
 

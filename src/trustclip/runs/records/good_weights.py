@@ -65,13 +65,13 @@ class GoodWeights:
         training = self._core.training
         episodes = training.envs.collector.episodes
         # What a game pays against itself says nothing, so there every window is a tie.
-        is_contest = self._core.self_play.is_zero_sum
+        is_contest = self._core.self_play.stakes.is_contest
         self._returns.extend(
             0.0 if is_contest else each.score for each in episodes[-self._window :]
         )
         self._n_since_candidate += len(episodes)
         self._candidate = self._candidate or start.save_state
-        if training.blow_up_check.blew_up:
+        if any(check.blew_up for check in training.blow_up_checks.values()):
             # The update before may have done harm too, so it counts only if no window has ended.
             if self.record is None and not self.blew_up:
                 self._judge(start.save_state)
@@ -106,5 +106,5 @@ class GoodWeights:
         """Ruined weights can tie with earlier ones too, but they no longer learn."""
         if self.record is None or self._level is None:
             return False
-        has_settled = self._core.training.blow_up_check.has_settled
+        has_settled = all(each.has_settled for each in self._core.training.blow_up_checks.values())
         return score > self.record or (score >= self._level and has_settled)

@@ -16,7 +16,7 @@ from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import newest
 from trustclip.envs.stepping.episodes import return_key
 from trustclip.errors import UsageError
-from trustclip.ppo.metrics import COLUMNS, EVAL_INFO, INFO, Metrics, columns_of
+from trustclip.ppo.metrics import COLUMNS, EVAL_INFO, INFO, Metrics, columns_of, group_column
 from trustclip.runs.records.held_files import write_even_if_held
 
 METRICS = "metrics.csv"
@@ -118,6 +118,8 @@ def evaluation_columns(evaluation: Evaluation) -> dict[str, float]:
     means = evaluation.rates | evaluation.mean_info | seats
     columns = {"eval_return": evaluation.mean_return}
     columns |= {EVAL_INFO + key: means[key] for key in means}
+    if len(evaluation.groups) > 1:
+        columns |= {group_column(name, "eval_return"): x for name, x in evaluation.groups.items()}
     counts = {EVAL_CUT: evaluation.cut_episodes, EVAL_BAD: evaluation.bad_episodes}
     return columns | {name: count for name, count in counts.items() if count}
 

@@ -12,11 +12,10 @@ import numpy as np
 from trustclip.backends.tensors import Array
 from trustclip.envs.adapters.base import Adapter, identity_of
 from trustclip.envs.adapters.pettingzoo.runners import AecRunner, GameRunner, ParallelRunner
-from trustclip.envs.adapters.pettingzoo.seating import Seating, shared_space, takes_turns
+from trustclip.envs.adapters.pettingzoo.seating import Seating, spaces_of, takes_turns
 from trustclip.envs.checks import MASK_COMES_AND_GOES, InterfaceError, calling
 from trustclip.envs.drivers import Driver, DriverConfig
 from trustclip.envs.saving import all_or_none
-from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.tree import Space
 from trustclip.envs.stepping.episodes import GameEnd, drained
 from trustclip.errors import UsageError
@@ -40,7 +39,8 @@ class PettingZooAdapter(Adapter):
         return _make(spec, **kwargs) if (spec := _spec_of(env_id)) else None
 
     def spaces(self) -> tuple[Space, Space]:
-        return shared_space(self.env, "observation"), shared_space(self.env, "action")
+        """The first agent's. The roster has those of all."""
+        return spaces_of(self.env)[0]
 
     def driver(self, envs: Sequence[Any], config: DriverConfig) -> Driver:
         return GameDriver(envs, config)
@@ -93,16 +93,16 @@ class GameDriver(Driver):
         if seating.agent_index:  # a row's seat never changes, so it is written once
             for array in self.observations, self.final_observations:
                 array[:, -n_seats:] = np.tile(np.eye(n_seats), (len(envs), 1))
-            room = {path[1:]: n_rows for path, n_rows in encoder.room.items()}
-            encoder = ObservationEncoder(encoder.space["observation"], room=room)  # type: ignore[index]
+        self._formats = seating.formats(encoder, config.codec)
+        self._decode = seating.decode
         kind = AecRunner if takes_turns(envs[0]) else ParallelRunner
         self._rows = [slice(at, at + n_seats) for at in range(0, self.n_envs, n_seats)]
         self._runners: list[GameRunner] = []
         self._game_ends: list[GameEnd] = []
         for number, (env, rows) in enumerate(zip(envs, self._rows, strict=True), config.first):
             arrays = self.arrays.map(itemgetter(rows))
-            part = config._replace(encoder=encoder, arrays=arrays, first=number)
-            self._runners.append(kind(env, part, self._episodes, self._game_ends))
+            part = config._replace(arrays=arrays, first=number)
+            self._runners.append(kind(env, part, self._formats, self._episodes, self._game_ends))
 
     def reset(self, seed: int | None) -> None:
         seed = secrets.randbits(31) if seed is None else int(seed)
@@ -117,7 +117,7 @@ class GameDriver(Driver):
     def step(self, actions: Array) -> None:
         for flags in self.valid, self.deciding, self.terminated, self.truncated, self.rewards:
             flags.fill(0)
-        sampled, decoded = actions.copy(), self.codec.each(actions)
+        sampled, decoded = actions.copy(), self._decode(self._formats, actions)
         for runner, rows in zip(self._runners, self._rows, strict=True):
             try:
                 runner.move(decoded[rows], sampled[rows])

@@ -14,7 +14,8 @@ import numpy as np
 
 from trustclip.backends.tensors import Array
 from trustclip.envs import checks
-from trustclip.envs.adapters.pettingzoo.seating import GameArrays, Seating, state_of
+from trustclip.envs.adapters.pettingzoo.seating import Format, GameArrays, Seating, state_of
+from trustclip.envs.adapters.pettingzoo.table import Table
 from trustclip.envs.checks import MASK, InterfaceError, shown
 from trustclip.envs.drivers import DriverConfig
 from trustclip.envs.saving import (
@@ -40,29 +41,36 @@ class GameRunner(ABC):
     """Plays one env. Each game has a seed of its own, so its moves are enough to replay it."""
 
     def __init__(
-        self, env: Any, config: DriverConfig, episodes: list[EpisodeEnd], games: list[GameEnd]
+        self,
+        env: Any,
+        config: DriverConfig,
+        formats: Sequence[Format],
+        episodes: list[EpisodeEnd],
+        games: list[GameEnd],
     ) -> None:
         """`config` has this env's number and rows. What ends is appended to the two lists."""
         assert isinstance(config.roster, Seating)
         assert isinstance(config.arrays, GameArrays)
-        encoder, arrays = config.encoder, config.arrays
+        arrays, encoders = config.arrays, [each.encoder for each in formats]
         self.env, self.number, self.arrays = env, config.first, arrays
-        self._seating, self._encoder, self._codec = config.roster, encoder, config.codec
+        self._seating, self._formats = config.roster, formats
         self._info_keys = config.info_keys
         self._episode_ends = episodes
         self._game_ends = games
         self._tally = Tally(config.info_keys)
         self._seats = {agent: seat for seat, agent in enumerate(env.possible_agents)}
         self._observations, self._finals = (
-            [row.reshape(-1)[: encoder.size].reshape(encoder.shape) for row in rows]
+            [row.ravel()[: x.size].reshape(x.shape) for row, x in zip(rows, encoders, strict=True)]
             for rows in (arrays.observations, arrays.final_observations)
         )
-        self._plain_rows = [row.reshape(encoder.plain_shape) for row in self._observations]
-        self._masks = list(arrays.masks)
+        self._plain_rows = [*map(np.reshape, self._observations, (x.plain_shape for x in encoders))]
+        self._masks = [arrays.masks[at, : each.codec.mask_size] for at, each in enumerate(formats)]
         # Memory views assign in a third of NumPy's time.
         self._views: Any = arrays.map(memoryview)
         self._evaluating = config.evaluating
         self.has_masks: bool | None = None
+        """Whether every turn comes with a mask. At a `Table`, each seat has its own habit."""
+        self._seat_has_masks: list[bool | None] = [None] * len(formats)
         self.n_steps = self.seed = self.games = 0
         self.to_move: list[int] = []
         self._moves: list[Array] = []
@@ -153,10 +161,12 @@ class GameRunner(ABC):
         arrays, deciding = self.arrays, self.arrays.deciding
         for move in saved["moves"]:
             # In an env that does not follow its seed, the same move may now be illegal.
-            if self.has_masks and not self._codec.allows(move[deciding], arrays.masks[deciding]):
-                return False
+            for seat in self.to_move:
+                codec = self._formats[seat].codec
+                if not codec.allows(move[[seat], : codec.action_size], self._masks[seat][None]):
+                    return False
             deciding[:] = False
-            actions = self._codec.each(move)
+            actions = self._seating.decode(self._formats, move)
             with users_code():
                 self.move(actions, move)
             self.n_steps -= 1  # ends are sorted by step, so every env must count the same ones
@@ -181,22 +191,31 @@ class GameRunner(ABC):
 
     def _show(self, seat: int, observation: Any, info: Mapping[str, Any]) -> None:
         """Show a seat what it is to decide on."""
-        inner, mask = self._seating.split(observation)
-        if self._encoder.is_plain(inner):
+        seating, encoder, codec = self._formats[seat]
+        inner, mask = seating.split(observation)
+        if encoder.is_plain(inner):
             self._plain_rows[seat][...] = inner
         else:
-            self._encoder.write(inner, self._observations[seat])
+            encoder.write(inner, self._observations[seat])
         mask = info.get(MASK) if mask is None else mask
-        if self.has_masks is None:
-            self.has_masks = mask is not None
-        if self.has_masks != (mask is not None):
-            raise InterfaceError(f"{MASK} must come with every turn, or with none")
-        if self.has_masks and self._codec.mask_size:
-            self._codec.write_mask(mask, self._masks[seat])
+        if self._seat_has_masks[seat] is not (mask is not None):
+            self._note_first_turn(seat, mask is not None)
+        if mask is not None and codec.mask_size:
+            codec.write_mask(mask, self._masks[seat])
         if self._seating.state_size:
             self.arrays.states[seat] = self._read_state()
         self._views.deciding[seat] = True
         self.to_move.append(seat)
+
+    def _note_first_turn(self, seat: int, has_mask: bool) -> None:
+        is_first = self._seat_has_masks[seat] is None
+        if not is_first or self.has_masks not in (None, has_mask):
+            raise InterfaceError(f"{MASK} must come with every turn, or with none")
+        if not isinstance(self._seating, Table):
+            self.has_masks = has_mask
+        self._seat_has_masks[seat] = has_mask
+        self.arrays.has_moved[seat] = True
+        self.arrays.has_info_mask[seat] = has_mask and not self._formats[seat].seating.beside_mask
 
     def _complete(
         self,
@@ -220,7 +239,8 @@ class GameRunner(ABC):
             return
         views.terminated[seat], views.truncated[seat] = terminated, truncated
         if not terminated:
-            self._encoder.write(self._seating.split(observation)[0], self._finals[seat])
+            seating, encoder, _ = self._formats[seat]
+            encoder.write(seating.split(observation)[0], self._finals[seat])
             if self._seating.state_size:
                 self.arrays.final_states[seat] = self._read_state()
         end = read_end(self.n_steps, self._row(seat), info, self._info_keys, False, self._tally)

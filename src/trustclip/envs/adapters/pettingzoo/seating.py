@@ -1,9 +1,9 @@
-"""Who plays a PettingZoo env, and what the policy that they share is shown of it."""
+"""Who plays a PettingZoo env, and what their policy is shown of it."""
 
 import sys
-from collections.abc import Mapping, Sized
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -18,7 +18,8 @@ from trustclip.envs.spaces.tree import Space, same_layout, stored_key
 from trustclip.envs.stepping.arrays import StepArrays
 from trustclip.errors import UsageError
 
-_PADDING = {"observation": "PadObservations", "action": "PadActionSpace"}
+_ROLES = ("observation", "action")
+_STORED = ("agents", "beside_mask", "agent_index", "state_size")
 
 
 def takes_turns(game: Any) -> bool:
@@ -32,6 +33,18 @@ class GameArrays(StepArrays):
     waiting: Array
     """The seat has decided, and what comes of that is not known yet."""
     game_numbers: Array
+    has_moved: Array
+    has_info_mask: Array
+    """Whether the seat has had a turn since its driver was made, and if that came with one."""
+
+
+class Format(NamedTuple):
+    """How one seat's observations, masks and actions lie in its row."""
+
+    seating: "Seating"
+    encoder: ObservationEncoder
+    """Without the agent's index."""
+    codec: ActionCodec
 
 
 @dataclass(frozen=True)
@@ -45,18 +58,19 @@ class Seating(Roster):
     agent_index: bool
     """Whether the policy is shown the seat."""
     state_size: int
+    spaces: tuple[tuple[Space, Space], ...] = field(default=(), repr=False, compare=False)
+    """Each agent's observation and action space. A checkpoint does not keep them."""
 
     @classmethod
     def of(cls, game: Any, agent_index: bool, critic_state: bool) -> Self:
-        space = shared_space(game, "observation")
-        holds_mask = isinstance(space, spaces.Dict) and MASK in space.spaces
-        beside_mask = tuple(key for key in space if key != MASK) if holds_mask else ()  # type: ignore[attr-defined]
+        each = spaces_of(game)
         state_size = 0
         if critic_state:
             with GlobalGenerators().in_use():
                 game.reset(seed=0)
                 state_size = len(state_of(game))
-        return cls(tuple(map(str, game.possible_agents)), beside_mask, agent_index, state_size)
+        agents = tuple(map(str, game.possible_agents))
+        return cls(agents, keys_beside_mask(each[0][0]), agent_index, state_size, each)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -64,7 +78,37 @@ class Seating(Roster):
         return cls(agents, beside_mask, bool(stored["agent_index"]), int(stored["state_size"]))
 
     def stored(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: getattr(self, name) for name in _STORED}
+
+    def alike(self) -> list[list[int]]:
+        """The seats, in sets whose spaces are the same."""
+        sets: list[list[int]] = []
+        for seat, own in enumerate(self.spaces):
+            same = (x for x in sets if all(map(same_layout, own, self.spaces[x[0]], _ROLES)))
+            if not (found := next(same, [])):
+                sets.append(found)
+            found.append(seat)
+        return sets
+
+    def refuse_different_spaces(self) -> None:
+        for seat, *_ in self.alike()[1:]:
+            for role, one, other in zip(_ROLES, self.spaces[0], self.spaces[seat], strict=True):
+                if not same_layout(other, one, role):
+                    raise UsageError(
+                        f"{self.agents[0]!r} and {self.agents[seat]!r} share a policy, but their "
+                        f"{role} spaces are {shown(one)} and {shown(other)}: they need a group each"
+                    )
+
+    def formats(self, encoder: ObservationEncoder, codec: ActionCodec) -> list[Format]:
+        """For each seat, in a driver that has this encoder and codec."""
+        if self.agent_index:
+            room = {path[1:]: n_rows for path, n_rows in encoder.room.items()}
+            encoder = ObservationEncoder(encoder.space["observation"], room=room)  # type: ignore[index]
+        return [Format(self, encoder, codec)] * len(self.agents)
+
+    def decode(self, formats: Sequence[Format], actions: Array) -> Sequence[Any]:
+        """The rows of one or more games, as the env takes them."""
+        return formats[0].codec.each(actions)
 
     def with_state_size(self, size: int) -> Self:
         return replace(self, state_size=size)
@@ -76,6 +120,8 @@ class Seating(Roster):
             **vars(StepArrays.blank(n_rows, encoder, codec, self.state_size)),
             waiting=np.zeros(n_rows, bool),
             game_numbers=np.zeros(n_rows, np.int64),
+            has_moved=np.zeros(n_rows, bool),
+            has_info_mask=np.zeros(n_rows, bool),
         )
 
     def name_of(self, row: int) -> str:
@@ -137,25 +183,23 @@ class Seating(Roster):
         return [each for each, _ in seen], [mask for _, mask in seen] if has_masks else None
 
 
-def shared_space(game: Any, role: str) -> Space:
-    """The observation or action space, which every agent must have."""
+def spaces_of(game: Any) -> tuple[tuple[Space, Space], ...]:
+    """Each agent's observation and action space."""
     agents = getattr(game, "possible_agents", None)
     if not agents:
         raise UsageError("the env has no possible_agents: list every agent that may ever play")
-    each = {agent: getattr(game, f"{role}_space")(agent) for agent in agents}
-    for agent, space in each.items():
-        if not isinstance(space, spaces.Space):
+
+    def checked(agent: Any, role: str) -> Space:
+        if not isinstance(space := getattr(game, f"{role}_space")(agent), spaces.Space):
             raise UsageError(f"{role}_space({agent!r}) is {shown(space)}: give a Gymnasium space")
-    (first, space), *others = each.items()
-    for agent, other in others:
-        if not same_layout(other, space, role):
-            wrapper = f"{_PADDING[role]}{'' if takes_turns(game) else 'Parallel'}V1"
-            raise UsageError(
-                f"the agents share one policy, but the {role} space of {first!r} is {shown(space)} "
-                f"and that of {agent!r} is {shown(other)}: give them all the same one, as "
-                f"pettingzoo.utils.wrappers.{wrapper} does"
-            )
-    return space  # type: ignore[no-any-return]
+        return space
+
+    return tuple((checked(agent, "observation"), checked(agent, "action")) for agent in agents)
+
+
+def keys_beside_mask(space: Space) -> tuple[str, ...]:
+    holds_mask = isinstance(space, spaces.Dict) and MASK in space.spaces
+    return tuple(key for key in space if key != MASK) if holds_mask else ()  # type: ignore[attr-defined]
 
 
 def state_of(game: Any) -> Array:
