@@ -55,6 +55,7 @@ class Busy(Puck):
         self.goal, self.places = self.both[:, 0], [self.sim.body("puck").xpos]
         self.now = self.before = np.zeros(self.num_envs)
         self.n_resets, self.puck = 0, self.sim.body("puck")
+        self.read_only = np.broadcast_to(1.0, self.num_envs)
 
     def reset(self, envs):
         super().reset(envs)
@@ -182,7 +183,9 @@ def test_a_run_resumes_exactly_also_around_evaluations(tmp_path, is_ready):
 
 
 @pytest.mark.parametrize(
-    "value", [lambda sim: deque([1]), lambda sim: [sim.qpos, np.zeros(1)]], ids=["deque", "mixed"]
+    "value",
+    [lambda sim: deque([1]), lambda sim: [sim.qpos, np.zeros(1)], lambda sim: np.poly1d([1])],
+    ids=["deque", "mixed", "callable-object"],
 )
 def test_state_that_cannot_be_saved_gets_a_warning(value):
     task = varied(setup=lambda self: setattr(self, "kept", value(self.sim)))

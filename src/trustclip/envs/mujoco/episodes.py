@@ -64,9 +64,8 @@ class Episodes:
             self.terms, rewards = rewards, np.zeros(self.n_envs)
             for name, term in self.terms.items():
                 # A sum with no axis is one number too, but it is one of NumPy's.
-                rewards += (
-                    term if type(term) in (int, float) else self._column("reward", term, name)
-                )
+                is_constant = type(term) in (int, float)
+                rewards += term if is_constant else self._column("reward", term, name)
         terminated = self._column("terminated", task.terminated())
         return task.observe(), self._column("reward", rewards), terminated
 

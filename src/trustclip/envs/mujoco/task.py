@@ -1,5 +1,6 @@
 """`MujocoTask`, the class that a user fills in."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -159,9 +160,10 @@ class MujocoTask:
     def _is_fixture(self, value: Any) -> bool:
         """Whether this holds no state of its own, as with a view of the simulations."""
         if isinstance(value, np.ndarray):
-            return bool(self.sim.owns(value))
-        is_mujocos = type(value).__module__.startswith("mujoco")
-        return is_mujocos or callable(value) or isinstance(value, slice | range | PurePath)
+            return not value.flags.writeable or bool(self.sim.owns(value))
+        is_mujocos = type(value).__module__.partition(".")[0] == "mujoco"
+        is_constant = isinstance(value, slice | range | PurePath | type)
+        return is_mujocos or is_constant or inspect.isroutine(value)
 
 
 @dataclass
