@@ -38,10 +38,12 @@ class Task(NamedTuple):
     target: float
     episodes: int = 100
     zoo_section: str | None = None
+    most_steps: int | None = None
+    """A run stops here, short of its budget. SB3 would take half an hour over each seed."""
 
 
 TASKS = {
-    "HalfCheetah-v5": Task(3900, episodes=20, zoo_section="HalfCheetah-v4"),
+    "HalfCheetah-v5": Task(3900, episodes=20, zoo_section="HalfCheetah-v4", most_steps=500_000),
     "CartPole-v1": Task(475),
     "Acrobot-v1": Task(-90),
     "Pendulum-v1": Task(-200),

@@ -65,10 +65,14 @@ def trainer(job, **our_settings):
 def find_steps(job):
     episodes = Episodes(partial(gym.make, job["env"]), job["episodes"])
     watch = Watch(episodes, job["target"], job["budget"])
-    steps, player = trainer(job, n_workers=None)(watch.after_update)  # workers change no result
+
+    def is_over(steps, player):
+        return watch.after_update(steps, player) or steps >= (job["most_steps"] or job["budget"])
+
+    steps, player = trainer(job, n_workers=None)(is_over)  # workers change no result
     if watch.reached is None:
         watch.evaluate(steps, player)
-    report(reached=watch.reached, curve=watch.curve)
+    report(reached=watch.reached, steps=steps, curve=watch.curve)
 
 
 def take_turns(job):
