@@ -1,15 +1,12 @@
 """`gamma: auto`, `gae_lambda: auto` and `explore_first`, on envs whose episodes are scripted."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from scipy import stats
 
 import trustclip as tc
-from trustclip.ppo.exploration import bound_disasters, hold_noise
 
 
 class Scripted(gym.Env):
@@ -68,44 +65,79 @@ def test_a_number_given_for_either_is_the_one_that_is_used():
     assert not np.allclose(found, advantages(gamma=0.99, gae_lambda=15 / 16))
 
 
-@pytest.mark.parametrize(("first_reward", "last_held"), [(0, 1), (200, 5)])
-def test_exploration_fades_from_the_first_reward_on(first_reward, last_held):
-    class Repeats(tc.Callback):
-        def on_rollout(self, training):
-            actions = training.rollout.actions
-            shares.append((actions[1:] == actions[:-1]).mean())
+class Wandering(Scripted):
+    """Its observation counts its steps, round a clock of seven."""
 
-    shares, env = [], partial(Scripted, reward=lambda step: step > first_reward and step % 2)
-    config = tc.PPOConfig(n_envs=64, n_steps=50, n_epochs=1, batch_size=3200, explore_first=0.25)
-    tc.PPO(env, config.replace(rescale_actions=False)).learn(8 * 3200, Repeats())
-    # Half of the envs, and then a quarter, keep their noise in 15 steps of 16.
-    assert shares[last_held - 1] == pytest.approx(15 / 32, abs=0.02)
-    assert shares[last_held] == pytest.approx(15 / 64, abs=0.02)
-    assert not any(shares[last_held + 1 :])
+    observation_space = gym.spaces.Box(0, 7, (1,))
+
+    def step(self, action):
+        return np.float32([self.steps % 7]), *super().step(action)[1:]
 
 
-def test_held_noise_keeps_its_distribution():
-    rng = np.random.default_rng(0)
-    noise = rng.standard_normal((32, 4000, 2))
-    hold_noise(noise, np.arange(4000) < 2000, rng)
-    assert (noise[1:] == noise[:-1]).mean() == pytest.approx(15 / 32, abs=0.03)
-    assert stats.kstest(noise[-1].ravel(), "norm").pvalue > 0.001
+@pytest.mark.parametrize(
+    ("first_reward", "strengths"), [(0, [0.75, 0.5, 0.25, 0, 0]), (200, [1, 1, 0.75, 0.5, 0.25])]
+)
+def test_the_bonus_for_new_states_fades_from_the_first_reward_on(first_reward, strengths):
+    def rollouts(explore_first):
+        env = partial(Wandering, reward=lambda step: step > first_reward and step % 2)
+        config = tc.PPOConfig(n_steps=100, learning_rate=0, normalize=True)
+        agent, found = tc.PPO(env, config.replace(explore_first=explore_first)), []
+
+        def note(metrics):
+            rollout = agent.core.trainer.rollout
+            found.append((rollout.rewards[:, 0].copy(), np.abs(rollout.inputs[:, 0, 0])))
+
+        agent.learn(500, note)
+        return found
+
+    for (plain, sizes), (rewards, _), strength in zip(
+        rollouts(0), rollouts(0.8), strengths, strict=True
+    ):
+        bonus = 0.06 * strength * (sizes - sizes.mean())
+        np.testing.assert_allclose(rewards - plain, bonus, atol=1e-6)
+
+
+def test_the_bonus_finds_a_goal_that_noise_does_not(tmp_path):
+    def score(name, **settings):
+        options = {"preset": "auto", "steps": 15_000, "eval_episodes": 3, "progress": False}
+        run = tc.train("MountainCarContinuous-v0", out=tmp_path / name, **options, **settings)
+        return run.agent.evaluate(3).mean_return
+
+    assert score("without", explore_first=0) < 1 < 80 < score("with", explore_first=0.9)
+
+
+def test_the_bonus_needs_units():
+    with pytest.raises(ValueError, match="explore_first needs normalize"):
+        tc.PPO(Scripted, tc.PPOConfig(explore_first=0.1, norm_obs=True))
+
+
+class Still(Scripted):
+    """Charges for any action, so that noise is best done away with."""
+
+    def step(self, action):
+        return np.zeros(1, np.float32), -abs(float(action[0])), True, False, {}
+
+
+@pytest.mark.parametrize("policy", ["mlp", "torch"])
+def test_deviations_stay_above_a_floor_that_falls_with_the_run(policy):
+    def deviations(noise_floor):
+        config = tc.PPOConfig(n_steps=64, learning_rate=0.03, log_std_init=-1)
+        module = pytest.importorskip("torch").nn.Linear(1, 4) if policy == "torch" else None
+        agent, found = tc.PPO(Still, config.replace(noise_floor=noise_floor), policy=module), []
+        agent.learn(256, lambda _: found.append(agent.core.policy.weights()["log_std"].item()))
+        return np.exp(np.array(found) + 1)
+
+    floor = 0.8 * np.array([1, 0.75, 0.5, 0.25])
+    assert deviations(0)[0] < floor[0]
+    assert deviations(0.8)[0] == pytest.approx(floor[0])
+    assert (deviations(0.8) >= floor * (1 - 1e-6)).all()
+    assert deviations(0.8)[-1] < floor[0]
 
 
 @pytest.mark.parametrize(("terminates", "trace"), [(False, 20), (True, 16 * 0.85 * 1.3**4)])
 def test_the_trace_stays_short_beside_episodes_that_only_the_clock_ends(terminates, trace):
     lambdas = logged("gae_lambda", partial(Scripted, 160, terminates), 50_000)
     assert 1 / (1 - lambdas[-1]) == pytest.approx(trace)
-
-
-def test_only_a_holding_envs_bad_advantages_are_bounded():
-    advantages = np.array([[-50.0, 1], [50, 5], [2, -99]])
-    valid = np.array([[True, True], [True, True], [True, False]])
-    bound_disasters(
-        SimpleNamespace(advantages=advantages, valid=valid, depth=3), np.array([1, 0]) > 0
-    )
-    # The other env's two have a mean of 3 and a deviation of 2.
-    assert advantages[valid].tolist() == [-2, -2, 47, 2, -1]
 
 
 def test_running_advantages_are_small_in_a_quiet_rollout():

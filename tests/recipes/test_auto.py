@@ -164,7 +164,7 @@ def test_images_and_modules_keep_their_own_shape_and_scale(chosen):
     plain, pictures = chosen(Toy), chosen(Pictures, steps=64)
     module = chosen(Toy, policy=torch.nn.Linear(2, 4), steps=64)
     assert [each.normalizes_observations for each in (plain, pictures)] == [True, False]
-    assert [each.activation for each in (plain, pictures, module)] == ["elu", "tanh", "tanh"]
+    assert [each.activation for each in (plain, pictures, module)] == ["relu", "tanh", "tanh"]
 
 
 def test_a_users_settings_win_and_the_rest_fit_them(chosen):
@@ -184,7 +184,9 @@ def test_a_ready_batch_of_any_size_gets_minibatches_that_fit_it(chosen, n_envs):
 
 def test_a_fine_tune_does_not_explore_anew(chosen, tmp_path):
     start = tc.train(Toy, steps=64, eval_episodes=0, out=tmp_path / "start")
-    assert chosen(Toy, start_from=start) == start.agent.config.replace(explore_first=0)
+    assert chosen(Toy, start_from=start) == start.agent.config.replace(
+        explore_first=0, noise_floor=0
+    )
 
 
 @pytest.mark.parametrize(("env", "steps", "taken"), [(Toy, 3000, 3072), (Masked, 40, 40)])

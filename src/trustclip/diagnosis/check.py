@@ -142,7 +142,7 @@ def _rewards(found: Probe, config: PPOConfig) -> Iterator[str]:
     if found.has_rare_prizes and found.has_reals and not explores_smoothly:
         yield (
             f"rewards such as {rewards.max():.4g} are rare, and a new policy's jitter may never "
-            "find them: use --explore-first 0.15, which --preset auto includes"
+            "find them: use --normalize --explore-first 0.15, which --preset auto includes"
         )
     if config.normalizes_rewards:
         return

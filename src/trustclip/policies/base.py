@@ -146,6 +146,10 @@ class Policy(ABC):
     def weight_norm(self) -> float:
         """The Euclidean norm of all that is trained. It is finite if every weight is."""
 
+    @abstractmethod
+    def raise_log_std(self, lowest: float) -> None:
+        """Leave no log-deviation below this."""
+
     def set_brightest(self, values: list[int] | None) -> None:
         """None is for weights that were trained with every image divided by 255."""
         self.brightest = [BRIGHTEST] * len(self.brightest) if values is None else list(values)

@@ -74,6 +74,9 @@ class CompiledPolicy(Policy):
         """The layer's part of an array that is laid out like `parameters`."""
         return flat[self._spans.get(layer.name, slice(0))]
 
+    def raise_log_std(self, lowest: float) -> None:
+        np.maximum(self.log_std, lowest, out=self.log_std)
+
     def log_std_of(self, flat: Array) -> Array:
         return flat[self._spans["log_std"]].reshape(self._log_std_shape)
 

@@ -116,7 +116,8 @@ class Adaptation:
 
     def for_a_new_run(self) -> "Adaptation":
         """The critic's unit rests on the counts. The returns may be of another task."""
-        return Adaptation(self.steps, self.terminations, self.episode_length, trace=self.trace)
+        counts = self.steps, self.terminations, self.episode_length
+        return Adaptation(*counts, self.steps, self.trace, window_start=self.steps)
 
     @property
     def termination_rate(self) -> float:

@@ -23,7 +23,6 @@ from trustclip.envs.stepping.screen import LARGEST
 from trustclip.errors import diverged
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
-from trustclip.ppo.exploration import hold_noise
 from trustclip.ppo.rollout import Rollout
 from trustclip.ppo.valuation import Valuation
 
@@ -146,8 +145,6 @@ class Collector(Bundle):
 
         self.followers: Sequence[Collector] = ()
         """In a game, those of the other groups. This one's `collect` fills their rollouts too."""
-        self.holds = np.zeros(n_envs, bool)
-        """Which envs hold their noise: see `exploration.py`."""
         self.episodes: list[Episode] = []
         """The episodes that ended in the last rollout."""
         self.stale: set[int] = set()
@@ -188,8 +185,6 @@ class Collector(Bundle):
     def _draw_noise(self) -> None:
         """The numbers that one player would draw for all the envs."""
         self.players[0].policy.layout.draw_noise(self._rng, self._noise)
-        if self.holds.any():
-            hold_noise(self._noise, self.holds, self._rng)
         for player, rows in zip(self.players, self._rows, strict=True):
             arrays = player.distribution.arrays
             player.age = 0

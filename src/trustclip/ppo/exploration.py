@@ -1,39 +1,24 @@
-"""`explore_first`: some envs hold each draw of their noise, since fresh noise goes nowhere.
+"""`explore_first`: a fading bonus for states that are far from those seen so far.
 
-PPO takes every draw to be independent, so what it learns from those envs is biased. That bias
-finds goals which need a sustained push. But a held draw also causes disasters that the policy
-itself never would, so those envs' bad advantages are bounded.
+    bonus = the root mean square of a state's normalised entries, less its mean in the rollout
+
+The critic carries it back like any reward, so the agent finds goals that need a sustained push,
+which noise alone does not. As its mean is 0, it neither pays nor charges for staying alive.
 """
 
 import numpy as np
 
-from trustclip.backends.tensors import Array
+from trustclip.policies.base import Policy
 from trustclip.ppo.rollout import Rollout
 
-_MOST_HOLDING, _MEAN_HOLD = 0.5, 16  # a share of the envs, and steps
-OPTIMISM = 0.02
-"""What each step costs while exploring, in the critic's unit. The values of visited states then
-sink, so new ones look better. The level that centring solves for keeps the task the same."""
+_WEIGHT = 0.06  # in the critic's unit, in which a usual reward is about 0.1
 
 
-def choose_holders(n_envs: int, exploration: float, rng: np.random.Generator) -> Array:
-    """Which envs hold their noise in a rollout. Their number is rounded at random."""
-    n_holding = int(_MOST_HOLDING * exploration * n_envs + rng.random()) if exploration else 0
-    return np.arange(n_envs) < n_holding
-
-
-def hold_noise(noise: Array, holds: Array, rng: np.random.Generator) -> None:
-    """`noise` is (steps, envs, action), of any kind of action. Each draw keeps its distribution."""
-    n_steps, n_envs, _ = noise.shape
-    is_fresh = ~holds | (rng.random((n_steps, n_envs)) < 1 / _MEAN_HOLD)
-    drawn_at = np.maximum.accumulate(np.arange(n_steps)[:, None] * is_fresh)
-    noise[...] = noise[drawn_at, np.arange(n_envs)]
-
-
-def bound_disasters(rollout: Rollout, holds: Array) -> None:
-    """Leave no advantage of a holding env more than one deviation below the other envs' mean."""
-    advantages, valid = rollout.advantages[: rollout.depth], rollout.valid[: rollout.depth]
-    is_ordinary = valid & ~holds
-    if len(usual := advantages[is_ordinary if is_ordinary.any() else valid]):
-        advantages -= usual.mean()
-        advantages[:, holds] = np.maximum(advantages[:, holds], -usual.std())
+def reward_novelty(rollout: Rollout, policy: Policy, strength: float) -> None:
+    """Add the bonus to the rollout's rewards, once they have been scaled."""
+    normalizer, rows = policy.observation_normalizer, rollout.rows
+    if normalizer is None or not normalizer.chosen.any() or not rows.valid.any():
+        return
+    newest = rows.inputs[rows.valid, -policy.encoder.size :]
+    distances = np.sqrt(np.square(newest[:, normalizer.chosen]).mean(axis=1))
+    rows.rewards[rows.valid] += _WEIGHT * strength * (distances - distances.mean())

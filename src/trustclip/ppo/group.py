@@ -1,10 +1,12 @@
 """A policy, with the rollout that it learns from and the learner that updates it."""
 
 import dataclasses
+import math
 from typing import Any
 
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.envs.stepping.normalize import load_normalizers, save_normalizers
+from trustclip.errors import UsageError
 from trustclip.policies.base import Policy
 from trustclip.policies.compiled import CompiledPolicy
 from trustclip.ppo.adaptation import Adaptation
@@ -24,6 +26,9 @@ class Group:
     """Its own figures of the latest iteration."""
 
     def __init__(self, name: str, policy: Policy, team: Team, seed: int) -> None:
+        has_units = policy.observation_normalizer and policy.reward_normalizer
+        if policy.config.explore_first and not has_units:
+            raise UsageError("explore_first needs normalize, for observations and rewards")
         self.name = name
         self.policy = policy
         self.learner = learner_for(policy, team, seed)
@@ -50,6 +55,13 @@ class Group:
         if config.desired_kl:
             self.adapted_rate = scheduled(config.learning_rate, 1.0), rate
         return rate
+
+    def keep_noise_up(self, remaining: float) -> None:
+        """`noise_floor`. An agent whose noise dies early sees few states, and forgets the rest."""
+        config = self.policy.config
+        if config.noise_floor:
+            share = config.noise_floor * remaining
+            self.policy.raise_log_std(config.log_std_init + math.log(share))
 
     def save_state(self) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import estimate_advantages
 from trustclip.ppo.centering import center_rewards
 from trustclip.ppo.collector import Collector
-from trustclip.ppo.exploration import OPTIMISM, bound_disasters, choose_holders
+from trustclip.ppo.exploration import reward_novelty
 from trustclip.ppo.group import Group
 from trustclip.ppo.learner import Learner, Rates
 from trustclip.ppo.metrics import Metrics, Progress, combined, measure, squared_deviations
@@ -50,11 +50,13 @@ class Trainer:
 
         for group, own in zip(self.groups, collector.parts, strict=True):
             group.adaptation.observe(group.policy.config, own, self.ranks)
-            self._estimate_advantages(group, own.holds)
+            self._shape_rewards(group)
+            self._estimate_advantages(group)
             order = shuffled(group.rollout, group.policy.config, self.rng)
             rates = group.rates_at(self.remaining)
             update = partial(group.learner.update, group.rollout, ranks=self.ranks)
             losses = guard(update, group, order, rates)
+            group.keep_noise_up(self.remaining)
             group.policy.take_up_statistics()
             rates = rates._replace(learning_rate=group.keep_rate())
             group.metrics = measure(own, losses, rates, self.progress, started, self.ranks)
@@ -66,10 +68,7 @@ class Trainer:
     def _collect(self, collector: Collector) -> None:
         pairs = [*zip(self.groups, collector.parts, strict=True)]
         for group, own in pairs:
-            config, adaptation = group.policy.config, group.adaptation
-            own.envs.statistics.gamma = adaptation.gamma(config)
-            exploration = adaptation.exploration(config, self._steps_of(group))
-            own.holds = choose_holders(own.envs.n_envs, exploration, self.rng)
+            own.envs.statistics.gamma = group.adaptation.gamma(group.policy.config)
         with collector.envs.driver.playing():
             collector.collect()
         for group, own in pairs:
@@ -82,20 +81,21 @@ class Trainer:
                     normalizer.add(readings)
             self._settle_normalizers(group.policy, own)
 
-    def _estimate_advantages(self, group: Group, holds: Array) -> None:
+    def _shape_rewards(self, group: Group) -> None:
+        policy, rollout, adaptation = group.policy, group.rollout, group.adaptation
+        if policy.config.center_rewards:
+            gamma, moments = adaptation.gamma(policy.config), policy.reward_normalizer
+            center_rewards(rollout, gamma, moments, adaptation.termination_rate, self.ranks)
+        if strength := adaptation.exploration(policy.config, self._steps_of(group)):
+            reward_novelty(rollout, policy, strength)
+
+    def _estimate_advantages(self, group: Group) -> None:
         config, rollout, adaptation = group.policy.config, group.rollout, group.adaptation
         gamma, gae_lambda = adaptation.gamma(config), adaptation.gae_lambda(config)
-        if config.center_rewards:
-            moments = group.policy.reward_normalizer
-            center_rewards(rollout, gamma, moments, adaptation.termination_rate, self.ranks)
-            if moments and (exploration := adaptation.exploration(config, self._steps_of(group))):
-                rollout.rewards[rollout.valid] -= OPTIMISM * exploration
         estimate_advantages(rollout, gamma, gae_lambda)
         rollout.unexplained = squared_deviations(rollout.advantages[rollout.valid])
         if config.normalize_advantage == "running":
             adaptation.standardise_advantages(rollout, self.ranks)
-        if holds.any():
-            bound_disasters(rollout, holds)
         for name, value in ("gamma", gamma), ("gae_lambda", gae_lambda):
             if getattr(config, name) == "auto":
                 group.learner.numbers.average(name, value)

@@ -38,11 +38,13 @@ class Auto(NamedTuple):
         sizes = _sizes(given, env, budget, design)
         n_updates = budget / (sizes["n_envs"] * sizes["n_steps"])
         chosen: Settings = {}
+        units = _units(given, env, codec, design)
+        scaled = given.replace(**units | given.explicit())
         for topic, settings in {
-            "any units": _units(given, env, codec, design),
+            "any units": units,
             "looking ahead": {"gamma": "auto", "gae_lambda": "auto"},
-            "exploring": _exploration(given, codec, n_updates),
-            "the networks": _network(design),
+            "exploring": _exploration(scaled, codec, design, n_updates),
+            "the networks": _network(design, codec),
             "this budget": sizes,
         }.items():
             left_open = {k: v for k, v in settings.items() if k not in given.model_fields_set}
@@ -63,25 +65,35 @@ def _units(given: RunConfig, env: Description, codec: ActionCodec, design: Desig
     return settings
 
 
-def _exploration(given: RunConfig, codec: ActionCodec, n_updates: float) -> Settings:
-    if given.demonstrations:  # a clone has found the rewards, and cloning sets its noise
+def _exploration(
+    config: RunConfig, codec: ActionCodec, design: Design, n_updates: float
+) -> Settings:
+    if config.demonstrations or config.teacher:  # they show the rewards, and set the noise
         return {}
-    if given.use_sde:  # its noise is smooth already, and is a sum over a hidden layer
-        return {"log_std_init": -2.0}
-    share = min(_EXPLORING_UPDATES / n_updates, _MOST_EXPLORING_SHARE)
-    settings: Settings = {"explore_first": float(f"{share:.2g}")}
+    settings: Settings = {}
+    if config.normalizes_observations and config.normalizes_rewards and not design.reads_sets:
+        share = min(_EXPLORING_UPDATES / n_updates, _MOST_EXPLORING_SHARE)
+        settings["explore_first"] = float(f"{share:.2g}")
     if not codec.is_real.any():
         return settings | {"ent_coef": "lin_0.05"}
-    return settings | {"log_std_init": -0.7}
+    if config.use_sde:  # its noise is a sum over a hidden layer
+        return settings | {"log_std_init": -2.0}
+    # The floor is for the length of the noise, so each of several actions needs less.
+    floor = round(1 / math.sqrt(codec.is_real.sum()), 2)
+    return settings | {"log_std_init": -1.0, "noise_floor": floor}
 
 
-def _network(design: Design) -> Settings:
+def _network(design: Design, codec: ActionCodec) -> Settings:
     if design.reads_sets:  # an epoch is dear, and each decision teaches about all its rows
         return {"net_arch": [64], "activation": "relu", "learning_rate": "lin_0.003", "n_epochs": 2}
     if not design.is_mlp:  # a CNN or the user's module keeps its own shape
         return {"learning_rate": "lin_0.0003", "n_epochs": 4}
-    widths = {"pi": [64, 64], "vf": [96, 96]}
-    return {"net_arch": widths, "activation": "elu", "learning_rate": "lin_0.001", "n_epochs": 6}
+    settings: Settings = {"net_arch": {"pi": [64, 64], "vf": [96, 96]}}
+    # ReLU soon learns where to switch. Joints that move together do better with a smooth policy.
+    settings["activation"] = "elu" if codec.is_real.sum() > 1 else "relu"
+    if not design.has_lstm:  # clipping would make a rare failure count no more than a quiet step
+        settings["max_grad_norm"] = 100.0
+    return settings | {"learning_rate": "lin_0.001", "n_epochs": 6}
 
 
 def _sizes(given: RunConfig, env: Description, budget: float, design: Design) -> Settings:

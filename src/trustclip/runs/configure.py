@@ -90,7 +90,7 @@ def configure(
         origin = f"the weights of {start}"
         if "log_std_init" in keywords:
             base["reset_noise"] = True
-        base["explore_first"] = 0.0  # these weights have explored already
+        base |= {"explore_first": 0.0, "noise_floor": 0.0}  # these weights have explored already
         if not trusts_start:
             _refuse_imports_of(base, from_config | keywords, start)
         if "env_kwargs" not in from_config | keywords:

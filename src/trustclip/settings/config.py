@@ -163,7 +163,10 @@ class PPOConfig(BaseModel):
     noise_correlation: Annotated[Real, Field(ge=0, lt=1)] = setting(
         0.0, "between one step's noise on continuous actions and the next's, in training"
     )
-    explore_first: Share = setting(0.0, "share of the run over which extra exploration fades")
+    noise_floor: Share = setting(
+        0.0, "share of their first size that deviations stay above; it falls to 0 over the run"
+    )
+    explore_first: Share = setting(0.0, "share of the run over which a bonus for new states fades")
     use_sde: bool = setting(
         False, "explore with state-dependent noise (gSDE)", Trait.SHAPES_WEIGHTS
     )

@@ -97,7 +97,7 @@ def tune(
     start, origin = configure(env, config, keywords, section, preset, allow_import)
     reasons: list[str] = []
     begun = Study(Path(folder)) if out is not None and Path(folder, STUDY).exists() else None
-    if begun and origin == AUTO and not begun.start.explore_first:  # it began before that recipe
+    if begun and origin == AUTO and begun.predates_auto:
         start = start.replace(**dict(begun.start.algorithm()) | start.explicit())
     recipe = Auto(reasons.append) if origin == AUTO else None
     first, its_space = dataclasses.replace(objects, recipe=recipe), begun.space if begun else None

@@ -83,6 +83,8 @@ class Study:
             raise UsageError(f"{folder / STUDY} is not as trustclip wrote it")
         self.start = RunConfig.from_stored(plan["start"])
         self.space = plan["space"]
+        self.predates_auto = type(version) is not int or version < 4
+        """Then it started from SB3's defaults, and goes on from them."""
 
     @classmethod
     def begin_or_join(cls, folder: Path, start: RunConfig, space: Space) -> "Study":

@@ -121,6 +121,9 @@ class TorchPolicy(Policy):
         tensors = self.network.state_dict()
         return self.names.to_stored({name: to_numpy(each) for name, each in tensors.items()})
 
+    def raise_log_std(self, lowest: float) -> None:
+        self.network.log_std.detach().clamp_(min=lowest)
+
     def weight_norm(self) -> float:
         trained = [each.detach() for each in self.network.parameters() if each.requires_grad]
         norms = [each.to(widest_float(each)).norm().to(self.device) for each in trained]
