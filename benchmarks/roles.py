@@ -6,6 +6,7 @@ Results stay in runs/benchmarks/roles.jsonl, so one that is there is not measure
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import tempfile
@@ -51,8 +52,8 @@ def prey(seed):
     return {"prey, against scripted predators": returns(chase, agent)["prey"]}
 
 
-def predators(seed, steps=600_000):
-    agent = trained(FastTag, steps, seed, groups=GROUPS, fixed={"prey": "random"})
+def predators(seed):
+    agent = trained(FastTag, 600_000, seed, groups=GROUPS, fixed={"prey": "random"})
     return {"predators, against random prey": returns(agent, "random")["predators"]}
 
 
@@ -108,10 +109,11 @@ def main():
     options = parser.parse_args()
     results, rows = Results(ROOT / "runs" / "benchmarks" / "roles.jsonl"), []
     check_against_mpe2(chase)
-    for task, (measure, steps) in TASKS.items():
-        for seed in options.seeds if steps else [0]:
-            if task in (options.tasks or TASKS) and not results.find(task=task, seed=seed):
-                results.add(task=task, seed=seed, figures=measure(seed))
+    for seed, task in itertools.product(options.seeds, options.tasks or TASKS):
+        measure, steps = TASKS[task]
+        if not results.find(task=task, seed=(own := seed if steps else 0)):
+            results.add(task=task, seed=own, figures=measure(own))
+    for task, (_, steps) in TASKS.items():
         runs = [each["figures"] for each in results.by_seed(task=task)]
         for name in runs[0] if runs else ():
             values = [run[name] for run in runs]

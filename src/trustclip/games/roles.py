@@ -94,17 +94,18 @@ class Roles:
     def cast(self, given: Mapping[str, Any], agents: Sequence[str]) -> dict[int, Performer]:
         """Who plays each seat. `given` has values of the setting `fixed`, by agent."""
         PPOConfig.model_construct(fixed=given).require("fixed")
-        return {agents.index(agent): self._performer(who, agent) for agent, who in given.items()}
-
-    def _performer(self, who: Any, agent: str) -> Performer:
-        if callable(who) or who == "random":
-            return who  # type: ignore[no-any-return]
-        roles = self._opened.get(who) or self._roles_of(who)
-        if who in (self.config.fixed or {}).values():  # a file that is replaced changes no run
-            self._opened[who] = roles
-        if not roles.plays(agent):
-            raise UsageError(f"the opponent has no policy for {agent!r}")
-        return roles.policy_of(agent)
+        opened = dict(self._opened)
+        cast: dict[int, Performer] = {}
+        for agent, who in given.items():
+            if not (callable(who) or who == "random"):
+                roles = opened[who] = opened.get(who) or self._roles_of(who)
+                if not roles.plays(agent):
+                    raise UsageError(f"the opponent has no policy for {agent!r}")
+                who = roles.policy_of(agent)
+            cast[agents.index(agent)] = who
+        # Those of training stay open, so that a file that is replaced changes no run.
+        self._opened = {x: opened[x] for x in opened if x in (self.config.fixed or {}).values()}
+        return cast
 
 
 def groups_for(config: PPOConfig, seating: Seating) -> Groups:
