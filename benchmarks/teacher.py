@@ -19,8 +19,8 @@ import trustclip as tc
 sys.path.insert(0, str(ROOT / "examples"))
 from go1 import CONFIG, Go1
 
-MIRROR_STEPS = 1_000_000
-TEACHER_STEPS, STUDENT_STEPS, EPISODES = 2_000_000, 1_000_000, 128
+MIRROR_STEPS = 500_000
+TEACHER_STEPS, STUDENT_STEPS, EPISODES = 1_000_000, 600_000, 128
 
 LEGS = [1, 0, 3, 2]  # front right and left change places, and so do the rear ones
 JOINTS = [3 * leg + joint for leg in LEGS for joint in range(3)], [-1, 1, 1] * 4

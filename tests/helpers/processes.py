@@ -79,9 +79,9 @@ def wait_for_rows(folder, n_rows, process):
 
 def assert_same_run(folder, expected):
     """Both ended with the same weights and logged the same figures, times apart."""
+    times = dict.fromkeys(["seconds", "steps_per_second", "env_seconds", "update_seconds"], 0)
     found, wanted = (
-        read_metrics(each) | {"seconds": 0, "steps_per_second": 0} | read_checkpoint(each)["policy"]
-        for each in (folder, expected)
+        read_metrics(each) | times | read_checkpoint(each)["policy"] for each in (folder, expected)
     )
     np.testing.assert_equal(found, wanted)
 

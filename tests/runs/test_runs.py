@@ -145,5 +145,6 @@ def test_a_version_1_log_gains_the_new_columns_and_keeps_its_rows(tmp_path):
     folder = shutil.copytree(TESTS / "fixtures" / "version1", tmp_path / "run")
     before = tc.Run(folder).metrics
     after = tc.Run(folder).resume().metrics
-    assert after.keys() - before.keys() == {"info/is_success", "eval_info/is_success"}
+    added = {"env_seconds", "update_seconds", "info/is_success", "eval_info/is_success"}
+    assert after.keys() - before.keys() == added
     np.testing.assert_equal({name: after[name][:4] for name in before}, before)

@@ -59,6 +59,8 @@ class Core:
         self.seed = seed
         self.eval_seed = 0
         """Chooses the episodes of evaluations. Agents share it, so that their scores compare."""
+        self.origin: Path | None = None
+        """The run folder that it trains in, or what it was loaded from."""
         self.self_play = SelfPlay(roles)
         self.training = TrainingState(envs, roles, seed, ranks, self.self_play)
         self.trainer = self.training.trainer
@@ -142,11 +144,13 @@ class Core:
             core.policy.codec.mask_columns = []  # to SB3, that entry is a plain input
             imported.fill(core.policy)
             core.envs.record.replaces_vec_normalize = imported.replaces_vec_normalize
-            return core
-        state = read_checkpoint(path)
-        if vec_normalize is not None:
-            raise UsageError(f"{path} holds its own normalisers, so it takes no vec_normalize=")
-        return cls.from_state(state, path, env, settings, module, allow_import, ranks)
+        else:
+            state = read_checkpoint(path)
+            if vec_normalize is not None:
+                raise UsageError(f"{path} holds its own normalisers, so it takes no vec_normalize=")
+            core = cls.from_state(state, path, env, settings, module, allow_import, ranks)
+        core.origin = path.resolve()
+        return core
 
     @classmethod
     def from_state(

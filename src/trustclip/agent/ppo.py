@@ -284,9 +284,13 @@ class PPO:
         `group` chooses among a game's policies.
         """
         require_extra("onnx", "Export", "onnx", "onnxscript")
+        from trustclip.export.metadata import add_metadata
         from trustclip.export.model import to_onnx
 
-        model = to_onnx(self.core.roles.policy_of_group(group), probabilities, values)
+        core, policy = self.core, self.core.roles.policy_of_group(group)
+        model = to_onnx(policy, probabilities, values)
+        source = {"env": core.envs.record.id, "seed": core.seed, "steps": self.steps}
+        add_metadata(model, policy, core.origin, source | ({"group": group} if group else {}))
         write_output(Path(path), ".onnx", model.SerializeToString())
 
     def save(self, path: str | PathLike[str]) -> None:

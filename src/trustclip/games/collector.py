@@ -73,7 +73,7 @@ class GameCollector(Collector):
                 each.step += 1
                 each._play_all()
             for each in reversed(parts):
-                each.envs.driver.step(each.envs.actions)
+                each.envs.step_driver()
             for each in parts:
                 each.envs.count_step()
         for each in parts:

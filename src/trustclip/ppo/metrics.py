@@ -62,6 +62,10 @@ class Metrics(_Figures):
 
     info: Mapping[str, float] = MappingProxyType({})
     """The mean of each of `info_keys`, over each env's latest episodes that gave it."""
+    env_seconds: float = math.nan
+    """Spent in this iteration's steps of the envs. With compiled envs, acting counts too."""
+    update_seconds: float = math.nan
+    """Spent on this iteration's advantages and update."""
     eval_return: float = math.nan
     """In a run, the mean return of the evaluation that followed this iteration."""
     logged: Mapping[str, float] = MappingProxyType({})
@@ -70,12 +74,14 @@ class Metrics(_Figures):
 
 COLUMNS = (*Metrics._fields, "eval_return")
 """Those that every log has."""
+TIMES = ("env_seconds", "update_seconds")
 
 
 def columns_of(metrics: Metrics) -> dict[str, float]:
     """The iteration's row of the log, without its evaluation."""
     info = {INFO + key: value for key, value in metrics.info.items()}
-    return metrics._asdict() | info | dict(metrics.logged)
+    times = {name: getattr(metrics, name) for name in TIMES}
+    return metrics._asdict() | times | info | dict(metrics.logged)
 
 
 def check_logged_name(name: object) -> None:
@@ -84,7 +90,7 @@ def check_logged_name(name: object) -> None:
             f"a logged number's name must be 1 to {_LONGEST_NAME} printable characters, "
             f"not {name!r:.80}"
         )
-    if name in COLUMNS or name.startswith((INFO, EVAL_INFO)):
+    if name in COLUMNS or name in TIMES or name.startswith((INFO, EVAL_INFO)):
         raise UsageError(f"{name!r} is a name that the log uses itself: choose another")
 
 

@@ -45,9 +45,13 @@ class Trainer:
     ) -> Metrics:
         """`after_rollout` may change the rewards and the settings. Every rank must call this."""
         started = time.perf_counter()
+        envs = collector.envs
+        envs.stopwatch.seconds = 0.0
         self._collect(collector)
+        rollout_seconds = time.perf_counter() - started
         after_rollout()
 
+        update_started = time.perf_counter()
         for group, own in zip(self.groups, collector.parts, strict=True):
             group.adaptation.observe(group.policy.config, own, self.ranks)
             self._shape_rewards(group)
@@ -62,6 +66,8 @@ class Trainer:
             group.metrics = measure(own, losses, rates, self.progress, started, self.ranks)
 
         metrics = combined({group.name: group.metrics for group in self.groups}, self.progress)
+        metrics.env_seconds = rollout_seconds if envs.driver.is_compiled else envs.stopwatch.seconds
+        metrics.update_seconds = time.perf_counter() - update_started
         self.progress = Progress(*(getattr(metrics, name) for name in Progress._fields))
         return metrics
 

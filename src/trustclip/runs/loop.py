@@ -65,6 +65,7 @@ class RunLoop(Loop):
         self._config = config
         self._progress = setup.progress
         self.agent = agent
+        core.origin = folder.resolve()
         self._log: MetricsLog | None = None
         self.checkpoints = CheckpointWriter(folder, core, saved, self._prepare_checkpoint)
 

@@ -17,6 +17,7 @@ from trustclip.envs.stepping.normalize import (
     count_reward,
     scale_rewards,
 )
+from trustclip.envs.stepping.numbers import Stopwatch
 from trustclip.envs.stepping.screen import Screen
 from trustclip.errors import users_code
 
@@ -99,7 +100,10 @@ class EnvBatch(Bundle):
         self.driver = driver
         self.n_envs = n_envs = driver.n_envs
         self.actions = np.zeros((n_envs, driver.codec.action_size), np.float32)
-        self.step_driver = driver.stepper(self.actions)
+        stepper = driver.stepper(self.actions)
+        self.stopwatch = Stopwatch(stepper)
+        """It does not see compiled envs, whose steps need no Python."""
+        self.step_driver = stepper if driver.is_compiled else self.stopwatch.run
         self.idle = driver.idle
         self.seen = seen = Observed(driver.observations, driver.masks, driver.final_observations)
         self.raw_rewards, self.rewards = driver.rewards, np.zeros(n_envs, np.float32)

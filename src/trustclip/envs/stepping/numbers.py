@@ -1,9 +1,23 @@
 """Named numbers for the log. A driver, a learner and the trainer each have a set to add to."""
 
 import math
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 from trustclip.errors import printable
+
+
+class Stopwatch:
+    """Adds up the time that a function takes."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+        self.seconds = 0.0
+
+    def run(self) -> None:
+        started = time.perf_counter()
+        self._function()
+        self.seconds += time.perf_counter() - started
 
 
 class Numbers:

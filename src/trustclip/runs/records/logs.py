@@ -16,7 +16,7 @@ from trustclip.backends.tensors import Array
 from trustclip.checkpoints.files import newest
 from trustclip.envs.stepping.episodes import return_key
 from trustclip.errors import UsageError
-from trustclip.ppo.metrics import COLUMNS, EVAL_INFO, INFO, Metrics, columns_of, group_column
+from trustclip.ppo.metrics import COLUMNS, EVAL_INFO, INFO, TIMES, Metrics, columns_of, group_column
 from trustclip.runs.records.held_files import write_even_if_held
 
 METRICS = "metrics.csv"
@@ -41,7 +41,8 @@ class MetricsLog(contextlib.ExitStack):
         super().__init__()
         self._path = path = folder / METRICS
         names, rows = _read_rows(path, list) if path.exists() else ([], [])
-        wanted = [*COLUMNS, *(prefix + key for key in info_keys for prefix in (INFO, EVAL_INFO))]
+        wanted = [*COLUMNS, *TIMES]
+        wanted += [prefix + key for key in info_keys for prefix in (INFO, EVAL_INFO)]
         wanted += [EVAL_INFO + name for name in rates]
         rows = [row for row in rows if not (row[0].isdigit() and int(row[0]) > iteration)]
         self._open_file = self.enter_context(contextlib.ExitStack())
@@ -134,7 +135,7 @@ def _as_text(name: str) -> str:
 
 def is_logged(column: str) -> bool:
     """Whether it comes from `Metrics.logged`."""
-    return column not in COLUMNS and not column.startswith((INFO, EVAL_INFO))
+    return column not in (*COLUMNS, *TIMES) and not column.startswith((INFO, EVAL_INFO))
 
 
 def _lines(rows: Iterable[Sequence[str]]) -> bytes:
