@@ -174,7 +174,7 @@ robot:
   n_epochs: 4
   gamma: 0.97
   gae_lambda: 0.9
-  learning_rate: lin_0.002
+  learning_rate: lin_0.001
   max_grad_norm: 1.0
   normalize: true
   center_rewards: true
