@@ -33,7 +33,7 @@ def advise(
     ]
     lines = [line for line in causes if line]
     lines = lines or [f"It may only need longer: resume it with --steps {4 * config.n_timesteps}."]
-    return [*_not_auto(config), *lines][:_MOST_LINES]
+    return [*([] if codec.sets else _not_auto(config)), *lines][:_MOST_LINES]
 
 
 def _is_like_random(verdict: Verdict) -> bool:

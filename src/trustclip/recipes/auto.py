@@ -19,10 +19,20 @@ from trustclip.settings.run_config import RunConfig
 Settings = dict[str, Any]
 
 _N_ENVS, _FEWEST_STEPS, _MOST_MINIBATCHES = 8, 16, 32
-_N_ENVS_ON_SETS = 32  # a call of torch costs about the same for 8 as for 32
 # Small rollouts make many updates of a small budget. Past this many, a rollout grows instead.
 _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _MOST_UPDATES = 512, 8192, 4000
 _EXPLORING_UPDATES, _MOST_EXPLORING_SHARE = 100, 0.15
+# A call of torch costs about the same for 8 envs as for 32, and small minibatches are dear.
+_N_ENVS_ON_SETS, _SMALLEST_ROLLOUT_ON_SETS = 32, 1024
+# Attention's critic shares the actor's layers. In centring's unit, its loss is too small to train
+# them. Picking a row soon pays, and with little entropy a policy stays at that first greedy rule.
+_INSTEAD_ON_SETS: Settings = {
+    "center_rewards": False,
+    "normalize_advantage": True,
+    "gamma": 0.99,
+    "gae_lambda": 0.9,
+    "ent_coef": "lin_0.08",
+}
 
 
 class Auto(NamedTuple):
@@ -48,6 +58,8 @@ class Auto(NamedTuple):
             "this budget": sizes,
         }.items():
             left_open = {k: v for k, v in settings.items() if k not in given.model_fields_set}
+            if design.reads_sets:
+                left_open = {k: _INSTEAD_ON_SETS.get(k, v) for k, v in left_open.items()}
             if left_open:
                 self.say(f"  for {topic}: {', '.join(f'{k}={v}' for k, v in left_open.items())}")
             chosen |= left_open
@@ -85,7 +97,8 @@ def _exploration(
 
 def _network(design: Design, codec: ActionCodec) -> Settings:
     if design.reads_sets:  # an epoch is dear, and each decision teaches about all its rows
-        return {"net_arch": [64], "activation": "relu", "learning_rate": "lin_0.003", "n_epochs": 2}
+        heads = {"net_arch": [128, 64], "activation": "relu"}
+        return heads | {"learning_rate": "lin_0.002", "n_epochs": 3}
     if not design.is_mlp:  # a CNN or the user's module keeps its own shape
         return {"learning_rate": "lin_0.0003", "n_epochs": 4}
     settings: Settings = {"net_arch": {"pi": [64, 64], "vf": [96, 96]}}
@@ -102,7 +115,8 @@ def _sizes(given: RunConfig, env: Description, budget: float, design: Design) ->
     # Several copies of an env that starts a log would all write to that one file.
     n_envs = env.fixed_size or own.get("n_envs") or (1 if any(env.logs) else usual)
     rows = 2 ** round(math.log2(max(1, budget / _MOST_UPDATES)))
-    rows = min(max(rows, _SMALLEST_ROLLOUT), _LARGEST_ROLLOUT)
+    fewest = _SMALLEST_ROLLOUT_ON_SETS if design.reads_sets else _SMALLEST_ROLLOUT
+    rows = min(max(rows, fewest), _LARGEST_ROLLOUT)
     n_steps = min(max(rows // n_envs, _FEWEST_STEPS), max(1, math.ceil(budget / n_envs)))
     n_steps = own.get("n_steps", n_steps)
     batch_size = max(rows // 4, n_envs * n_steps // _MOST_MINIBATCHES)

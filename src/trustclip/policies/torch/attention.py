@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from trustclip.backends.cpu.moments import LIMIT
 
-WIDTH, _N_HEADS = 32, 2
+WIDTH, _N_HEADS = 48, 3
 _SHARPNESS = 4.0  # picking one row among many takes large logits, and Adam's steps are small
 _ABSENT = -1e6
 
@@ -98,8 +98,8 @@ class SetReader(nn.Module):
         sizes = n_plain, *row_sizes
         self.scalers = nn.ModuleList(Scaler(n) if normalises else nn.Identity() for n in sizes)
         self.n_pooled = n_plain + 2 * WIDTH * bool(row_sizes)
-        self.n_features = self.n_pooled + len(row_sizes)
-        """The last ones count each set's rows, which averages cannot."""
+        self.n_features = self.n_pooled + len(row_sizes) + WIDTH * bool(row_sizes)
+        """The others grow with the rows, as averages do not: each set's count, and a sum."""
         if row_sizes:
             self.context = nn.Linear(n_plain + 1, WIDTH, bias=False)
             self.embeddings = nn.ModuleList(nn.Linear(size, WIDTH) for size in row_sizes)
@@ -119,16 +119,17 @@ class SetReader(nn.Module):
         tokens = torch.cat([context, *embedded], dim=1)
         is_present = torch.cat([ones.bool(), *(rows.is_present for rows in seen.sets)], dim=1)
         tokens = self.block(tokens, is_present)
-        shares = is_present / is_present.sum(1, keepdim=True)
-        mean = (tokens * shares[..., None]).sum(1)
+        weights = is_present.to(tokens)
+        total, n_tokens = (weights[:, None] @ tokens)[:, 0], weights.sum(1, keepdim=True)
         own, *of_sets = tokens.split([1, *(each.shape[1] for each in embedded)], dim=1)
-        return torch.cat([plain, own[:, 0], mean, *counts], dim=1), of_sets
+        pooled = plain, own[:, 0], total / n_tokens
+        return torch.cat([*pooled, *counts, total / (4 * n_tokens.sqrt())], dim=1), of_sets
 
 
 class PointerHead(nn.Module):
     """A logit for each row, from its token and the pooled features.
 
-    It is not shown the counts, which would mislead it on sets of other sizes.
+    It is not shown those that grow with the rows, which would mislead it on sets of other sizes.
     """
 
     def __init__(self, n_pooled: int) -> None:
