@@ -55,7 +55,7 @@ EVERYDAY = [
     Case("shop", 200_000, 75),
     Case("HalfCheetah-v5", 250_000, 4500, episodes=20),
 ]
-HELD_OUT = [
+OPERATIONS = [
     Case("house", 300_000),
     Case("reservoir", 300_000),
     Case("servers", 300_000),
@@ -63,6 +63,10 @@ HELD_OUT = [
     Case("tickets", 200_000),
     Case("docking", 300_000),
 ]
+HELD_OUT = [
+    Case(name, 300_000) for name in ("cruise", "fishery", "junction", "mixer", "campaign", "crane")
+]
+WITH_REFERENCES = {"operations": OPERATIONS, "held-out": HELD_OUT}
 UNITS = {"times 1,000": (1e3, 0), "over 1,000": (1e-3, 0), "plus 1,000": (1, 1e3)}
 # A ready vector env's size -> its steps. The largest needs enough for a few episodes in each env.
 BATCHES = {1: 200_000, 32: 200_000, 4096: 4_000_000}
@@ -71,10 +75,12 @@ ABLATIONS = [
     ("units:Pendulum-v1, plus 1,000", {"center_rewards": False}),
     ("units:Pendulum-v1, times 1,000", {"rescale_actions": False}),
     ("tasks:MountainCarContinuous-v0", {"explore_first": 0.0}),
-    ("tasks:Acrobot-v1", {"explore_first": 0.0}),
+    ("tasks:InvertedDoublePendulum-v5", {"noise_floor": 0.0}),
+    ("tasks:InvertedDoublePendulum-v5", {"normalize_advantage": True, "max_grad_norm": 0.5}),
+    ("tasks:MountainCar-v0", {"activation": "elu"}),
+    ("everyday:HalfCheetah-v5", {"activation": "relu"}),
     ("tasks:Reacher-v5", {"gamma": 0.995}),
     ("everyday:battery", {"gae_lambda": 0.9}),
-    ("tasks:Pendulum-v1", {"normalize_advantage": True}),
 ]
 
 
@@ -84,7 +90,7 @@ def ablation_name(name, settings):
 
 def all_cases():
     """By the name that chooses each."""
-    groups = {"tasks": TASKS, "everyday": EVERYDAY, "held-out": HELD_OUT}
+    groups = {"tasks": TASKS, "everyday": EVERYDAY} | WITH_REFERENCES
     cases = {f"{group}:{case.env}": case for group in groups for case in groups[group]}
     for env, units in itertools.product(("Pendulum-v1", "CartPole-v1"), UNITS):
         cases[f"units:{env}, {units}"] = cases[f"tasks:{env}"]._replace(units=UNITS[units])
@@ -156,9 +162,9 @@ def steps_table(results):
     return table(header, rows)
 
 
-def held_out_table(results):
+def references_table(results, group):
     rows = []
-    for name in names_in("held-out"):
+    for name in names_in(group):
         rules = [listed(results, name, field, "rules") for field in ("random", "reference")]
         rows.append([CASES[name].env, f"{CASES[name].steps:,}", *rules, listed(results, name)])
     return table(["task", "steps", "random play", "the reference", "scores"], rows)
@@ -192,12 +198,12 @@ def main():
     results = Results(options.results)
     for seed, name in itertools.product(options.seeds, names):
         complete(results, name, options.side, seed, options.again)
-        if name in names_in("held-out"):
+        if name.partition(":")[0] in WITH_REFERENCES:
             complete(results, name, "rules", 0)
     groups = "tasks", "everyday", "units", "batches"
     tables = {group: scores_table(results, group) for group in groups}
     tables["steps"] = steps_table(results)
-    tables["held-out"] = held_out_table(results)
+    tables |= {group: references_table(results, group) for group in WITH_REFERENCES}
     tables["parts"] = parts_table(results)
     for section, text in tables.items():
         publish(f"auto-{section}", text, options.write)

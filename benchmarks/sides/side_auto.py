@@ -13,9 +13,9 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from protocol import report
 from scoring import Episodes, Watch, train_trustclip
-from tasks import everyday, held_out
+from tasks import everyday, held_out, operations
 
-OWN_ENVS = everyday.ENVS | held_out.ENVS
+OWN_ENVS = everyday.ENVS | operations.ENVS | held_out.ENVS
 
 
 def in_units(env_id, scale, shift, changes_rewards=True):

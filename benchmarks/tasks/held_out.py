@@ -10,322 +10,225 @@ import numpy as np
 from gymnasium import spaces
 
 
-class House(gym.Env):
-    """Floor heating for two days, in steps of 20 minutes. The floor takes hours to warm the air.
+class Cruise(gym.Env):
+    """Follows a car whose speed wanders, for a minute. Running into it ends the episode."""
 
-    The reward is minus the euros paid for heat, and for discomfort from 6 to 23 o'clock.
-    """
-
-    HOURS = 1 / 3  # in a step
-    COMFORT = 21.0  # °C
+    SECONDS = 0.2  # in a step
 
     def __init__(self):
-        self.action_space = spaces.Box(0, 12_000, (1,))  # watts
-        # The air's, the floor's and the outdoor temperature, and the hour of the day.
-        self.observation_space = spaces.Box(
-            np.float32([-20, -20, -30, 0]), np.float32([60, 80, 30, 24])
-        )
+        self.action_space = spaces.Box(-6, 2.5, (1,))  # m/s²
+        # The gap in m, and our speed and the other car's in m/s.
+        self.observation_space = spaces.Box(-np.inf, np.inf, (3,))
 
     def observe(self):
-        self.hour = self.t * self.HOURS % 24
-        self.outdoors = self.weather - 4 * math.cos((self.hour - 3) * math.pi / 12)
-        return np.float32([self.air, self.floor, self.outdoors, self.hour])
+        return np.float32([self.gap, self.speed, self.ahead])
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.t = 0
-        self.weather = self.np_random.uniform(-8, 10)
-        self.air = self.np_random.uniform(17, 21)
-        self.floor = self.air + 3
+        self.gap = self.np_random.uniform(25, 70)
+        self.speed, self.ahead = self.np_random.uniform(18, 28, 2)
+        self.its_push = 0.0
         return self.observe(), {}
 
     def step(self, action):
-        kw = min(max(float(action[0]), 0.0), 12_000.0) / 1000
-        from_floor = 1.0 * (self.floor - self.air)  # kW
-        lost = 0.25 * (self.air - self.outdoors)
-        self.floor += (kw - from_floor) * self.HOURS / 3.0  # 3 kWh warm it by a degree
-        self.air += (from_floor - lost) * self.HOURS / 1.5
-        self.weather += self.np_random.normal(0, 0.15)
-        discomfort = 0.3 * (self.air - self.COMFORT) ** 2 if 6 <= self.hour < 23 else 0.0
-        cost = (0.08 * kw + discomfort) * self.HOURS
+        push = min(max(float(action[0]), -6.0), 2.5)
+        self.its_push = 0.95 * self.its_push + self.np_random.normal(0, 0.25)
+        self.ahead = min(max(self.ahead + self.its_push * self.SECONDS, 5), 33)
+        self.speed = max(self.speed + push * self.SECONDS, 0)
+        self.gap += (self.ahead - self.speed) * self.SECONDS
+        error = self.gap - (5 + 1.5 * self.speed)
+        has_crashed = self.gap <= 0
+        reward = 1 - min(abs(error) / 20, 1) - 0.02 * push**2 - 100 * has_crashed
         self.t += 1
-        return self.observe(), -cost, False, self.t == 144, {}
-
-    @classmethod
-    def reference(cls, observation):
-        """Make up for the steady loss, and correct the air's and the floor's errors."""
-        air, floor, outdoors, _ = observation
-        loss = 0.25 * (cls.COMFORT - outdoors)
-        kw = loss + 1.5 * (cls.COMFORT - air) + 1.5 * (cls.COMFORT + loss - floor)
-        return [1000 * kw]
-
-
-class Reservoir(gym.Env):
-    """A dam, week by week for two years. If it is overtopped, the episode ends at a great cost.
-
-    The reward is in euros: for power, less fines for a dry river and for a flooded one.
-    """
-
-    CAPACITY = 400e6  # m³
-    WEEK = 604_800  # s
-
-    def __init__(self):
-        # The flows through the turbines and the spillway, in m³/s.
-        self.action_space = spaces.Box(np.float32([0, 0]), np.float32([80, 200]))
-        # The volume, last week's inflow, and the week of the year.
-        self.observation_space = spaces.Box(
-            np.float32([0, 0, 0]), np.float32([2 * self.CAPACITY, np.inf, 52])
-        )
-
-    def observe(self):
-        return np.float32([self.volume, self.inflow, self.week % 52])
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.week = 0
-        self.volume = self.np_random.uniform(0.3, 0.7) * self.CAPACITY
-        self.inflow = 20.0
-        self.wetness = 0.0
-        return self.observe(), {}
-
-    def step(self, action):
-        self.wetness = 0.8 * self.wetness + self.np_random.normal(0, 0.15)
-        thaw = math.exp(-(((self.week % 52 - 20) / 6) ** 2))
-        self.inflow = (20 + 110 * thaw) * math.exp(self.wetness)
-        available = self.volume / self.WEEK + self.inflow
-        turbines = min(max(float(action[0]), 0.0), 80.0, available)
-        spilled = min(max(float(action[1]), 0.0), 200.0, available - turbines)
-        head = 30 + 50 * self.volume / self.CAPACITY  # m
-        megawatts = 0.9 * 9.81 * head * turbines / 1000
-        river = turbines + spilled
-        fines = 20_000 * max(25 - river, 0) + 5000 * max(river - 150, 0)
-        self.volume = (available - river) * self.WEEK
-        is_overtopped = self.volume > self.CAPACITY
-        reward = 60 * 168 * megawatts - fines - 10e6 * is_overtopped
-        self.week += 1
-        return self.observe(), reward, is_overtopped, self.week == 104, {}
-
-    @classmethod
-    def reference(cls, observation):
-        """Steer toward a level that leaves room for the thaw. Spill only when nearly full."""
-        volume, inflow, week = observation
-        level = volume / cls.CAPACITY
-        wanted = 0.4 if 8 <= week < 20 else 0.8
-        return [max(25, inflow + 200 * (level - wanted)), 1200 * max(level - 0.8, 0)]
-
-
-class Servers(gym.Env):
-    """Scales a pool of servers, minute by minute for four hours. A server takes five to boot.
-
-    The actions stop one, do nothing, start one and start three. Servers and waiting cost dollars.
-    """
-
-    RATE = 600  # requests that a server answers in a minute
-    MOST = 40
-
-    def __init__(self):
-        self.action_space = spaces.Discrete(4)
-        self.observation_space = spaces.Dict(
-            {
-                "queue": spaces.Box(0, 50_000, (1,)),
-                "arrivals": spaces.Box(0, np.inf, (1,)),
-                "running": spaces.Box(0, self.MOST, (1,)),
-                "booting": spaces.Box(0, 3, (5,)),
-            }
-        )
-
-    def observe(self):
-        return {
-            "queue": np.float32([self.queue]),
-            "arrivals": np.float32([self.arrivals]),
-            "running": np.float32([self.running]),
-            "booting": np.float32(self.booting),
-        }
-
-    def demand(self):
-        return self.base * (1 + 0.6 * math.sin(self.phase + self.minute * math.pi / 60))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.minute = 0
-        self.base = self.np_random.uniform(3000, 9000)
-        self.phase = self.np_random.uniform(0, 2 * math.pi)
-        self.arrivals = self.demand()
-        self.queue = 0
-        self.running = math.ceil(self.arrivals / self.RATE)
-        self.booting = [0] * 5
-        return self.observe(), {}
-
-    def step(self, action):
-        room = self.MOST - self.running - sum(self.booting)
-        self.booting.append(min((0, 0, 1, 3)[action], room))
-        self.running = max(self.running + self.booting.pop(0) - int(action == 0), 1)
-        self.arrivals = self.np_random.poisson(self.demand())
-        waiting = max(self.queue + self.arrivals - self.RATE * self.running, 0)
-        self.queue = min(waiting, 50_000)  # the rest are turned away
-        cost = 0.02 * (self.running + sum(self.booting)) + 1e-4 * waiting
-        self.minute += 1
-        return self.observe(), -cost, False, self.minute == 240, {}
-
-    @classmethod
-    def reference(cls, observation):
-        """Keep a tenth in reserve, and enough more to clear the queue in ten minutes."""
-        load = 1.1 * observation["arrivals"][0] + observation["queue"][0] / 10
-        short = load / cls.RATE - observation["running"][0] - observation["booting"].sum()
-        return 3 if short > 2 else 2 if short > 0 else 0 if short < -1.5 else 1
-
-
-class Workshop(gym.Env):
-    """Four machines that wear, for 200 days. Each day, each one runs, is serviced or is replaced.
-
-    A service undoes most wear, but cannot mend a broken machine. The reward is the day's profit.
-    """
-
-    MACHINES = 4
-    RUN, SERVICE, REPLACE = range(3)
-
-    def __init__(self):
-        self.action_space = spaces.MultiDiscrete([3] * self.MACHINES)
-        # Each machine's vibration in mm/s, which is 0 if it is broken.
-        self.observation_space = spaces.Box(0, np.inf, (self.MACHINES,))
-
-    def observe(self):
-        vibration = 2 + 10 * self.wear + self.np_random.uniform(-0.5, 0.5, self.MACHINES)
-        return np.where(self.is_broken, 0, vibration).astype(np.float32)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.day = 0
-        self.wear = self.np_random.uniform(0, 0.5, self.MACHINES)
-        self.is_broken = np.zeros(self.MACHINES, bool)
-        return self.observe(), {}
-
-    def step(self, action):
-        profit = 0.0
-        for i, choice in enumerate(action):
-            if choice == self.REPLACE:
-                profit -= 6000
-                self.wear[i] = 0.0
-                self.is_broken[i] = False
-            elif choice == self.SERVICE:
-                profit -= 700
-                self.wear[i] *= 0.3
-            elif not self.is_broken[i]:
-                profit += 400
-                self.wear[i] += self.np_random.exponential(0.03)
-                self.is_broken[i] = self.np_random.random() < 0.15 * self.wear[i] ** 4
-        self.day += 1
-        return self.observe(), profit, False, self.day == 200, {}
-
-    @classmethod
-    def reference(cls, observation):
-        """Service a machine that shakes, and replace a broken one."""
-        choices = np.where(observation > 7, cls.SERVICE, cls.RUN)
-        return np.where(observation == 0, cls.REPLACE, choices)
-
-
-class Tickets(gym.Env):
-    """Prices the seats of a flight over its last 60 days. Late buyers will pay more.
-
-    The episode ends when the plane leaves or is full. The reward is the day's takings.
-    """
-
-    PRICES = (59, 79, 99, 129, 159, 199, 249, 319, 399)
-
-    def __init__(self):
-        self.action_space = spaces.Discrete(len(self.PRICES))
-        # The seats left, the days left, and how many people look at this flight in a day.
-        self.observation_space = spaces.Box(np.float32([0, 0, 0]), np.float32([180, 60, 40]))
-
-    def observe(self):
-        return np.float32([self.seats, self.days, self.interest])
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.seats = int(self.np_random.integers(60, 181))
-        self.days = 60
-        self.interest = self.np_random.uniform(5, 25)
-        return self.observe(), {}
+        return self.observe(), reward, has_crashed, self.t == 300, {}
 
     @staticmethod
-    def usual_budget(days):
-        return 50 + 200 * np.exp(-days / 12)
-
-    @classmethod
-    def share_who_buy(cls, price, days):
-        return 1 / (1 + (price / cls.usual_budget(days)) ** 4)
-
-    def step(self, action):
-        price = self.PRICES[action]
-        buyers = self.np_random.poisson(self.interest * self.share_who_buy(price, self.days))
-        sold = min(buyers, self.seats)
-        self.seats -= sold
-        self.days -= 1
-        return self.observe(), float(price * sold), self.seats == 0 or self.days == 0, False, {}
-
-    @classmethod
-    def reference(cls, observation):
-        """Find what a seat must be worth for the rest to last, and maximise the margin over it."""
-        seats, days, interest = observation
-        prices = np.array(cls.PRICES)
-        shares = cls.share_who_buy(prices, np.arange(days, 0, -1)[:, None])
-        for worth in range(0, 400, 10):
-            best = ((prices - worth) * shares).argmax(axis=1)
-            if interest * shares[np.arange(len(best)), best].sum() <= seats:
-                break
-        return best[0]
+    def reference(observation):
+        gap, speed, ahead = observation
+        return [0.25 * (gap - 5 - 1.5 * speed) + 0.6 * (ahead - speed)]
 
 
-class Docking(gym.Env):
-    """A craft drifts near a port, and has five minutes to touch it slowly, in steps of 2 s.
+class Fishery(gym.Env):
+    """Sets a yearly quota for 60 years. A stock that is fished too low never recovers."""
 
-    Docking pays 100, and a crash or leaving the area costs 20. Otherwise only fuel counts.
-    """
-
-    MASS = 500.0  # kg
-    THRUST = 20.0  # N
-    SECONDS = 2.0
+    CAPACITY = 800_000.0  # tonnes
 
     def __init__(self):
-        self.action_space = spaces.Box(-self.THRUST, self.THRUST, (2,))
-        self.observation_space = spaces.Box(-np.inf, np.inf, (4,))  # m from the port, and m/s
+        self.action_space = spaces.Box(0, 300_000, (1,))
+        self.observation_space = spaces.Box(0, np.inf, (1,))  # a survey of the stock
 
     def observe(self):
-        return np.float32([*self.position, *self.velocity])
+        return np.float32([self.stock * math.exp(self.np_random.normal(0, 0.05))])
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        angle = self.np_random.uniform(0, 2 * math.pi)
-        self.t = 0
-        self.position = self.np_random.uniform(4, 15) * np.array([np.cos(angle), np.sin(angle)])
-        self.velocity = self.np_random.normal(0, 0.05, 2)
+        self.year = 0
+        self.stock = self.np_random.uniform(0.25, 0.9) * self.CAPACITY
         return self.observe(), {}
 
     def step(self, action):
-        force = np.clip(action, -self.THRUST, self.THRUST)
-        self.velocity += force / self.MASS * self.SECONDS
-        self.position += self.velocity * self.SECONDS
-        distance = math.hypot(*self.position)
-        has_ended = distance < 2 or distance > 30
-        reward = -0.002 * float(np.abs(force).sum())
-        if has_ended:
-            reward += 100 if distance < 2 and math.hypot(*self.velocity) < 0.2 else -20
-        self.t += 1
-        return self.observe(), reward, has_ended, self.t == 150, {}
+        catch = min(max(float(action[0]), 0.0), self.stock)
+        self.stock -= catch
+        growth = 0.4 * self.stock * (1 - self.stock / self.CAPACITY)
+        self.stock += growth * math.exp(self.np_random.normal(0, 0.3))
+        self.year += 1
+        return self.observe(), 1.2e-3 * catch, self.stock < 40_000, self.year == 60, {}
 
     @classmethod
     def reference(cls, observation):
-        """Head for the port at 0.15 m/s."""
-        position, velocity = observation[:2], observation[2:]
-        wanted = -0.15 * position / math.hypot(*position)
-        return 0.5 * cls.MASS / cls.SECONDS * (wanted - velocity)
+        """Leave half of the capacity, where the stock grows fastest."""
+        return [min(max(observation[0] - cls.CAPACITY / 2, 0), 300_000)]
+
+
+class Junction(gym.Env):
+    """Chooses which of two roads has green, every 5 s. A change loses one step to amber."""
+
+    def __init__(self):
+        self.action_space = spaces.Discrete(2)
+        self.observation_space = spaces.Dict(
+            {"queues": spaces.Box(0, 60, (2,)), "green": spaces.Discrete(2)}
+        )
+
+    def observe(self):
+        return {"queues": np.float32(self.queues), "green": self.green}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = self.green = 0
+        self.queues = np.zeros(2)
+        self.rates = self.np_random.uniform(0.4, 1.2, 2)
+        return self.observe(), {}
+
+    def step(self, action):
+        if action == self.green:
+            self.queues[self.green] = max(self.queues[self.green] - 3, 0)
+        self.green = int(action)
+        self.queues = np.minimum(self.queues + self.np_random.poisson(self.rates), 60)
+        self.t += 1
+        return self.observe(), -5 * float(self.queues.sum()), False, self.t == 180, {}
+
+    @staticmethod
+    def reference(observation):
+        """Nearly clear one road before changing."""
+        green, queues = observation["green"], observation["queues"]
+        return 1 - green if queues[green] < 2 <= queues[1 - green] else green
+
+
+class Mixer(gym.Env):
+    """Holds a tank at 1.5 m and 45 °C with a hot and a cold tap, while water is drawn off."""
+
+    AREA = 0.5  # m²
+    SECONDS = 10.0
+
+    def __init__(self):
+        self.action_space = spaces.Box(0, 4, (2,))  # litres a second, at 80 and at 10 °C
+        self.observation_space = spaces.Box(0, np.inf, (3,))  # level, temperature and outflow
+
+    def observe(self):
+        return np.float32([self.level, self.heat, self.drawn])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        self.level, self.heat, self.drawn = self.np_random.uniform([0.8, 25, 1], [2.2, 60, 4])
+        return self.observe(), {}
+
+    def step(self, action):
+        hot, cold = (min(max(float(each), 0.0), 4.0) * self.SECONDS / 1000 for each in action)
+        volume = self.level * self.AREA
+        self.heat = (volume * self.heat + 80 * hot + 10 * cold) / (volume + hot + cold)
+        volume += hot + cold - self.drawn * self.SECONDS / 1000
+        self.level = min(max(volume / self.AREA, 0.05), 3)
+        if self.np_random.random() < 0.05:
+            self.drawn = self.np_random.uniform(1, 4)
+        cost = abs(self.heat - 45) + 10 * abs(self.level - 1.5)
+        self.t += 1
+        return self.observe(), -cost, False, self.t == 120, {}
+
+    @staticmethod
+    def reference(observation):
+        level, heat, drawn = observation
+        flow = max(drawn + 20 * (1.5 - level), 0)
+        return [flow / 2 + 0.4 * (45 - heat), flow / 2 - 0.4 * (45 - heat)]
+
+
+class Campaign(gym.Env):
+    """Bids in 100 auctions from one budget. It ends with the auctions or with the money."""
+
+    BIDS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.5)
+
+    def __init__(self):
+        self.action_space = spaces.Discrete(len(self.BIDS))
+        # The dollars and the auctions that are left, and the chance that this viewer clicks.
+        self.observation_space = spaces.Box(np.float32([0, 0, 0]), np.float32([60, 100, 1]))
+
+    def observe(self):
+        return np.float32([self.budget, self.left, self.chance])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.budget = self.np_random.uniform(15, 60)
+        self.left = 100
+        self.chance = self.np_random.beta(1, 30)
+        return self.observe(), {}
+
+    def step(self, action):
+        price, clicks = self.np_random.lognormal(0.2, 0.5), 0.0
+        if price <= min(self.BIDS[action], self.budget):
+            self.budget -= price
+            clicks = self.chance
+        self.left -= 1
+        self.chance = self.np_random.beta(1, 30)
+        return self.observe(), clicks, not self.left or self.budget < 0.5, False, {}
+
+    @classmethod
+    def reference(cls, observation):
+        """Bid in proportion to the chance, and more when there is money to spare."""
+        budget, left, chance = observation
+        wanted = 50 * chance * (budget / left) ** 0.7
+        return int(np.abs(np.array(cls.BIDS) - wanted).argmin())
+
+
+class Crane(gym.Env):
+    """Carries a load on a 10 m rope to its place, and stills it. Only arriving is paid for."""
+
+    SECONDS = 0.25
+
+    def __init__(self):
+        self.action_space = spaces.Box(-0.5, 0.5, (1,))  # the trolley's m/s²
+        # The trolley's distance from the place and its speed, and the rope's angle and its rate.
+        self.observation_space = spaces.Box(-np.inf, np.inf, (4,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        self.state = self.np_random.uniform([-20, 0, -0.05, 0], [-5, 0, 0.05, 0]).tolist()
+        return np.float32(self.state), {}
+
+    def step(self, action):
+        push = min(max(float(action[0]), -0.5), 0.5)
+        place, speed, angle, rate = self.state
+        speed = min(max(speed + push * self.SECONDS, -2), 2)
+        rate -= (9.81 * math.sin(angle) + push * math.cos(angle)) / 10 * self.SECONDS
+        place, angle = place + speed * self.SECONDS, angle + rate * self.SECONDS
+        self.state = [place, speed, angle, rate]
+        has_arrived = abs(place) < 0.5 and abs(speed) < 0.2 and math.hypot(angle, rate) < 0.02
+        reward = 50 * has_arrived - 0.1 - 0.01 * abs(place)
+        self.t += 1
+        return np.float32(self.state), reward, has_arrived, self.t == 240, {}
+
+    @staticmethod
+    def reference(observation):
+        place, speed, _, rate = observation
+        return [-0.08 * place - 0.5 * speed + 4 * rate]
 
 
 ENVS = {
-    "house": House,
-    "reservoir": Reservoir,
-    "servers": Servers,
-    "workshop": Workshop,
-    "tickets": Tickets,
-    "docking": Docking,
+    "cruise": Cruise,
+    "fishery": Fishery,
+    "junction": Junction,
+    "mixer": Mixer,
+    "campaign": Campaign,
+    "crane": Crane,
 }

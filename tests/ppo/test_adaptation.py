@@ -127,7 +127,7 @@ def test_deviations_stay_above_a_floor_that_falls_with_the_run(policy):
         agent.learn(256, lambda _: found.append(agent.core.policy.weights()["log_std"].item()))
         return np.exp(np.array(found) + 1)
 
-    floor = 0.8 * np.array([1, 0.75, 0.5, 0.25])
+    floor = 0.8 * np.sqrt([1, 0.75, 0.5, 0.25])
     assert deviations(0)[0] < floor[0]
     assert deviations(0.8)[0] == pytest.approx(floor[0])
     assert (deviations(0.8) >= floor * (1 - 1e-6)).all()

@@ -60,7 +60,7 @@ class Group:
         """`noise_floor`. An agent whose noise dies early sees few states, and forgets the rest."""
         config = self.policy.config
         if config.noise_floor:
-            share = config.noise_floor * remaining
+            share = config.noise_floor * math.sqrt(remaining)
             self.policy.raise_log_std(config.log_std_init + math.log(share))
 
     def save_state(self) -> dict[str, Any]:

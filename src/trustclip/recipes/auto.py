@@ -101,11 +101,12 @@ def _network(design: Design, codec: ActionCodec) -> Settings:
         return heads | {"learning_rate": "lin_0.002", "n_epochs": 3}
     if not design.is_mlp:  # a CNN or the user's module keeps its own shape
         return {"learning_rate": "lin_0.0003", "n_epochs": 4}
-    settings: Settings = {"net_arch": {"pi": [64, 64], "vf": [96, 96]}}
-    # ReLU soon learns where to switch. Joints that move together do better with a smooth policy.
-    settings["activation"] = "elu" if codec.is_real.sum() > 1 else "relu"
-    if not design.has_lstm:  # clipping would make a rare failure count no more than a quiet step
-        settings["max_grad_norm"] = 100.0
+    # Clipping would make a rare failure count no more than a quiet step. An LSTM needs it.
+    settings: Settings = {} if design.has_lstm else {"max_grad_norm": 100.0}
+    if codec.is_real.sum() > 1:  # joints that move together want a smooth policy, and small steps
+        settings |= {"net_arch": {"pi": [64, 64], "vf": [128, 128]}, "activation": "elu"}
+        return settings | {"learning_rate": "lin_0.0005", "n_epochs": 10}
+    settings |= {"net_arch": {"pi": [64, 64], "vf": [96, 96]}, "activation": "relu"}
     return settings | {"learning_rate": "lin_0.001", "n_epochs": 6}
 
 
