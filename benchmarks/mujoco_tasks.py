@@ -22,7 +22,7 @@ import trustclip as tc
 
 sys.path.append(str(ROOT / "examples"))
 
-STEPS, EPISODES = 1_000_000, 300
+WALK_STEPS, AUTO_STEPS, EPISODES = 1_500_000, 1_000_000, 300
 FRESH_SEED = 10**6
 
 
@@ -88,13 +88,13 @@ def take_turns(sides, rounds):
     return runs
 
 
-def our_walker(seed, **steps):
+def our_walker(seed):
     """Gives the seconds of training, those of the whole example, and the policy."""
     import go1
 
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        run, _ = go1.main(out=folder, seed=seed, progress=False, **steps)
+        run, _ = go1.main(WALK_STEPS, out=folder, seed=seed, progress=False)
         return run.metrics["seconds"][-1], time.perf_counter() - start, acting(run.agent)
 
 
@@ -131,8 +131,8 @@ def their_walker(seed):
     runner, first_rate = their_runner(env, config), float(CONFIG.learning_rate.removeprefix("lin_"))
 
     start = time.perf_counter()
-    for steps in range(0, STEPS, rollout):
-        runner.alg.optimizer.param_groups[0]["lr"] = first_rate * (1 - steps / STEPS)
+    for steps in range(0, WALK_STEPS, rollout):
+        runner.alg.optimizer.param_groups[0]["lr"] = first_rate * (1 - steps / WALK_STEPS)
         runner.learn(1)
     seconds, policy = time.perf_counter() - start, runner.get_inference_policy()
     return (
@@ -148,20 +148,16 @@ def walker_run(train, seed):
 
 
 def walk(rounds):
-    sides = {
-        "`examples/go1.py`, 1.5 million steps": our_walker,
-        "the same, 1 million": partial(our_walker, steps=STEPS),
-        "rsl_rl, 1 million": their_walker,
-    }
+    sides = {"`examples/go1.py`": our_walker, "rsl_rl": their_walker}
     runs = take_turns({name: partial(walker_run, each) for name, each in sides.items()}, rounds)
-    header = ["Go1", "seconds of training", "seconds in all", "error, m/s", "falls"]
+    header = ["1.5 million steps", "seconds of training", "seconds in all", "error, m/s", "falls"]
     return table(header, rows_of(runs, [".0f", ".0f", ".3f", ".1%"]))
 
 
 def auto_run(make, seed):
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"out": folder, "eval_episodes": 0, "progress": False}
-        run = tc.train(make(), steps=STEPS, seed=seed, **quiet)
+        run = tc.train(make(), steps=AUTO_STEPS, seed=seed, **quiet)
         return score(acting(run.agent), 100)
 
 
