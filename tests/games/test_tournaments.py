@@ -35,6 +35,13 @@ def test_a_ratings_interval_holds_the_truth_95_times_in_100():
     assert 0.88 <= np.mean(hits) < 1
 
 
+@pytest.mark.parametrize(("n_episodes", "winner"), [(3, None), (30, "a")])
+def test_a_clean_sweep_wins_only_if_it_is_long_enough(n_episodes, winner):
+    games = np.zeros((2, 2, 1, n_episodes)) + np.reshape([1, 0], (2, 1, 1, 1))
+    returns = {"a": games[0, 1], "random": games[1, 1]}
+    assert Tournament(returns, games={"side": games}).winner == winner
+
+
 def test_runs_checkpoints_and_scripts_meet_on_each_side_that_they_can_play(tmp_path):
     both = tc.train(Hunt, QUICK, steps=1, out=tmp_path / "both", seeds=[0, 1], jobs=1, **RUN)
     sheep = tc.train(Hunt, QUICK, steps=1, out=tmp_path / "s", fixed={"wolf": "random"}, **RUN)
@@ -53,7 +60,7 @@ def test_runs_checkpoints_and_scripts_meet_on_each_side_that_they_can_play(tmp_p
     assert result.ratings["blind"].mean < 0 == result.ratings["random"].mean
     assert result.gain("blind", path).low == -math.inf  # they have no side in common
     assert "mean return as sheep, against:" in str(result)
-    assert tc.compare(path, 20, Hunt, scripts).winner == "best"
+    assert tc.compare(path, 60, Hunt, scripts).winner == "best"
     with pytest.raises(UsageError, match="half cannot play: it has no whole side"):
         tc.compare(path, 2, Hunt, {"half": {"wolf_0": names_the_cue}})
 

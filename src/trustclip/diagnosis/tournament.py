@@ -71,7 +71,10 @@ class Tournament(Comparison):
     def _lead(self, name: str, over: str, risk: float) -> Estimate:
         first, second = map([*self.returns].index, (name, over))
         whole, resampled, by_seed = (x[..., first] - x[..., second] for x in self._fits)
-        noises = [Noise(float(resampled.var()), self._points.shape[-1] - 1)]
+        # Episodes that all agree show no spread, so allow for one more that would go the other way.
+        n_episodes, odds = self._points.shape[-1], 1 + math.exp(abs(whole) / _ELO)
+        upset = _ELO * min(1.0, odds / (n_episodes + 1)) * (name != over)
+        noises = [Noise(float(resampled.var()) + upset**2, n_episodes - 1)]
         if len(by_seed) > 1:
             noises.append(noise_of_mean(by_seed.tolist()))
         return interval(float(whole), noises, risk)
