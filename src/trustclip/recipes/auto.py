@@ -121,4 +121,7 @@ def _sizes(given: RunConfig, env: Description, budget: float, design: Design) ->
     n_steps = min(max(rows // n_envs, _FEWEST_STEPS), max(1, math.ceil(budget / n_envs)))
     n_steps = own.get("n_steps", n_steps)
     batch_size = max(rows // 4, n_envs * n_steps // _MOST_MINIBATCHES)
-    return {"n_envs": n_envs, "n_steps": n_steps, "batch_size": batch_size}
+    sizes: Settings = {"n_envs": n_envs, "n_steps": n_steps, "batch_size": batch_size}
+    if n_envs * n_steps > 2 * rows:  # so many steps on one rollout can carry the policy far from it
+        sizes["target_kl"] = 0.05
+    return sizes
