@@ -17,9 +17,10 @@ from reporting import ROOT
 import trustclip as tc
 
 sys.path.insert(0, str(ROOT / "examples"))
-from go1 import CONFIG, Go1
+import go1
 
-MIRROR_STEPS = 500_000
+CONFIG = go1.CONFIG.replace(learning_rate="lin_0.002")  # these runs are shorter than the example's
+MIRROR_STEPS = 300_000
 TEACHER_STEPS, STUDENT_STEPS, EPISODES = 1_000_000, 600_000, 128
 
 LEGS = [1, 0, 3, 2]  # front right and left change places, and so do the rear ones
@@ -47,7 +48,7 @@ MIRROR = {
 }
 
 
-class NoisyGo1(Go1):
+class NoisyGo1(go1.Go1):
     """The entry `noisy` has what a real robot reads: all but its velocity, with errors."""
 
     def setup(self):
@@ -96,13 +97,18 @@ def cart_pole():
     )
 
 
+def balance(agent):
+    return agent.evaluate(20).mean_return
+
+
 def cartpole(seed):
     teacher = train(cart_pole, seed=seed, target_return=500, eval_episodes=20)
     blind = partial(
         train, cart_pole, steps=30_000, actor_keys="positions", frame_stack=3, seed=seed
     )
-    for name, agent in ("student", blind(teacher=teacher)), ("PPO alone", blind()):
-        print(seed, name, agent.evaluate(20).mean_return, flush=True)
+    print(seed, "teacher", balance(teacher), flush=True)
+    before_ppo = Scoring(f"{seed} student", 15_000, balance)
+    print(seed, "after PPO", balance(blind(teacher=teacher, callback=before_ppo)), flush=True)
 
 
 def mirror(seed):
@@ -120,7 +126,6 @@ def student(seed):
     blind = partial(noisy, actor_keys="noisy", frame_stack=3, steps=STUDENT_STEPS)
     before_ppo = Scoring(f"{seed} student", STUDENT_STEPS // 2, tracking)
     print(seed, "after PPO", tracking(blind(teacher=teacher, callback=before_ppo)), flush=True)
-    print(seed, "PPO alone", tracking(blind()), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """`teacher=`: the student plays, and its first updates clone what the teacher would have done.
 
-That is DAgger (Ross et al. 2011, arXiv:1011.0686) on the latest rollout. The critic learns from the
-same play, as it always does, so PPO can take over with no warm-up.
+That is DAgger, on the latest rollout alone. The critic learns from the same play, as it always
+does, so PPO can take over with no warm-up.
 """
 
 import copy

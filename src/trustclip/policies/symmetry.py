@@ -1,4 +1,4 @@
-"""`mirror`: the weights are kept symmetric, so that the policy is (van der Pol et al. 2020).
+"""`mirror`: the weights are kept equal to their mirror image, so the policy is symmetric.
 
 Hidden units come in pairs, which change places in the mirror. Reflecting the inputs, the pairs and
 the outputs of a network gives its mirror image, which is another set of weights. After each update,

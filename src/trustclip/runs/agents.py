@@ -73,9 +73,10 @@ def new_agent(config: RunConfig, objects: UserObjects, ranks: Ranks) -> PPO:
     env, teacher = _env_of(config, objects), _teacher_of(config, objects)
     if config.start_from is None and objects.start is None:
         # The teacher's entries reach the rollout as the critic's, which they also serve well.
-        entries = teacher.observation_space if teacher and not teacher.roster.agents else None
-        if isinstance(entries, Dict) and config.critic_keys is None:
-            config = config.replace(critic_keys=tuple(entries))
+        if teacher and config.critic_keys is None:
+            entries = teacher.observation_space
+            if isinstance(entries, Dict) and (config.actor_keys or teacher.config.chooses_entries):
+                config = config.replace(critic_keys=tuple(entries))
         recipe = objects.recipe and partial(_choose, objects.recipe, config, objects.policy, ranks)
         core = Core.new(env, config.algorithm(), config.seed, objects.policy, ranks, recipe=recipe)
     else:
