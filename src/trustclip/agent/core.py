@@ -168,7 +168,7 @@ class Core:
             config = changed_config(state, settings)
             if "env_kwargs" not in settings:
                 config = config.replace(env_kwargs=kwargs_for(env, state["env"], config.env_kwargs))
-            envs, are_others = _saved_envs(state, env, config, settings, allow_import)
+            envs, is_other_env = _saved_envs(state, env, config, settings, allow_import)
             if config.groups:
                 state = with_only(state, learning_groups(config, config.members))
             policies = {
@@ -178,12 +178,12 @@ class Core:
             if module is not None and len(policies) > 1:
                 raise UsageError(f"{path} holds a policy for each group, so it takes no policy=")
             for name, saved in policies.items():
-                if saved.design.reads_sets and envs.source and (are_others or env is not None):
+                if saved.design.reads_sets and envs.source and (is_other_env or env is not None):
                     seen, own = envs.describe(envs.source_for(config)), saved.config
                     if config.groups:
                         seen = part_of(seen, config.members[name], own.agent_index, False)
                     policies[name] = for_env(saved, seen)
-                    are_others |= policies[name] is not saved
+                    is_other_env |= policies[name] is not saved
             core = cls(envs, Roles(policies, config, _roles_of), state["seed"], ranks)
             core.training.load_state(name_tensors(state, core.policy))
             core.eval_seed = whole("eval_seed", state["eval_seed"])
@@ -198,9 +198,13 @@ class Core:
                 raise
             raise damaged(path, f"({error!r:.200})") from error
         envs.paused.may_differ = env is not None and env != state["env"]
-        if are_others:
-            envs.paused = Paused()
+        core.self_play.stakes.is_of_other_env |= is_other_env
+        before = PPOConfig.from_stored(state["config"])
+        has_other_players = {*(before.fixed or ())} != {*(config.fixed or ())}
+        if has_other_players:
             core.self_play.stakes = Stakes()
+        if is_other_env or has_other_players or before.n_envs != config.n_envs:
+            envs.paused = Paused()
         return core
 
     def state(self) -> dict[str, Any]:
@@ -263,7 +267,7 @@ def _saved_envs(
     settings: Mapping[str, Any],
     allow_import: bool,
 ) -> tuple[EnvOwner, bool]:
-    """A checkpoint's envs, and whether they are known to differ from those whose state it holds.
+    """A checkpoint's envs, and whether they are known to be of another env than it trained on.
 
     `config` is the checkpoint's, with the user's `settings` on top.
     """
@@ -276,6 +280,4 @@ def _saved_envs(
         env = without_vec_normalize(env)
     source = None if env is None else EnvSource.from_config(env, config, loading=not is_remade)
     has_other_id = None not in (record.id, state["env"]) and record.id != state["env"]
-    has_other_players = (state["config"].get("fixed") or {}).keys() != (config.fixed or {}).keys()
-    are_others = has_other_id or is_remade or "n_envs" in changed or has_other_players
-    return EnvOwner(source, record), are_others
+    return EnvOwner(source, record), has_other_id or is_remade

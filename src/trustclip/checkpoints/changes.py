@@ -26,9 +26,27 @@ def changed_config(state: Mapping[str, Any], settings: Mapping[str, Any]) -> PPO
     if (saved.groups or config.groups) and config.members != saved.members:
         raise UsageError("the agents of groups cannot change: the weights were trained for them")
     for name, own in group_states(state).items():
-        refuse_misfits(saved.of_group(name), config.of_group(name), own["policy_kind"])
+        before, after = saved.of_group(name), config.of_group(name)
+        if "log_std_init" not in {**settings, **config.overrides(name)}:  # a new run sets it later
+            after = after.replace(log_std_init=before.log_std_init)
+        refuse_misfits(before, after, own["policy_kind"])
     # Both have several spellings, and the saved ones are those that built the networks.
     return config.replace(policy=saved.policy, net_arch=saved.net_arch)
+
+
+def for_all_groups(earlier: PPOConfig, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes`, with the `groups` that make them hold over the groups' own earlier settings.
+
+    A group keeps the rest of those, even if `changes` names it again: many were chosen for it.
+    """
+    later = changes.get("groups", earlier.members)
+    if not (earlier.groups and isinstance(later, Mapping)):
+        return dict(changes)
+    groups = {}
+    for name, own in later.items():
+        kept = {key: x for key, x in earlier.overrides(name).items() if key not in changes}
+        groups[name] = kept | (dict(own) if isinstance(own, Mapping) else {"agents": own})
+    return {**changes, "groups": groups}
 
 
 def group_states(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,13 +55,13 @@ def group_states(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_only(state: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:
-    """A checkpoint of the policies of these groups. Without the others, its games start afresh."""
+    """A checkpoint of only these groups, in this order. Any change restarts its games."""
     saved = group_states(state)
     if missing := [name for name in groups if name not in saved]:
         raise UsageError(f"the group {missing[0]!r} has no policy, so it must stay in fixed")
-    first, *others = (name for name in saved if name in groups)
-    if len(groups) == len(saved):
+    if [*saved] == [*groups]:
         return state
+    first, *others = groups
     rest = {"group": first, "groups": {name: saved[name] for name in others}}
     return {**state, **saved[first], **rest, "ranks": [], "snapshots": None}
 

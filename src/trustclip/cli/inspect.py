@@ -75,7 +75,7 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--opponent", default="auto", metavar="WHO",
-        help="in a PettingZoo env: random, self, or another run (default: random if zero-sum)",
+        help="in a PettingZoo env: random, self, or another run (default: random in a contest)",
     )  # fmt: skip
     options = parser.parse_all(arguments)
     other_run = Anchored(options.opponent)

@@ -102,6 +102,8 @@ def rule_actor(rule: Rule, envs: EnvBatch) -> Actor:
     driver, codec = envs.driver, envs.driver.codec
     if driver.roster.agents:
         raise UsageError("a rule needs an env of one agent")
+    if not callable(rule):
+        raise UsageError("a function for each group needs a PettingZoo env: give one function")
     for_the_others = constant_actor(np.zeros(codec.action_size), envs)
 
     def act() -> Array:

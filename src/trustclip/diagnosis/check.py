@@ -46,9 +46,8 @@ def check_env(env: EnvLike, config: PPOConfig | None = None, **settings: Any) ->
     """
     config = (config or PPOConfig()).replace(**settings)
     envs = EnvOwner.of(env, config)
-    envs.describe(
-        source := envs.source_for(config)
-    )  # an env that cannot be made is an error, not a finding
+    source = envs.source_for(config)
+    envs.describe(source)  # an env that cannot be made is an error, not a finding
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -133,9 +133,12 @@ class Match:
 
     def tally(self) -> tuple[dict[str, Record], dict[str, float], list[int]]:
         """Each agent's record, each group's mean return, and the agent's own verdicts."""
-        verdicts, scores = ([[] for _ in self.agents] for _ in range(2))  # type: ignore[var-annotated]
+        if not self.agents:
+            return {}, {}, []
+        verdicts: list[list[int]] = [[] for _ in self.agents]
+        scores: list[list[float]] = [[] for _ in self.agents]
         own_verdicts = []
-        for side, verdict, results, is_own in self._outcomes() if self.agents else ():
+        for side, verdict, results, is_own in self._outcomes():
             own_verdicts += [verdict] * is_own
             for seat in results.keys() & side:
                 verdicts[seat].append(verdict)
@@ -149,7 +152,10 @@ class Match:
             name: _mean([score for agent in agents for score in by_agent[agent]])
             for name, agents in self.groups.items()
         }
-        is_contest = self.has_opponent or (self.has_fixed and self.is_zero_sum)
+        # An agent that has only one of two sides cannot swap them, to compare like with like.
+        is_unswapped = len(self.groups) > 1 and len(self.sides) == 2 and len(self.played) == 1
+        is_comparable = (self.has_opponent and not is_unswapped) or self.is_zero_sum
+        is_contest = (self.has_opponent or self.has_fixed) and is_comparable
         return records, means, own_verdicts if is_contest else []
 
 

@@ -153,6 +153,8 @@ class SelfPlay:
             for seat, result in game.results.items():
                 row[seat] = result.score
         agents = [self._agents[seat] for seat in self._learning]
+        if self.stakes.is_of_other_env:
+            self.stakes = Stakes()
         self.stakes.add(returns[:, self._learning], agents, self._groups)
 
     def snapshot_if_due(self, steps: int) -> None:
@@ -189,13 +191,13 @@ class SelfPlay:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._steps = state["progress"]["steps"]
+        if stakes := state.get("stakes"):
+            self.stakes = Stakes.from_state(stakes)
         if saved := state.get("snapshots"):
             self._n_taken = int(saved["taken"])
-            self.stakes = Stakes.from_state(state["stakes"])
             self._results = {(a, b): (n, mean) for a, b, n, mean in saved.get("results", ())}
-            for at, each in enumerate(
-                saved["kept"][: self._config.n_snapshots * len(self._policies)]
-            ):
+            n_kept = self._config.n_snapshots * len(self._policies)
+            for at, each in enumerate(saved["kept"][:n_kept]):
                 self._put(at, each)
 
 

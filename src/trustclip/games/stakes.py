@@ -21,6 +21,8 @@ class Stakes:
     """In some game, all gained or all lost."""
     agent_sides: dict[str, int] = field(default_factory=dict)
     group_sides: dict[str, int] = field(default_factory=dict)
+    is_of_other_env: bool = False
+    """Then it serves evaluations only until training has played a game of the present env."""
 
     def add(self, returns: Array, agents: Sequence[str], groups: Groups) -> None:
         """`returns` has a row for each game, and a column for each agent."""
@@ -61,6 +63,7 @@ class Stakes:
             "had_shared_fate": self.saw_shared_fate,
             "agent_sides": [*self.agent_sides.items()],
             "group_sides": [*self.group_sides.items()],
+            "is_of_other_env": self.is_of_other_env,
         }
 
     @classmethod
@@ -73,6 +76,7 @@ class Stakes:
             state.get("had_shared_fate", True),
             dict(state.get("agent_sides", ())),
             dict(state.get("group_sides", ())),
+            state.get("is_of_other_env", False),
         )
 
 

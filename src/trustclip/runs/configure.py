@@ -1,6 +1,7 @@
 """Lays a new run's settings over each other: a preset or another run's, a config, then keywords."""
 
 import secrets
+from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import gymnasium as gym
 
 from trustclip.agent.fitting import with_enough_envs
 from trustclip.agent.ppo import PPO
-from trustclip.checkpoints.changes import kwargs_for
+from trustclip.checkpoints.changes import for_all_groups, kwargs_for
 from trustclip.checkpoints.files import read_checkpoint
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.checkpoints.sb3.files import Sb3File, is_sb3_file
@@ -90,11 +91,15 @@ def configure(
         origin = f"the weights of {start}"
         if "log_std_init" in keywords:
             base["reset_noise"] = True
-        base |= {"explore_first": 0.0, "noise_floor": 0.0}  # these weights have explored already
         if not trusts_start:
-            _refuse_imports_of(base, from_config | keywords, start)
+            # Groups that are named again keep their own settings, which may name modules.
+            _refuse_imports_of(base, {*from_config, *keywords} - {"groups"}, start)
         if "env_kwargs" not in from_config | keywords:
             base["env_kwargs"] = kwargs_for(env_id, source_id, base["env_kwargs"])
+        from_config = {"explore_first": 0.0, "noise_floor": 0.0} | from_config  # it has explored
+        earlier = PPOConfig.model_construct(groups=base["groups"])
+        if groups := for_all_groups(earlier, from_config | keywords).get("groups"):
+            keywords["groups"] = groups
     elif use_preset and env_id and (tuned := preset_values(env_id)):
         base, origin = tuned, f"the preset for {env_id}"
         if "env_wrapper" in from_config | keywords:
@@ -168,12 +173,12 @@ def _saved_settings(path: Path, keywords: Settings) -> tuple[str | None, Setting
     return state["env"], dict(PPOConfig.from_stored(state["config"])) | modules
 
 
-def _refuse_imports_of(layer: Settings, above: Settings, origin: object) -> None:
+def _refuse_imports_of(layer: Settings, above: Collection[str], origin: object) -> None:
     """A module that the user names is imported. One that only a file names needs consent."""
     shown: Settings = {
         name: layer[name]
         for name in ("policy", "env_wrapper", "groups")
-        if name in layer.keys() - above
+        if name in layer and name not in above
     }
     refuse_imports(modules_named(None, PPOConfig.checked(shown)), origin)
 

@@ -67,7 +67,8 @@ class RunLoop(Loop):
         self.agent = agent
         core.origin = folder.resolve()
         self._log: MetricsLog | None = None
-        self.checkpoints = CheckpointWriter(folder, core, saved, self._prepare_checkpoint)
+        opponent = evaluations.opponent_of(agent, config)
+        self.checkpoints = CheckpointWriter(folder, core, saved, self._prepare_checkpoint, opponent)
 
         self.score: float | None = saved.get("eval_return")
         """The mean return of the evaluation after the latest iteration."""
@@ -194,7 +195,9 @@ class RunLoop(Loop):
             self.evaluation = evaluation
             self.score = evaluation.mean_return
             self._evaluation_due = False
-            self.checkpoints.add_score(self.score)
+            self.checkpoints.add_score(
+                self.score, evaluations.opponent_of(self.agent, self._config)
+            )
         if self._checkpoint_due:
             self.checkpoints.save_and_keep(self._config.keep_checkpoints)
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 from trustclip.agent.ppo import PPO
 from trustclip.backends.tensors import Array
+from trustclip.checkpoints.changes import for_all_groups
 from trustclip.checkpoints.imports import modules_named, refuse_imports, register_env
 from trustclip.diagnosis.actors import Rule
 from trustclip.diagnosis.verdict import baseline_scores, describe
@@ -237,7 +238,8 @@ class Run:
         keywords = as_settings(settings, steps, policy)
         if keywords.get("eval_episodes") == 0:
             keywords = {"eval_every": None, "target_return": None} | keywords
-        config = saved.replace(**keywords | ({"env": env} if isinstance(env, str) else {}))
+        about_env = {"env": env} if isinstance(env, str) else {}
+        config = saved.replace(**for_all_groups(saved, keywords) | about_env)
         module = None if isinstance(policy, str) else policy
         if teacher is not None and not (saved.teacher and isinstance(teacher, PPO)):
             raise UsageError("resume takes a teacher only as the agent that the run began with")

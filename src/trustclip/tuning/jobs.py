@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 import optuna
 
+from trustclip.checkpoints.changes import for_all_groups
 from trustclip.errors import UsageError, needs_traceback
 from trustclip.loop.checks import BLEW_UP
 from trustclip.loop.envs import derived_seed
@@ -54,7 +55,7 @@ class Worker:
 
     def config_of(self, trial: int) -> RunConfig:
         settings = {} if trial == START else self.study.trials()[trial].settings
-        return self.start.replace(**from_plain(settings))
+        return self.start.replace(**for_all_groups(self.start, from_plain(settings)))
 
     def _draw_settings(self, number: int) -> Callable[[float, int], bool] | None:
         """Gives the trial's pruner. A trial that was cut short keeps what it had drawn."""

@@ -146,7 +146,10 @@ def _start_and_space(
         check_demonstrations(agent, start)
         start = start.replace(**agent.config.explicit())
     may_normalise = not (start.start_from or any(agent.core.policy.encoder.is_image))
-    held = {*fixed, *["norm_obs", "norm_reward"] * ("normalize" in fixed)}
+    held = {*fixed, *(name for group in start.members for name in start.overrides(group))}
+    policies = agent.core.roles.policies.values()
+    if "normalize" in fixed or any(each.config.explore_first for each in policies):  # it needs both
+        held |= {"norm_obs", "norm_reward"}
     parts = agent.core.policy.codec.parts
     fitting = {"log_std_init" if part.kind == "reals" else "ent_coef" for part in parts}
     default = default_space(start, start.n_timesteps, may_normalise, begun or fitting)

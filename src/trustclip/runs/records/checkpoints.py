@@ -48,6 +48,7 @@ class CheckpointWriter:
         core: Core,
         saved: dict[str, Any],
         run_state: Callable[[], dict[str, Any]],
+        opponent: str | None,
     ) -> None:
         """`saved` is the checkpoint that the run goes on from, or empty."""
         self._folder = folder
@@ -62,9 +63,11 @@ class CheckpointWriter:
         self._went_back_from_steps: int | None = None
         self._replay_with_ranks: int | None = None
         self.best_score = -math.inf
+        self._best_opponent = opponent
         self.good = GoodWeights(core)
         if saved and (best := _read_spare(folder / BEST)):
             self.best_score = _number(best.get("eval_return"), -math.inf)
+            self._best_opponent = best.get("eval_opponent", opponent)
         if saved and self._writes and _read_spare(folder / GOOD) and "good" in saved:
             self.good = GoodWeights(core, **saved["good"])
 
@@ -85,7 +88,7 @@ class CheckpointWriter:
             try:
                 self._write_good(state)  # before the last one, which may be all that is good yet
                 if is_best:
-                    self._write(BEST, state)
+                    self._write(BEST, state | {"eval_opponent": self._best_opponent})
                 with_window = state["good"] | {"window": good.save_window()}
                 self._write(LAST, state | {"good": with_window})
             except OSError:
@@ -104,9 +107,14 @@ class CheckpointWriter:
         if how_many and self._writes:
             keep_checkpoint(self._folder, self._core.trainer.progress.steps, how_many)
 
-    def add_score(self, score: float) -> None:
-        """Take note of an evaluation. The best so far is saved at once."""
+    def add_score(self, score: float, opponent: str | None) -> None:
+        """Take note of an evaluation. The best so far is saved at once.
+
+        Training may find out late that a game is a contest. Scores from before that do not compare.
+        """
         self.is_behind = True
+        if opponent != self._best_opponent:
+            self.best_score, self._best_opponent = -math.inf, opponent
         if score > self.best_score:
             self.save(is_best=True)
             self.best_score = score
