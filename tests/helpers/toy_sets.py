@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 import trustclip as tc
 
@@ -82,6 +83,40 @@ class Jobs(gym.Env):
 
     def load_state(self, state):
         vars(self).update(state)
+
+
+class Market(ParallelEnv):
+    """Each agent picks a row of its own set, once. The seller's rows are wider."""
+
+    possible_agents = ("a", "b", "c")
+
+    def __init__(self, rows=5):
+        self.rows, self.metadata = rows, {}
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1000, (self.rows, 3)) if agent == "c" else spaces.Sequence(ROW)
+
+    def action_space(self, agent):
+        return spaces.Discrete(self.rows)
+
+    def state(self):
+        return self.offers.ravel()[:4]
+
+    def _observe(self):
+        jobs = tuple(self.offers[:, :2])
+        return {"a": jobs, "b": jobs[1:], "c": np.pad(self.offers, ((0, 2), (0, 0)))}
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        self.offers = np.random.default_rng(seed).uniform(1, 1000, (self.rows - 2, 3))
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        shown, self.agents = self._observe(), []
+        rewards = {agent: float(shown[agent][at][0]) for agent, at in actions.items()}
+        assert all(rewards.values())  # or it picked padding
+        flags = dict.fromkeys(actions, True), dict.fromkeys(actions, False)
+        return shown, rewards, *flags, {agent: {} for agent in actions}
 
 
 def trained(env=Jobs, seed=0, **settings):

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_sets import ROW, SMALL, Jobs, trained
+from toy_sets import ROW, SMALL, Jobs, Market, trained
 
 import trustclip as tc
 from trustclip.errors import UsageError
@@ -326,3 +326,19 @@ def test_predict_refuses_bad_sets(kind):
             agent.predict(observation(jobs))
     with pytest.raises(UsageError, match="action mask has"):
         agent.predict(observation(rows(4)), action_mask=[1, 1, 1])
+
+
+@pytest.mark.parametrize("settings", [{}, {"agent_index": True, "critic_state": True}])
+def test_each_group_of_a_game_may_have_attention(settings, tmp_path):
+    groups = {"buyers": ["a", "b"], "sellers": ["c"]}
+    agent = trained(Market, groups=groups, **settings)
+    agent.save(path := tmp_path / "agent.safetensors")
+    resumed = tc.PPO.load(path, Market).learn(96)
+    shown = [rows(9)]
+    values = [
+        x.predict_batch(shown, agents=["a"]).probabilities for x in (agent.learn(96), resumed)
+    ]
+    np.testing.assert_array_equal(*values)
+    assert agent.predict(np.ones((9, 3)), agent="c") < 9
+    played = agent.evaluate(2, env=partial(Market, 9), fixed={"sellers": "random"})
+    assert played.groups["buyers"] > 0

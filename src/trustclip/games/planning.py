@@ -80,11 +80,21 @@ def plan_match(
     )
     if not (roles.needs_table or cast or match.has_opponent):
         return match
-    return at_a_table(match, game, policy.roster.agents if roles.config.groups else agents)
+    # Whoever moves at random in a pointer's place must know which rows are absent.
+    own = [(x, roles.policy_of(agent)) for x, agent in enumerate(agents) if roles.plays(agent)]
+    pointers = [(seat, who) for seat, who in own if who.codec.pointer]
+    return at_a_table(
+        match, game, policy.roster.agents if roles.config.groups else agents, pointers
+    )
 
 
-def at_a_table(match: Match, game: Description, agents: Sequence[str]) -> Match:
-    """The match, with a table for all who play in it. Its policy is that of these agents."""
+def at_a_table(
+    match: Match, game: Description, agents: Sequence[str], also: Sequence[tuple[int, Policy]] = ()
+) -> Match:
+    """The match, with a table for all who play in it, and `also` for these seats' policies.
+
+    Its policy is that of these agents.
+    """
 
     def seen_by(who: Policy, own: Sequence[str]) -> Description:
         return part_of(game, own, bool(seats_shown(who.roster)), critic_state=False)
@@ -102,7 +112,8 @@ def at_a_table(match: Match, game: Description, agents: Sequence[str]) -> Match:
     ]
     policy = for_env(policy, view)
     view.refuse_other_spaces(policy.encoder, policy.codec)
-    players = [
+    players: list[tuple[int, Performer]] = [(x, fitted(who, match.agents[x])) for x, who in also]
+    players += [
         (seat, who or policy)
         for leg in legs
         for each in leg
