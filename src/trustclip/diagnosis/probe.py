@@ -42,6 +42,7 @@ class Probe:
     highest: Array
     """Of each encoded entry of the observations. NaN stays."""
     has_masks: bool = False
+    """Some actions are not allowed: by a mask, or for picking a row that is absent."""
     rewards: list[float] = field(default_factory=list)
     terminated_after: list[int] = field(default_factory=list)
     truncated_after: list[int] = field(default_factory=list)
@@ -133,7 +134,7 @@ def probe(
 
 def _play(driver: Driver, found: Probe, n_calls: int, deadline: float) -> None:
     player, lengths = _RandomPlayer(driver), np.zeros(driver.n_envs, int)
-    found.has_masks = driver.masks is not None
+    found.has_masks = driver.masks is not None or driver.codec.pointer is not None
     _look(driver, found)
     for _ in range(n_calls):
         actions, started = player.act(), time.perf_counter()
