@@ -46,6 +46,18 @@ def test_resume_changes_one_group_or_all(hunt):
     assert after["wolf"].ent_coef == after["sheep"].ent_coef == 0.5
 
 
+def test_resume_refuses_for_a_group_what_it_would_for_the_run(hunt):
+    with pytest.raises(UsageError, match="n_epochs cannot change mid-run"):
+        hunt.resume(Hunt, groups=GROUPS | {"wolf": {"agents": WOLVES, "n_epochs": 1}})
+    with pytest.raises(UsageError, match="or change its place"):
+        hunt.resume(Hunt, groups=dict(reversed(GROUPS.items())))
+
+
+def test_seeds_cannot_share_a_fixed_agent_that_is_in_memory(tmp_path):
+    with pytest.raises(UsageError, match="save it, and give the path"):
+        tc.train(Hunt, fixed={"wolf": tc.PPO(Hunt)}, seeds=[0, 1], out=tmp_path)
+
+
 def test_a_fine_tune_can_put_another_group_first(hunt, tmp_path):
     groups = dict(reversed(GROUPS.items()))
     run = tc.train(Hunt, start_from=hunt, groups=groups, steps=1, out=tmp_path / "later", **RUN)

@@ -29,6 +29,8 @@ from trustclip.settings.config import PPOConfig
 from trustclip.settings.run_config import RunConfig
 from trustclip.settings.traits import Trait
 
+_START_ANEW = "start a new run from this one, with train --from (in Python, start_from=)"
+
 
 @dataclass(frozen=True)
 class UserObjects:
@@ -54,8 +56,10 @@ class UserObjects:
     def teachers_policy(self) -> Policy | None:
         return _only_policy(self.teacher.core) if self.teacher else None
 
-    def refuse_sharing(self, among: str) -> None:
+    def refuse_sharing(self, among: str, config: PPOConfig) -> None:
         """Stop if several runs, which are called `among`, would all use one object."""
+        if any(isinstance(who, PPO) for who in (config.fixed or {}).values()):
+            raise UsageError(f"{among} cannot share an agent in fixed: save it, and give the path")
         envs = [env for env in (self.env, self.eval_env) if env is not None]
         if self.policy is not None or any(EnvSource(env).is_ready for env in envs):
             raise UsageError(
@@ -153,11 +157,8 @@ def resumed_agent(
     settings = config.replace(**{name: getattr(steered, name) for name in kept})
     env, module = _env_of(config, objects), objects.policy
     core = Core.load(path, env, dict(settings.algorithm()), module, allow_import=True, ranks=ranks)
-    if len(core.roles.policies) < len(group_states(state)):
-        raise UsageError(
-            "a group cannot become fixed mid-run: start a new run from this one, with train "
-            "--from (in Python, start_from=)"
-        )
+    if [*core.roles.policies] != [*group_states(state)]:
+        raise UsageError(f"a group cannot become fixed mid-run, or change its place: {_START_ANEW}")
     core.training.steering.changed_from = kept
     core.training.steering.note_changes(steered, core.trainer.progress.steps)
     core.envs.record.id = config.env
@@ -184,8 +185,12 @@ def refuse_changes(saved: dict[str, Any], config: RunConfig) -> None:
         if not config.traits_of(name) & Trait.MID_RUN:
             raise UsageError(
                 f"{name} cannot change mid-run: set it back to {saved[name]!r} in {CONFIG}, or "
-                "start a new run from this one, with train --from (in Python, start_from=)"
+                f"{_START_ANEW}"
             )
+    if saved.get("groups"):
+        before = PPOConfig.from_stored({name: saved[name] for name in PPOConfig.model_fields})
+        for group in before.members:
+            refuse_changes(before.of_group(group).stored(), config.of_group(group))
 
 
 def _env_of(config: RunConfig, objects: UserObjects) -> EnvLike:

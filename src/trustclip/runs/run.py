@@ -125,7 +125,7 @@ def train(
     name = run_config.env or getattr(env, "__name__", type(env).__name__)
 
     with launched_ranks() as ranks, contextlib.ExitStack() as stack:
-        _check_parallel(chosen is not None, objects, jobs, backend, ranks)
+        _check_parallel(chosen is not None, run_config, objects, jobs, backend, ranks)
         stack.enter_context(with_variables(anchored_variables(run_config)))
         if out is None:
             made = stack.enter_context(new_folder(place, name)) if ranks.rank == 0 else None
@@ -226,8 +226,8 @@ class Run:
         and `baselines`.
 
         `steps` is a new total. `settings` may change the run's own, such as `eval_every`, and all
-        that a callback can, such as `gamma`. After a blow-up, a new `learning_rate` starts from the
-        good weights. Gives this run.
+        that a callback can, such as `gamma`. They hold for every group of a game. After a blow-up,
+        a new `learning_rate` starts from the good weights. Gives this run.
         """
         saved, many = read_config(self.folder, allow_import=True), (self.folder / SEEDS).exists()
         if not self._allow_import:
@@ -245,7 +245,7 @@ class Run:
             raise UsageError("resume takes a teacher only as the agent that the run began with")
         objects = UserObjects(env, module, eval_env, callback, baselines, teacher)
         with launched_ranks() as ranks, with_variables(anchored_variables(config)):
-            _check_parallel(many, objects, jobs, backend, ranks)
+            _check_parallel(many, config, objects, jobs, backend, ranks)
             shown = Progress(visible=progress and ranks.rank == 0)
             if not many:
                 return self._train_one(config, objects, ranks, shown, new=False)
@@ -318,7 +318,12 @@ def _checked_seeds(seeds: Iterable[int], keywords: dict[str, Any]) -> list[int]:
 
 
 def _check_parallel(
-    many: bool, objects: UserObjects, jobs: int | None, backend: str | None, ranks: Ranks
+    many: bool,
+    config: RunConfig,
+    objects: UserObjects,
+    jobs: int | None,
+    backend: str | None,
+    ranks: Ranks,
 ) -> None:
     if many and ranks.size > 1:
         raise UsageError("torchrun trains one seed on several ranks; --seeds does not need it")
@@ -329,4 +334,4 @@ def _check_parallel(
     if backend not in (None, "loky", "ray"):
         raise UsageError(f"backend must be loky or ray, not {backend!r}")
     if many:
-        objects.refuse_sharing("seeds")
+        objects.refuse_sharing("seeds", config)

@@ -93,8 +93,8 @@ def tune(
     for name in settings.keys() & RunConfig.model_fields.keys() - usable:
         raise UsageError(f"{name} does not apply to tuning, whose trials have no run folders")
     objects = UserObjects(env, None if isinstance(policy, str) else policy, eval_env)
-    objects.refuse_sharing("trials")
     start, origin = configure(env, config, keywords, section, preset, allow_import)
+    objects.refuse_sharing("trials", start)
     reasons: list[str] = []
     begun = Study(Path(folder)) if out is not None and Path(folder, STUDY).exists() else None
     if begun and origin == AUTO and begun.predates_auto:
