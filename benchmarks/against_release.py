@@ -1,8 +1,8 @@
 """Compares this checkout with the last release, which it takes from git's history.
 
 python benchmarks/against_release.py --weights [CASE ...]
-python benchmarks/against_release.py [--workloads A B C M R] [--seconds 10] [--write]
-python benchmarks/against_release.py --first-run [--rounds 3] [--write]
+python benchmarks/against_release.py [--workloads A B C M R] [--seconds 10]
+python benchmarks/against_release.py --first-run [--rounds 3]
 
 The first checks that fixed seeds give the same results, bit for bit. The second compares speed,
 and the third times `trustclip train` on Z, with no compiled kernels on disk and then with them.
@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from reporting import ROOT, machine, publish, table, taking_turns
+from reporting import ROOT, machine, table, taking_turns
 from sides.protocol import WORKLOADS
 from sides.side_weights import CASES
 from training import COMPILED, SIDES, SITS_OUT, timed
@@ -137,14 +137,13 @@ def main():
     parser.add_argument("--first-run", action="store_true")
     parser.add_argument("--rounds", type=int, default=3, help="of first runs")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload and env")
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.first_run:
-        publish("first-run", compare_first_runs(options.rounds), options.write)
+        print(compare_first_runs(options.rounds))
     elif options.weights is None:
-        publish("release", compare_speed(options.workloads, options.seconds), options.write)
+        print(compare_speed(options.workloads, options.seconds))
     elif not compare_weights(options.weights or list(CASES)):
         sys.exit(f"The results differ from {RELEASE}'s.")
 

@@ -155,8 +155,10 @@ def measure(workload, seconds):
         found[f"measured: the same, beside {n_cores} busy processes", "{:.2f}x"] = ratio
         for n, projection in projections.items():
             serial, projected = projection.measure()
-            found[f"measured: the serial share, cut for {n} cores", "{:.1%}"] = serial
-            found[f"projected: {n} cores against one", "{:.1f}x"] = alone / projected
+            if n == 2:  # it barely depends on how the work is cut
+                found["measured: the serial share, cut for 2 cores", "{:.1%}"] = serial
+            else:
+                found[f"projected: {n} cores against one", "{:.1f}x"] = alone / projected
         for key, value in found.items():
             samples.setdefault(key, []).append(value)
     return {label: form.format(statistics.median(each)) for (label, form), each in samples.items()}

@@ -10,6 +10,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's best set-up; it re
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import argparse
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -36,15 +37,13 @@ SETTINGS = {
 
 
 def weights(folder, _):
-    rows = []
-    for loss_type in grpo.LOSS_TYPES:
-        rows.append([f"`{loss_type}`"])
-        for family in FAMILIES:
-            runs = [grpo.compare(family, folder, loss_type=loss_type, beta=b) for b in (0, 0.1)]
-            rows[-1].append(", ".join(f"{error:.0e}" for error, *_ in runs))
-            assert all(error < 1e-3 for error, *_ in runs), (family, rows[-1])
-        print(*rows[-1], file=sys.stderr)
-    return f"TRL {trl.__version__}:\n\n{table(['`loss_type`', *FAMILIES], rows)}"
+    errors = []
+    for loss_type, family, beta in itertools.product(grpo.LOSS_TYPES, FAMILIES, (0, 0.1)):
+        error, *_ = grpo.compare(family, folder, loss_type=loss_type, beta=beta)
+        print(loss_type, family, beta, f"{error:.0e}", file=sys.stderr)
+        assert error < 1e-3
+        errors.append(error)
+    return f"With TRL {trl.__version__}, the largest relative error is {max(errors):.0e}."
 
 
 def batch_of_tokens(vocabulary, device):

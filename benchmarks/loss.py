@@ -3,10 +3,12 @@
 python benchmarks/loss.py [--device cuda] [--write]
 """
 
+import os
+
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's best set-up; it reads this only once
+
 import argparse
 import importlib.util
-import subprocess
-import sys
 
 import torch
 from measuring import (
@@ -18,7 +20,7 @@ from measuring import (
     peak_bytes,
     plain_loss,
 )
-from reporting import benchmark_environment, publish, table
+from reporting import publish, table
 
 import trustclip as tc
 from trustclip.torch import log_probs_and_entropy, ppo_clipped_loss
@@ -128,23 +130,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--here", action="store_true", help="measure once, in this process")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     device = options.device
-    if options.here or device == "cuda":
-        text = measure(device, CASES[device], PEERS[device], options.rounds)
-        publish(f"loss-{device}", text, options.write and device == "cuda")
-        return
-
-    parts = [f"On {hardware(device)}."]
-    for title, enabled in ("With huge pages for torch", "1"), ("With torch's default pages", "0"):
-        # Torch reads this variable once, so each setting needs a process of its own.
-        environment = benchmark_environment(THP_MEM_ALLOC_ENABLE=enabled)
-        command = [sys.executable, __file__, "--here", "--rounds", str(options.rounds)]
-        text = subprocess.check_output(command, env=environment, text=True)
-        parts += [f"{title} (`THP_MEM_ALLOC_ENABLE={enabled}`):", text.strip()]
-    publish("loss-cpu", "\n\n".join(parts), options.write)
+    text = measure(device, CASES[device], PEERS[device], options.rounds)
+    publish(f"loss-{device}", f"On {hardware(device)}.\n\n{text}", options.write)
 
 
 if __name__ == "__main__":

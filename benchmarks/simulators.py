@@ -1,6 +1,6 @@
 """Trains on envs that cost something: with and without workers, and against SB3 and rl-tools.
 
-python benchmarks/simulators.py [--workloads W P I G] [--sides NAME ...] [--rounds 7] [--write]
+python benchmarks/simulators.py [--workloads W P I] [--sides NAME ...] [--rounds 7] [--write]
 
 rl-tools is installed on first use, under benchmarks/.peers, and needs a C++ compiler.
 """
@@ -12,13 +12,12 @@ import subprocess
 import sys
 from collections import defaultdict
 
-from against_release import RELEASE, release_source
 from reporting import ROOT, benchmark_environment, machine, publish, table
 from training import python_with
 
 SIDE = ROOT / "benchmarks" / "sides" / "side_simulators.py"
 ALONE, WORKERS, BFLOAT16 = "trustclip", "trustclip, 2 workers", "trustclip, 2 workers, bfloat16"
-RL_TOOLS, ON_TORCH = "rl-tools with MKL", f"trustclip at {RELEASE}, on torch"
+RL_TOOLS = "rl-tools with MKL"
 
 
 def ours(**settings):
@@ -48,22 +47,17 @@ def sides_of(workload):
         return ours() | baselines(threads=1)
     if workload == "P":
         return ours(activation="relu") | {RL_TOOLS: ("rltools", {})}
-    release = {ON_TORCH: ("release", {})}
-    if workload == "G":  # SB3's CNN refuses an image this small
-        return ours() | release
     halved = {BFLOAT16: ("trustclip", {"n_workers": 2, "bfloat16": True})}
-    return ours() | (halved if has_bfloat16() else {}) | release | baselines(threads=2)
+    return ours() | (halved if has_bfloat16() else {}) | baselines(threads=2)
 
 
 def run(workload, library, options):
     """Its steps a second, and its peak megabytes."""
-    python, environment = sys.executable, benchmark_environment()
-    if library == "release":
-        library, environment = "trustclip", benchmark_environment(PYTHONPATH=str(release_source()))
+    python = sys.executable
     if library == "rltools":
         python = python_with(library, ["rltools[mkl]==2.2.1", "gymnasium"])
     command = [python, SIDE, workload, library, json.dumps(options)]
-    output = subprocess.check_output(command, env=environment, text=True)
+    output = subprocess.check_output(command, env=benchmark_environment(), text=True)
     return [float(figure) for figure in output.split()[-2:]]
 
 
@@ -82,24 +76,18 @@ def measure(workload, rounds, chosen):
 
 
 def results_table(workload, results):
-    rates = {name: rate for name, (rate, _) in results.items()}
-    peers = [rate for name, rate in rates.items() if not name.startswith(ALONE)]
-    others = {"one process": rates[ALONE], RELEASE: rates.get(ON_TORCH)}
-    others["the best peer"] = max(peers, default=None)
-    others = {name: rate for name, rate in others.items() if rate}
+    peers = [rate for name, (rate, _) in results.items() if not name.startswith(ALONE)]
     rows = []
     for name, (rate, megabytes) in results.items():
-        leads = [
-            f"{rate / each:.2f}x" if name.startswith(ALONE) else "" for each in others.values()
-        ]
-        rows.append([name, f"{rate:,.0f}", *leads, f"{megabytes:,.0f}"])
-    against = [f"against {name}" for name in others]
-    return table([f"workload {workload}", "steps a second", *against, "peak MB"], rows)
+        lead = f"{rate / max(peers):.2f}x" if peers and name.startswith(ALONE) else ""
+        rows.append([name, f"{rate:,.0f}", lead, f"{megabytes:,.0f}"])
+    header = [f"workload {workload}", "steps a second", "against the best peer", "peak MB"]
+    return table(header, rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=list("WPIG"), default=list("WPIG"))
+    parser.add_argument("--workloads", nargs="+", choices=list("WPI"), default=list("WPI"))
     parser.add_argument("--sides", nargs="+", help="ours, and only those with such a word")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")

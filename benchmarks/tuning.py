@@ -55,48 +55,29 @@ def measure(folder, seed):
     jobs = {Job(trial.number) for trial in trials}
     jobs |= {Job(n, FINAL, at) for n, each in verdict.finals.items() for at in range(len(each))}
     jobs |= {Job(n, TEST, at) for n in (START, verdict.winner) for at in range(len(verdict.scores))}
-    outcomes = [study.outcome(job) for job in jobs]
-    steps, training = (
-        sum(getattr(each, name) for each in outcomes) for name in ("steps", "training_seconds")
-    )
-    in_trials = [
-        (trial.datetime_complete - trial.datetime_start).total_seconds()
-        - study.outcome(Job(trial.number)).training_seconds
-        for trial in study.journal().trials
-    ]
+    steps = sum(study.outcome(job).steps for job in jobs)
     shape = {name: trials[verdict.winner].settings[name] for name in SHAPE}
     at_defaults, at_winner = sb3_rate({}), sb3_rate(shape)
     return {
         "winner": statistics.median(verdict.scores),
         "start": statistics.median(verdict.start_scores),
-        "runs": len(jobs),
         "steps": steps,
         "seconds": seconds,
         "SB3": at_defaults,
         "ratio": steps / at_defaults / seconds,
         "ratio at winner": steps / at_winner / seconds,
-        "outside": statistics.mean(in_trials),
-        "all outside": (seconds - training / CORES) / len(jobs),
     }
 
 
-# Figure -> (its label, its format, what it must reach, the aim).
+# Figure -> (its label, its format).
 ROWS = {
-    "winner": ("the winner's median score", "{:,.0f}", "-300", "-170"),
-    "start": ("the starting config's", "{:,.0f}", "", ""),
-    "runs": ("runs trained", "{:.0f}", "", ""),
-    "steps": ("steps trained", "{:,.0f}", "", ""),
-    "seconds": ("seconds for the whole search", "{:.1f}", "", ""),
-    "SB3": ("SB3's steps a second, at its defaults", "{:,.0f}", "", ""),
-    "ratio": ("SB3's time for as many steps, over ours", "{:.0f}x", "30x", "100x"),
-    "ratio at winner": (
-        "the same, with the winner's rollout, minibatch and epochs",
-        "{:.0f}x",
-        "",
-        "",
-    ),
-    "outside": ("seconds outside training in a trial, evaluations included", "{:.2f}", "0.3", ""),
-    "all outside": ("wall time outside training for each run, start-up included", "{:.2f}", "", ""),
+    "winner": ("the winner's median score", "{:,.0f}"),
+    "start": ("the starting config's", "{:,.0f}"),
+    "steps": ("steps trained", "{:,.0f}"),
+    "seconds": ("seconds for the whole search", "{:.1f}"),
+    "SB3": ("SB3's steps a second, at its defaults", "{:,.0f}"),
+    "ratio": ("SB3's time for as many steps, over ours", "{:.0f}x"),
+    "ratio at winner": ("the same, with the winner's rollout, minibatch and epochs", "{:.0f}x"),
 }
 
 
@@ -109,10 +90,10 @@ def main():
         search(Path(root, "compiling"), "--steps", 64, "--trials", 1, "--jobs", 1)
         found = [measure(Path(root, str(seed)), seed) for seed in range(options.searches)]
     rows = []
-    for name, (label, form, *targets) in ROWS.items():
+    for name, (label, form) in ROWS.items():
         figures = [each[name] for each in found]
-        rows.append([label, *map(form.format, [*figures, statistics.median(figures)]), *targets])
-    header = ["study seed", *range(options.searches), "median", "target", "aim"]
+        rows.append([label, *map(form.format, [*figures, statistics.median(figures)])])
+    header = ["study seed", *range(options.searches), "median"]
     publish("tuning", f"On {machine()}.\n\n{table(header, rows)}", options.write)
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import gymnasium as gym
 import protocol
-from image_envs import breakout
 
 sys.path.append(str(Path(__file__).parent.parent))
 
@@ -38,7 +37,6 @@ WORKLOADS = {
     "W": (slow_cartpole, 8, {"n_envs": 16, "n_steps": 128, "batch_size": 256, "n_epochs": 4}),
     "P": (pendulum, 16, {"n_envs": 64, "n_steps": 64, "batch_size": 64, "n_epochs": 10}),
     "I": (pong, 2, {"n_envs": 8, "n_steps": 128, "batch_size": 256, "n_epochs": 4}),
-    "G": (breakout, 2, {"n_envs": 64, "n_steps": 128, "batch_size": 1024, "n_epochs": 4}),
 }
 
 
