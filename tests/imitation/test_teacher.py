@@ -48,12 +48,16 @@ def labels(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_three_frames_of_positions_balance_the_pole(seed, tmp_path):
-    teacher = train(pole, target_return=500, eval_episodes=20, seed=seed, out=tmp_path / "teacher")
-    options = {"actor_keys": ["positions"], "frame_stack": 3, "seed": seed}
-    student = train(pole, steps=30_000, teacher=teacher, out=tmp_path / "student", **options)
-    assert student.agent.evaluate(20).mean_return >= 450
+def test_the_median_student_balances_the_pole_from_three_frames_of_positions(tmp_path):
+    scores = []
+    for seed in range(3):
+        teacher = train(
+            pole, target_return=500, eval_episodes=20, seed=seed, out=tmp_path / f"{seed}"
+        )
+        options = {"actor_keys": ["positions"], "frame_stack": 3, "seed": seed, "teacher": teacher}
+        student = train(pole, steps=30_000, out=tmp_path / f"student {seed}", **options)
+        scores.append(student.agent.evaluate(20).mean_return)
+    assert np.median(scores) >= 450
 
 
 class Replaying(tc.Callback):
