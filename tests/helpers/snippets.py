@@ -26,8 +26,8 @@ def run_snippets(page_name, blocks):
     script = {"__name__": "snippet"}
     for language, code in blocks:
         if language == "python":
-            # That page is one script. Any other block must stand alone.
-            names = script if page_name == "migrating.md" else dict(script)
+            # Each of those pages is one script. Any other block must stand alone.
+            names = script if page_name in ("migrating.md", "tutorial.md") else dict(script)
             exec(compile(code, page_name, "exec"), names)
         elif language == "sh":
             output_of("sh", "-ec", code, PATH=path, **LOOPBACK)

@@ -1,4 +1,4 @@
-"""A tree of arrays and JSON values as one safetensors file. `docs/runs.md` gives the format."""
+"""A tree of arrays and JSON values as one safetensors file: see `docs/checkpoints.md`."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""Reads what older releases stored. `docs/runs.md` lists the differences."""
+"""Reads what older releases stored. `docs/checkpoints.md` lists the differences."""
 
 from typing import Any
 
