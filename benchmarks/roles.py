@@ -82,7 +82,7 @@ def both(seed):
 
 
 def speaker_listener(seed):
-    agent = trained(SPEAKER_LISTENER, 200_000, seed)
+    agent = trained(SPEAKER_LISTENER, 400_000, seed)
     evaluate = partial(agent.evaluate, GAMES, seed=EVALUATION_SEED)
     return {
         "speaker and listener": evaluate().mean_return,
@@ -97,7 +97,7 @@ TASKS = {
     "predators": (predators, 600_000),
     "sb3": (sb3_predators, 600_000),
     "both": (both, 800_000),
-    "speaker": (speaker_listener, 200_000),
+    "speaker": (speaker_listener, 400_000),
 }
 
 

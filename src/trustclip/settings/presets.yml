@@ -151,6 +151,20 @@ mpe/simple_spread-v4:
   ent_coef: 0.01
   normalize: true
 
+# The speaker sees only the goal, so its critic can judge nothing without the state.
+mpe/simple_speaker_listener-v4:
+  n_timesteps: 400_000
+  n_envs: 8
+  n_steps: 64
+  batch_size: 128
+  n_epochs: 6
+  gamma: 0.9
+  gae_lambda: 0.6
+  learning_rate: lin_0.003
+  ent_coef: lin_0.05
+  normalize: true
+  critic_state: true
+
 ALE/*-v5:
   n_timesteps: 10_000_000
   n_envs: 8
