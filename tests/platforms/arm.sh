@@ -37,4 +37,6 @@ export QEMU_CPU="${QEMU_CPU:-neoverse-n1}"
 export NUMBA_CPU_NAME="${NUMBA_CPU_NAME:-neoverse-n1}" NUMBA_CPU_FEATURES="${NUMBA_CPU_FEATURES:-+neon}"
 export NUMBA_CACHE_DIR="$home/compiled" PYTHONPYCACHEPREFIX="$home/bytecode"
 export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$checkout/src"
+# The host writes the same bytecode much sooner, if its Python has the same version.
+python3 -m compileall -qq -x '/tests?/' "$system/usr/lib/python$version" "$system/usr/lib/python3" || true
 exec "$python" "$@"

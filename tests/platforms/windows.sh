@@ -1,8 +1,8 @@
-#!/bin/sh
+#!/usr/bin/env bash
 # `windows.sh ARGUMENTS` is `python ARGUMENTS` on Windows x86-64, under Wine, with this checkout.
 # It needs Debian 12's wine64 and binutils, and micromamba. The first call puts all else into
 # ~/.cache/trustclip/windows.
-set -eu
+set -euo pipefail
 platform=windows
 . "$(dirname "$0")/common.sh"
 wine=/usr/lib/wine/wine64
@@ -29,4 +29,5 @@ install_wheels "$python/Lib/site-packages" --platform win_amd64 colorama
 
 export NUMBA_CACHE_DIR='C:\compiled' PYTHONPYCACHEPREFIX='C:\bytecode'
 export PYTHONPATH="Z:$checkout/src" WINEPATH='C:\python;C:\python\Library\bin'
-exec $wine "$python/python.exe" "$@"
+# Under Wine 8, Python cannot start if its output is a file.
+$wine "$python/python.exe" "$@" 2>&1 | cat
