@@ -47,7 +47,7 @@ test-windows:
 
 # The kernels' numbers and bounds. The stored run has an LSTM.
 test-arm:
-	tests/platforms/arm.sh -m pytest $(ON_BOTH) tests/backends/test_products.py tests/backends/test_shuffling.py \
+	tests/platforms/arm.sh -m pytest tests/backends/test_products.py tests/backends/test_shuffling.py $(ON_BOTH) \
 		'tests/checkpoints/test_migrations.py::test_two_more_iterations_give_the_stored_figures[version2-False]'
 
 bench-env: .venv/installed

@@ -92,8 +92,9 @@ def test_an_id_reaches_parallel_seeds_and_a_later_command(name, tmp_path):
 
 
 UNGUARDED = """
-import multiprocessing, trustclip as tc
+import gymnasium, multiprocessing, trustclip as tc
 multiprocessing.set_start_method("{method}", force=True)
+gymnasium.register("Large-v0", "no:where", kwargs=dict(more_than_a_pipe_holds=bytes(10**6)))
 tc.PPO("CartPole-v1", tc.PPOConfig(n_envs=2, n_workers=2)).learn(1)
 """
 

@@ -14,7 +14,7 @@ install_wheels() {
 import pathlib, sys, tomllib
 
 project = tomllib.loads(pathlib.Path(sys.argv[1]).read_text())["project"]
-print(*project["dependencies"], "hypothesis", "pettingzoo", "pytest", sep="\n")
+print(*project["dependencies"], "hypothesis", "pytest", sep="\n")
 END
     )
     if [ "$wanted" != "$(cat "$folder/wanted.txt" 2>/dev/null)" ]; then

@@ -22,6 +22,7 @@ from trustclip.envs.workers.process import (
     MESSAGE,
     STEP,
     Job,
+    Parcel,
     Reply,
     Share,
     serve,
@@ -53,6 +54,7 @@ class _Worker:
     def __init__(self, job: Job, env_name: str) -> None:
         self.envs = job.share.envs if job.share else range(1)
         self._env_name = env_name
+        self._parcel = Parcel(job)
         self.busy = False
         self._channel, their_channel = socket.socketpair()
         self._pipe, their_pipe = multiprocessing.Pipe()
@@ -62,7 +64,7 @@ class _Worker:
         self.process = multiprocessing.Process(
             target=serve,
             name=WorkerName(f"trustclip-{self.envs.start}"),
-            args=(job, their_channel, their_pipe),
+            args=(self._parcel, their_channel, their_pipe),
             daemon=False,
         )
         with their_channel, their_pipe:

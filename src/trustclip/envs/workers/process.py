@@ -7,6 +7,7 @@ needs. Anything else is rare, and is a MESSAGE whose pickled content follows on 
 import contextlib
 import functools
 import multiprocessing.connection
+import multiprocessing.heap
 import os
 import pickle
 import socket
@@ -68,6 +69,30 @@ class Job(NamedTuple):
     share: Share | None
 
 
+class Parcel:
+    """Takes a job to its worker. Unless that is a fork, the large parts go in shared memory.
+
+    `Process.start` writes its arguments to a pipe. If they do not fit and the new process dies
+    before it reads them, as it does in an unguarded script, that write never returns.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        registrations, make_env, cores, share = self.job
+        content = pickle.dumps((registrations, make_env, share and share.config))
+        # It must outlast the start. A `RawArray` cannot be pickled if it is made this late.
+        self._memory = multiprocessing.heap.BufferWrapper(len(content))
+        self._memory.create_memoryview()[:] = content
+        return self._memory, cores, share and share._replace(config=None)  # type: ignore[arg-type]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        memory, cores, share = state
+        registrations, make_env, config = pickle.loads(memory.create_memoryview())
+        self.job = Job(registrations, make_env, cores, share and share._replace(config=config))
+
+
 class Reply(NamedTuple):
     """A worker's answer to one call: its value or its error, and the warnings that it gave."""
 
@@ -77,9 +102,10 @@ class Reply(NamedTuple):
     traceback: str = ""
 
 
-def serve(job: Job, channel: socket.socket, pipe: Any) -> None:
+def serve(parcel: Parcel, channel: socket.socket, pipe: Any) -> None:
     """Answer the parent until it hangs up or dies."""
     leave_signals_to_parent()
+    job = parcel.job
     if job.cores:
         os.sched_setaffinity(0, job.cores)
     warned: list[tuple[str, type[Warning], str, int]] = []
