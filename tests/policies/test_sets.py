@@ -297,6 +297,7 @@ def declaring(observation_space, action_space):
         (Jobs, {"pointer": "jobs"}, "pointer must be True, not 'jobs'"),
         (Jobs, {"policy": "mlp"}, "pointer needs policy 'attention'"),
         (Jobs, {"frame_stack": 2}, "frame_stack needs a policy other than attention"),
+        (Jobs, {"explore_first": 0.1}, "explore_first needs a policy other than attention"),
         (partial(Jobs, action="reals"), {}, "pointer needs one Discrete action"),
         (partial(Jobs, kind="tuples"), {"policy": "mlp", "pointer": False}, "reads a Sequence"),
         (lambda: declaring(Jobs().observation_space, spaces.Discrete(6)), {}, "5 rows, not 6"),

@@ -42,6 +42,7 @@ def sets_for(
         config.refuse(["pointer"], "policy 'attention'")
         return None, {}
     config.refuse(["frame_stack"], "a policy other than attention, whose rows have no past")
+    config.refuse(["explore_first"], "a policy other than attention, whose states have no distance")
     pointer = Pointer.of(views.actor, action_space, config.pointer)
     return pointer, room_in(views.both, pointer)
 

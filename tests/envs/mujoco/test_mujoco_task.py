@@ -1,7 +1,7 @@
 """What the library does for a `MujocoTask`, on a puck whose motion can be worked by hand."""
 
 import sys
-from collections import deque
+from collections import defaultdict, deque
 
 import gymnasium as gym
 import numpy as np
@@ -48,7 +48,7 @@ class Puck(MujocoTask):
 
 
 class Busy(Puck):
-    """Has every kind of state: model fields, views, aliases, stale outputs and noise."""
+    """Has every kind of state: model fields, views, aliases, containers, stale outputs and noise."""
 
     def setup(self):
         self.both = np.zeros((self.num_envs, 2))
@@ -56,16 +56,20 @@ class Busy(Puck):
         self.now = self.before = np.zeros(self.num_envs)
         self.n_resets, self.puck = 0, self.sim.body("puck")
         self.read_only = np.broadcast_to(1.0, self.num_envs)
+        self.nested = {"forces": [np.zeros((self.num_envs, 1))]}
+        self.push = self.nested["forces"][0][:, 0]
 
     def reset(self, envs):
         super().reset(envs)
         self.sim.expand("body_mass")[envs, 1] *= self.rng.uniform(0.5, 2, len(envs))
         self.goal[envs] = self.rng.uniform(-1, 1, len(envs))
         self.n_resets += len(envs)
+        self.push[envs] = self.rng.uniform(-0.1, 0.1, len(envs))
+        self.wind = np.broadcast_to(self.rng.uniform(-0.1, 0.1), (self.num_envs, 1))
 
     def act(self, actions):
         self.before, self.now = self.now, self.places[0][:, 0].copy()
-        self.sim.ctrl[:] = actions + 0.01 * self.n_resets
+        self.sim.ctrl[:] = actions + 0.01 * self.n_resets * (self.wind + self.nested["forces"][0])
 
     def observe(self):
         seen = super().observe() + self.rng.normal(0, 0.1, (self.num_envs, 2))
@@ -184,8 +188,13 @@ def test_a_run_resumes_exactly_also_around_evaluations(tmp_path, is_ready):
 
 @pytest.mark.parametrize(
     "value",
-    [lambda sim: deque([1]), lambda sim: [sim.qpos, np.zeros(1)], lambda sim: np.poly1d([1])],
-    ids=["deque", "mixed", "callable-object"],
+    [
+        lambda sim: deque([1]),
+        lambda sim: [sim.qpos, np.zeros(1)],
+        lambda sim: np.poly1d([1]),
+        lambda sim: defaultdict(int),
+    ],
+    ids=["deque", "mixed", "callable-object", "subclass"],
 )
 def test_state_that_cannot_be_saved_gets_a_warning(value):
     task = varied(setup=lambda self: setattr(self, "kept", value(self.sim)))

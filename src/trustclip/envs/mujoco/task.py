@@ -20,6 +20,9 @@ _OURS = (
     *("num_envs", "model", "sim", "dt", "rng", "action_space", "observation_space"),
     *("_from_setup", "_episodes"),
 )
+_CONTAINERS, _CONSTANTS = (dict, list, tuple), (slice, range, PurePath, type)
+Place = tuple[Any, ...]
+"""An attribute's name, and then the keys and indices that lead to a value inside it."""
 
 
 class MujocoTask:
@@ -81,7 +84,7 @@ class MujocoTask:
         with users_code():
             self.setup()
         self.sim.keep_model_fields()
-        self._from_setup = dict(vars(self))
+        self._from_setup = dict(_leaves(vars(self)))
         self._episodes = Episodes(self, settings)
         self.observation_space, self.action_space = self._episodes.spaces
 
@@ -129,56 +132,63 @@ class MujocoTask:
 
     def save_state(self) -> dict[str, Any]:
         """The simulations, the generator and the instance's attributes, for an exact resume."""
-        own = {}
+        own, in_place = {}, []
         for name in [name for name in vars(self) if name not in _OURS]:
-            value = getattr(self, name)
-            are_fixtures = {self._is_fixture(leaf) for leaf in _leaves(value)}
-            if are_fixtures != {True}:
-                # A copy would no longer follow the simulations, so have the saver refuse it.
-                own[name] = _Mixture(name) if True in are_fixtures else value
-        return {
-            "sim": self.sim.save_state(),
-            "rng": self.rng.bit_generator.state,
-            "own": own,
-            # Other attributes may be views of these.
-            "in_place": [
-                name
-                for name, value in own.items()
-                if isinstance(value, np.ndarray) and value is self._from_setup.get(name)
-            ],
-        }
+            leaves = dict(_leaves(value := getattr(self, name), (name,)))
+            are_fixtures = {self._is_fixture(*each) for each in leaves.items()}
+            if are_fixtures == {True}:
+                continue
+            # A copy would no longer follow the simulations, and a named tuple would lose its names.
+            has_subclass = any(isinstance(leaf, _CONTAINERS) for leaf in leaves.values())
+            own[name] = _Unsavable(name) if True in are_fixtures or has_subclass else value
+            in_place += [
+                place
+                for place, leaf in leaves.items()
+                if isinstance(leaf, np.ndarray) and leaf is self._from_setup.get(place)
+            ]
+        rng = self.rng.bit_generator.state
+        return {"sim": self.sim.save_state(), "rng": rng, "own": own, "in_place": in_place}
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Restore what `save_state` gave."""
         self.sim.load_state(state["sim"])
         self.rng.bit_generator.state = state["rng"]
-        vars(self).update(state["own"])
-        for name in state["in_place"]:
-            self._from_setup[name][...] = state["own"][name]
-            setattr(self, name, self._from_setup[name])
 
-    def _is_fixture(self, value: Any) -> bool:
+        def restored(value: Any, place: Place) -> Any:
+            if isinstance(value, dict):
+                return {key: restored(each, (*place, key)) for key, each in value.items()}
+            if isinstance(value, list | tuple):
+                return type(value)(restored(each, (*place, at)) for at, each in enumerate(value))
+            if place not in state["in_place"]:
+                return value
+            self._from_setup[place][...] = value  # other arrays from `setup` may be views of it
+            return self._from_setup[place]
+
+        vars(self).update(restored(state["own"], ()))
+
+    def _is_fixture(self, place: Place, value: Any) -> bool:
         """Whether this holds no state of its own, as with a view of the simulations."""
         if isinstance(value, np.ndarray):
-            return not value.flags.writeable or bool(self.sim.owns(value))
-        is_mujocos = type(value).__module__.partition(".")[0] == "mujoco"
-        is_constant = isinstance(value, slice | range | PurePath | type)
-        return is_mujocos or is_constant or inspect.isroutine(value)
+            is_simulations, is_constant = self.sim.owns(value), not value.flags.writeable
+        else:
+            is_simulations = type(value).__module__.partition(".")[0] == "mujoco"
+            is_constant = isinstance(value, _CONSTANTS) or inspect.isroutine(value)
+        return is_simulations or (is_constant and value is self._from_setup.get(place))
 
 
 @dataclass
-class _Mixture:
-    """Stands for a list or a dict that holds both state and views of the simulations."""
+class _Unsavable:
+    """Stands for an attribute that a copy would not restore, so that the saver warns of it."""
 
     attribute: str
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(each)
+def _leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    if type(value) in _CONTAINERS:
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(each, (*place, key))
     else:
-        yield value
+        yield place, value
 
 
 def _make_single(task: type[MujocoTask], **settings: Any) -> SingleMujocoEnv:
