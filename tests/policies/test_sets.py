@@ -254,6 +254,23 @@ def test_it_clones_an_expert():
     assert np.mean(agent.predict_batch(unseen).actions == [x[:, 0].argmax() for x in unseen]) > 0.6
 
 
+def test_an_expert_may_pick_an_absent_row_only_in_an_empty_set():
+    episode = {"observations": [rows(0), rows(3), rows(2)], "actions": [4, 2, 2]}
+    with pytest.raises(UsageError, match="step 2: the action 2 picks a row that the set does not"):
+        tc.PPO(partial(Jobs, kind="stacked"), SMALL).imitate([episode])
+
+
+@pytest.mark.parametrize("kind", ["box", "stacked"])
+def test_a_teacher_takes_more_rows(kind, tmp_path):
+    teacher, larger = trained(partial(Jobs, kind=kind)), partial(Jobs, kind=kind, rows=9)
+    run = tc.train(larger, SMALL, steps=32, teacher=teacher, out=tmp_path / "run", eval_episodes=0)
+    rollout = run.agent.core.trainer.rollout
+    labels, _ = run.agent.core.training.teaching.prepare().label(rollout, [])
+    shown = run.agent.core.policy.encoder.decode(rollout.rows.inputs)
+    assert labels.ravel().tolist() == teacher.predict_batch([*shown]).actions.tolist()
+    assert labels.max() >= 5
+
+
 @pytest.mark.parametrize(
     ("kind", "mask", "action"),
     [

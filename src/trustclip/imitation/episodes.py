@@ -85,9 +85,17 @@ def _checked(policy: Policy, episode: Any) -> Demonstration:
     steps = column("observations", policy.observation_space, True)
     observations, masks = _encoded_observations(policy, steps, masks, given.get("agent"))
     rows = encoded_actions(policy.codec, actions)
-    if masks is not None and not policy.codec.allows(rows, masks):
-        is_legal = [*map(policy.codec.allows, rows[:, None], masks[:, None])]
-        refuse_unless(is_legal, actions, "the action", "is illegal under that step's mask")
+
+    def refuse_illegal(legal: Array | None, problem: str) -> None:
+        if legal is not None and not policy.codec.allows(rows, legal):
+            is_legal = [*map(policy.codec.allows, rows[:, None], legal[:, None])]
+            refuse_unless(is_legal, actions, "the action", problem)
+
+    refuse_illegal(masks, "is illegal under that step's mask")
+    if policy.codec.pointer:
+        present = policy.codec.present(observations)
+        present[policy.codec.rows_without_action(present)] = True  # an empty set takes any action
+        refuse_illegal(present, "picks a row that the set does not have")
 
     terminated, truncated = numbers("terminations") != 0, numbers("truncations") != 0
     if len(early := np.flatnonzero((terminated | truncated)[:-1])):

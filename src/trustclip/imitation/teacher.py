@@ -18,7 +18,8 @@ class Teacher:
     """It reads its entries from the rollout, where the student's actor or critic has left them."""
 
     def __init__(self, policy: Policy, student: Policy) -> None:
-        self._policy, self._student = policy, student
+        self._policy = policy = policy.with_room(student.training_encoder.room)
+        self._student = student
         paths, students = ([leaf.path for leaf in x.codec.leaves] for x in (policy, student))
         if paths != students or not same_layout(policy.codec.space, student.codec.space, "action"):
             raise UsageError(

@@ -48,7 +48,7 @@ class Puck(MujocoTask):
 
 
 class Busy(Puck):
-    """Has every kind of state: model fields, views, aliases, containers, stale outputs and noise."""
+    """Has all kinds of state: model fields, views, aliases, containers, stale outputs and noise."""
 
     def setup(self):
         self.both = np.zeros((self.num_envs, 2))
