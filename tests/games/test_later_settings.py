@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from test_games import changed
-from test_groups import QUICK, WOLVES
+from test_groups import QUICK, WOLVES, Flock
 from toy_games import Hunt, Nim, Turns
 
 import trustclip as tc
@@ -110,6 +110,13 @@ def test_a_score_from_before_the_game_proved_a_contest_does_not_keep_the_best_ch
     run = tc.train(partial(Turns, pay=pay), QUICK, steps=40, out=tmp_path, **settings, **RUN)
     assert run.metrics["eval_return"].tolist() == [9, 1]
     assert read_checkpoint(tmp_path / BEST)["eval_return"] == 1
+
+
+def test_random_moves_pick_no_absent_row_for_a_group_that_has_no_policy():
+    groups = GROUPS | {"wolf": {"agents": WOLVES, "pointer": True}}
+    config = QUICK.replace(groups=groups, fixed={"wolf": "random"})
+    assert tc.PPO(Flock, config).learn(30).evaluate(9).groups["wolf"] > 0  # `Flock` asserts it too
+    assert not any("would stop" in each for each in tc.check_env(Flock, config))
 
 
 def test_a_rule_for_each_group_needs_a_game(tmp_path):

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -74,27 +74,28 @@ def _judge_each_group(envs: EnvOwner, source: EnvSource, config: PPOConfig) -> l
     roster = envs.describe(source).roster
     groups = groups_for(config, roster) if isinstance(roster, Seating) else {}
     if len(groups) < 2:
-        return _play_and_judge(envs, source, config)
+        return _play_and_judge(envs, source, config.of_group(next(iter(groups), "")))
+    config = config.replace(groups=config.groups or groups)
     return [
         f"for {name}, {finding}"
         for name in learning_groups(config, groups)
-        for finding in _play_and_judge(envs, source, config.of_group(name), groups[name])
+        for finding in _play_and_judge(envs, source, config, name)
     ]
 
 
 def _play_and_judge(
-    envs: EnvOwner, source: EnvSource, config: PPOConfig, agents: Sequence[str] = ()
+    envs: EnvOwner, source: EnvSource, config: PPOConfig, group: str = ""
 ) -> list[str]:
     about = envs.describe(source)
     n_envs = about.fixed_size or 1
-    found = probe(envs, source, config, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS, agents)
+    found = probe(envs, source, config, max(MOST_STEPS, _STEPS_REPLAYED * n_envs), _SECONDS, group)
     unrepeatable: list[str] = []
     if about.can_reset:  # if not, it takes no seed from us, and a second play only carries on
-        again = probe(envs, source, config, _STEPS_REPLAYED * n_envs, _SECONDS / 2, agents)
+        again = probe(envs, source, config, _STEPS_REPLAYED * n_envs, _SECONDS / 2, group)
         unrepeatable += _seeding(found, again, about)
     return [
-        *_observations(found, config),
-        *_rewards(found, config),
+        *_observations(found, config.of_group(group)),
+        *_rewards(found, config.of_group(group)),
         *_episodes(found),
         *unrepeatable,
         # That checker ignores masks, and stops at its first error.

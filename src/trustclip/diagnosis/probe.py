@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +16,7 @@ from trustclip.envs.spaces.observations import ObservationEncoder
 from trustclip.envs.spaces.views import Views
 from trustclip.games.group_driver import GroupDriver
 from trustclip.games.opponents import AGENT, OpponentDriver
+from trustclip.games.tables import pointing_seats
 from trustclip.loop.envs import EnvOwner
 from trustclip.policies.choose import policy_kind, sets_for
 from trustclip.policies.limits import refuse_huge_spaces
@@ -90,21 +90,22 @@ def probe(
     config: PPOConfig,
     steps: int,
     seconds: float,
-    agents: Sequence[str] = (),
+    group: str = "",
 ) -> Probe:
     """About `steps` steps, or as many as fit in `seconds`. The seed is always the same.
 
-    With `agents`, it is about that group of a game.
+    With a `group`, it is about those agents of a game.
     """
     about = game = envs.describe(source)
+    agents, own = config.members.get(group), config.of_group(group)
     if agents:
-        about = part_of(game, agents, config.agent_index, critic_state=False)
+        about = part_of(game, agents, own.agent_index, critic_state=False)
     observation_space, action_space = about.policy_space, about.action_space
     refuse_huge_spaces(observation_space, action_space)
     codec = ActionCodec(action_space, rescale=True)
     views = Views(observation_space, observation_space, None)
-    kind = policy_kind(observation_space, config.replace(actor_keys=None, critic_keys=None), None)
-    pointer, room = sets_for(kind, views, action_space, config)
+    kind = policy_kind(observation_space, own.replace(actor_keys=None, critic_keys=None), None)
+    pointer, room = sets_for(kind, views, action_space, own)
     encoder = ObservationEncoder(observation_space, nested_images=not room, room=room)
     codec.point(pointer, encoder.sets)
     codec.mask_columns = about.roster.mask_columns(encoder, codec)
@@ -121,7 +122,7 @@ def probe(
     if agents and isinstance(game.roster, Seating) and isinstance(about.roster, Seating):
         seats = [*map(game.roster.agents.index, agents)]
         readers = dict.fromkeys(seats, about.roster.formats(encoder, codec)[0]) if room else {}
-        table = Table.around(game.roster, 0, readers)
+        table = Table.around(game.roster, 0, pointing_seats(game.roster, config) | readers)
         owners = [AGENT if seat in seats else 0 for seat in range(len(table.agents))]
     with envs.lend(source, 1, encoder, codec, table=table) as driver:
         if table:

@@ -10,20 +10,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trustclip.backends.tensors import Array
-from trustclip.envs.adapters.pettingzoo.seating import Format, GameArrays, Seating
-from trustclip.envs.adapters.pettingzoo.table import Table
-from trustclip.envs.checks import MASK, shown
+from trustclip.envs.adapters.pettingzoo.seating import GameArrays, Seating
+from trustclip.envs.checks import MASK
 from trustclip.envs.drivers import Driver
 from trustclip.envs.requests import Request
-from trustclip.envs.roster import Roster
 from trustclip.envs.spaces.actions import ActionCodec
 from trustclip.envs.spaces.encoding import encoded_actions
-from trustclip.envs.spaces.tree import leaves, map_leaves, same_layout
+from trustclip.envs.spaces.tree import map_leaves
 from trustclip.envs.stepping.batch import Observed
 from trustclip.envs.stepping.episodes import EpisodeEnd, GameEnd
 from trustclip.errors import UsageError, users_code
 from trustclip.games.player import GamePlayer
 from trustclip.games.roles import Performer, Script
+from trustclip.games.tables import seats_shown
 from trustclip.policies.base import Policy
 from trustclip.policies.player import Player
 
@@ -225,50 +224,6 @@ class OpponentDriver(Driver):
             player.batch.inputs[...], player.batch.memory[...] = saved
         self._rng.bit_generator.state = state["random"]
         return True
-
-
-def seats_shown(roster: Roster) -> int:
-    """How many columns after an observation say whose it is."""
-    return len(roster.agents) if isinstance(roster, Seating) and roster.agent_index else 0
-
-
-def table_for(game: Roster, players: Sequence[tuple[int, Performer]], state_size: int) -> Table:
-    """A table at which each of these can take its seat."""
-    assert isinstance(game, Seating)
-    readers = {
-        seat: who.roster.formats(who.encoder, who.codec)[0]  # type: ignore[attr-defined]
-        for seat, who in players
-        if isinstance(who, Policy) and who.design.reads_sets
-    }
-    table = Table.around(game, state_size, readers)
-    for seat, who in players:
-        _refuse_misfit(who, table.seat_formats[seat], game.agents[seat], len(game.agents))
-    return table
-
-
-def _refuse_misfit(who: Performer, seat: Format, agent: str, n_seats: int) -> None:
-    """A policy reads the seat's row, so their entries must also come in the same order."""
-    if not isinstance(who, Policy):
-        return
-    n_known = seats_shown(who.roster)
-    seen = who.encoder.space["observation"] if n_known else who.encoder.space  # type: ignore[index]
-    pairs = {
-        "observation": (seen, seat.encoder.space),
-        "action": (who.codec.space, seat.codec.space),
-    }
-    for role, (own, needed) in pairs.items():
-        paths = [[leaf.path for leaf in leaves(each, role)] for each in (own, needed)]
-        if paths[0] != paths[1] or not same_layout(own, needed, role):
-            raise UsageError(
-                f"the policy that is to play {agent!r} has the {role} space {shown(own)}, "
-                f"not {shown(needed)}"
-            )
-    if who.encoder.size - n_known != seat.encoder.size:
-        raise UsageError(f"the policies that are to play {agent!r} must agree on pointer")
-    if n_known not in (0, n_seats) and agent not in who.roster.agents:
-        raise UsageError(
-            f"the policy that is to play {agent!r} knows {n_known} seats, not {n_seats}"
-        )
 
 
 def random_action(codec: ActionCodec, mask: Array, rng: np.random.Generator) -> Array:

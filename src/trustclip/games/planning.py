@@ -8,11 +8,12 @@ from trustclip.envs.adapters.base import Description
 from trustclip.envs.adapters.pettingzoo.table import part_of
 from trustclip.errors import UsageError
 from trustclip.games.matches import LineUp, Match, Side
-from trustclip.games.opponents import seats_shown, table_for
 from trustclip.games.roles import Performer, Roles, by_agent
 from trustclip.games.stakes import Stakes
+from trustclip.games.tables import seats_shown, table_for
 from trustclip.policies.base import Policy
 from trustclip.policies.resizing import for_env
+from trustclip.settings.config import PPOConfig
 
 
 def plan_match(
@@ -80,21 +81,11 @@ def plan_match(
     )
     if not (roles.needs_table or cast or match.has_opponent):
         return match
-    # Whoever moves at random in a pointer's place must know which rows are absent.
-    own = [(x, roles.policy_of(agent)) for x, agent in enumerate(agents) if roles.plays(agent)]
-    pointers = [(seat, who) for seat, who in own if who.codec.pointer]
-    return at_a_table(
-        match, game, policy.roster.agents if roles.config.groups else agents, pointers
-    )
+    return at_a_table(match, game, roles.config)
 
 
-def at_a_table(
-    match: Match, game: Description, agents: Sequence[str], also: Sequence[tuple[int, Policy]] = ()
-) -> Match:
-    """The match, with a table for all who play in it, and `also` for these seats' policies.
-
-    Its policy is that of these agents.
-    """
+def at_a_table(match: Match, game: Description, config: PPOConfig) -> Match:
+    """The match, with a table for all who play in it. `config` is that of its policy's agent."""
 
     def seen_by(who: Policy, own: Sequence[str]) -> Description:
         return part_of(game, own, bool(seats_shown(who.roster)), critic_state=False)
@@ -105,6 +96,7 @@ def at_a_table(
 
     policy = match.policy
     assert policy is not None
+    agents = policy.roster.agents if config.groups else match.agents
     view = seen_by(policy, agents)
     legs = [
         [each._replace(performers=[*map(fitted, each.performers, match.agents)]) for each in leg]
@@ -112,17 +104,12 @@ def at_a_table(
     ]
     policy = for_env(policy, view)
     view.refuse_other_spaces(policy.encoder, policy.codec)
-    players: list[tuple[int, Performer]] = [(x, fitted(who, match.agents[x])) for x, who in also]
-    players += [
+    players = [
         (seat, who or policy)
         for leg in legs
         for each in leg
         for seat, who in enumerate(each.performers)
     ]
     players += [(match.agents.index(agent), policy) for agent in agents]
-    return replace(
-        match,
-        legs=legs,
-        table=table_for(game.roster, [*{(x, id(who)): (x, who) for x, who in players}.values()], 0),
-        view=view,
-    )
+    distinct = [*{(seat, id(who)): (seat, who) for seat, who in players}.values()]
+    return replace(match, legs=legs, table=table_for(game.roster, config, distinct), view=view)

@@ -16,9 +16,10 @@ from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError
 from trustclip.games.collector import GameCollector
 from trustclip.games.group_driver import GroupDriver
-from trustclip.games.opponents import AGENT, OpponentDriver, table_for
+from trustclip.games.opponents import AGENT, OpponentDriver
 from trustclip.games.roles import Performer, Roles
 from trustclip.games.stakes import Stakes
+from trustclip.games.tables import table_for
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import blank_twin
 from trustclip.ppo.collector import Collector
@@ -55,7 +56,8 @@ class SelfPlay:
         players = [
             (x, fixed.get(x) or self._roles.policy_of(name)) for x, name in enumerate(agents)
         ]
-        return table_for(game, players, max(each.state_size for each in self._policies))
+        state_size = max(each.state_size for each in self._policies)
+        return table_for(game, self._config, players, state_size)
 
     def join(self, driver: Driver, ranks: Ranks) -> list[Driver]:
         """The driver that each policy trains on."""

@@ -62,8 +62,7 @@ def play_tournament(
             places[at, i, k, n] = key = tuple(map(id, performers))
             legs.setdefault(key, [LineUp(performers, [side])])
     match = Match([*legs.values()], names, plan.sides, policy=core.policy)
-    own_agents = core.policy.roster.agents if host.config.groups else names
-    match = at_a_table(match, core.envs.describe(source), own_agents)
+    match = at_a_table(match, core.envs.describe(source), host.config)
     evaluate(core.policy, core.envs, source, episodes, seed, step_limit, match)
 
     played = dict(zip(legs, match.played, strict=True))
