@@ -54,7 +54,7 @@ class Auto(NamedTuple):
             "any units": units,
             "looking ahead": {"gamma": "auto", "gae_lambda": "auto"},
             "exploring": _exploration(scaled, codec, design, n_updates),
-            "the networks": _network(design, codec),
+            "the networks": _network(design, codec, budget),
             "this budget": sizes,
         }.items():
             left_open = {k: v for k, v in settings.items() if k not in given.model_fields_set}
@@ -95,7 +95,7 @@ def _exploration(
     return settings | {"log_std_init": -1.0, "noise_floor": floor}
 
 
-def _network(design: Design, codec: ActionCodec) -> Settings:
+def _network(design: Design, codec: ActionCodec, budget: float) -> Settings:
     if design.reads_sets:  # an epoch is dear, and each decision teaches about all its rows
         heads = {"net_arch": [128, 64], "activation": "relu"}
         return heads | {"learning_rate": "lin_0.002", "n_epochs": 3}
@@ -103,9 +103,11 @@ def _network(design: Design, codec: ActionCodec) -> Settings:
         return {"learning_rate": "lin_0.0003", "n_epochs": 4}
     # Clipping would make a rare failure count no more than a quiet step. An LSTM needs it.
     settings: Settings = {} if design.has_lstm else {"max_grad_norm": 100.0}
-    if codec.is_real.sum() > 1:  # joints that move together want a smooth policy, and small steps
+    if codec.is_real.sum() > 1:  # joints that move together want a smooth policy
         settings |= {"net_arch": {"pi": [64, 64], "vf": [128, 128]}, "activation": "elu"}
-        return settings | {"learning_rate": "lin_0.0005", "n_epochs": 10}
+        # Large steps pay only at first, and a long run would keep them up for too long.
+        rate = min(max(0.5 / math.sqrt(budget), 0.0005), 0.001)
+        return settings | {"learning_rate": f"lin_{rate:.2g}", "n_epochs": 10}
     settings |= {"net_arch": {"pi": [64, 64], "vf": [96, 96]}, "activation": "relu"}
     return settings | {"learning_rate": "lin_0.001", "n_epochs": 6}
 
