@@ -1,11 +1,12 @@
 """MuJoCo's batch, with what episodes need of it: restarts, blow-ups, saving and pictures."""
 
 import os
+from operator import attrgetter
 from typing import Any
 
 import mujoco
 import numpy as np
-from mujoco.batch import Batch, SimulationError
+from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 
 from trustclip.backends.cpu.threads import thread_count
 from trustclip.backends.tensors import Array
@@ -48,6 +49,10 @@ class Simulations(Batch):  # type: ignore[misc]
         if name not in self._unrandomised:
             self._unrandomised[name] = array.copy()
         return array
+
+    def model_bytes(self) -> dict[str, bytes]:
+        """Each field of `model`. The simulations run on a copy, which no later change reaches."""
+        return {name: np.array(attrgetter(name)(self.model)).tobytes() for name in MODEL_FIELDS}
 
     def keep_model_fields(self) -> None:
         """Let every later episode start from the fields as they are now."""

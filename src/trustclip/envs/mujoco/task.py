@@ -68,9 +68,10 @@ class MujocoTask:
         for key in "num_envs", "substeps", "max_episode_steps":
             if not (isinstance(value := getattr(self, key), Integral) and int(value) > 0):
                 raise UsageError(f"{name}.{key} must be a whole number above 0, not {value!r:.40}")
-        model = self.model
+        if self.observation_dtype not in (np.float32, np.float64):
+            raise UsageError(f"{name}.observation_dtype must be np.float32 or np.float64")
         try:
-            self.sim: Any = Simulations(model, num_envs, self.keyframe, self._keeps_data)
+            self.sim: Any = Simulations(self.model, num_envs, self.keyframe, self._keeps_data)
             """A `mujoco.batch.Batch`."""
         except ValueError as error:
             problem = " ".join(str(error).split())
@@ -81,12 +82,18 @@ class MujocoTask:
         """Draw all random numbers from this."""
         self.steps = np.zeros(num_envs, np.int64)
         """The steps that each env's episode has taken."""
+        as_copied = self.sim.model_bytes()
         with users_code():
             self.setup()
         self.sim.keep_model_fields()
         self._from_setup = dict(_leaves(vars(self)))
         self._episodes = Episodes(self, settings)
         self.observation_space, self.action_space = self._episodes.spaces
+        if changed := self.sim.model_bytes().items() - as_copied.items():
+            raise UsageError(
+                f"{name} changed sim.model.{(field := min(changed)[0])}, but the simulations run "
+                f"on a copy: write to self.sim.expand({field!r}), or change the model beforehand"
+            )
 
     def setup(self) -> None:
         """Make the task's own arrays. This is called once, when `sim` is ready."""
