@@ -65,7 +65,7 @@ def sb3_predators(seed):
 
 
 def both(seed):
-    """Each side of both agents meets the other side of the padded one."""
+    """Each side of both agents meets the padded one's other side, and a player new to both."""
     roles = trained(FastTag, 800_000, seed, groups=GROUPS)
     shared = trained(partial(FastTag, padded=True), 800_000, seed)
 
@@ -78,6 +78,10 @@ def both(seed):
         "padded predators, against the padded prey": alone["predators"],
         "own prey, against the padded predators": returns(padded, roles)["prey"],
         "padded prey, against the padded predators": alone["prey"],
+        "own predators, against random prey": returns(roles, "random")["predators"],
+        "padded predators, against random prey": returns(padded, "random")["predators"],
+        "own prey, against scripted predators": returns(chase, roles)["prey"],
+        "padded prey, against scripted predators": returns(chase, padded)["prey"],
     }
 
 
