@@ -52,8 +52,8 @@ def prey(seed):
     return {"prey, against scripted predators": returns(chase, agent)["prey"]}
 
 
-def predators(seed):
-    agent = trained(FastTag, 600_000, seed, groups=GROUPS, fixed={"prey": "random"})
+def predators(seed, steps=600_000):
+    agent = trained(FastTag, steps, seed, groups=GROUPS, fixed={"prey": "random"})
     return {"predators, against random prey": returns(agent, "random")["predators"]}
 
 
@@ -99,6 +99,7 @@ TASKS = {
     "scripts": (scripts, 0),
     "prey": (prey, 200_000),
     "predators": (predators, 600_000),
+    "longer": (partial(predators, steps=2_000_000), 2_000_000),
     "sb3": (sb3_predators, 600_000),
     "both": (both, 800_000),
     "speaker": (speaker_listener, 400_000),

@@ -167,6 +167,27 @@ def test_images_and_modules_keep_their_own_shape_and_scale(chosen):
     assert [each.activation for each in (plain, pictures, module)] == ["relu", "tanh", "tanh"]
 
 
+def test_many_real_numbers_get_a_smooth_network(chosen):
+    def network(n_readings, n_actions, dtype=np.float32, steps=64):
+        class Wide(gym.Env):
+            observation_space = gym.spaces.Box(0, 1, (n_readings,), dtype)
+            action_space = gym.spaces.Box(-1, 1, (n_actions,))
+
+            def reset(self, *, seed=None, options=None):
+                return np.zeros(n_readings, dtype), {}
+
+            def step(self, action):
+                return self.reset()[0], 0.0, False, True, {}
+
+        config = chosen(Wide, steps=steps)
+        return config.activation, config.noise_floor, config.learning_rate
+
+    assert network(10, 1) == network(50, 1, bool) == ("relu", 1, "lin_0.001")
+    assert network(11, 1) == ("elu", 1, "lin_0.001")
+    assert network(3, 4) == ("elu", 0.5, "lin_0.001")
+    assert network(3, 4, steps=10**6) == ("elu", 0.5, "lin_0.0005")
+
+
 def test_a_users_settings_win_and_the_rest_fit_them(chosen):
     usual = chosen(Toy)
     config = chosen(Toy, n_envs=2, gamma=0.5, normalize=False, use_sde=True)
@@ -179,6 +200,7 @@ def test_a_users_settings_win_and_the_rest_fit_them(chosen):
 def test_a_ready_batch_of_any_size_gets_minibatches_that_fit_it(chosen, n_envs):
     config = chosen(gym.make_vec("trustclip/Pendulum-v1", n_envs), n_epochs=1)
     assert config.n_envs == n_envs
+    assert (config.target_kl is not None) == (n_envs == 4096)
     assert 4 <= n_envs * config.n_steps / config.batch_size <= 32
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from trustclip.envs.adapters.base import Description
 from trustclip.envs.spaces.actions import ActionCodec
-from trustclip.envs.spaces.tree import is_image
+from trustclip.envs.spaces.tree import Space, is_image, leaves
 from trustclip.envs.spaces.views import Views
 from trustclip.policies.choose import policy_kind
 from trustclip.policies.design import Design
@@ -21,6 +21,7 @@ Settings = dict[str, Any]
 _N_ENVS, _FEWEST_STEPS, _MOST_MINIBATCHES = 8, 16, 32
 # Small rollouts make many updates of a small budget. Past this many, a rollout grows instead.
 _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _MOST_UPDATES = 512, 8192, 4000
+_FEW_READINGS = 10
 _EXPLORING_UPDATES, _MOST_EXPLORING_SHARE = 100, 0.15
 # A call of torch costs about the same for 8 envs as for 32, and small minibatches are dear.
 _N_ENVS_ON_SETS, _SMALLEST_ROLLOUT_ON_SETS = 32, 1024
@@ -48,13 +49,14 @@ class Auto(NamedTuple):
         sizes = _sizes(given, env, budget, design)
         n_updates = budget / (sizes["n_envs"] * sizes["n_steps"])
         chosen: Settings = {}
-        units = _units(given, env, codec, design)
+        seen = Views.of(env.policy_space, given).actor
+        units = _units(seen, codec, design)
         scaled = given.replace(**units | given.explicit())
         for topic, settings in {
             "any units": units,
             "looking ahead": {"gamma": "auto", "gae_lambda": "auto"},
             "exploring": _exploration(scaled, codec, design, n_updates),
-            "the networks": _network(design, codec, budget),
+            "the networks": _network(design, codec, seen, budget),
             "this budget": sizes,
         }.items():
             left_open = {k: v for k, v in settings.items() if k not in given.model_fields_set}
@@ -66,11 +68,11 @@ class Auto(NamedTuple):
         return chosen
 
 
-def _units(given: RunConfig, env: Description, codec: ActionCodec, design: Design) -> Settings:
+def _units(seen: Space, codec: ActionCodec, design: Design) -> Settings:
     settings: Settings = {"normalize": True, "norm_epsilon": 1e-20, "center_rewards": True}
     settings["normalize_advantage"] = "running"
     reads_pixels = not (design.is_mlp or design.reads_sets)
-    if reads_pixels and is_image(Views.of(env.policy_space, given).actor):
+    if reads_pixels and is_image(seen):
         settings["norm_obs"] = False  # images have a scale of their own
     if codec.is_rescaled:
         settings["rescale_actions"] = True
@@ -95,7 +97,7 @@ def _exploration(
     return settings | {"log_std_init": -1.0, "noise_floor": floor}
 
 
-def _network(design: Design, codec: ActionCodec, budget: float) -> Settings:
+def _network(design: Design, codec: ActionCodec, seen: Space, budget: float) -> Settings:
     if design.reads_sets:  # an epoch is dear, and each decision teaches about all its rows
         heads = {"net_arch": [128, 64], "activation": "relu"}
         return heads | {"learning_rate": "lin_0.002", "n_epochs": 3}
@@ -103,12 +105,16 @@ def _network(design: Design, codec: ActionCodec, budget: float) -> Settings:
         return {"learning_rate": "lin_0.0003", "n_epochs": 4}
     # Clipping would make a rare failure count no more than a quiet step. An LSTM needs it.
     settings: Settings = {} if design.has_lstm else {"max_grad_norm": 100.0}
-    if codec.is_real.sum() > 1:  # joints that move together want a smooth policy
-        settings |= {"net_arch": {"pi": [64, 64], "vf": [128, 128]}, "activation": "elu"}
+    # ReLU soon learns where to switch. Among many real numbers, a smooth network guesses better.
+    n_readings = sum(x.size for x in leaves(seen, "observation") if x.space.dtype.kind == "f")
+    has_joints = codec.is_real.sum() > 1
+    settings["activation"] = "elu" if has_joints or n_readings > _FEW_READINGS else "relu"
+    if has_joints:
+        settings["net_arch"] = {"pi": [64, 64], "vf": [128, 128]}
         # Large steps pay only at first, and a long run would keep them up for too long.
         rate = min(max(0.5 / math.sqrt(budget), 0.0005), 0.001)
         return settings | {"learning_rate": f"lin_{rate:.2g}", "n_epochs": 10}
-    settings |= {"net_arch": {"pi": [64, 64], "vf": [96, 96]}, "activation": "relu"}
+    settings["net_arch"] = {"pi": [64, 64], "vf": [96, 96]}
     return settings | {"learning_rate": "lin_0.001", "n_epochs": 6}
 
 
