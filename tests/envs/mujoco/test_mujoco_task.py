@@ -130,6 +130,11 @@ def test_a_field_is_right_the_first_time_that_it_is_read():
     np.testing.assert_array_equal(task.sim.geom_xpos[:, 0, 0], task.sim.qpos[:, 0])
 
 
+def test_dt_follows_the_substeps_that_setup_chose():
+    task = varied(setup=lambda self: setattr(self, "substeps", 4))(2)
+    assert task.dt == pytest.approx(task.sim.time[1])  # it has rehearsed one step
+
+
 def test_first_episodes_are_staggered_but_no_score_counts_a_short_one():
     rollouts, seen = Rollouts(), []
     agent = tc.PPO(Puck, tc.PPOConfig(**SMALL, info_keys=["steps", "sum:reward_alive"]))

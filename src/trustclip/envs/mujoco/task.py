@@ -17,7 +17,7 @@ from trustclip.envs.mujoco.vector import MujocoVectorEnv, SingleMujocoEnv
 from trustclip.errors import UsageError, require_extra, users_code
 
 _OURS = (
-    *("num_envs", "model", "sim", "dt", "rng", "action_space", "observation_space"),
+    *("num_envs", "model", "sim", "rng", "action_space", "observation_space"),
     *("_from_setup", "_episodes"),
 )
 _CONTAINERS, _CONSTANTS = (dict, list, tuple), (slice, range, PurePath, type)
@@ -61,7 +61,7 @@ class MujocoTask:
         from trustclip.envs.mujoco.simulations import Simulations
 
         for key, value in settings.items():
-            if not hasattr(type(self), key):
+            if key == "dt" or not hasattr(type(self), key):
                 raise UsageError(f"{name} has no attribute {key!r} to set")
             setattr(self, key, value)
         self.num_envs = num_envs
@@ -76,8 +76,6 @@ class MujocoTask:
         except ValueError as error:
             problem = " ".join(str(error).split())
             raise UsageError(f"{name}.model cannot be used: {problem:.300}") from error
-        self.dt: float = self.sim.model.opt.timestep * self.substeps
-        """The seconds in a step."""
         self.rng = np.random.default_rng(0)
         """Draw all random numbers from this."""
         self.steps = np.zeros(num_envs, np.int64)
@@ -94,6 +92,11 @@ class MujocoTask:
                 f"{name} changed sim.model.{(field := min(changed)[0])}, but the simulations run "
                 f"on a copy: write to self.sim.expand({field!r}), or change the model beforehand"
             )
+
+    @property
+    def dt(self) -> float:
+        """The seconds in a step."""
+        return float(self.sim.model.opt.timestep * self.substeps)
 
     def setup(self) -> None:
         """Make the task's own arrays. This is called once, when `sim` is ready."""
