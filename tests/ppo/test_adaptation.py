@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import trustclip as tc
+from trustclip.ppo.exploration import reward_novelty
+from trustclip.ppo.rollout import Rollout
 
 
 class Scripted(gym.Env):
@@ -154,3 +156,15 @@ def test_running_advantages_are_small_in_a_quiet_rollout():
     expected = (quiet - quiet.mean()) / np.sqrt((loud.var() + quiet.var()) / 2)
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert running[1].explained_variance == plain[1].explained_variance
+
+
+@pytest.mark.parametrize(("small", "share"), [(0.0, 1.0), (0.01, 0.15), (1.0, 1.0)])
+def test_the_bonus_is_no_larger_than_the_rewards_between_crashes(small, share):
+    policy = tc.PPO(Wandering, tc.PPOConfig(normalize=True)).core.policy
+    rollout = Rollout(policy, n_steps=4, n_envs=1)
+    rewards = np.array([-small, 0, small, -10])
+    rollout.rewards[:, 0], rollout.inputs[:, 0, 0] = rewards, [0, -1, 1, 2]
+    rollout.valid[:], rollout.terminated[3] = True, True
+    reward_novelty(rollout, policy, 1.0, terminates=True)
+    bonus = 0.06 * share * np.array([-1, 0, 0, 1])
+    np.testing.assert_allclose(rollout.rewards[:, 0] - rewards, bonus, atol=1e-6)

@@ -93,7 +93,7 @@ class Trainer:
             gamma, moments = adaptation.gamma(policy.config), policy.reward_normalizer
             center_rewards(rollout, gamma, moments, adaptation.termination_rate, self.ranks)
         if strength := adaptation.exploration(policy.config, self._steps_of(group)):
-            reward_novelty(rollout, policy, strength)
+            reward_novelty(rollout, policy, strength, adaptation.terminations > 0)
 
     def _estimate_advantages(self, group: Group) -> None:
         config, rollout, adaptation = group.policy.config, group.rollout, group.adaptation
