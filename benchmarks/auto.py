@@ -79,7 +79,6 @@ ABLATIONS = [
     ("tasks:InvertedDoublePendulum-v5", {"normalize_advantage": True, "max_grad_norm": 0.5}),
     ("tasks:MountainCar-v0", {"activation": "elu"}),
     ("everyday:HalfCheetah-v5", {"activation": "relu"}),
-    ("tasks:Reacher-v5", {"gamma": 0.995}),
     ("everyday:battery", {"gae_lambda": 0.9}),
 ]
 
@@ -143,10 +142,9 @@ def scores_table(results, group):
     rows = []
     for name in names_in(group):
         case = CASES[name]
-        met = [run["score"] >= case.target for run in results.by_seed(name=name, side="checkout")]
         task = [name.partition(":")[2], f"{case.steps:,}", number(case.target)]
-        rows.append([*task, listed(results, name), f"{sum(met)} of {len(met)}"])
-    return table(["task", "steps", "target", "scores", "seeds that met it"], rows)
+        rows.append([*task, listed(results, name), listed(results, name, "reached")])
+    return table(["task", "steps", "target", "scores", "steps to the target"], rows)
 
 
 def steps_table(results):
@@ -202,12 +200,12 @@ def main():
             complete(results, name, "rules", 0)
     groups = "tasks", "everyday", "units", "batches"
     tables = {group: scores_table(results, group) for group in groups}
-    tables["steps"] = steps_table(results)
     tables |= {group: references_table(results, group) for group in WITH_REFERENCES}
     tables["parts"] = parts_table(results)
     for section, text in tables.items():
         publish(f"auto-{section}", text, options.write)
         print()
+    print(steps_table(results))
 
 
 if __name__ == "__main__":
