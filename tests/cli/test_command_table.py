@@ -4,6 +4,7 @@ Each cell works, or is refused in the one line that `REFUSED` lists. `table_envs
 """
 
 import shutil
+import sys
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,13 +45,16 @@ INTERFACES = {
     "sb3": (function(envs.sb3), EVERY_KIND),
     "envpool": (lambda kind: f"envpool/{POOLS[kind]}", list(POOLS)),
     "rsl_rl": (function(envs.Robots), ["box", "gsde"]),
+    "mujoco": (lambda kind: partial(envs.Simulated, num_envs=N_ENVS), ["box", "gsde"]),
     "parallel": (function(envs.Pair), EVERY_KIND),
     "turns": (function(envs.in_turns), EVERY_KIND),
 }
 SAVE_THEIR_STATE = {"gymnasium", "workers", "compiled", "ready_compiled", "parallel", "turns"}
+SAVE_THEIR_STATE |= {"mujoco"}
 REFUSED = {
     ("compiled", "composite"): "action space must be Discrete or have one dimension",
 }
+NEED_A_SCREEN = {"mujoco"}
 
 
 class Row(NamedTuple):
@@ -182,12 +186,19 @@ def export(row, folder):
     [(interface, kind) for interface, (_, kinds) in INTERFACES.items() for kind in kinds],
 )
 def test_a_command_works_or_is_refused_in_one_line(tmp_path, monkeypatch, interface, kind, command):
-    if interface == "envpool":
-        pytest.importorskip("envpool")
+    if interface in ("envpool", "mujoco"):
+        pytest.importorskip(interface)
     monkeypatch.setattr(check, "MOST_STEPS", 40)
     monkeypatch.setattr(check, "_STEPS_REPLAYED", 20)
     row = Row(interface, kind, tmp_path.parent)
-    if (line := REFUSED.get((interface, kind))) is None:
+    line = REFUSED.get((interface, kind))
+    if command is video and interface in NEED_A_SCREEN:
+        if sys.platform != "linux":
+            pytest.skip("only Linux can lack a screen")
+        for name in "DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL":
+            monkeypatch.delenv(name, raising=False)
+        line = "with no screen, MuJoCo needs MUJOCO_GL=egl"
+    if line is None:
         command(row, tmp_path)
     else:
         with pytest.raises(UsageError, match=rf"\A.*{line}.*\Z"):
@@ -205,8 +216,8 @@ def test_a_command_works_or_is_refused_in_one_line(tmp_path, monkeypatch, interf
 )
 def test_baselines_play_or_are_left_out(tmp_path, interface, kind):
     """The agent's own predictions, as a rule, must earn the agent's score."""
-    if interface == "envpool":
-        pytest.importorskip("envpool")
+    if interface in ("envpool", "mujoco"):
+        pytest.importorskip(interface)
     row = Row(interface, kind, tmp_path.parent)
     shutil.copytree(row.run().folder, folder := tmp_path / "copy")
     masks = {str(seen): mask for seen, mask in row.situations()}

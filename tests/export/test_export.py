@@ -56,7 +56,8 @@ def test_each_action_space(name, masked):
 
 @pytest.mark.parametrize("env", ["Taxi-v4", "Blackjack-v1", "Pendulum-v1"])
 def test_the_command(tmp_path, env):
-    main.run(["train", env, "--steps", "1", "--eval-episodes", "0", "--out", str(tmp_path)])
+    steps = "12000" if env == "Blackjack-v1" else "1"  # at first it learns always to stick
+    main.run(["train", env, "--steps", steps, "--eval-episodes", "0", "--out", str(tmp_path)])
     main.run(["export", str(tmp_path), "--out", str(tmp_path / "agent.onnx")])
     agent = tc.PPO.load(tmp_path)
     assert agent.core.policy.masked == (env == "Taxi-v4")

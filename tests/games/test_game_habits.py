@@ -1,5 +1,6 @@
 """PettingZoo envs that other people wrote, inside the wrappers that they come with."""
 
+import sys
 import tracemalloc
 import warnings
 from functools import partial
@@ -10,6 +11,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 from pettingzoo.utils.wrappers import BaseWrapper, OrderEnforcingWrapper
+from processes import output_of
 from toy_games import Nim, Shifts, Turns
 
 import trustclip as tc
@@ -126,13 +128,19 @@ def test_a_long_rollout_holds_each_seats_decisions_end_to_end(n_steps):
     assert moves == list(range(1, 3 * n_steps - 2, 3))
 
 
-def test_a_rollouts_memory_follows_its_decisions_and_not_the_seats():
+def memory_for_fifty_seats():
     config = CONFIG.replace(n_envs=4, n_steps=400, net_arch=[])
     tc.PPO(partial(Table, 2, 500, 512), config).learn(1)  # compiles
     before = psutil.Process().memory_info().rss
     agent = tc.PPO(partial(Table, 50, 500, 512), config).learn(1)
     assert agent.steps > 1400  # of 2 kB each. A row for every seat at every step would be 164 MB
-    assert psutil.Process().memory_info().rss - before < 50e6
+    return psutil.Process().memory_info().rss - before
+
+
+def test_a_rollouts_memory_follows_its_decisions_and_not_the_seats():
+    """In a new process, since `calloc` writes its zeros if it reuses what other tests freed."""
+    script = f"import runpy; print(runpy.run_path({__file__!r})['memory_for_fifty_seats']())"
+    assert int(output_of(sys.executable, "-c", script)) < 50e6
 
 
 def test_the_memory_of_resuming_follows_the_number_of_games(tmp_path):

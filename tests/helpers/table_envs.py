@@ -16,7 +16,7 @@ from pettingzoo.utils import parallel_to_aec
 from stable_baselines3.common import vec_env
 from toy_envs import MIXED_ACTIONS
 
-from trustclip.envs import CompiledEnv
+from trustclip.envs import CompiledEnv, MujocoTask
 
 LENGTH, N_ENVS = 4, 2
 READINGS = spaces.Box(-1, 1, (2,))
@@ -114,6 +114,25 @@ class Robots:
 
     def render(self):
         return picture(int(self.episode_length_buf[0]))
+
+
+class Simulated(MujocoTask):
+    """The model only has to be stepped."""
+
+    model = "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
+    max_episode_steps, action_space = LENGTH, ACTIONS["box"]
+
+    def setup(self):
+        self.paid = np.zeros(self.num_envs)
+
+    def act(self, actions):
+        self.paid[:] = actions.sum(axis=1)
+
+    def reward(self):
+        return self.paid.copy()
+
+    def observe(self):
+        return np.array([shown("box", step)[0] for step in self.steps])
 
 
 class Pair(pettingzoo.ParallelEnv):

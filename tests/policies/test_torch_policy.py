@@ -144,7 +144,7 @@ def test_a_module_with_its_own_values_trains_under_the_robot_preset(tmp_path):
         only = gym.wrappers.FilterObservation(GuessWithBonus(), ["reading"])
         return gym.wrappers.FlattenObservation(only)
 
-    agent = tc.train(env, preset="robot", policy=module, **quick).agent
+    agent = tc.train(env, preset="robot", policy=module, learning_rate=0.01, **quick).agent
     assert [agent.predict([x]) for x in (-1.0, 1.0)] == [0, 1]
     assert not torch.equal(module.critic.weight, before)
 

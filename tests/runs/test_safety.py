@@ -41,10 +41,10 @@ def uninterrupted(tmp_path_factory):
         (signal.SIGINT, 5, False),
         (signal.SIGTERM, 5, False),
         (signal.SIGINT, 5, True),
-        (signal.SIGTERM, 5, True),
+        pytest.param(signal.SIGTERM, 5, True, marks=pytest.mark.slow),
         (signal.SIGKILL, 0, False),
         (signal.SIGKILL, 3, False),
-        (signal.SIGKILL, 20, True),
+        pytest.param(signal.SIGKILL, 20, True, marks=pytest.mark.slow),
     ],
 )
 def test_a_stopped_run_resumes_exactly(tmp_path, uninterrupted, number, n_rows, in_workers):

@@ -66,7 +66,7 @@ def test_one_failed_seed_loses_no_other_and_resume_finishes_it(tmp_path, fault):
     assert (tmp_path / "all" / "seed-2" / "metrics.csv").read_bytes() == finished
 
 
-@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_sigterm_saves_the_running_seeds_and_starts_no_more(tmp_path, jobs):
     flags = ["--steps", "1e8", "--seeds", "0-3", "--jobs", jobs, "--out", tmp_path]
     with started(*TRUSTCLIP, "train", "CartPole-v1", *flags) as process:

@@ -104,6 +104,7 @@ def test_opcheck():
         assert set(torch.library.opcheck(operator.registered, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_compiles_as_one_graph_and_not_again_for_each_scheduled_value():
     logits, actions, old, advantages = tensors(16, 9, np.float32)
 

@@ -1,6 +1,7 @@
 """MuJoCo's batch, with what episodes need of it: restarts, blow-ups, saving and pictures."""
 
 import os
+import sys
 from operator import attrgetter
 from typing import Any
 
@@ -123,6 +124,8 @@ class Simulations(Batch):  # type: ignore[misc]
     def picture(self, env: int, camera: str | None) -> Array:
         """From the model's first camera, if none is named. Its `<global>` gives the size."""
         if self._renderer is None:
+            if not _can_draw():  # MuJoCo may then abort the process
+                raise RuntimeError("there is no screen")
             size = self.model.vis.global_
             self._renderer = mujoco.Renderer(self.get_model(env), size.offheight, size.offwidth)
         model = self.get_model(env, self._renderer.model)
@@ -135,6 +138,11 @@ class Simulations(Batch):  # type: ignore[misc]
         if self._renderer is not None:
             self._renderer.close()
             self._renderer = None
+
+
+def _can_draw() -> bool:
+    has_screen = sys.platform != "linux" or os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY")
+    return bool(has_screen) or os.getenv("MUJOCO_GL", "").lower() in ("egl", "osmesa")
 
 
 def _compiled(model: Any) -> Any:
