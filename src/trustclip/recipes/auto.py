@@ -22,6 +22,8 @@ _N_ENVS, _FEWEST_STEPS, _MOST_MINIBATCHES = 8, 16, 32
 # Small rollouts make many updates of a small budget. Past this many, a rollout grows instead.
 _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _MOST_UPDATES = 512, 8192, 4000
 _FEW_READINGS = 10
+# With many joints, a few envs give too noisy a gradient to walk by. A batch has more to spare.
+_FEW_JOINTS, _N_ROBOTS = 8, 256
 _EXPLORING_UPDATES, _MOST_EXPLORING_SHARE = 100, 0.15
 # A call of torch costs about the same for 8 envs as for 32, and small minibatches are dear.
 _N_ENVS_ON_SETS, _SMALLEST_ROLLOUT_ON_SETS = 32, 1024
@@ -46,7 +48,7 @@ class Auto(NamedTuple):
         codec = ActionCodec(env.action_space, rescale=True)
         design = Design.of(policy_kind(env.policy_space, given, module))
         budget = given.n_timesteps / n_ranks
-        sizes = _sizes(given, env, budget, design)
+        sizes = _sizes(given, env, budget, design, codec)
         n_updates = budget / (sizes["n_envs"] * sizes["n_steps"])
         chosen: Settings = {}
         seen = Views.of(env.policy_space, given).actor
@@ -118,9 +120,13 @@ def _network(design: Design, codec: ActionCodec, seen: Space, budget: float) -> 
     return settings | {"learning_rate": "lin_0.001", "n_epochs": 6}
 
 
-def _sizes(given: RunConfig, env: Description, budget: float, design: Design) -> Settings:
+def _sizes(
+    given: RunConfig, env: Description, budget: float, design: Design, codec: ActionCodec
+) -> Settings:
     own = given.explicit()
     usual = _N_ENVS_ON_SETS if design.reads_sets else _N_ENVS
+    if env.batch_size and codec.is_real.sum() > _FEW_JOINTS:
+        usual = _N_ROBOTS
     # Several copies of an env that starts a log would all write to that one file.
     n_envs = env.fixed_size or own.get("n_envs") or (1 if any(env.logs) else usual)
     rows = 2 ** round(math.log2(max(1, budget / _MOST_UPDATES)))
