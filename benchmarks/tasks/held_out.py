@@ -1,4 +1,4 @@
-"""Six envs in natural units that had no part in choosing the recipe. Do not tune on them.
+"""Six envs in natural units that were written once the recipe was fixed. Do not tune on them.
 
 Each has a `reference`: a sensible rule of the observation, which need not be the best one.
 """
