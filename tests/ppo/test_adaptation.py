@@ -1,5 +1,6 @@
 """`gamma: auto`, `gae_lambda: auto` and `explore_first`, on envs whose episodes are scripted."""
 
+import copy
 from functools import partial
 
 import gymnasium as gym
@@ -97,6 +98,33 @@ def test_the_bonus_for_new_states_fades_from_the_first_reward_on(first_reward, s
     ):
         bonus = 0.06 * strength * (sizes - sizes.mean())
         np.testing.assert_allclose(rewards - plain, bonus, atol=1e-6)
+
+
+@pytest.mark.parametrize(("terminates", "pull"), [(False, 0.4 * 0.75), (True, 0.0)])
+def test_real_actions_are_pulled_to_the_middle_unless_episodes_terminate(terminates, pull):
+    class Mixed(Scripted):
+        action_space = gym.spaces.Tuple(
+            [
+                gym.spaces.Discrete(3),
+                gym.spaces.Box(np.float32([0, -np.inf, 1]), np.float32([4, 0, 1])),
+            ]
+        )
+
+    def first_rollout(explore_first):
+        config = tc.PPOConfig(n_steps=100, normalize=True, explore_first=explore_first)
+        agent, found = tc.PPO(partial(Mixed, terminates=terminates), config), []
+        agent.learn(400, lambda _: found.append(copy.deepcopy(columns(agent))))
+        return found[0]
+
+    def columns(agent):
+        rows = agent.core.trainer.rollout.rows
+        return rows.advantages, rows.returns, rows.actions
+
+    (plain, returns, actions), (pulled, returns_with_pull, _) = first_rollout(0), first_rollout(1)
+    costs = ((actions[:, 1] - 2) / 2) ** 2  # the only action that has a middle
+    expected = plain - pull * plain.std() * (costs - costs.mean())
+    np.testing.assert_allclose(pulled, expected, atol=1e-5)
+    np.testing.assert_array_equal(returns_with_pull, returns)
 
 
 def test_the_bonus_finds_a_goal_that_noise_does_not(tmp_path):

@@ -12,7 +12,7 @@ from trustclip.policies.base import Policy
 from trustclip.ppo.advantages import estimate_advantages
 from trustclip.ppo.centering import center_rewards
 from trustclip.ppo.collector import Collector
-from trustclip.ppo.exploration import reward_novelty
+from trustclip.ppo.exploration import pull_to_the_middle, reward_novelty
 from trustclip.ppo.group import Group
 from trustclip.ppo.learner import Learner, Rates
 from trustclip.ppo.metrics import Metrics, Progress, combined, measure, squared_deviations
@@ -102,6 +102,9 @@ class Trainer:
         rollout.unexplained = squared_deviations(rollout.advantages[rollout.valid])
         if config.normalize_advantage == "running":
             adaptation.standardise_advantages(rollout, self.ranks)
+        strength = adaptation.exploration(config, self._steps_of(group))
+        if strength and not adaptation.terminations:  # where it can fail, the middle may be unsafe
+            pull_to_the_middle(rollout, group.policy.codec, strength)
         for name, value in ("gamma", gamma), ("gae_lambda", gae_lambda):
             if getattr(config, name) == "auto":
                 group.learner.numbers.average(name, value)

@@ -152,6 +152,7 @@ def _start_and_space(
         held |= {"norm_obs", "norm_reward"}
     parts = agent.core.policy.codec.parts
     fitting = {"log_std_init" if part.kind == "reals" else "ent_coef" for part in parts}
+    fitting.add("explore_first")
     default = default_space(start, start.n_timesteps, may_normalise, begun or fitting)
     default = {name: each for name, each in default.items() if name not in held}
     if not isinstance(changes, str | PathLike):

@@ -14,7 +14,7 @@ from trustclip.settings.kinds import Real, scheduled
 from trustclip.settings.stored import from_plain
 from trustclip.settings.traits import Trait
 
-EXPLORATION = frozenset({"ent_coef", "log_std_init"})
+EXPLORATION = frozenset({"ent_coef", "log_std_init", "explore_first"})
 _MOST_CHOICES = 1000
 _FORMS = "a list of choices, or a range such as {low: 0.001, high: 0.1, log: true}"
 
@@ -118,10 +118,13 @@ def default_space(
         "clip_range": [0.1, 0.2, 0.3],
         "ent_coef": [0.0, 0.001, 0.01, 0.03],
         "log_std_init": [round(start.log_std_init + step, 2) for step in (-2, -1, 1)],
+        "explore_first": [0.0],
         "norm_reward": [False, True],
     }
     for name in EXPLORATION.difference(exploration):
         del choices[name]
+    if not start.explore_first:  # the search only asks whether it helps
+        choices.pop("explore_first", None)
     if isinstance(start.batch_size, str):
         choices["batch_size"] = ["1/16", "1/8", "1/4", "1/2"]
     if may_normalise_observations:
