@@ -21,7 +21,9 @@ import go1
 
 CONFIG = go1.CONFIG.replace(learning_rate="lin_0.002")  # these runs are shorter than the example's
 MIRROR_STEPS = 300_000
-TEACHER_STEPS, STUDENT_STEPS, EPISODES = 1_000_000, 600_000, 128
+TEACHER_STEPS, TAUGHT_STEPS, STUDENT_STEPS, EPISODES = 1_000_000, 500_000, 2_000_000, 128
+# It must work out its velocity from a history. With small rollouts, PPO's noise undoes its lessons.
+STUDENT = {"frame_stack": 8, "net_arch": [256, 128], "n_steps": 64, "batch_size": "1/8"}
 
 LEGS = [1, 0, 3, 2]  # front right and left change places, and so do the rear ones
 JOINTS = [3 * leg + joint for leg in LEGS for joint in range(3)], [-1, 1, 1] * 4
@@ -123,9 +125,10 @@ def student(seed):
     noisy = partial(train, "NoisyGo1-v0", CONFIG, critic_keys="critic", mirror=MIRROR, seed=seed)
     teacher = noisy(actor_keys="critic", steps=TEACHER_STEPS)
     print(seed, "teacher", tracking(teacher), flush=True)
-    blind = partial(noisy, actor_keys="noisy", frame_stack=3, steps=STUDENT_STEPS)
-    before_ppo = Scoring(f"{seed} student", STUDENT_STEPS // 2, tracking)
-    print(seed, "after PPO", tracking(blind(teacher=teacher, callback=before_ppo)), flush=True)
+    blind = partial(noisy, actor_keys="noisy", steps=STUDENT_STEPS, **STUDENT)
+    before_ppo = Scoring(f"{seed} student", TAUGHT_STEPS, tracking)
+    agent = blind(teacher=teacher, teacher_steps=TAUGHT_STEPS, callback=before_ppo)
+    print(seed, "after PPO", tracking(agent), flush=True)
 
 
 if __name__ == "__main__":

@@ -204,6 +204,12 @@ def test_a_ready_batch_of_any_size_gets_minibatches_that_fit_it(chosen, n_envs):
     assert 4 <= n_envs * config.n_steps / config.batch_size <= 32
 
 
+@pytest.mark.parametrize(("name", "n_envs"), [("Ant", 8), ("Humanoid", 256)])
+def test_a_batched_robot_with_many_joints_gets_many_envs(chosen, name, n_envs):
+    pytest.importorskip("mujoco")
+    assert chosen(f"trustclip/{name}-v5", n_steps=2, n_epochs=1).n_envs == n_envs
+
+
 def test_a_fine_tune_does_not_explore_anew(chosen, tmp_path):
     start = tc.train(Toy, steps=64, eval_episodes=0, out=tmp_path / "start")
     assert chosen(Toy, start_from=start) == start.agent.config.replace(

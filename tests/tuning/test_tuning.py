@@ -222,6 +222,9 @@ def test_exploration_is_searched_as_fits_the_actions(tmp_path):
     assert searched("trustclip/Pendulum-v1", "reals", log_std_init=-1) & both == set()
     assert searched("trustclip/Pendulum-v1", "free") & both == {"log_std_init"}
     assert Study(tmp_path / "free").space["log_std_init"] == [-2, -1, 0, 1]
+    assert "explore_first" not in Study(tmp_path / "free").space
+    searched("trustclip/Pendulum-v1", "bonus", normalize=True, preset="auto")
+    assert Study(tmp_path / "bonus").space["explore_first"] == [0, 0.15]
     # Earlier releases searched this for real actions too, and their studies go on with it.
     earlier = {"ent_coef": [0, 0.001, 0.01, 0.03], "log_std_init": None}
     searched("trustclip/Pendulum-v1", "stored", space=earlier)
