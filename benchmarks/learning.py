@@ -35,13 +35,11 @@ CLASSIC = [
     Task("CartPole-v1", 5, 475, summary=min),
     Task("Acrobot-v1", 5, -85),
     Task("MountainCar-v0", 5, -115),
-    Task("Pendulum-v1", 5, -200),
 ]
 TASKS = [
     *CLASSIC,
     *(task._replace(env=f"trustclip/{task.env}") for task in CLASSIC),
     Task("LunarLander-v3", 3, 200),
-    Task("Taxi-v4", 5, 7),
     Task("MiniGrid-DoorKey-5x5-v0", 5, 0.9),
     Task("Hopper-v5", 3, 2000),
     Task("Pendulum-v1", 5, -200, "ppo.yml"),

@@ -154,9 +154,7 @@ def test_a_file_starts_from_it_unless_a_run_wrote_that_file(chosen, tmp_path):
     (tmp_path / "mine.yml").write_text("n_epochs: 3")
     assert chosen(Toy, config=tmp_path / "mine.yml") == chosen(Toy).replace(n_epochs=3)
     pendulum = TESTS / "fixtures" / "version1" / "config.yml"
-    gym.register("Swing-v0", gym.spec("Pendulum-v1").entry_point)  # it has no preset
-    (tmp_path / "old.yml").write_text(pendulum.read_text().replace("Pendulum-v1", "Swing-v0"))
-    stored = chosen("Swing-v0", config=tmp_path / "old.yml", eval_every=None)
+    stored = chosen("Pendulum-v1", config=pendulum, eval_every=None)
     assert (stored.explore_first, stored.center_rewards) == (0, False)
 
 

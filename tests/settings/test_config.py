@@ -71,13 +71,13 @@ def test_files_as_people_write_them(resolved, encoding):
 
 
 def test_a_preset_may_be_chosen_by_name(resolved, tmp_path):
-    config = resolved(b"n_steps: 4", "--preset", "Taxi-v4", "--batch-size", "1/2")
+    config = resolved(b"n_steps: 4", "--preset", "LunarLander-v3", "--batch-size", "1/2")
     assert (config.n_envs, config.n_steps, config.batch_size) == (16, 4, "1/2")
     assert config.feature_names is None
-    with pytest.raises(UsageError, match="no preset for Taxi; there are"):
-        tc.train("CartPole-v1", preset="Taxi", out=tmp_path / "other")
+    with pytest.raises(UsageError, match="no preset for Lunar; there are"):
+        tc.train("CartPole-v1", preset="Lunar", out=tmp_path / "other")
     with pytest.raises(UsageError, match="or from a preset, not both"):
-        tc.train(start_from=tmp_path / "run", preset="Taxi-v4", out=tmp_path / "other")
+        tc.train(start_from=tmp_path / "run", preset="LunarLander-v3", out=tmp_path / "other")
 
 
 @pytest.mark.parametrize("settings", [{}, {"policy": "lstm", "lstm_hidden_size": 4}])

@@ -1,5 +1,6 @@
 # Keys are env ids or patterns. Values start from RL Baselines3 Zoo's, or for Hopper CleanRL's.
-# Acrobot, MountainCar, Pendulum and Taxi were then tuned, on seeds that the benchmark does not use.
+# Acrobot and MountainCar were then tuned, on seeds that the benchmark does not use.
+# A task on which `auto` does better has no preset.
 CartPole-v1:
   n_timesteps: 100_000
   n_envs: 8
@@ -32,15 +33,6 @@ MountainCar-v0:
   normalize: true
   feature_names: [position, velocity]
 
-Pendulum-v1:
-  n_timesteps: 200_000
-  n_envs: 4
-  n_steps: 512
-  gamma: 0.95
-  learning_rate: lin_0.002
-  norm_reward: true
-  feature_names: [cos angle, sin angle, angular velocity]
-
 LunarLander-v3:
   n_timesteps: 1_000_000
   n_envs: 16
@@ -50,16 +42,6 @@ LunarLander-v3:
   gae_lambda: 0.98
   ent_coef: 0.01
   feature_names: [x, y, x velocity, y velocity, angle, angular velocity, left leg, right leg]
-
-Taxi-v4:
-  n_timesteps: 1_000_000
-  n_envs: 16
-  n_steps: 128
-  batch_size: 256
-  n_epochs: 4
-  learning_rate: 0.001
-  ent_coef: 0.01
-  norm_reward: true
 
 MiniGrid-DoorKey-5x5-v0:
   n_timesteps: 100_000
