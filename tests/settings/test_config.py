@@ -71,8 +71,8 @@ def test_files_as_people_write_them(resolved, encoding):
 
 
 def test_a_preset_may_be_chosen_by_name(resolved, tmp_path):
-    config = resolved(b"n_steps: 4", "--preset", "LunarLander-v3", "--batch-size", "1/2")
-    assert (config.n_envs, config.n_steps, config.batch_size) == (16, 4, "1/2")
+    config = resolved(b"n_steps: 4", "--preset", "robot", "--batch-size", "1/2")
+    assert (config.gamma, config.n_steps, config.batch_size) == (0.97, 4, "1/2")
     assert config.feature_names is None
     with pytest.raises(UsageError, match="no preset for Lunar; there are"):
         tc.train("CartPole-v1", preset="Lunar", out=tmp_path / "other")
