@@ -207,10 +207,14 @@ def test_state_that_cannot_be_saved_gets_a_warning(value):
         tc.PPO(task, tc.PPOConfig(**SMALL)).learn(1).save("agent")
 
 
-@pytest.mark.parametrize("speed", [1e5, 1e11, np.nan], ids=["fast", "reset-by-mujoco", "nan"])
-def test_a_simulation_that_blows_up_is_left_out_and_restarted(speed):
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("qvel", 1e5), ("qvel", 1e11), ("qvel", np.nan), ("ctrl", np.nan)],
+    ids=["fast", "reset-by-mujoco", "nan", "nan-control"],
+)
+def test_a_simulation_that_blows_up_is_left_out_and_restarted(field, value):
     def act(self, actions):
-        self.sim.qvel[(self.steps == 4) & (np.arange(self.num_envs) == 1)] = speed
+        self.sim.bind(field)[(self.steps == 4) & (np.arange(self.num_envs) == 1)] = value
 
     agent, seen = tc.PPO(varied(act=act), tc.PPOConfig(**SMALL, normalize=True)), []
     with pytest.warns(UserWarning, match="blew up|left out") as caught:

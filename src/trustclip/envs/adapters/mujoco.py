@@ -151,7 +151,8 @@ class MujocoDriver(BatchDriver):
             self._has_warned = True
             warnings.warn(
                 f"a simulation of {type(self.env).__name__} blew up, so its step has a reward of "
-                "NaN and its episode restarts. If that is frequent, shorten the model's timestep",
+                "NaN and its episode restarts. If that is frequent, shorten the model's timestep, "
+                "and check that act writes no NaN",
                 stacklevel=1,
             )
         self.rewards[blown_up] = math.nan

@@ -14,8 +14,8 @@ from trustclip.backends.tensors import Array
 from trustclip.envs.checks import shown
 
 _WARNINGS = mujoco.mjtWarning
-# After any of these, MuJoCo puts the simulation back at its defaults and carries on.
-_UNSTABLE = slice(_WARNINGS.mjWARN_BADQPOS.value, _WARNINGS.mjWARN_BADQACC.value + 1)
+# After any of these MuJoCo carries on, from the simulation's defaults or with no controls.
+_UNSTABLE = slice(_WARNINGS.mjWARN_BADQPOS.value, _WARNINGS.mjWARN_BADCTRL.value + 1)
 
 
 class Simulations(Batch):  # type: ignore[misc]
