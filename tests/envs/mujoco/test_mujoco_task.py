@@ -271,6 +271,12 @@ def test_settings_reach_the_task_and_a_misspelt_one_is_refused():
         tc.PPO(Puck, tc.PPOConfig(env_kwargs={"sub_steps": 3}))
 
 
+@pytest.mark.parametrize("env", [Puck, "trustclip/Reacher-v5"])
+def test_workers_are_refused_in_one_line(env):
+    with pytest.raises(UsageError, match="n_workers and async_envs need single envs"):
+        tc.PPO(env, tc.PPOConfig(**SMALL, n_workers=2)).learn(1)
+
+
 @pytest.mark.parametrize("form", [mujoco.MjSpec.from_string, mujoco.MjModel.from_xml_string])
 def test_a_model_may_be_an_object(form):
     assert Puck(1, model=form(PUCK)).action_space == gym.spaces.Box(-2, 2, (1,))

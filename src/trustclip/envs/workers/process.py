@@ -143,7 +143,7 @@ class _Server:
 
     def _make(self) -> Adapter:
         adapter = self._job.make_env()
-        self._closing.callback(adapter.env.close)
+        self._closing.callback(adapter.close)
         return adapter
 
     def describe(self, agent_index: bool, critic_state: bool) -> Any:
