@@ -191,6 +191,18 @@ def test_a_run_resumes_exactly_also_around_evaluations(tmp_path, is_ready):
     np.testing.assert_array_equal(weights_of(resumed.agent), weights_of(whole.agent))
 
 
+def test_a_run_resumes_exactly_when_each_env_has_a_model_of_its_own():
+    def setup(self):
+        texts = [PUCK.replace('mass="1"', f'mass="{1 + env}"') for env in range(self.num_envs)]
+        self.sim.set_models([*map(mujoco.MjModel.from_xml_string, texts)])
+
+    task = varied(setup=setup)
+    whole = tc.train(task, steps=64, out="whole", **SMALL, **QUIET)
+    part = tc.train(task, steps=32, out="part", **SMALL, **QUIET)
+    resumed = tc.Run(part.folder).resume(env=task, steps=64, progress=False)
+    np.testing.assert_array_equal(weights_of(resumed.agent), weights_of(whole.agent))
+
+
 @pytest.mark.parametrize(
     "value",
     [

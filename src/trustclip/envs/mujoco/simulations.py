@@ -114,7 +114,8 @@ class Simulations(Batch):  # type: ignore[misc]
     def load_state(self, saved: dict[str, Any]) -> None:
         for name, values in saved["fields"].items():
             self.expand(name)[...] = values
-        self.set_const()
+        if saved["fields"]:  # a batch that runs on `set_models` has none, and refuses this
+            self.set_const()
         outputs = [(self.bind(name).view(), values) for name, values in saved["outputs"].items()]
         for output, values in outputs:
             output.flags.writeable = True
