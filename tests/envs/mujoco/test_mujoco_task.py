@@ -141,13 +141,21 @@ def test_first_episodes_are_staggered_but_no_score_counts_a_short_one():
     agent.learn(96, [rollouts, seen.append])
     truncated = np.concatenate([each["truncated"] for each in rollouts.seen])
     ends = [(np.flatnonzero(column) + 1).tolist() for column in truncated.T]
-    assert ends == [[12, 24], [9, 21], [6, 18], [3, 15]]
+    assert ends == [[12, 24], [6, 18], [9, 21], [3, 15]]
     assert [each.episodes for each in seen] == [0, 2, 5]
     assert seen[-1].info == {"steps": 12, "sum:reward_alive": 12}
     assert agent.evaluate(6).lengths.tolist() == [12] * 6
     for rollout, metrics in zip(rollouts.seen, seen, strict=True):
         assert metrics.logged["reward/alive"] == 1
         assert metrics.logged["reward/near"] == pytest.approx(rollout["rewards"].mean() - 1, 1e-5)
+
+
+def test_the_first_scores_stand_for_all_rows_when_those_are_laid_out_by_index():
+    task = varied(reward=lambda self: (np.arange(self.num_envs) < self.num_envs // 2) / 12)
+    seen = []
+    tc.PPO(task, tc.PPOConfig(**SMALL | {"n_envs": 240, "n_steps": 3})).learn(240 * 24, seen.append)
+    returns = [each.mean_return for each in seen if each.episodes]
+    assert returns == pytest.approx([0.5] * 5, abs=0.1)
 
 
 def test_it_trains_as_the_same_task_does_through_gymnasiums_interface():

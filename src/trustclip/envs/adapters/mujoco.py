@@ -23,6 +23,7 @@ from trustclip.envs.spaces.tree import Space
 from trustclip.settings.stored import to_plain
 
 _LOGGED = "reward/"
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples, modulo 1, scatter evenly
 
 
 class MujocoAdapter(Adapter):
@@ -104,7 +105,10 @@ class MujocoDriver(BatchDriver):
         self._moving = None
         self._limits[:] = limit = self.env.max_episode_steps
         if not self._evaluating:  # the first env's episode is whole, for films
-            self._limits -= np.arange(self.n_envs) * limit // self.n_envs
+            order = np.arange(self.n_envs)
+            if not self.env.has_alike_envs:  # or the first scores would be of the last rows alone
+                order = np.argsort(order * _GOLDEN_RATIO % 1)
+            self._limits -= order * limit // self.n_envs
         self._expect_masks(bool(self.codec.mask_columns))
         with checks.calling("observe"):
             self._read(self._task_episodes.start(seed))
