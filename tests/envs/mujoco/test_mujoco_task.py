@@ -141,13 +141,21 @@ def test_first_episodes_are_staggered_but_no_score_counts_a_short_one():
     agent.learn(96, [rollouts, seen.append])
     truncated = np.concatenate([each["truncated"] for each in rollouts.seen])
     ends = [(np.flatnonzero(column) + 1).tolist() for column in truncated.T]
-    assert ends == [[12, 24], [9, 21], [6, 18], [3, 15]]
+    assert ends == [[12, 24], [6, 18], [9, 21], [3, 15]]
     assert [each.episodes for each in seen] == [0, 2, 5]
     assert seen[-1].info == {"steps": 12, "sum:reward_alive": 12}
     assert agent.evaluate(6).lengths.tolist() == [12] * 6
     for rollout, metrics in zip(rollouts.seen, seen, strict=True):
         assert metrics.logged["reward/alive"] == 1
         assert metrics.logged["reward/near"] == pytest.approx(rollout["rewards"].mean() - 1, 1e-5)
+
+
+def test_the_first_scores_stand_for_all_rows_when_those_are_laid_out_by_index():
+    task = varied(reward=lambda self: (np.arange(self.num_envs) < self.num_envs // 2) / 12)
+    seen = []
+    tc.PPO(task, tc.PPOConfig(**SMALL | {"n_envs": 240, "n_steps": 3})).learn(240 * 24, seen.append)
+    returns = [each.mean_return for each in seen if each.episodes]
+    assert returns == pytest.approx([0.5] * 5, abs=0.1)
 
 
 def test_it_trains_as_the_same_task_does_through_gymnasiums_interface():
@@ -191,6 +199,18 @@ def test_a_run_resumes_exactly_also_around_evaluations(tmp_path, is_ready):
     np.testing.assert_array_equal(weights_of(resumed.agent), weights_of(whole.agent))
 
 
+def test_a_run_resumes_exactly_when_each_env_has_a_model_of_its_own():
+    def setup(self):
+        texts = [PUCK.replace('mass="1"', f'mass="{1 + env}"') for env in range(self.num_envs)]
+        self.sim.set_models([*map(mujoco.MjModel.from_xml_string, texts)])
+
+    task = varied(setup=setup)
+    whole = tc.train(task, steps=64, out="whole", **SMALL, **QUIET)
+    part = tc.train(task, steps=32, out="part", **SMALL, **QUIET)
+    resumed = tc.Run(part.folder).resume(env=task, steps=64, progress=False)
+    np.testing.assert_array_equal(weights_of(resumed.agent), weights_of(whole.agent))
+
+
 @pytest.mark.parametrize(
     "value",
     [
@@ -207,10 +227,14 @@ def test_state_that_cannot_be_saved_gets_a_warning(value):
         tc.PPO(task, tc.PPOConfig(**SMALL)).learn(1).save("agent")
 
 
-@pytest.mark.parametrize("speed", [1e5, 1e11, np.nan], ids=["fast", "reset-by-mujoco", "nan"])
-def test_a_simulation_that_blows_up_is_left_out_and_restarted(speed):
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("qvel", 1e5), ("qvel", 1e11), ("qvel", np.nan), ("ctrl", np.nan)],
+    ids=["fast", "reset-by-mujoco", "nan", "nan-control"],
+)
+def test_a_simulation_that_blows_up_is_left_out_and_restarted(field, value):
     def act(self, actions):
-        self.sim.qvel[(self.steps == 4) & (np.arange(self.num_envs) == 1)] = speed
+        self.sim.bind(field)[(self.steps == 4) & (np.arange(self.num_envs) == 1)] = value
 
     agent, seen = tc.PPO(varied(act=act), tc.PPOConfig(**SMALL, normalize=True)), []
     with pytest.warns(UserWarning, match="blew up|left out") as caught:
@@ -265,6 +289,12 @@ def test_settings_reach_the_task_and_a_misspelt_one_is_refused():
     assert agent.evaluate(1).mean_length == 3
     with pytest.raises(UsageError, match="Puck has no attribute 'sub_steps'"):
         tc.PPO(Puck, tc.PPOConfig(env_kwargs={"sub_steps": 3}))
+
+
+@pytest.mark.parametrize("env", [Puck, "trustclip/Reacher-v5"])
+def test_workers_are_refused_in_one_line(env):
+    with pytest.raises(UsageError, match="n_workers and async_envs need single envs"):
+        tc.PPO(env, tc.PPOConfig(**SMALL, n_workers=2)).learn(1)
 
 
 @pytest.mark.parametrize("form", [mujoco.MjSpec.from_string, mujoco.MjModel.from_xml_string])
