@@ -24,3 +24,12 @@ def test_the_scheduler_comes_near_the_optimum(tmp_path, monkeypatch):
     as_trained, with_more_jobs = importlib.import_module("scheduling").main()
     assert 1 <= as_trained < 1.02
     assert 1 <= with_more_jobs < 1.05
+
+
+def test_tag_ends_in_a_tournament_of_both_runs_and_the_scripts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = importlib.import_module("tag").main(steps=100, episodes=10).cross_table
+    predators, prey = table["predators"], table["prey"]
+    assert (len(predators), len(prey)) == (3, 4)  # the first run has no predators
+    assert predators["scripts"]["random"] > predators["random"]["random"]
+    assert prey["scripts"]["scripts"] > prey["random"]["scripts"]
