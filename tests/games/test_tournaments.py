@@ -65,6 +65,12 @@ def test_runs_checkpoints_and_scripts_meet_on_each_side_that_they_can_play(tmp_p
         tc.compare(path, 2, Hunt, {"half": {"wolf_0": names_the_cue}})
 
 
+def test_a_run_enters_without_the_script_that_it_trained_against(tmp_path):
+    run = tc.train(Hunt, QUICK, steps=1, out=tmp_path, fixed={"wolf_0": names_the_cue}, **RUN)
+    assert run.agent.core.self_play.stakes.is_contest
+    assert tc.compare(run, 2).cross_table["sheep"].keys() == {str(tmp_path), "random"}
+
+
 def test_a_team_is_compared_by_its_return_and_a_script_plays_all_of_it(tmp_path):
     run = tc.train(Shifts, QUICK, steps=1, out=tmp_path, **RUN)
     result = tc.compare(run, 2, baselines={"rule": lambda observation, agent: 0})

@@ -38,7 +38,8 @@ def play_tournament(
     Where entrants have several seeds, the first ones meet, then the second, and so on.
     """
     core, source = host.core, host.core.source()
-    plan = core.match(source, RANDOM)
+    # The host's fixed players take no part, and may be scripts that no file holds.
+    plan = core.match(source, RANDOM, dict.fromkeys(host.config.fixed or (), RANDOM))
     names = plan.agents
     casts: dict[str, list[Cast]] = {
         name: [_cast_of(each, names) for each in seeds] for name, seeds in agents.items()
