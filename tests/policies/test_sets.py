@@ -360,3 +360,10 @@ def test_each_group_of_a_game_may_have_attention(settings, tmp_path):
     assert agent.predict(np.ones((9, 3)), agent="c") < 9
     played = agent.evaluate(2, env=partial(Market, 9), fixed={"sellers": "random"})
     assert played.groups["buyers"] > 0
+
+
+@pytest.mark.parametrize("group", ["buyers", "sellers"])
+def test_a_fixed_agent_takes_more_rows_in_training(group):
+    groups = {"buyers": ["a", "b"], "sellers": ["c"]}
+    fixed = {group: trained(Market, groups=groups, agent_index=True)}
+    assert trained(partial(Market, 9), groups=groups, fixed=fixed).steps == 64

@@ -123,7 +123,7 @@ class Core:
             if ranks.size > 1:
                 policy.load_weights(ranks.gather(policy.weights())[0])
         core = cls(envs, Roles(policies, config, _roles_of), seed, ranks)
-        core.self_play.table(found.roster)  # so that a misfit is refused before a run has a folder
+        core.self_play.table(found)  # so that a misfit is refused before a run has a folder
         return core
 
     @classmethod

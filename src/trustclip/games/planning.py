@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from trustclip.envs.adapters.base import Description
-from trustclip.envs.adapters.pettingzoo.table import part_of
 from trustclip.errors import UsageError
 from trustclip.games.matches import LineUp, Match, Side
 from trustclip.games.roles import Performer, Roles, by_agent
 from trustclip.games.stakes import Stakes
-from trustclip.games.tables import seats_shown, table_for
+from trustclip.games.tables import for_seat, seen_by, table_for
 from trustclip.policies.base import Policy
 from trustclip.policies.resizing import for_env
 from trustclip.settings.config import PPOConfig
@@ -87,17 +86,13 @@ def plan_match(
 def at_a_table(match: Match, game: Description, config: PPOConfig) -> Match:
     """The match, with a table for all who play in it. `config` is that of its policy's agent."""
 
-    def seen_by(who: Policy, own: Sequence[str]) -> Description:
-        return part_of(game, own, bool(seats_shown(who.roster)), critic_state=False)
-
-    def fitted(who: Any, agent: str) -> Any:
-        reads_sets = isinstance(who, Policy) and who.design.reads_sets
-        return for_env(who, seen_by(who, [agent])) if reads_sets else who
+    def fitted(who: Performer | None, agent: str) -> Performer | None:
+        return who and for_seat(who, game, agent)
 
     policy = match.policy
     assert policy is not None
     agents = policy.roster.agents if config.groups else match.agents
-    view = seen_by(policy, agents)
+    view = seen_by(policy, game, agents)
     legs = [
         [each._replace(performers=[*map(fitted, each.performers, match.agents)]) for each in leg]
         for leg in match.legs

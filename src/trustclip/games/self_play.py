@@ -8,10 +8,10 @@ import numpy as np
 
 from trustclip.backends.cpu.loops.team import Team
 from trustclip.backends.tensors import Array
+from trustclip.envs.adapters.base import Description
 from trustclip.envs.adapters.pettingzoo.seating import Seating
 from trustclip.envs.adapters.pettingzoo.table import Table
 from trustclip.envs.drivers import Driver
-from trustclip.envs.roster import Roster
 from trustclip.envs.stepping.batch import EnvBatch
 from trustclip.errors import UsageError
 from trustclip.games.collector import GameCollector
@@ -19,7 +19,7 @@ from trustclip.games.group_driver import GroupDriver
 from trustclip.games.opponents import AGENT, OpponentDriver
 from trustclip.games.roles import Performer, Roles
 from trustclip.games.stakes import Stakes
-from trustclip.games.tables import table_for
+from trustclip.games.tables import for_seat, table_for
 from trustclip.policies.base import Policy
 from trustclip.policies.choose import blank_twin
 from trustclip.ppo.collector import Collector
@@ -41,6 +41,8 @@ class SelfPlay:
         self._policies = [*roles.policies.values()]
         self.snapshots: list[Policy] = []
         """In sets, each of which has one of every policy."""
+        self._fixed: dict[int, Performer] = {}
+        """By seat, at the latest table."""
         self._opponents: list[Performer] = []
         """The fixed players, and then the snapshots."""
         self._n_taken, self._steps = 0, 0
@@ -48,16 +50,17 @@ class SelfPlay:
         self._results: dict[tuple[int, int], tuple[int, float]] = {}
         """The number of games and the mean return, by the learner's first seat and the set."""
 
-    def table(self, game: Roster) -> Table | None:
+    def table(self, game: Description) -> Table | None:
         """The table to train at, unless one policy has every seat."""
-        if not (self._roles.needs_table and (agents := game.agents)):
+        if not (self._roles.needs_table and (agents := game.roster.agents)):
             return None
-        fixed = self._roles.fixed(agents)
+        fixed = {x: for_seat(who, game, agents[x]) for x, who in self._roles.fixed(agents).items()}
+        self._fixed = fixed
         players = [
             (x, fixed.get(x) or self._roles.policy_of(name)) for x, name in enumerate(agents)
         ]
         state_size = max(each.state_size for each in self._policies)
-        return table_for(game, self._config, players, state_size)
+        return table_for(game.roster, self._config, players, state_size)
 
     def join(self, driver: Driver, ranks: Ranks) -> list[Driver]:
         """The driver that each policy trains on."""
@@ -71,10 +74,9 @@ class SelfPlay:
                 "on_bad_step='skip' is not for PettingZoo envs, whose agents share steps"
             )
         self._agents, self._groups = agents, self._roles.groups(agents)
-        fixed = self._roles.fixed(agents)
-        self._learning = [seat for seat in range(len(agents)) if seat not in fixed]
-        if config.snapshot_share or fixed:
-            driver = self._with_opponents(driver, fixed)
+        self._learning = [seat for seat in range(len(agents)) if seat not in self._fixed]
+        if config.snapshot_share or self._fixed:
+            driver = self._with_opponents(driver, self._fixed)
         if not self._roles.needs_table:
             self._roles.first.roster = driver.roster
             return [driver]

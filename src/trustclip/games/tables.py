@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from trustclip.envs.adapters.base import Description
 from trustclip.envs.adapters.pettingzoo.seating import Format, Seating, keys_beside_mask
-from trustclip.envs.adapters.pettingzoo.table import Table
+from trustclip.envs.adapters.pettingzoo.table import Table, part_of
 from trustclip.envs.checks import shown
 from trustclip.envs.roster import Roster
 from trustclip.envs.spaces.actions import ActionCodec
@@ -13,12 +14,25 @@ from trustclip.envs.spaces.tree import leaves, same_layout
 from trustclip.errors import UsageError
 from trustclip.games.roles import Performer
 from trustclip.policies.base import Policy
+from trustclip.policies.resizing import for_env
 from trustclip.settings.config import PPOConfig
 
 
 def seats_shown(roster: Roster) -> int:
     """How many columns after an observation say whose it is."""
     return len(roster.agents) if isinstance(roster, Seating) and roster.agent_index else 0
+
+
+def seen_by(policy: Policy, game: Description, agents: Sequence[str]) -> Description:
+    """The game as `policy` sees it in these agents' seats, when it only plays."""
+    return part_of(game, agents, bool(seats_shown(policy.roster)), critic_state=False)
+
+
+def for_seat(who: Performer, game: Description, agent: str) -> Performer:
+    """A policy that reads sets is fitted to the number of rows in this agent's seat."""
+    if isinstance(who, Policy) and who.design.reads_sets:
+        return for_env(who, seen_by(who, game, [agent]))
+    return who
 
 
 def table_for(

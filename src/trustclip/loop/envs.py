@@ -163,7 +163,7 @@ class EnvOwner:
         n_envs = found.fixed_size or policy.config.n_envs
         for group in self._trainer.groups:
             refuse_if_rollout_too_large(group.policy, n_envs)
-        table = self._opponents.table(found.roster)
+        table = self._opponents.table(found)
         policy.codec.ignores_env_masks = False
         if self.record.has_trained:
             self.close_idle(source)  # those write to no log
