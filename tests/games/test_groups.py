@@ -206,6 +206,23 @@ def test_a_run_against_a_script_needs_it_again_and_then_resumes_exactly(tmp_path
     assert sum(whole.agent.evaluate(4).rates.values()) == 1  # it is zero-sum
 
 
+def test_a_run_does_not_resume_against_a_stored_agent_that_has_changed(tmp_path):
+    wolves, path = tc.PPO(Hunt, QUICK), tmp_path / "wolves.safetensors"
+    wolves.save(path)
+    settings = {"steps": 120, "eval_episodes": 0, "progress": False, "fixed": {"wolf": path}}
+    whole = tc.train(Hunt, QUICK, out=tmp_path / "whole", **settings)
+    half = tc.train(Hunt, QUICK, out=tmp_path / "half", callback=lambda _: False, **settings)
+    wolves.save(earlier := tmp_path / "earlier.safetensors")
+    wolves.learn(1).save(path)
+    with pytest.raises(UsageError, match="which plays 'wolf_0', has changed"):
+        half.resume(Hunt, progress=False)
+    with pytest.raises(UsageError, match="has changed"):
+        tc.PPO.load(half.folder, Hunt).learn(1)
+    tc.train(Hunt, start_from=half.folder, steps=1, out=tmp_path / "new", progress=False)
+    half.resume(Hunt, fixed={"wolf": earlier}, progress=False)
+    np.testing.assert_equal(all_weights(half.agent), all_weights(whole.agent))
+
+
 def test_a_fine_tune_can_fix_a_group_that_had_learned(hunt, tmp_path):
     settings = {"steps": 1, "eval_episodes": 2, "progress": False, "learning_rate": 1e-30}
     run = tc.train(Hunt, start_from=hunt, fixed={"wolf": hunt}, out=tmp_path, **settings)

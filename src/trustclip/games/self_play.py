@@ -1,5 +1,6 @@
 """Who else plays in training: fixed players, and snapshots of the policies that learn."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from trustclip.errors import UsageError
 from trustclip.games.collector import GameCollector
 from trustclip.games.group_driver import GroupDriver
 from trustclip.games.opponents import AGENT, OpponentDriver
-from trustclip.games.roles import Performer, Roles
+from trustclip.games.roles import Performer, Roles, by_agent
 from trustclip.games.stakes import Stakes
 from trustclip.games.tables import for_seat, table_for
 from trustclip.policies.base import Policy
@@ -43,6 +44,8 @@ class SelfPlay:
         """In sets, each of which has one of every policy."""
         self._fixed: dict[int, Performer] = {}
         """By seat, at the latest table."""
+        self._checksums: dict[tuple[str, str], int] = {}
+        """Of the weights that have been read for fixed agents, by the agent and the path."""
         self._opponents: list[Performer] = []
         """The fixed players, and then the snapshots."""
         self._n_taken, self._steps = 0, 0
@@ -55,12 +58,26 @@ class SelfPlay:
         if not (self._roles.needs_table and (agents := game.roster.agents)):
             return None
         fixed = {x: for_seat(who, game, agents[x]) for x, who in self._roles.fixed(agents).items()}
+        self._refuse_changed_files(fixed, agents)
         self._fixed = fixed
         players = [
             (x, fixed.get(x) or self._roles.policy_of(name)) for x, name in enumerate(agents)
         ]
         state_size = max(each.state_size for each in self._policies)
         return table_for(game.roster, self._config, players, state_size)
+
+    def _refuse_changed_files(self, fixed: dict[int, Performer], agents: Sequence[str]) -> None:
+        """A checkpoint has only the path of a fixed agent, which may have trained on since."""
+        given = by_agent(self._config.fixed, self._roles.groups(agents), agents)
+        for seat, who in fixed.items():
+            if isinstance(who, Policy) and isinstance(path := given[agents[seat]], str):
+                checksum = sum(zlib.crc32(each.tobytes()) for each in who.weights().values())
+                if self._checksums.setdefault((agents[seat], path), checksum) != checksum:
+                    raise UsageError(
+                        f"{path}, which plays {agents[seat]!r}, has changed since training met it: "
+                        "give fixed another path, such as that of a copy, or start a new run from "
+                        "this one, with train --from (in Python, start_from=)"
+                    )
 
     def join(self, driver: Driver, ranks: Ranks) -> list[Driver]:
         """The driver that each policy trains on."""
@@ -191,10 +208,12 @@ class SelfPlay:
         return {
             "snapshots": {"taken": self._n_taken, "kept": kept, "results": results},
             "stakes": self.stakes.save_state(),
+            "fixed_checksums": [[*key, each] for key, each in self._checksums.items()],
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._steps = state["progress"]["steps"]
+        self._checksums = {(agent, path): x for agent, path, x in state.get("fixed_checksums", ())}
         if stakes := state.get("stakes"):
             self.stakes = Stakes.from_state(stakes)
         if saved := state.get("snapshots"):
