@@ -357,6 +357,6 @@ def test_the_commands_take_groups(tmp_path, capsys):
 
 def test_an_env_is_checked_group_by_group():
     far = changed(Hunt, _pay=lambda _, x: {agent: 1e4 * (agent == "sheep") for agent in x})
-    findings = tc.check_env(far, fixed={"wolf": "random"})
+    findings = tc.check_env(far, QUICK, fixed={"wolf": "random"})
     assert any(each.startswith("for sheep, rewards ran from 1e+04") for each in findings)
     assert not any("wolf" in each or "would stop" in each for each in findings)

@@ -103,10 +103,13 @@ def test_a_sound_env_has_no_findings(env):
     ],
 )
 def test_each_fault_is_found_alone_and_its_cure_works(fault, said, cure):
-    found = about_learning(tc.check_env(Toy, env_kwargs=fault))
+    found = about_learning(tc.check_env(Toy, tc.PPOConfig(), env_kwargs=fault))
     assert said in found[0]
     assert len(found) == 1 or "NaN" in said
-    assert cure is None or about_learning(tc.check_env(Toy, env_kwargs=fault, **cure)) == []
+    if cure:
+        assert about_learning(tc.check_env(Toy, tc.PPOConfig(**cure), env_kwargs=fault)) == []
+    if "which --preset auto includes" in found[0]:
+        assert about_learning(tc.check_env(Toy, env_kwargs=fault)) == []
 
 
 @pytest.mark.parametrize(
@@ -122,6 +125,15 @@ def test_a_slow_env_is_checked_briefly_and_told_of_workers():
     Toy.steps_taken = 0
     assert "--n-workers auto" in tc.check_env(Toy, env_kwargs={"pause": 0.05})[-1]
     assert Toy.steps_taken < 100
+
+
+def test_the_command_advises_normalising_only_where_training_would_not(capsys, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Large-v0", Toy, kwargs={"scale": 1e3})
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    command(["check", spec.id])
+    assert "--normalize" not in capsys.readouterr().out
+    command(["check", spec.id, "--no-normalize"])
+    assert "use --normalize" in capsys.readouterr().out
 
 
 def test_the_command_lists_findings_and_refuses_an_unknown_env(capsys):

@@ -7,7 +7,7 @@ from trustclip.cli.parser import Parser
 from trustclip.cli.settings import add_setting_flags, typed_settings
 from trustclip.diagnosis.check import check_env
 from trustclip.errors import printable
-from trustclip.runs.configure import configure
+from trustclip.runs.configure import AUTO, configure
 from trustclip.settings.config import PPOConfig
 
 
@@ -20,8 +20,9 @@ def check_command(parser: Parser, arguments: Sequence[str]) -> None:
     add_setting_flags(parser, title, PPOConfig.model_fields)
     options = parser.parse_all(arguments)
     settings = typed_settings(options)
-    config, _ = configure(options.env, options.config, settings, None, False, options.allow_import)
-    findings = check_env(options.env, config.algorithm())
+    run, origin = configure(options.env, options.config, settings, None, True, options.allow_import)
+    config = run.algorithm()
+    findings = check_env(options.env, None if origin == AUTO else config, **config.explicit())
     for finding in findings:
         print(f"- {printable(finding)}")
     if not findings:

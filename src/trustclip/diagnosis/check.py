@@ -38,13 +38,14 @@ def check_env(env: EnvLike, config: PPOConfig | None = None, **settings: Any) ->
 
     Args:
         env: as in `train`.
-        config: the settings that it will train with. A finding that they cure is left out.
+        config: the settings that it will train with, or None for the recipe "auto". A finding that
+            they cure is left out.
         settings: override `config`, as `env_kwargs` or `normalize` would in `train`.
 
     Returns:
         The findings, in words. The list is empty if there are none.
     """
-    config = (config or PPOConfig()).replace(**settings)
+    config = _as_under_auto(settings) if config is None else config.replace(**settings)
     envs = EnvOwner.of(env, config)
     source = envs.source_for(config)
     envs.describe(source)  # an env that cannot be made is an error, not a finding
@@ -64,6 +65,13 @@ def check_env(env: EnvLike, config: PPOConfig | None = None, **settings: Any) ->
         if each.startswith("WARN: ") and not _NOT_WORTH_SAYING.search(each)
     ]
     return list(dict.fromkeys([*findings, *ours, *gymnasiums]))
+
+
+def _as_under_auto(settings: dict[str, Any]) -> PPOConfig:
+    """`settings`, with those of that recipe that cure a finding."""
+    config = PPOConfig.checked({"normalize": True} | settings)
+    can_explore = config.normalizes_observations and config.normalizes_rewards
+    return config.replace(**{"explore_first": 0.15} | settings) if can_explore else config
 
 
 def _plain(message: object) -> str:
