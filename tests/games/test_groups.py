@@ -352,6 +352,9 @@ def test_the_commands_take_groups(tmp_path, capsys):
     assert not command(["eval", out, "--episodes", "4", "--fixed", "x=random", "--json"])
     result = json.loads(capsys.readouterr().out)
     assert result["mean_return"] == result["groups"]["o"] == -result["groups"]["x"]
+    assert not command(["eval", out, "--episodes", "4", "--fixed=x=random", "--opponent=random"])
+    assert "as player_2" in (shown := capsys.readouterr().out)
+    assert "nan" not in shown
     assert not command(["export", out, "--group", "o", "--out", str(tmp_path / "o.onnx")])
 
 

@@ -93,10 +93,13 @@ def eval_command(parser: Parser, arguments: Sequence[str]) -> None:
     score = f"{format_number(result.mean_return)} +/- {format_number(result.std_return)}"
     info = describe_info(result.rates | result.mean_info)
     print(f"mean return {score} {result.basis}{info}")
-    for name, (wins, draws, losses, mean_return) in result.seats.items():
+    # Against an opponent, the seats that the agent never has get no results.
+    seats = {name: x for name, x in result.seats.items() if not math.isnan(x.mean_return)}
+    groups = {name: x for name, x in result.groups.items() if not math.isnan(x)}
+    for name, (wins, draws, losses, mean_return) in seats.items():
         record = f"{wins} wins, {draws} draws, {losses} losses, " if result.rates else ""
         print(f"as {printable(name)}: {record}mean return {format_number(mean_return)}")
-    for name, mean_return in result.groups.items() if len(result.groups) > 1 else ():
+    for name, mean_return in groups.items() if len(result.groups) > 1 else ():
         print(f"the group {printable(name)}: mean return {format_number(mean_return)}")
 
 
