@@ -206,6 +206,23 @@ def test_a_run_against_a_script_needs_it_again_and_then_resumes_exactly(tmp_path
     assert sum(whole.agent.evaluate(4).rates.values()) == 1  # it is zero-sum
 
 
+def test_a_run_does_not_resume_against_a_stored_agent_that_has_changed(tmp_path):
+    wolves, path = tc.PPO(Hunt, QUICK), tmp_path / "wolves.safetensors"
+    wolves.save(path)
+    settings = {"steps": 120, "eval_episodes": 0, "progress": False, "fixed": {"wolf": path}}
+    whole = tc.train(Hunt, QUICK, out=tmp_path / "whole", **settings)
+    half = tc.train(Hunt, QUICK, out=tmp_path / "half", callback=lambda _: False, **settings)
+    wolves.save(earlier := tmp_path / "earlier.safetensors")
+    wolves.learn(1).save(path)
+    with pytest.raises(UsageError, match="which plays 'wolf_0', has changed"):
+        half.resume(Hunt, progress=False)
+    with pytest.raises(UsageError, match="has changed"):
+        tc.PPO.load(half.folder, Hunt).learn(1)
+    tc.train(Hunt, start_from=half.folder, steps=1, out=tmp_path / "new", progress=False)
+    half.resume(Hunt, fixed={"wolf": earlier}, progress=False)
+    np.testing.assert_equal(all_weights(half.agent), all_weights(whole.agent))
+
+
 def test_a_fine_tune_can_fix_a_group_that_had_learned(hunt, tmp_path):
     settings = {"steps": 1, "eval_episodes": 2, "progress": False, "learning_rate": 1e-30}
     run = tc.train(Hunt, start_from=hunt, fixed={"wolf": hunt}, out=tmp_path, **settings)
@@ -335,11 +352,14 @@ def test_the_commands_take_groups(tmp_path, capsys):
     assert not command(["eval", out, "--episodes", "4", "--fixed", "x=random", "--json"])
     result = json.loads(capsys.readouterr().out)
     assert result["mean_return"] == result["groups"]["o"] == -result["groups"]["x"]
+    assert not command(["eval", out, "--episodes", "4", "--fixed=x=random", "--opponent=random"])
+    assert "as player_2" in (shown := capsys.readouterr().out)
+    assert "nan" not in shown
     assert not command(["export", out, "--group", "o", "--out", str(tmp_path / "o.onnx")])
 
 
 def test_an_env_is_checked_group_by_group():
     far = changed(Hunt, _pay=lambda _, x: {agent: 1e4 * (agent == "sheep") for agent in x})
-    findings = tc.check_env(far, fixed={"wolf": "random"})
+    findings = tc.check_env(far, QUICK, fixed={"wolf": "random"})
     assert any(each.startswith("for sheep, rewards ran from 1e+04") for each in findings)
     assert not any("wolf" in each or "would stop" in each for each in findings)
