@@ -149,6 +149,43 @@ def test_an_evaluation_between_two_learns_closes_no_env():
     assert kind.n_open == 0
 
 
+class Paying(gym.Env):
+    """Pays its `wage`, which is part of its saved state."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    wage = 1
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), self.wage, True, False, {}
+
+    def save_state(self):
+        return self.wage
+
+    def load_state(self, state):
+        self.wage = state
+
+
+def test_an_evaluation_does_not_undo_a_later_change_to_a_ready_env():
+    agent = agent_on(env := Paying()).learn(8)
+    agent.evaluate(1)
+    env.wage = 5
+    assert agent.learn(8).evaluate(1).mean_return == 5
+
+
+def test_a_runs_evaluation_does_not_undo_a_callbacks_change_to_a_ready_env(tmp_path):
+    env = Paying()
+
+    class Raise(tc.Callback):
+        def on_iteration(self, training):
+            env.wage += 1
+
+    run = run_on(env, tmp_path, steps=24, eval_every=8, callback=Raise())
+    assert run.metrics["eval_return"].tolist() == [1, 2, 3]
+
+
 def test_explaining_resets_once_for_each_episode_and_closes_no_env():
     assert agent_on(Scenarios).rank_features(4, measured_episodes=0).steps == 1 + 2 + 3 + 4
     agent = agent_on(library_user()).learn(8)

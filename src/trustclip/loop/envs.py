@@ -135,15 +135,24 @@ class EnvOwner:
 
         With a `table`, the rows are of that, and not of this encoder and codec.
         """
-        if self.is_training_env(source):
-            self.close()
         config = DriverConfig(encoder, codec, source.info_keys, evaluating=evaluating)
         with (
+            self.set_aside() if self.is_training_env(source) else contextlib.nullcontext(),
             kept(self._guarded_logs(source).reopened),
             contextlib.closing(self._open(source, n_envs, config, table)) as driver,
             driver.playing(),
         ):
             yield driver
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Free training's ready envs for other play. If they are open, every rank must call it."""
+        was_open = self.batch is not None
+        self.close()
+        yield
+        # Put back any later, their state would undo what the user has changed in them since.
+        if was_open and self.paused.has_envs:
+            self.open_training(*self._seed_keys)
 
     def serve(self, trainer: Trainer, opponents: SelfPlay) -> None:
         """From now on the training envs are for this trainer, and they start afresh."""
@@ -153,6 +162,7 @@ class EnvOwner:
 
     def open_training(self, *seed_keys: int) -> Collector:
         """Start the training envs, or carry on with open or saved ones."""
+        self._seed_keys = seed_keys
         self.close_if_broken()
         if self.batch is not None:
             return self.collector

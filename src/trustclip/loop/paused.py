@@ -26,6 +26,11 @@ class Paused:
     may_differ: bool = False
     """Whether the next envs must be compared with the saved ones."""
 
+    @property
+    def has_envs(self) -> bool:
+        """Whether every rank's envs could give their state."""
+        return all(each["envs"] and each["envs"]["envs"] is not None for each in self.ranks)
+
     def recognise(self, identity: dict[str, str]) -> None:
         """Drop the state, if it is of other envs than these."""
         if self.identity is not None and not self.may_differ:

@@ -96,15 +96,15 @@ def play(
 ) -> Evaluation | None:
     """Evaluate on rank 0, or give None if a signal cuts that short. Every rank must call this."""
     ranks, evaluation = agent.core.trainer.ranks, None
-    if takes_training_envs(agent, env):
-        agent.close()  # rank 0 cannot do that alone
-    if ranks.rank == 0:
-        try:
-            with contextlib.suppress(KeyboardInterrupt), signals.at_once():
-                evaluation = evaluate_as_set(agent, config, env, config.eval_episodes)
-        except Exception as error:
-            error.add_note(_WITHOUT_EVALUATING)
-            raise
+    borrows = takes_training_envs(agent, env)  # rank 0 cannot set those aside alone
+    with agent.core.envs.set_aside() if borrows else contextlib.nullcontext():
+        if ranks.rank == 0:
+            try:
+                with contextlib.suppress(KeyboardInterrupt), signals.at_once():
+                    evaluation = evaluate_as_set(agent, config, env, config.eval_episodes)
+            except Exception as error:
+                error.add_note(_WITHOUT_EVALUATING)
+                raise
     of_ranks: list[Evaluation | None] = ranks.gather(evaluation)
     return of_ranks[0]
 
