@@ -203,7 +203,7 @@ def test_a_bad_space_is_refused_by_name(space, words):
 
 
 @pytest.mark.parametrize(
-    "env", ["CartPole-v1", "LunarLander-v3", "Taxi-v4", "ALE/Pong-v5", "robot"]
+    "env", ["CartPole-v1", "LunarLander-v3", "Acrobot-v1", "ALE/Pong-v5", "robot"]
 )
 def test_the_default_space_holds_a_presets_own_choices(env):
     preset = tc.PPOConfig.preset(env)
