@@ -58,6 +58,17 @@ def test_the_trace_grows_while_returns_stall_and_shrinks_at_a_record():
     np.testing.assert_allclose(traces[9::10], 16 * np.cumprod([0.85, 1.3, 1.3, 0.85]))
 
 
+@pytest.mark.parametrize(
+    ("n_actions", "n_steps", "trace"), [(2, 256, 32), (2, 255, 16), (1, 256, 16)]
+)
+def test_several_real_actions_get_a_longer_trace_in_a_deep_rollout(n_actions, n_steps, trace):
+    env, history = Scripted(), []
+    env.action_space = gym.spaces.Box(-1, 1, (n_actions,))
+    config = tc.PPOConfig(n_steps=n_steps, batch_size=n_steps, n_epochs=1, gae_lambda="auto")
+    tc.PPO(env, config).learn(1, history.append)
+    assert history[0].logged["gae_lambda"] == pytest.approx(1 - 1 / trace)
+
+
 def test_a_number_given_for_either_is_the_one_that_is_used():
     def advantages(**settings):
         agent = tc.PPO(Scripted, tc.PPOConfig(n_steps=100, **settings)).learn(1)

@@ -214,6 +214,20 @@ def test_a_ready_batch_of_any_size_gets_minibatches_that_fit_it(chosen, n_envs):
     assert 4 <= n_envs * config.n_steps / config.batch_size <= 32
 
 
+@pytest.mark.parametrize(
+    ("env", "steps", "shape"),
+    [
+        ("Swimmer-v5", 10**6, (4, 256)),
+        ("Swimmer-v5", 500_000, (8, 64)),
+        ("Pendulum-v1", 10**6, (8, 64)),
+    ],
+)
+def test_a_long_run_with_several_real_actions_gets_deep_rollouts(chosen, env, steps, shape):
+    pytest.importorskip("mujoco")
+    config = chosen(f"trustclip/{env}", steps=steps)
+    assert (config.n_envs, config.n_steps) == shape
+
+
 @pytest.mark.parametrize(("name", "n_envs"), [("Ant", 8), ("Humanoid", 256)])
 def test_a_batched_robot_with_many_joints_gets_many_envs(chosen, name, n_envs):
     pytest.importorskip("mujoco")

@@ -5,20 +5,31 @@ Nothing here depends on a timing or on the rewards' units, and all ranks hold th
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from trustclip.policies.base import Policy
 from trustclip.ppo.collector import Collector
 from trustclip.ppo.ranks import Ranks
 from trustclip.ppo.rollout import Rollout
 from trustclip.settings.config import PPOConfig
 
+
+class Traces(NamedTuple):
+    shortest: float
+    first: float
+    """A new critic knows nothing of what an action leads to."""
+    longest: float
+
+
 # A horizon is 1 / (1 - gamma), and a trace 1 / (1 - gae_lambda). Both are in steps.
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 30.0, 10_000.0
 # An agent that can fail, and that looks further ahead than this, learns to stand still.
 _HORIZON_WITH_ENDS = 100.0
-_SHORTEST_TRACE, _LONGEST_TRACE = 10.0, 64.0
-_FIRST_TRACE = 16.0  # a new critic knows nothing of what an action leads to
+_TRACES = Traces(10.0, 16.0, 64.0)
+# A gait pays long after the step that starts it, but only a deep rollout holds that much.
+_TRACES_OF_A_GAIT, _DEEP_ROLLOUT = Traces(16.0, 32.0, 128.0), 256
 _TRACES_IN_AN_EPISODE = 8
 _ADVANTAGE_MEMORY = 50  # rollouts
 _AFTER_A_STALL, _AFTER_A_RECORD = 1.3, 0.85
@@ -43,7 +54,7 @@ class Adaptation:
     """The mean of the latest episodes or, before any has ended, the steps of each env."""
     blind_steps: float = 0.0
     """Those taken before anything told one action from another."""
-    trace: float = _FIRST_TRACE
+    trace: float = _TRACES.first
     record: float | None = None
     """The highest mean return of a window."""
     window_start: float = 0.0
@@ -53,11 +64,16 @@ class Adaptation:
     advantage_rollouts: int = 0
     """How many that is the mean of."""
 
-    def observe(self, config: PPOConfig, collector: Collector, ranks: Ranks) -> None:
+    def observe(self, policy: Policy, collector: Collector, ranks: Ranks) -> None:
         """Take in a rollout, if a setting needs that. Every rank must call this."""
+        config = policy.config
         is_auto = "auto" in (config.gamma, config.gae_lambda)
         if not (is_auto or config.explore_first or config.center_rewards):
             return
+        is_gait = policy.codec.has_joints and config.n_steps >= _DEEP_ROLLOUT
+        traces = _TRACES_OF_A_GAIT if is_gait else _TRACES
+        if not self.steps:
+            self.trace = traces.first
         rollout = collector.rollout
         valid = rollout.valid[: rollout.depth]
         n_terminated = np.count_nonzero(rollout.terminated[: rollout.depth] & valid)
@@ -84,18 +100,18 @@ class Adaptation:
         self.window_returns += total_return
         is_long_enough = self.steps - self.window_start >= _WINDOW_STEPS
         if is_long_enough and self.window_episodes >= _WINDOW_EPISODES:
-            self._end_window()
+            self._end_window(traces)
 
-    def _end_window(self) -> None:
+    def _end_window(self, traces: Traces) -> None:
         """A short trace learns fast, but leans on the critic. When learning stalls, lean less."""
         mean = self.window_returns / self.window_episodes
         if self.record is None or mean > self.record:
             self.record = mean
-            self.trace = max(self.trace * _AFTER_A_RECORD, _SHORTEST_TRACE)
+            self.trace = max(self.trace * _AFTER_A_RECORD, traces.shortest)
         else:
-            self.trace = min(self.trace * _AFTER_A_STALL, _LONGEST_TRACE)
+            self.trace = min(self.trace * _AFTER_A_STALL, traces.longest)
             if not self.terminations:  # with no end to look toward, a longer one is only noise
-                longest = max(self.episode_length / _TRACES_IN_AN_EPISODE, _FIRST_TRACE)
+                longest = max(self.episode_length / _TRACES_IN_AN_EPISODE, traces.first)
                 self.trace = min(self.trace, longest)
         self.window_start = self.steps
         self.window_episodes = self.window_returns = 0.0

@@ -53,7 +53,7 @@ class Trainer:
 
         update_started = time.perf_counter()
         for group, own in zip(self.groups, collector.parts, strict=True):
-            group.adaptation.observe(group.policy.config, own, self.ranks)
+            group.adaptation.observe(group.policy, own, self.ranks)
             self._shape_rewards(group)
             self._estimate_advantages(group)
             order = shuffled(group.rollout, group.policy.config, self.rng)

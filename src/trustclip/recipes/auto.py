@@ -24,6 +24,8 @@ _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _MOST_UPDATES = 512, 8192, 4000
 _FEW_READINGS = 10
 # With many joints, a few envs give too noisy a gradient to walk by. A batch has more to spare.
 _FEW_JOINTS, _N_ROBOTS = 8, 256
+# On shallow rollouts a robot settles for a poor gait, or loses a good one. Deep ones take longer.
+_LONG_RUN, _N_ENVS_FOR_A_GAIT, _SMALLEST_ROLLOUT_FOR_A_GAIT = 750_000, 4, 1024
 _EXPLORING_UPDATES, _MOST_EXPLORING_SHARE = 100, 0.15
 # A call of torch costs about the same for 8 envs as for 32, and small minibatches are dear.
 _N_ENVS_ON_SETS, _SMALLEST_ROLLOUT_ON_SETS = 32, 1024
@@ -109,9 +111,8 @@ def _network(design: Design, codec: ActionCodec, seen: Space, budget: float) -> 
     settings: Settings = {} if design.has_lstm else {"max_grad_norm": 100.0}
     # ReLU soon learns where to switch. Among many real numbers, a smooth network guesses better.
     n_readings = sum(x.size for x in leaves(seen, "observation") if x.space.dtype.kind == "f")
-    has_joints = codec.is_real.sum() > 1
-    settings["activation"] = "elu" if has_joints or n_readings > _FEW_READINGS else "relu"
-    if has_joints:
+    settings["activation"] = "elu" if codec.has_joints or n_readings > _FEW_READINGS else "relu"
+    if codec.has_joints:
         settings["net_arch"] = {"pi": [64, 64], "vf": [128, 128]}
         # Large steps pay only at first, and a long run would keep them up for too long.
         rate = min(max(0.5 / math.sqrt(budget), 0.0005), 0.001)
@@ -124,13 +125,16 @@ def _sizes(
     given: RunConfig, env: Description, budget: float, design: Design, codec: ActionCodec
 ) -> Settings:
     own = given.explicit()
-    usual = _N_ENVS_ON_SETS if design.reads_sets else _N_ENVS
-    if env.batch_size and codec.is_real.sum() > _FEW_JOINTS:
+    usual, fewest = _N_ENVS, _SMALLEST_ROLLOUT
+    if design.reads_sets:
+        usual, fewest = _N_ENVS_ON_SETS, _SMALLEST_ROLLOUT_ON_SETS
+    elif env.batch_size and codec.is_real.sum() > _FEW_JOINTS:
         usual = _N_ROBOTS
+    elif codec.has_joints and budget >= _LONG_RUN and (env.fixed_size or 1) <= _N_ENVS:
+        usual, fewest = _N_ENVS_FOR_A_GAIT, _SMALLEST_ROLLOUT_FOR_A_GAIT
     # Several copies of an env that starts a log would all write to that one file.
     n_envs = env.fixed_size or own.get("n_envs") or (1 if any(env.logs) else usual)
     rows = 2 ** round(math.log2(max(1, budget / _MOST_UPDATES)))
-    fewest = _SMALLEST_ROLLOUT_ON_SETS if design.reads_sets else _SMALLEST_ROLLOUT
     rows = min(max(rows, fewest), _LARGEST_ROLLOUT)
     n_steps = min(max(rows // n_envs, _FEWEST_STEPS), max(1, math.ceil(budget / n_envs)))
     n_steps = own.get("n_steps", n_steps)

@@ -59,6 +59,8 @@ class ActionCodec:
         """Each leaf's columns."""
         self.is_real = np.concatenate([[holds_reals(leaf)] * leaf.size for leaf in self.leaves])
         """For each column, whether it holds a real number."""
+        self.has_joints = bool(self.is_real.sum() > 1)
+        """Whether several of them do, as for a robot."""
         self.is_lone_choice = [part.kind for part in self.parts] == ["choice"]
         self._rescale = rescale
         self.set_units(rescales_open_ranges=True)
