@@ -70,7 +70,6 @@ WITH_REFERENCES = {"operations": OPERATIONS, "held-out": HELD_OUT}
 UNITS = {"times 1,000": (1e3, 0), "over 1,000": (1e-3, 0), "plus 1,000": (1, 1e3)}
 # A ready vector env's size -> its steps. The largest needs enough for a few episodes in each env.
 BATCHES = {1: 200_000, 32: 200_000, 4096: 4_000_000}
-SHALLOW = {"n_envs": 8, "n_steps": 64, "batch_size": 128}
 # The name of a run, and the settings that take a part of the recipe out of it.
 ABLATIONS = [
     ("units:Pendulum-v1, plus 1,000", {"center_rewards": False}),
@@ -81,10 +80,9 @@ ABLATIONS = [
     ("tasks:MountainCar-v0", {"activation": "elu"}),
     ("everyday:HalfCheetah-v5", {"activation": "relu"}),
     ("everyday:battery", {"gae_lambda": 0.9}),
-    ("tasks:Swimmer-v5", {"gae_lambda": 0.9}),
+    ("tasks:FrozenLake8x8-v1", {"gae_lambda": 0.9}),
     ("everyday:battery", {"explore_first": 0.0}),
-    ("tasks:Swimmer-v5", SHALLOW),
-    ("tasks:Hopper-v5", SHALLOW),
+    ("tasks:Hopper-v5", {"n_envs": 8, "n_steps": 64, "batch_size": 128}),
 ]
 
 

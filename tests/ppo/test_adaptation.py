@@ -59,10 +59,11 @@ def test_the_trace_grows_while_returns_stall_and_shrinks_at_a_record():
 
 
 @pytest.mark.parametrize(
-    ("n_actions", "n_steps", "trace"), [(2, 256, 32), (2, 255, 16), (1, 256, 16)]
+    ("n_actions", "n_steps", "falls", "trace"),
+    [(2, 256, True, 32), (2, 255, True, 16), (1, 256, True, 16), (2, 256, False, 16)],
 )
-def test_several_real_actions_get_a_longer_trace_in_a_deep_rollout(n_actions, n_steps, trace):
-    env, history = Scripted(), []
+def test_a_robot_that_falls_gets_a_longer_trace_in_a_deep_rollout(n_actions, n_steps, falls, trace):
+    env, history = Scripted(terminates=falls), []
     env.action_space = gym.spaces.Box(-1, 1, (n_actions,))
     config = tc.PPOConfig(n_steps=n_steps, batch_size=n_steps, n_epochs=1, gae_lambda="auto")
     tc.PPO(env, config).learn(1, history.append)

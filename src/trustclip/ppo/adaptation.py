@@ -28,8 +28,8 @@ _SHORTEST_HORIZON, _LONGEST_HORIZON = 30.0, 10_000.0
 # An agent that can fail, and that looks further ahead than this, learns to stand still.
 _HORIZON_WITH_ENDS = 100.0
 _TRACES = Traces(10.0, 16.0, 64.0)
-# A gait pays long after the step that starts it, but only a deep rollout holds that much.
-_TRACES_OF_A_GAIT, _DEEP_ROLLOUT = Traces(16.0, 32.0, 128.0), 256
+# A robot falls long after the step that was at fault, but only a deep rollout holds both.
+_TRACES_WITH_FALLS, _DEEP_ROLLOUT = Traces(16.0, 32.0, 128.0), 256
 _TRACES_IN_AN_EPISODE = 8
 _ADVANTAGE_MEMORY = 50  # rollouts
 _AFTER_A_STALL, _AFTER_A_RECORD = 1.3, 0.85
@@ -70,10 +70,6 @@ class Adaptation:
         is_auto = "auto" in (config.gamma, config.gae_lambda)
         if not (is_auto or config.explore_first or config.center_rewards):
             return
-        is_gait = policy.codec.has_joints and config.n_steps >= _DEEP_ROLLOUT
-        traces = _TRACES_OF_A_GAIT if is_gait else _TRACES
-        if not self.steps:
-            self.trace = traces.first
         rollout = collector.rollout
         valid = rollout.valid[: rollout.depth]
         n_terminated = np.count_nonzero(rollout.terminated[: rollout.depth] & valid)
@@ -87,8 +83,12 @@ class Adaptation:
         ranks.add_up(sums := np.array([*local, len(lengths), lengths.sum()], float))
         steps, terminations, n_seeing, episodes, total_return, n_lengths, length = sums.tolist()
 
-        self.steps += steps
         self.terminations += terminations
+        can_fall = policy.codec.has_joints and self.terminations > 0
+        traces = _TRACES_WITH_FALLS if can_fall and config.n_steps >= _DEEP_ROLLOUT else _TRACES
+        if not self.steps:
+            self.trace = traces.first
+        self.steps += steps
         if n_lengths:
             self.episode_length = length / n_lengths
         elif not self.terminations:
