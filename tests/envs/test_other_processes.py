@@ -1,5 +1,6 @@
 """Another process has what this one had: its env ids, and an end when its parent ends."""
 
+import gc
 import os
 import sys
 
@@ -24,6 +25,28 @@ def test_a_simulator_that_starts_once_in_a_process_trains_and_is_evaluated(tmp_p
     settings = {"n_envs": 2, "n_steps": 4, "async_envs": True, "eval_every": 8, "eval_episodes": 2}
     run = tc.train(Simulator, steps=16, out=tmp_path, progress=False, **settings)
     assert (run.metrics["eval_return"].tolist(), Simulator.starts) == ([3, 3], 0)
+
+
+def test_a_worker_leaves_its_parents_garbage_alone(tmp_path):
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    def make():
+        gc.collect()
+        return Counter()
+
+    gc.disable()
+    try:
+        Garbage()
+        tc.PPO(make, tc.PPOConfig(n_envs=2, n_workers=2)).close()
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
 
 
 def test_a_report_starts_such_a_simulator_only_once(tmp_path):

@@ -1,6 +1,7 @@
 """Starts worker processes, talks to them, and never leaves them behind."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.util
 import os
@@ -68,6 +69,8 @@ class _Worker:
             daemon=False,
         )
         with their_channel, their_pipe:
+            # A fork must not collect our garbage. MuJoCo's would wait for threads that it lacks.
+            gc.freeze()
             try:
                 with blocked_for_new_workers():
                     self.process.start()
@@ -76,6 +79,8 @@ class _Worker:
             except KeyboardInterrupt:  # the pool will not know of this worker, and so not stop it
                 self.hang_up()
                 raise
+            finally:
+                gc.unfreeze()
         self._channel.settimeout(0.5)
 
     def ask(self, method: str, *arguments: Any) -> None:
